@@ -1,0 +1,105 @@
+"""One training step on a CPU: our levels against our fp32 and torch.autocast."""
+
+import argparse
+from collections.abc import Callable
+
+import timm
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from benchmarks.timing import median_seconds, print_machine
+from trainer import amp, losses, optim
+
+CPU = torch.device("cpu")
+CLASSES = 10
+
+
+def saved_activation_bytes(model: nn.Module, images: Tensor) -> int:
+    """The bytes that a forward pass keeps for backward, without parameters and buffers."""
+    saved = {}
+
+    def record(tensor: Tensor) -> Tensor:
+        saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(record, lambda tensor: tensor):
+        output = model(images)
+    del output
+    weights = {tensor.untyped_storage().data_ptr() for tensor in model.state_dict().values()}
+    return sum(size for address, size in saved.items() if address not in weights)
+
+
+def our_step(model: nn.Module, policy: amp.Policy, images: Tensor, labels: Tensor) -> Callable[[], None]:
+    optimizer = optim.AdamW(model.parameters())
+    amp.decorate(model, policy, optimizer)
+    scaler = amp.LossScaler(policy)
+
+    def step() -> None:
+        scaler.scale(losses.cross_entropy(model(images), labels)).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+        if scaler.skipped_steps:
+            raise RuntimeError("A skipped step does less work, so the timing would flatter us.")
+
+    return step
+
+
+def autocast_step(model: nn.Module, dtype: torch.dtype, images: Tensor, labels: Tensor) -> Callable[[], None]:
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+
+    def step() -> None:
+        with torch.autocast("cpu", dtype):
+            loss = F.cross_entropy(model(images), labels)
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="resnet18", help="a timm model")
+    parser.add_argument("--batch-size", type=int, default=64)
+    parser.add_argument("--image-size", type=int, default=32)
+    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--autocast-rounds", type=int, default=1, help="it may take a minute a step; 0 omits it")
+    parser.add_argument("--contiguous", action="store_true", help="instead of channels_last")
+    options = parser.parse_args()
+    layout = torch.contiguous_format if options.contiguous else torch.channels_last
+
+    def build() -> nn.Module:
+        torch.manual_seed(0)
+        return timm.create_model(options.model, num_classes=CLASSES).to(memory_format=layout)  # type: ignore[call-overload]
+
+    images = torch.randn(options.batch_size, 3, options.image_size, options.image_size)
+    images, labels = images.to(memory_format=layout), torch.arange(options.batch_size) % CLASSES
+    scale = amp.LossScale(init=128)
+    policies = {"fp32": amp.Policy("O0")} | {
+        f"{level} {dtype}": amp.Policy(level, dtype, loss_scale=scale)  # type: ignore[arg-type]
+        for level in ("O1", "O2")
+        for dtype in ("float16", "bfloat16")
+    }
+    models = {name: build() for name in policies}
+    steps = {name: our_step(models[name], policy, images, labels) for name, policy in policies.items()}
+    seconds = median_seconds(steps, options.rounds, CPU)
+    saved = {name: saved_activation_bytes(model, images) for name, model in models.items()}
+
+    print_machine(CPU)
+    print(f"{options.model}, batch {options.batch_size}, {options.image_size} px, {layout}")
+    print(f"{'':18}{'step ms':>9}{'/ fp32':>8}{'saved MiB':>11}{'/ fp32':>8}")
+    for name in policies:
+        print(
+            f"{name:18}{seconds[name] * 1e3:9.0f}{seconds[name] / seconds['fp32']:8.2f}"
+            f"{saved[name] / 2**20:11.1f}{saved[name] / saved['fp32']:8.2f}"
+        )
+    for dtype in ("float16", "bfloat16") if options.autocast_rounds else ():
+        peer = {"peer": autocast_step(build(), getattr(torch, dtype), images, labels)}
+        took = median_seconds(peer, options.autocast_rounds, CPU, warmup=1)["peer"]
+        print(f"{'autocast ' + dtype:18}{took * 1e3:9.0f}   O2 is {took / seconds[f'O2 {dtype}']:.0f}x as fast")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,19 @@
+"""Per-operator mixed precision for any `nn.Module`, in any training loop."""
+
+from trainer.amp.decoration import decorate
+from trainer.amp.mode import auto_cast, collect_operator_stats
+from trainer.amp.policy import Policy
+from trainer.amp.scaler import LossScaler, PersistentOverflowError
+from trainer.amp.stats import OperatorStats
+from trainer.amp_config import LossScale
+
+__all__ = [
+    "LossScale",
+    "LossScaler",
+    "OperatorStats",
+    "PersistentOverflowError",
+    "Policy",
+    "auto_cast",
+    "collect_operator_stats",
+    "decorate",
+]

@@ -1,0 +1,80 @@
+"""Runs one call in the dtype that the policy chose for it."""
+
+import logging
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from trainer import device as hardware
+from trainer import op_names
+from trainer.amp import fp32_accumulate
+from trainer.amp.op_table import FP32_ONLY, LOSSES, Kind, Op
+from trainer.amp.operands import cast, first_tensor
+from trainer.errors import log_once
+
+_MATRIX_OPS = (
+    op_names.CONVOLUTIONS
+    | op_names.PRODUCTS
+    | frozenset("bilinear addmv tensordot inner multi_dot lstm gru rnn".split())
+)
+_NATIVE_ON_CPU = {dtype: hardware.cpu_has_low_matmul(dtype) for dtype in (torch.float16, torch.bfloat16)}
+
+_NO_LOW_KERNEL = re.compile(
+    r"not (implemented|supported) for '?(Half|BFloat16)|[Uu]nsupported dtype|[Ll]ow precision dtypes"
+    # A constant such as masked_fill's -1e9, which no 16-bit kernel can take.
+    r"|cannot be converted to type \S*(Half|BFloat16) without overflow"
+)
+
+
+def call(
+    op: Op, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], target: torch.dtype
+) -> tuple[Any, torch.dtype]:
+    """The result, and the dtype that was used: fp32 if the op has no kernel for `target`."""
+    if target is not torch.float32 and op.name not in FP32_ONLY:
+        try:
+            return _call(op, func, args, kwargs, target), target
+        except RuntimeError as error:
+            if not _NO_LOW_KERNEL.search(str(error)):
+                raise
+            log_once(f"{op.name} cannot run in {target} here, so it runs in float32.", logging.INFO)
+    return _call(op, func, args, kwargs, torch.float32), torch.float32
+
+
+def _call(
+    op: Op, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], target: torch.dtype
+) -> Any:
+    if op.kind is Kind.NORM:
+        return _norm(op, func, args, kwargs, target)
+    if op.kind is Kind.LOSS:
+        func = LOSSES[op.name]
+        if target is torch.float32:
+            return func(*args, **kwargs)  # It widens its operands itself.
+    args = [cast(arg, target) for arg in args]
+    if kwargs:
+        kwargs = cast(kwargs, target)
+    if op.name in _MATRIX_OPS and _is_slow_on_cpu(first_tensor((*args, *kwargs.values())), target):
+        return fp32_accumulate.run(func, args, kwargs, target)
+    return func(*args, **kwargs)
+
+
+def _is_slow_on_cpu(operand: torch.Tensor, target: torch.dtype) -> bool:
+    return target is not torch.float32 and operand.is_cpu and not _NATIVE_ON_CPU[target]
+
+
+def _norm(
+    op: Op, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], target: torch.dtype
+) -> Any:
+    if not args:
+        kwargs = dict(kwargs)
+        args = [kwargs.pop("input")]
+    # Parameters go no lower than fp32. Running statistics are updated in place, so they must not be copied.
+    statistics = first_tensor((*args[1:3], kwargs.get("running_mean"))) if func is F.batch_norm else None
+    wide = torch.float32 if statistics is None else statistics.dtype
+    args, kwargs = [cast(args[0], target), *cast(args[1:], wide)], cast(kwargs, wide)
+    if op.name == "batch_norm" or target is torch.float32:
+        return func(*args, **kwargs)
+    # With a low input and fp32 weights, CUDA refuses these and the CPU's bias gradient is far off.
+    return fp32_accumulate.run(func, args, kwargs, target)

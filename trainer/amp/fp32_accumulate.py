@@ -1,0 +1,147 @@
+"""Runs a 16-bit op as tensor cores do: widen the rounded operands, compute in fp32, round once.
+
+The common ops have their own autograd functions, so that backward saves the 16-bit tensors.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from trainer.amp.operands import cast
+
+aten = torch.ops.aten
+
+
+def run(func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], low: torch.dtype) -> Any:
+    lean = _LEAN.get(func)
+    result = lean(*args, **kwargs) if lean else None
+    if result is None:
+        result = cast(func(*cast(args, torch.float32), **cast(kwargs, torch.float32)), low)
+    return result
+
+
+def _wide(tensor: Tensor | None) -> Any:
+    return None if tensor is None else tensor.float()
+
+
+class _Convolution(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, *geometry: Any) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        ctx.geometry, ctx.bias_shape = geometry, None if bias is None else list(bias.shape)
+        return torch.convolution(x.float(), weight.float(), _wide(bias), *geometry).to(x.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        needed = list(ctx.needs_input_grad[:3])
+        grads = aten.convolution_backward(
+            grad.float(), x.float(), weight.float(), ctx.bias_shape, *ctx.geometry, needed
+        )
+        rounded = [wide.to(x.dtype) if wanted else None for wide, wanted in zip(grads, needed, strict=True)]
+        return *rounded, *[None] * len(ctx.geometry)
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        return F.linear(x.float(), weight.float(), _wide(bias)).to(x.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        rows = grad.float().reshape(-1, weight.shape[0])
+        for_x, for_weight, for_bias = ctx.needs_input_grad
+        return (
+            (rows @ weight.float()).to(x.dtype).reshape(x.shape) if for_x else None,
+            (rows.mT @ x.float().reshape(-1, weight.shape[1])).to(x.dtype) if for_weight else None,
+            rows.sum(0).to(x.dtype) if for_bias else None,
+        )
+
+
+class _MatMul(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, a: Tensor, b: Tensor) -> Tensor:
+        ctx.save_for_backward(a, b)
+        return (a.float() @ b.float()).to(a.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        a, b = ctx.saved_tensors
+        grad = grad.float()
+        for_a, for_b = ctx.needs_input_grad
+        return (
+            (grad @ b.float().mT).sum_to_size(a.shape).to(a.dtype) if for_a else None,
+            (a.float().mT @ grad).sum_to_size(b.shape).to(a.dtype) if for_b else None,
+        )
+
+
+class _LayerNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None, shape: list[int], eps: float
+    ) -> Tensor:
+        result, mean, rstd = torch.native_layer_norm(x.float(), shape, weight, bias, eps)
+        ctx.save_for_backward(x, mean, rstd, weight, bias)
+        ctx.shape = shape
+        return result.to(x.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, *saved = ctx.saved_tensors
+        needed = list(ctx.needs_input_grad[:3])
+        for_x, *others = aten.native_layer_norm_backward(grad.float(), x.float(), ctx.shape, *saved, needed)
+        return for_x.to(x.dtype) if needed[0] else None, *others, None, None
+
+
+# Each of these returns None for a rare form of its call, which then takes the general route.
+
+
+def _convolution(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+) -> Tensor | None:
+    if isinstance(padding, str) or input.dim() != weight.dim() or input.dtype != weight.dtype:
+        return None
+    stride, padding, dilation, no_padding = (
+        list(value) if isinstance(value, list | tuple) else [value] * (weight.dim() - 2)
+        for value in (stride, padding, dilation, 0)
+    )
+    return _Convolution.apply(input, weight, bias, stride, padding, dilation, False, no_padding, groups)
+
+
+def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
+    usual = weight.dim() == 2 and weight.numel() and (bias is None or bias.shape == weight.shape[:1])
+    return _Linear.apply(input, weight, bias) if usual and input.dtype == weight.dtype else None
+
+
+def _matmul(*operands: Tensor, **named: Any) -> Tensor | None:
+    usual = len(operands) == 2 and not named and operands[0].dtype == operands[1].dtype
+    return _MatMul.apply(*operands) if usual and all(operand.dim() >= 2 for operand in operands) else None
+
+
+def _layer_norm(
+    input: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+) -> Tensor:
+    return _LayerNorm.apply(input, weight, bias, list(normalized_shape), eps)
+
+
+_LEAN: dict[Any, Callable[..., Tensor | None]] = {
+    **dict.fromkeys((F.conv1d, F.conv2d, F.conv3d), _convolution),
+    **dict.fromkeys((torch.matmul, Tensor.matmul, Tensor.__matmul__, torch.bmm, Tensor.bmm), _matmul),
+    F.linear: _linear,
+    F.layer_norm: _layer_norm,
+}

@@ -1,0 +1,94 @@
+"""Maps torch's functions to op names, and says how each is to be cast."""
+
+import enum
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+
+from trainer import losses, op_names
+
+
+class Kind(enum.Enum):
+    PLAIN = enum.auto()
+    NORM = enum.auto()  # only the activation decides, and only it is cast down
+    LOSS = enum.auto()  # runs as our loss, which reads any dtype
+    IN_PLACE = enum.auto()  # counted, but untouched
+    CAST = enum.auto()  # the user's own cast: likewise
+
+
+class Op(NamedTuple):
+    name: str
+    kind: Kind
+
+
+NORMS = frozenset("batch_norm instance_norm layer_norm group_norm rms_norm local_response_norm".split())
+
+LOSSES: dict[str, Callable[..., torch.Tensor]] = {
+    "cross_entropy": losses.cross_entropy,
+    "binary_cross_entropy": losses.binary_cross_entropy,
+    "binary_cross_entropy_with_logits": losses.binary_cross_entropy_with_logits,
+}
+
+# Their 16-bit kernels are missing on most devices, or exist only for some shapes.
+FP32_ONLY = frozenset("fft complex inv det svd eig qr cholesky solve matrix_exp quantile".split())
+
+# In place, these refuse a source whose dtype is not the destination's.
+NEED_ONE_DTYPE = frozenset(
+    """index_put index_add index_copy index_reduce scatter scatter_add scatter_reduce masked_scatter lerp
+    addmm addmv addbmm baddbmm""".split()
+)
+
+_NAMESPACES = (torch, torch.Tensor, F, torch.linalg, torch.special, torch.fft, torch._VF, torch._C._nn)
+_CASTS = "to type type_as float half bfloat16 double".split()
+
+
+def _is_in_place(function: str) -> bool:
+    if function.startswith("__"):
+        return function.startswith("__i")
+    return function.endswith("_")
+
+
+def _op(function: str) -> Op | None:
+    name = op_names.OP_OF_FUNCTION.get(function) or op_names.OP_OF_FUNCTION.get(function.removesuffix("_"))
+    if name is None:
+        return None
+    return Op(name, Kind.IN_PLACE if _is_in_place(function) else Kind.NORM if name in NORMS else Kind.PLAIN)
+
+
+def _build() -> dict[Any, Op]:
+    table = {}
+    for stem in op_names.OP_OF_FUNCTION:
+        for name in (stem, f"{stem}_"):
+            for namespace in _NAMESPACES:
+                function = getattr(namespace, name, None)
+                if callable(function) and (op := _op(name)):
+                    table[function] = op
+            # Tensor wraps some operators in Python, and a mode may be shown either form.
+            if (base := getattr(torch._C.TensorBase, name, None)) and (op := _op(name)):
+                table[base] = op
+    del table[torch.Tensor.unfold]  # a view, unlike F.unfold
+    table[torch.Tensor.__setitem__] = Op("index_put", Kind.IN_PLACE)
+    table |= {getattr(torch.Tensor, name): Op("cast", Kind.CAST) for name in _CASTS}
+    for name, ours in LOSSES.items():
+        table[ours] = table[getattr(F, name)] = Op(name, Kind.LOSS)
+    return table
+
+
+# Views, factories and questions about a tensor are absent, so they pass through.
+TABLE = _build()
+
+
+def library_op(function: torch._ops.OpOverload | torch._ops.OpOverloadPacket) -> Op | None:
+    """The entry for a call through `torch.ops`, such as torchvision's ops or the user's own."""
+    packet = function.overloadpacket if isinstance(function, torch._ops.OpOverload) else function
+    namespace, name = packet._qualified_op_name.split("::")
+    if namespace == "aten":
+        return _op(name)
+    if namespace in ("ampclas", "profiler", "prim", "prims") or "c10d" in namespace:
+        return None
+    schemas = [getattr(packet, overload)._schema for overload in packet.overloads()]
+    if any(argument.alias_info for schema in schemas for argument in schema.arguments):
+        return None
+    return Op(name if name == "deform_conv2d" else "custom_op", Kind.PLAIN)

@@ -1,0 +1,157 @@
+"""Loss scaling and step skipping, with all of its state on the device."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trainer.amp.policy import Policy
+from trainer.amp_config import MIN_LOSS_SCALE
+from trainer.optim import MultiPrecisionOptimizer, rollback
+
+_COUNTERS = ("good_steps", "bad_steps", "skipped_steps", "incurable_steps")
+
+
+class PersistentOverflowError(FloatingPointError):
+    """Steps keep overflowing, and a lower loss scale cannot cure it."""
+
+
+class LossScaler:
+    """`scale(loss).backward()`, `step(optimizer)` and `update()`, as with torch's `GradScaler`.
+
+    It takes 16-bit gradients, and skips a step with a non-finite loss or gradient even when it does
+    not scale. With an optimizer from `trainer.optim`, those three calls never wait for the device.
+    """
+
+    def __init__(self, policy: Policy) -> None:
+        self.settings = policy.loss_scale
+        self.enabled = policy.scales_loss
+        self.dynamic = self.enabled and self.settings.dynamic
+        self._scale = torch.tensor(self.settings.init if self.enabled else 1.0, dtype=torch.float32)
+        self._counters = {name: torch.tensor(0) for name in _COUNTERS}
+        self._last_skipped = torch.tensor(False)
+        self._begin_step()
+
+    def _begin_step(self) -> None:
+        self._bad_loss = torch.zeros_like(self._scale, dtype=torch.bool)
+        self._outcomes: dict[int, Tensor] = {}
+        self._unscaled: set[int] = set()
+
+    def scale(self, loss: Tensor) -> Tensor:
+        with torch._C.DisableTorchFunction():
+            if self._scale.device != loss.device:
+                self._scale, self._bad_loss = self._scale.to(loss.device), self._bad_loss.to(loss.device)
+                self._counters = {name: count.to(loss.device) for name, count in self._counters.items()}
+            self._bad_loss = self._bad_loss | ~loss.detach().isfinite().all()
+            return loss.float() * self._scale if self.enabled else loss
+
+    def unscale_(self, optimizer: torch.optim.Optimizer) -> None:
+        """Leave true fp32 gradients in `.grad`, for code that reads or clips them before `step`."""
+        if id(optimizer) in self._unscaled or id(optimizer) in self._outcomes:
+            raise RuntimeError("unscale_() comes before step(), once per optimizer and update().")
+        self._unscaled.add(id(optimizer))
+        with torch._C.DisableTorchFunction(), torch.no_grad():
+            for param in _with_gradients(optimizer):
+                if param.grad.dtype.itemsize < 4:
+                    # Unscaled, a 16-bit gradient would underflow.
+                    wide, param.grad = param.grad.float(), None
+                    param.grad_dtype = None
+                    param.grad = wide
+                param.grad.div_(self._scale.to(param.device))
+
+    def step(self, optimizer: torch.optim.Optimizer) -> None:
+        if id(optimizer) in self._outcomes:
+            raise RuntimeError("step() was already called for this optimizer. Call update() first.")
+        if isinstance(optimizer, MultiPrecisionOptimizer):
+            loss_scale = None if id(optimizer) in self._unscaled else self._scale
+            optimizer.step(loss_scale=loss_scale, skip=self._bad_loss)
+            self._outcomes[id(optimizer)] = optimizer.skipped
+        else:
+            self._outcomes[id(optimizer)] = self._step_stock_optimizer(optimizer)
+
+    def _step_stock_optimizer(self, optimizer: torch.optim.Optimizer) -> Tensor:
+        params = _with_gradients(optimizer)
+        if any(param.dtype.itemsize < 4 for param in params):
+            raise TypeError("16-bit parameters need fp32 masters. Use an optimizer from trainer.optim.")
+        if id(optimizer) not in self._unscaled:
+            self.unscale_(optimizer)
+        with torch._C.DisableTorchFunction():
+            finite = [param.grad.to_dense().isfinite().all().to(self._scale.device) for param in params]
+            skipped = ~torch.stack([~self._bad_loss, *finite]).all()
+            rollback.end_step(params, skipped)
+            if skipped:
+                # A torch scheduler would otherwise warn that it was stepped before its optimizer.
+                optimizer._opt_called = True  # type: ignore[attr-defined]
+            else:
+                optimizer.step()
+        return skipped
+
+    def update(self) -> None:
+        """End the step: count it, and grow or back off the scale."""
+        if not self._outcomes:
+            raise RuntimeError("update() comes after step().")
+        with torch._C.DisableTorchFunction():
+            skipped = torch.stack([flag.to(self._scale.device) for flag in self._outcomes.values()]).any()
+            counters = self._counters
+            incurable = self._bad_loss | (self._scale <= 1) | (not self.dynamic)
+            counters["incurable_steps"] = (counters["incurable_steps"] + incurable) * skipped
+            counters["skipped_steps"] = counters["skipped_steps"] + skipped
+            if self.dynamic:
+                self._adapt_scale(skipped)
+            self._last_skipped = skipped
+            self._begin_step()
+
+    def _adapt_scale(self, skipped: Tensor) -> None:
+        settings, counters = self.settings, self._counters
+        good, bad = (counters["good_steps"] + 1) * ~skipped, (counters["bad_steps"] + 1) * skipped
+        grow, back_off = good >= settings.growth_interval, bad >= settings.backoff_after
+        grown = self._scale * settings.growth_factor
+        lowered = (self._scale * settings.backoff_factor).clamp(min=MIN_LOSS_SCALE)
+        self._scale = torch.where(grow & grown.isfinite(), grown, torch.where(back_off, lowered, self._scale))
+        counters["good_steps"], counters["bad_steps"] = good * ~grow, bad * ~back_off
+
+    @property
+    def skipped(self) -> Tensor:
+        """Whether the last step was skipped, as a tensor on the device."""
+        return self._last_skipped
+
+    # The rest reads from the device, so call it at log lines rather than at every step.
+
+    def get_scale(self) -> float:
+        return float(self._scale)
+
+    @property
+    def skipped_steps(self) -> int:
+        return int(self._counters["skipped_steps"])
+
+    def check(self, patience: int | None = None) -> None:
+        """Raise if the last `patience` steps overflowed in a way that a lower scale cannot cure."""
+        streak = int(self._counters["incurable_steps"])
+        if streak >= (patience or self.settings.patience):
+            if self.enabled and not self.dynamic:
+                cause = f"with amp.loss_scale.init fixed at {self.get_scale():g}"
+            else:
+                cause = "and a lower loss scale cannot cure it"
+            raise PersistentOverflowError(
+                f"Persistent overflow: the loss or the gradients were non-finite in the last {streak} "
+                f"steps, {cause}."
+            )
+        if self.get_scale() <= MIN_LOSS_SCALE:
+            raise PersistentOverflowError(
+                f"Persistent overflow: {self.skipped_steps} steps with a non-finite loss or gradients drove "
+                f"the loss scale down to {self.get_scale():.1e}, where gradients vanish."
+            )
+
+    def state_dict(self) -> dict[str, Any]:
+        counters = {name: int(count) for name, count in self._counters.items()}
+        return {"scale": self.get_scale(), "dynamic": self.dynamic, **counters}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Continue from `state`. Its scale is taken only if both scalers are dynamic."""
+        if self.dynamic and state["dynamic"]:
+            self._scale = self._scale.new_tensor(state["scale"])
+        self._counters = {name: torch.tensor(state[name], device=self._scale.device) for name in _COUNTERS}
+
+
+def _with_gradients(optimizer: torch.optim.Optimizer) -> list[Any]:
+    return [param for group in optimizer.param_groups for param in group["params"] if param.grad is not None]

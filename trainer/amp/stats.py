@@ -1,0 +1,43 @@
+"""Counts of what ran in which dtype."""
+
+from collections.abc import Iterable
+
+import torch
+
+COLUMNS = ("float16", "bfloat16", "float32", "other")
+_COLUMN_OF = {torch.float16: "float16", torch.bfloat16: "bfloat16", torch.float32: "float32"}
+
+
+class OperatorStats:
+    """`counts[op][dtype]` is the number of calls, by the dtype that the policy chose.
+
+    A cast counts under the dtype that it reads, and an optimizer once per parameter that it updates.
+    """
+
+    def __init__(self) -> None:
+        self.counts: dict[str, dict[str, int]] = {}
+        # Calls whose dtype would change with the other value of `use_promote`.
+        self.promote_decided = 0
+        # Ops that a list entry can affect: those seen out of place, with a float operand.
+        self.castable: set[str] = set()
+
+    def add(self, op: str, dtype: torch.dtype | None) -> None:
+        row = self.counts.setdefault(op, dict.fromkeys(COLUMNS, 0))
+        row[_COLUMN_OF.get(dtype, "other") if dtype else "other"] += 1
+
+    def add_casts(self, sources: Iterable[torch.dtype], target: torch.dtype) -> None:
+        for source in sources:
+            if source != target:
+                self.add("cast", source)
+
+    def add_update(self, optimizer: torch.optim.Optimizer) -> None:
+        for group in optimizer.param_groups:
+            for param in group["params"]:
+                if param.grad is not None:
+                    self.add(type(optimizer).__name__.lower(), param.dtype)
+
+    def table(self) -> str:
+        width = max(map(len, ["op", *self.counts]))
+        rows = [("op", COLUMNS)]
+        rows += [(op, tuple(str(n or "-") for n in row.values())) for op, row in sorted(self.counts.items())]
+        return "\n".join(f"{op:<{width}}" + "".join(f"{cell:>10}" for cell in cells) for op, cells in rows)

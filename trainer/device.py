@@ -1,0 +1,116 @@
+"""The only module that asks what hardware this is and what it supports."""
+
+import functools
+import importlib.util
+import os
+import platform
+import sys
+
+import torch
+
+from trainer.errors import UserError
+
+
+def accelerator() -> torch.device | None:
+    return torch.accelerator.current_accelerator(check_available=True)
+
+
+def resolve(name: str) -> torch.device:
+    """The device for the `device` key, made current if it is an accelerator."""
+    present = accelerator()
+    if name == "auto":
+        name = present.type if present else "cpu"
+    choices = "auto, cpu" + (f", {present.type} or {present.type}:N" if present else "")
+    try:
+        device = torch.device(name)
+    except RuntimeError:
+        raise UserError(f"device: unknown device {name!r}. Choose from {choices}.") from None
+    if device.type == "cpu":
+        return torch.device("cpu")
+    index = device.index or 0
+    if present is None or device.type != present.type or index >= torch.accelerator.device_count():
+        raise UserError(f"device: this machine has no {name!r}. Choose from {choices}.")
+    torch.accelerator.set_device_index(index)
+    return torch.device(device.type, index)
+
+
+def describe(device: torch.device) -> str:
+    if device.type == "cpu":
+        model = _cpu_capabilities().get("cpu_name") or platform.machine()
+        return f"cpu ({model}, {torch.get_num_threads()} threads)"
+    get_name = getattr(torch.get_device_module(device), "get_device_name", None)
+    return f"{device} ({get_name(device)})" if get_name else str(device)
+
+
+def default_low_dtype(device: torch.device | None = None) -> str:
+    """What `amp.dtype=auto` means: bfloat16 unless the accelerator lacks it."""
+    device = device or accelerator()
+    if device is None or device.type == "cpu":
+        return "bfloat16"
+    if device.type == "mps":
+        return "bfloat16" if torch.backends.mps.is_macos_or_newer(14, 0) else "float16"
+    if device.type in ("cuda", "xpu"):
+        native = torch.get_device_module(device).is_bf16_supported(including_emulation=False)
+        return "bfloat16" if native else "float16"
+    return "bfloat16"
+
+
+def cpu_has_low_matmul(dtype: torch.dtype) -> bool:
+    """Whether the processor multiplies matrices in this 16-bit dtype itself, backward included.
+
+    oneDNN's own answer is no guide: it says yes on any AVX-512 processor and then emulates.
+    """
+    suffix = "bf16" if dtype is torch.bfloat16 else "fp16"
+    capabilities = _cpu_capabilities()
+    return bool(capabilities.get(f"avx512_{suffix}") or capabilities.get(f"amx_{suffix}"))
+
+
+@functools.cache
+def _cpu_capabilities() -> dict[str, object]:
+    return dict(torch.cpu.get_capabilities())
+
+
+def kernel_backend(device: torch.device) -> str:
+    """Which implementation of the losses and optimizers serves a device: triton, cpu or portable."""
+    if os.environ.get("AMPCLAS_KERNELS") == "portable":
+        return "portable"
+    # Triton's interpreter reads host memory, and its compiled kernels read GPU memory.
+    triton_device = "cpu" if os.environ.get("TRITON_INTERPRET") == "1" else "cuda"
+    if device.type == triton_device and _has_triton():
+        return "triton"
+    return "cpu" if device.type == "cpu" else "portable"
+
+
+@functools.cache
+def _has_triton() -> bool:
+    return importlib.util.find_spec("triton") is not None
+
+
+def can_pin_memory(device: torch.device) -> bool:
+    return device.type in ("cuda", "xpu")
+
+
+def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Copy a host tensor to the device without waiting for the work that is queued there."""
+    if can_pin_memory(device):
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)
+
+
+def peak_memory_bytes(device: torch.device) -> int:
+    """The most that tensors held on an accelerator, or the process's peak resident size on a CPU."""
+    if device.type in ("cuda", "xpu"):
+        return torch.accelerator.max_memory_allocated(device)
+    if device.type == "mps":
+        return torch.mps.driver_allocated_memory()
+    if sys.platform == "win32":
+        return 0
+    import resource
+
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak if sys.platform == "darwin" else peak * 1024

@@ -1,0 +1,26 @@
+"""Errors that the user can mend, and the wording that they share."""
+
+import difflib
+import functools
+import logging
+from collections.abc import Iterable
+
+
+class UserError(ValueError):
+    """A mistake in the user's input. Commands print its message without a traceback."""
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """A sentence that names the nearest known words, or an empty string."""
+    nearest = difflib.get_close_matches(word, list(known), n=3)
+    return f" Did you mean {' or '.join(map(repr, nearest))}?" if nearest else ""
+
+
+def first_line(error: BaseException) -> str:
+    lines = str(error).strip().splitlines()
+    return lines[0] if lines else type(error).__name__
+
+
+@functools.cache
+def log_once(message: str, level: int = logging.WARNING) -> None:
+    logging.getLogger("trainer").log(level, message)

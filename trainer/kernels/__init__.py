@@ -1,0 +1,1 @@
+"""Triton kernels and their CPU and portable counterparts: tensors in, tensors out."""

@@ -1,0 +1,81 @@
+"""The tensors of one multi-tensor launch, and the tables that let a kernel find them."""
+
+import enum
+import functools
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from trainer import device as hardware
+
+CHUNK = 8192  # elements that one program, or one turn of a CPU thread, handles
+
+
+class Rule(enum.IntEnum):
+    """An update rule. Each reads a row of `COEFFICIENTS` numbers per tensor, laid out as shown.
+
+    `factor` unscales and clips the gradient. The corrections are Adam's 1 - beta ** step.
+    """
+
+    ADAMW = 0  # factor, lr, decay, eps, 1 - beta1, 1 - beta2, correction1, correction2
+    MOMENTUM = 1  # factor, lr, decay, momentum, nesterov
+    RMSPROP = 2  # factor, lr, decay, eps, momentum, 1 - rho
+
+
+COEFFICIENTS = 8
+
+
+@dataclass
+class Bundle:
+    """Dense tensors on one device, with one parameter dtype and one gradient dtype.
+
+    The tensors at one position have the same strides, so a kernel walks them as flat memory.
+    An fp32 parameter is its own master. A rule with one moment has no `second`.
+    """
+
+    params: list[Tensor]
+    masters: list[Tensor]
+    first: list[Tensor]
+    second: list[Tensor]
+    grads: list[Tensor] = field(default_factory=list)
+    _grad_addresses: list[int] = field(default_factory=list)
+    _grad_table: Tensor | None = None
+
+    @property
+    def device(self) -> torch.device:
+        return self.params[0].device
+
+    @functools.cached_property
+    def state_table(self) -> Tensor:
+        """A row per tensor: the addresses of its parameter, master and two moments."""
+        rows = zip(self.params, self.masters, self.first, self.second or self.first, strict=True)
+        return self._upload([[tensor.data_ptr() for tensor in row] for row in rows])
+
+    @property
+    def grad_table(self) -> Tensor:
+        """The gradients' addresses. The allocator usually hands out the same ones at every step."""
+        addresses = [grad.data_ptr() for grad in self.grads]
+        if self._grad_table is None or addresses != self._grad_addresses:
+            self._grad_addresses, self._grad_table = addresses, self._upload(addresses)
+        return self._grad_table
+
+    @functools.cached_property
+    def chunk_table(self) -> Tensor:
+        """A row per chunk: its tensor, its first element and its length."""
+        sizes = [param.numel() for param in self.params]
+        return self._upload(
+            [
+                [index, start, min(CHUNK, size - start)]
+                for index, size in enumerate(sizes)
+                for start in range(0, size, CHUNK)
+            ]
+        )
+
+    def sum_by_tensor(self, per_chunk: Tensor) -> Tensor:
+        # A GPU adds these in no fixed order. In float64 that does not show in the fp32 result.
+        totals = per_chunk.new_zeros(len(self.params), dtype=torch.float64)
+        return totals.index_add_(0, self.chunk_table[:, 0], per_chunk.double()).float()
+
+    def _upload(self, values: list[int] | list[list[int]]) -> Tensor:
+        return hardware.upload(torch.tensor(values, dtype=torch.int64, device="cpu"), self.device)

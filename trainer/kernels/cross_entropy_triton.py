@@ -1,0 +1,185 @@
+"""Softmax cross-entropy as Triton kernels. `cross_entropy_portable` states the same maths plainly."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from trainer.kernels.triton_math import launching_on, load, store
+
+TILE = 1024  # logits that one program holds at a time
+
+
+@triton.jit
+def _shares(
+    labels: tuple,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    inside: tl.tensor,
+    CLASSES: tl.constexpr,
+    SOFT: tl.constexpr,
+    WEIGHTED: tl.constexpr,
+) -> tl.tensor:
+    """The smoothed and weighted target of each logit in a tile."""
+    targets, weights, hard, smoothing = labels
+    if SOFT:
+        share = load(targets + rows[:, None] * CLASSES + columns[None, :], inside, True)
+    else:
+        share = tl.where(hard[:, None] == columns[None, :], 1.0, 0.0)
+    share = share * (1.0 - smoothing) + smoothing / CLASSES
+    if WEIGHTED:
+        share *= load(weights + columns, columns < CLASSES, True)[None, :]
+    return tl.where(inside, share, 0.0)
+
+
+# The class count is a constant so that rows are known to be aligned, and because the interpreter
+# of Triton 3.6 cannot loop to a run-time bound.
+@triton.jit
+def forward_kernel(
+    losses: tl.tensor,
+    statistics: tl.tensor,
+    logits: tl.tensor,
+    targets: tl.tensor,
+    weights: tl.tensor,
+    row_count: tl.tensor,
+    smoothing: tl.tensor,
+    ignore_index: tl.tensor,
+    CLASSES: tl.constexpr,
+    SOFT: tl.constexpr,
+    WEIGHTED: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    present = rows < row_count
+    hard = rows if SOFT else tl.load(targets + rows, mask=present, other=0)
+    labels = (targets, weights, hard, smoothing)
+
+    peak = tl.full((ROWS,), float("-inf"), tl.float32)
+    for start in range(0, CLASSES, COLUMNS):
+        columns = start + tl.arange(0, COLUMNS)
+        inside = present[:, None] & (columns < CLASSES)[None, :]
+        x = load(logits + rows[:, None] * CLASSES + columns[None, :], inside, True)
+        peak = tl.maximum(peak, tl.max(tl.where(inside, x, float("-inf")), axis=1))
+
+    # A NaN that the maximum dropped comes back through the exponentials.
+    exponentials = tl.zeros((ROWS,), tl.float32)
+    mass = tl.zeros((ROWS,), tl.float32)
+    distance = tl.zeros((ROWS,), tl.float32)
+    for start in range(0, CLASSES, COLUMNS):
+        columns = start + tl.arange(0, COLUMNS)
+        inside = present[:, None] & (columns < CLASSES)[None, :]
+        x = load(logits + rows[:, None] * CLASSES + columns[None, :], inside, True) - peak[:, None]
+        share = _shares(labels, rows, columns, inside, CLASSES, SOFT, WEIGHTED)
+        exponentials += tl.sum(tl.where(inside, tl.exp(x), 0.0), axis=1)
+        mass += tl.sum(share, axis=1)
+        distance -= tl.sum(tl.where(share == 0.0, 0.0, share * x), axis=1)
+
+    log_sum = tl.log(exponentials)
+    loss = distance + mass * log_sum
+    count = tl.full((ROWS,), 1.0, tl.float32)
+    if not SOFT:
+        known = (hard >= 0) & (hard < CLASSES)
+        if WEIGHTED:
+            count = load(weights + hard, present & known, True)
+        mass = tl.where(known, mass, float("nan"))
+        loss = tl.where(hard == ignore_index, 0.0, tl.where(known, loss, float("nan")))
+        count = tl.where(hard == ignore_index, 0.0, count)
+    tl.store(losses + rows, loss, mask=present)
+    tl.store(statistics + rows * 4, count, mask=present)
+    tl.store(statistics + rows * 4 + 1, peak, mask=present)
+    tl.store(statistics + rows * 4 + 2, log_sum, mask=present)
+    tl.store(statistics + rows * 4 + 3, mass, mask=present)
+
+
+@triton.jit
+def backward_kernel(
+    grads: tl.tensor,
+    statistics: tl.tensor,
+    upstream: tl.tensor,
+    upstream_stride: tl.tensor,
+    logits: tl.tensor,
+    targets: tl.tensor,
+    weights: tl.tensor,
+    row_count: tl.tensor,
+    smoothing: tl.tensor,
+    ignore_index: tl.tensor,
+    CLASSES: tl.constexpr,
+    SOFT: tl.constexpr,
+    WEIGHTED: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    present = rows < row_count
+    hard = rows if SOFT else tl.load(targets + rows, mask=present, other=0)
+    labels = (targets, weights, hard, smoothing)
+    peak = load(statistics + rows * 4 + 1, present, True)[:, None]
+    log_sum = load(statistics + rows * 4 + 2, present, True)[:, None]
+    mass = load(statistics + rows * 4 + 3, present, True)[:, None]
+    factor = load(upstream + rows * upstream_stride, present, True)[:, None]
+
+    for start in range(0, CLASSES, COLUMNS):
+        columns = start + tl.arange(0, COLUMNS)
+        inside = present[:, None] & (columns < CLASSES)[None, :]
+        offsets = rows[:, None] * CLASSES + columns[None, :]
+        softmax = tl.exp(load(logits + offsets, inside, True) - peak - log_sum)
+        grad = (softmax * mass - _shares(labels, rows, columns, inside, CLASSES, SOFT, WEIGHTED)) * factor
+        if not SOFT:
+            grad = tl.where(hard[:, None] == ignore_index, 0.0, grad)
+        store(grads + offsets, grad, inside, True)
+
+
+def tiling(classes: int) -> dict[str, int]:
+    columns = min(TILE, triton.next_power_of_2(classes))
+    return {"CLASSES": classes, "ROWS": min(TILE // columns, 128), "COLUMNS": columns}
+
+
+def _launch(
+    kernel: triton.JITFunction,
+    leading: tuple[Tensor | int, ...],
+    logits: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    smoothing: float,
+    ignore_index: int,
+) -> None:
+    rows, classes = logits.shape
+    tiles = tiling(classes)
+    with launching_on(logits.device):
+        kernel[(triton.cdiv(rows, tiles["ROWS"]),)](
+            *leading,
+            logits.contiguous(),
+            target.contiguous(),
+            logits if weight is None else weight.contiguous(),
+            rows,
+            smoothing,
+            ignore_index,
+            SOFT=target.is_floating_point(),
+            WEIGHTED=weight is not None,
+            **tiles,
+        )
+
+
+def forward(
+    logits: Tensor, target: Tensor, weight: Tensor | None, smoothing: float, ignore_index: int
+) -> tuple[Tensor, Tensor]:
+    losses = logits.new_empty(len(logits), dtype=torch.float32)
+    statistics = logits.new_empty((len(logits), 4), dtype=torch.float32)
+    _launch(forward_kernel, (losses, statistics), logits, target, weight, smoothing, ignore_index)
+    return losses, statistics
+
+
+def backward(
+    logits: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    smoothing: float,
+    ignore_index: int,
+    statistics: Tensor,
+    upstream: Tensor,
+) -> tuple[Tensor]:
+    grads = logits.new_empty(logits.shape)
+    leading = (grads, statistics, upstream, upstream.stride(0))
+    _launch(backward_kernel, leading, logits, target, weight, smoothing, ignore_index)
+    return (grads,)

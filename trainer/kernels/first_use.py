@@ -1,0 +1,49 @@
+"""Trusts a fast kernel only after it has agreed with the portable path on this device."""
+
+import logging
+import warnings
+from collections.abc import Hashable, Sequence
+
+import torch
+from torch import Tensor
+
+from trainer import device as hardware
+from trainer.errors import first_line, log_once
+
+# Whether each variant of a kernel passed its check. One that is absent has not been checked yet.
+verdicts: dict[Hashable, bool] = {}
+
+
+class KernelFallbackWarning(RuntimeWarning):
+    """A fast kernel failed to build or gave a wrong result, so the portable path runs instead."""
+
+
+def backend_for(device: torch.device) -> str:
+    backend = hardware.kernel_backend(device)
+    if backend == "portable":
+        log_once(f"Losses and optimizers use the slower, portable path on {device.type}.", logging.INFO)
+    return backend
+
+
+def reject(key: Hashable, name: str, device: torch.device, error: Exception) -> None:
+    if isinstance(error, torch.OutOfMemoryError):
+        raise error
+    verdicts[key] = False
+    warnings.warn(
+        f"The fast {name} kernel is not usable on {device} ({first_line(error)}). "
+        "Using the portable path, which gives the same results more slowly.",
+        KernelFallbackWarning,
+        stacklevel=2,
+    )
+
+
+def require_agreement(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> None:
+    """Raise unless the results differ by no more than fp32 arithmetic and one final rounding explain."""
+    for got, want in zip(actual, expected, strict=True):
+        limits = torch.finfo(want.dtype)
+        got, want = got.float(), want.float()
+        rounding = limits.eps * (want.abs() + limits.smallest_normal)
+        arithmetic = 1e-4 * want.abs() + 1e-5 * want.abs().max()
+        error = (got - want).abs()
+        if got.shape != want.shape or not bool((error <= rounding + arithmetic).all()):
+            raise ArithmeticError(f"it disagrees with the portable path by {float(error.max()):.3g}")

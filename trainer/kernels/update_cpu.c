@@ -1,0 +1,146 @@
+/* The optimizers' two passes for a CPU. The tables and coefficient rows are those of bundle.py.
+   Each tile is widened, updated and rounded while it is in the first-level cache. */
+#include <math.h>
+#include <stdint.h>
+#include <string.h>
+#ifdef __F16C__
+#include <immintrin.h>
+#endif
+
+enum { FLOAT32, FLOAT16, BFLOAT16 };
+enum { ADAMW, MOMENTUM, RMSPROP };
+enum { TILE = 256, LANES = 32, COEFFICIENTS = 8 };
+
+typedef struct { int64_t tensor, start, length; } Chunk;
+typedef struct { void *param; float *master, *first, *second; } State;
+
+#ifdef __F16C__
+static inline float from_half(uint16_t bits) { return _cvtsh_ss(bits); }
+static inline uint16_t to_half(float value) { return _cvtss_sh(value, _MM_FROUND_TO_NEAREST_INT); }
+#else
+#ifdef __aarch64__
+typedef __fp16 half;
+#else
+typedef _Float16 half;
+#endif
+static inline float from_half(uint16_t bits) { half h; memcpy(&h, &bits, 2); return h; }
+static inline uint16_t to_half(float value) { half h = value; uint16_t bits; memcpy(&bits, &h, 2); return bits; }
+#endif
+
+/* Returns the values as fp32: in place if they already are, and in `tile` otherwise. */
+static inline const float *widen(float *restrict tile, const void *base, int dtype, int64_t start, int count) {
+    if (dtype == FLOAT32) return (const float *)base + start;
+    const uint16_t *restrict source = (const uint16_t *)base + start;
+    int i = 0;
+    if (dtype == BFLOAT16) {
+        for (; i < count; i++) {
+            uint32_t bits = (uint32_t)source[i] << 16;
+            memcpy(tile + i, &bits, 4);
+        }
+        return tile;
+    }
+#ifdef __F16C__
+    for (; i + 8 <= count; i += 8)
+        _mm256_storeu_ps(tile + i, _mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)(source + i))));
+#endif
+    for (; i < count; i++) tile[i] = from_half(source[i]);
+    return tile;
+}
+
+static inline void narrow(uint16_t *restrict target, const float *restrict source, int dtype, int count) {
+    int i = 0;
+    if (dtype == BFLOAT16) {
+        for (; i < count; i++) {
+            uint32_t bits;
+            memcpy(&bits, source + i, 4);
+            uint32_t nearest_even = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16;
+            target[i] = (bits & 0x7FFFFFFF) > 0x7F800000 ? 0x7FC0 : nearest_even;
+        }
+        return;
+    }
+#ifdef __F16C__
+    for (; i + 8 <= count; i += 8)
+        _mm_storeu_si128((__m128i *)(target + i),
+                         _mm256_cvtps_ph(_mm256_loadu_ps(source + i), _MM_FROUND_TO_NEAREST_INT));
+#endif
+    for (; i < count; i++) target[i] = to_half(source[i]);
+}
+
+static inline void adamw(const float *row, int count, const float *restrict grads, float *restrict master,
+                         float *restrict mean, float *restrict square) {
+    const float factor = row[0], shrink = row[1] * row[2], eps = row[3], rate1 = row[4], rate2 = row[5];
+    const float step_size = row[1] / row[6], unbias = 1.0f / sqrtf(row[7]);
+    for (int i = 0; i < count; i++) {
+        float grad = grads[i] * factor;
+        mean[i] += rate1 * (grad - mean[i]);
+        square[i] += rate2 * (grad * grad - square[i]);
+        master[i] -= shrink * master[i] + step_size * mean[i] / (sqrtf(square[i]) * unbias + eps);
+    }
+}
+
+static inline void momentum(const float *row, int count, const float *restrict grads, float *restrict master,
+                            float *restrict velocity) {
+    const float factor = row[0], lr = row[1], decay = row[2], keep = row[3];
+    const int nesterov = row[4] != 0;
+    for (int i = 0; i < count; i++) {
+        float grad = grads[i] * factor + decay * master[i];
+        velocity[i] = keep * velocity[i] + grad;
+        master[i] -= lr * (nesterov ? grad + keep * velocity[i] : velocity[i]);
+    }
+}
+
+static inline void rmsprop(const float *row, int count, const float *restrict grads, float *restrict master,
+                           float *restrict velocity, float *restrict square) {
+    const float factor = row[0], lr = row[1], decay = row[2], eps = row[3], keep = row[4], rate = row[5];
+    for (int i = 0; i < count; i++) {
+        float grad = grads[i] * factor + decay * master[i];
+        square[i] += rate * (grad * grad - square[i]);
+        velocity[i] = keep * velocity[i] + lr * grad / sqrtf(square[i] + eps);
+        master[i] -= velocity[i];
+    }
+}
+
+void squared_norms(const Chunk *chunks, int64_t chunk_count, void *const *grads, int grad_dtype,
+                   const float *inverse_scale, float *partial_sums, int threads) {
+    const float factor = *inverse_scale;
+#pragma omp parallel for schedule(static) num_threads(threads)
+    for (int64_t c = 0; c < chunk_count; c++) {
+        const Chunk chunk = chunks[c];
+        /* Fixed lanes let the sum vectorise and keep it the same on every processor. */
+        float tile[TILE], lanes[LANES] = {0}, total = 0;
+        for (int64_t done = 0; done < chunk.length; done += TILE) {
+            const int count = chunk.length - done < TILE ? chunk.length - done : TILE;
+            const float *values = widen(tile, grads[chunk.tensor], grad_dtype, chunk.start + done, count);
+            int i = 0;
+            for (; i + LANES <= count; i += LANES)
+                for (int lane = 0; lane < LANES; lane++) {
+                    float grad = values[i + lane] * factor;
+                    lanes[lane] += grad * grad;
+                }
+            for (; i < count; i++) total += (values[i] * factor) * (values[i] * factor);
+        }
+        for (int lane = 0; lane < LANES; lane++) total += lanes[lane];
+        partial_sums[c] = total;
+    }
+}
+
+void update(const Chunk *chunks, int64_t chunk_count, void *const *grads, int grad_dtype, const State *states,
+            int param_dtype, int rule, const float *coefficients, const uint8_t *skip, int threads) {
+    if (*skip) return;
+#pragma omp parallel for schedule(static) num_threads(threads)
+    for (int64_t c = 0; c < chunk_count; c++) {
+        const Chunk chunk = chunks[c];
+        const State state = states[chunk.tensor];
+        const float *row = coefficients + chunk.tensor * COEFFICIENTS;
+        const int64_t end = chunk.start + chunk.length;
+        float tile[TILE];
+        for (int64_t at = chunk.start; at < end; at += TILE) {
+            const int count = end - at < TILE ? end - at : TILE;
+            const float *grad = widen(tile, grads[chunk.tensor], grad_dtype, at, count);
+            if (rule == ADAMW) adamw(row, count, grad, state.master + at, state.first + at, state.second + at);
+            if (rule == MOMENTUM) momentum(row, count, grad, state.master + at, state.first + at);
+            if (rule == RMSPROP) rmsprop(row, count, grad, state.master + at, state.first + at, state.second + at);
+            if (param_dtype != FLOAT32) narrow((uint16_t *)state.param + at, state.master + at, param_dtype, count);
+        }
+    }
+}

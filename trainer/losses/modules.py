@@ -1,0 +1,83 @@
+"""The losses as modules that take a classifier's output and its labels."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from trainer.losses import functional
+
+
+def _per_class(values: Sequence[float] | None) -> Tensor | None:
+    return None if values is None else torch.tensor(values, dtype=torch.float32)
+
+
+class CrossEntropy(nn.Module):
+    """Softmax cross-entropy on class indices or class probabilities."""
+
+    class_weights: Tensor | None
+
+    def __init__(
+        self,
+        label_smoothing: float = 0.0,
+        class_weights: Sequence[float] | None = None,
+        ignore_index: int = -100,
+    ) -> None:
+        super().__init__()
+        self.label_smoothing = label_smoothing
+        self.ignore_index = ignore_index
+        self.register_buffer("class_weights", _per_class(class_weights), persistent=False)
+
+    def forward(self, logits: Tensor, target: Tensor) -> Tensor:
+        return functional.cross_entropy(
+            logits,
+            target,
+            self.class_weights,
+            ignore_index=self.ignore_index,
+            label_smoothing=self.label_smoothing,
+        )
+
+
+class BinaryCrossEntropy(nn.Module):
+    """One binary decision per class, on logits or on probabilities. Class indices become one-hot rows.
+
+    Smoothing moves a target y to (1 - e) y + e / classes. `sum_classes` adds the classes' losses
+    instead of averaging them.
+    """
+
+    class_weights: Tensor | None
+    pos_weight: Tensor | None
+
+    def __init__(
+        self,
+        logits: bool = True,
+        label_smoothing: float = 0.0,
+        class_weights: Sequence[float] | None = None,
+        pos_weight: Sequence[float] | None = None,
+        sum_classes: bool = False,
+    ) -> None:
+        super().__init__()
+        if pos_weight is not None and not logits:
+            raise ValueError("pos_weight needs logits=True.")
+        self.logits = logits
+        self.label_smoothing = label_smoothing
+        self.sum_classes = sum_classes
+        self.register_buffer("class_weights", _per_class(class_weights), persistent=False)
+        self.register_buffer("pos_weight", _per_class(pos_weight), persistent=False)
+
+    def forward(self, output: Tensor, target: Tensor) -> Tensor:
+        classes = output.shape[-1]
+        # Preparing targets and scaling the result are part of the loss, so no policy may round them.
+        with torch._C.DisableTorchFunction():
+            if target.dim() < output.dim():
+                target = target[..., None] == torch.arange(classes, device=target.device)
+            if self.label_smoothing:
+                target = target.float() * (1 - self.label_smoothing) + self.label_smoothing / classes
+        if self.logits:
+            loss = functional.binary_cross_entropy_with_logits(
+                output, target, self.class_weights, pos_weight=self.pos_weight
+            )
+        else:
+            loss = functional.binary_cross_entropy(output, target, self.class_weights)
+        with torch._C.DisableTorchFunction():
+            return loss * classes if self.sum_classes else loss

@@ -1,0 +1,54 @@
+"""Sorts a model's parameters into groups by weight decay and learning rate."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from trainer.patterns import select
+
+_NORM_CLASS = re.compile(r"Norm(?![a-z])|Normali[sz]ation")
+
+
+def is_norm_layer(module: nn.Module) -> bool:
+    """torch's norm layers, and other people's: a class named as one, with only per-channel parameters."""
+    if isinstance(module, nn.LayerNorm | nn.RMSNorm):
+        return True
+    named_as_one = any(_NORM_CLASS.search(kind.__name__) for kind in type(module).__mro__)
+    return named_as_one and all(_is_per_channel(param) for param in module.parameters(recurse=False))
+
+
+def _is_per_channel(param: Tensor) -> bool:
+    return sum(size > 1 for size in param.shape) <= 1
+
+
+def parameter_groups(
+    model: nn.Module,
+    lr: float,
+    *,
+    decay_norms_and_biases: bool = True,
+    no_decay: Sequence[str] = (),
+    lr_multipliers: Mapping[str, float] | None = None,
+) -> list[dict[str, Any]]:
+    """Groups of the trainable parameters. Names may be globs; the last multiplier that matches wins."""
+    params = dict(model.named_parameters())
+    exempt = {id(params[name]) for name in select(params, no_decay, "optimizer.no_decay")}
+    if not decay_norms_and_biases:
+        norms = filter(is_norm_layer, model.modules())
+        exempt |= {id(param) for norm in norms for param in norm.parameters(recurse=False)}
+        exempt |= {id(param) for name, param in params.items() if param.dim() <= 1 or name.endswith(".bias")}
+    multipliers = dict.fromkeys(params, 1.0)
+    for pattern, multiplier in (lr_multipliers or {}).items():
+        multipliers |= dict.fromkeys(select(params, [pattern], "optimizer.lr_multipliers"), multiplier)
+
+    groups: dict[tuple[float, bool], dict[str, Any]] = {}
+    for name, param in params.items():
+        if param.requires_grad:
+            multiplier, undecayed = multipliers[name], id(param) in exempt
+            empty = {"params": [], "lr": lr * multiplier, "lr_multiplier": multiplier}
+            group = groups.setdefault((multiplier, undecayed), empty)
+            group["params"].append(param)
+            if undecayed:
+                group["weight_decay"] = 0.0
+    return list(groups.values())

@@ -1,0 +1,56 @@
+"""Keeps a parameter's fp32 value while the parameter itself is stored in 16 bits."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+LOW_DTYPES = (torch.float16, torch.bfloat16)
+
+# The attribute that links a low parameter to its fp32 value, with or without an optimizer.
+_LINK = "_ampclas_master"
+
+
+def fp32_value(param: Tensor) -> Tensor:
+    """The most precise value known for a parameter.
+
+    That is its master, except in elements that were overwritten and no longer match it.
+    """
+    value = param.detach()
+    master = getattr(param, _LINK, None)
+    if value.dtype not in LOW_DTYPES or master is None or master.shape != value.shape:
+        return value.float()
+    master = master.to(value.device)
+    return torch.empty_like(value, dtype=torch.float32).copy_(
+        torch.where(master.to(value.dtype) == value, master, value)
+    )
+
+
+def link(param: Tensor, master: Tensor | None) -> None:
+    setattr(param, _LINK, master)
+
+
+def store_as(param: Tensor, dtype: torch.dtype) -> None:
+    """Change a parameter's storage dtype in place, and lose nothing."""
+    if param.dtype is not dtype:
+        value = fp32_value(param)
+        param.grad = None
+        param.data = value.to(dtype)
+        # The value waits on the host until an optimizer adopts it: frozen weights cost no device memory.
+        link(param, value.cpu() if dtype in LOW_DTYPES else None)
+
+
+def accumulate_grads_in(param: Any, dtype: torch.dtype) -> None:
+    # Once set, `grad_dtype` no longer follows the parameter's dtype, so it is set only when it must be.
+    if param.grad_dtype is not dtype:
+        param.grad = None
+        param.grad_dtype = dtype
+
+
+def fp32_state_dict(model: nn.Module) -> dict[str, Tensor]:
+    """The model's `state_dict`, with the fp32 value in place of each low parameter."""
+    return {
+        key: fp32_value(value) if value.dtype in LOW_DTYPES else value.detach()
+        for key, value in model.state_dict(keep_vars=True).items()
+        if isinstance(value, Tensor)
+    }
