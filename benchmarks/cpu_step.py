@@ -65,7 +65,9 @@ def main() -> None:
     parser.add_argument("--batch-size", type=int, default=64)
     parser.add_argument("--image-size", type=int, default=32)
     parser.add_argument("--rounds", type=int, default=15)
-    parser.add_argument("--autocast-rounds", type=int, default=1, help="it may take a minute a step; 0 omits it")
+    parser.add_argument(
+        "--autocast-rounds", type=int, default=1, help="it may take a minute a step; 0 omits it"
+    )
     parser.add_argument("--contiguous", action="store_true", help="instead of channels_last")
     options = parser.parse_args()
     layout = torch.contiguous_format if options.contiguous else torch.channels_last
@@ -98,7 +100,9 @@ def main() -> None:
     for dtype in ("float16", "bfloat16") if options.autocast_rounds else ():
         peer = {"peer": autocast_step(build(), getattr(torch, dtype), images, labels)}
         took = median_seconds(peer, options.autocast_rounds, CPU, warmup=1)["peer"]
-        print(f"{'autocast ' + dtype:18}{took * 1e3:9.0f}   O2 is {took / seconds[f'O2 {dtype}']:.0f}x as fast")
+        print(
+            f"{'autocast ' + dtype:18}{took * 1e3:9.0f}   O2 is {took / seconds[f'O2 {dtype}']:.0f}x as fast"
+        )
 
 
 if __name__ == "__main__":

@@ -74,7 +74,9 @@ def main() -> None:
                 "foreach": foreach_step(with_gradients(model, policy), rule, scale),
             }
             ours, foreach = median_seconds(steps, options.rounds, device).values()
-            print(f"{rule + ' ' + policy.dtype:20}{ours * 1e3:9.1f}{foreach * 1e3:12.1f}{foreach / ours:10.1f}")
+            print(
+                f"{rule + ' ' + policy.dtype:20}{ours * 1e3:9.1f}{foreach * 1e3:12.1f}{foreach / ours:10.1f}"
+            )
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import difflib
 import functools
+import importlib.util
 import logging
 from collections.abc import Iterable
 
@@ -10,9 +11,9 @@ class UserError(ValueError):
     """A mistake in the user's input. Commands print its message without a traceback."""
 
 
-def suggest(word: str, known: Iterable[str]) -> str:
+def suggest(word: str, known: Iterable[str], cutoff: float = 0.6) -> str:
     """A sentence that names the nearest known words, or an empty string."""
-    nearest = difflib.get_close_matches(word, list(known), n=3)
+    nearest = difflib.get_close_matches(word, list(known), n=3, cutoff=cutoff)
     return f" Did you mean {' or '.join(map(repr, nearest))}?" if nearest else ""
 
 
@@ -24,3 +25,8 @@ def first_line(error: BaseException) -> str:
 @functools.cache
 def log_once(message: str, level: int = logging.WARNING) -> None:
     logging.getLogger("trainer").log(level, message)
+
+
+def require_extra(extra: str, key: str, *modules: str) -> None:
+    if missing := [module for module in modules if importlib.util.find_spec(module) is None]:
+        raise UserError(f'{key} needs {", ".join(missing)}. In a checkout, run: pip install ".[{extra}]"')

@@ -24,3 +24,8 @@ def select(names: Iterable[str], patterns: Sequence[str], key: str) -> set[str]:
 def _lineage(name: str) -> list[str]:
     parts = name.split(".")
     return [".".join(parts[: length + 1]) for length in range(len(parts))]
+
+
+def matching(names: Sequence[str], patterns: Sequence[str]) -> tuple[str, ...]:
+    """The patterns that match at least one of the names."""
+    return tuple(pattern for pattern in patterns if any(fnmatchcase(name, pattern) for name in names))

@@ -5,7 +5,7 @@ from trainer.amp.mode import auto_cast, collect_operator_stats
 from trainer.amp.policy import Policy
 from trainer.amp.scaler import LossScaler, PersistentOverflowError
 from trainer.amp.stats import OperatorStats
-from trainer.amp_config import LossScale
+from trainer.config.amp import LossScale
 
 __all__ = [
     "LossScale",

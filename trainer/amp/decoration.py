@@ -29,7 +29,9 @@ class _PolicyForward:
 
     def __init__(self, module: nn.Module, policy: Policy, fp32: bool, rollback: BufferRollback) -> None:
         inner = module.forward
-        self.__wrapped__: Callable[..., Any] = inner.__wrapped__ if isinstance(inner, _PolicyForward) else inner
+        self.__wrapped__: Callable[..., Any] = (
+            inner.__wrapped__ if isinstance(inner, _PolicyForward) else inner
+        )
         self.module, self.policy, self.fp32, self.rollback = module, policy, fp32, rollback
         self.recurrent = isinstance(module, nn.RNNBase)
 
@@ -91,7 +93,9 @@ def _store_parameters(model: nn.Module, policy: Policy, fp32_modules: set[nn.Mod
     kept = {id(param) for module in keepers for param in module.parameters(recurse=False)}
     for name, param in model.named_parameters():
         if nn.parameter.is_lazy(param):
-            raise ValueError(f"{name} is lazy and has no values yet. Call the model once before decorating it.")
+            raise ValueError(
+                f"{name} is lazy and has no values yet. Call the model once before decorating it."
+            )
         if param.dtype in CASTABLE:
             low = policy.level == "O2" and id(param) not in kept
             masters.store_as(param, policy.low if low else torch.float32)

@@ -9,10 +9,10 @@ import torch
 import torch.nn.functional as F
 
 from trainer import device as hardware
-from trainer import op_names
 from trainer.amp import fp32_accumulate
 from trainer.amp.op_table import FP32_ONLY, LOSSES, Kind, Op
 from trainer.amp.operands import cast, first_tensor
+from trainer.config import op_names
 from trainer.errors import log_once
 
 _MATRIX_OPS = (

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 
-from trainer import losses, op_names
+from trainer import losses
+from trainer.config import op_names
 
 
 class Kind(enum.Enum):

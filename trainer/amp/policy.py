@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from trainer import device as hardware
-from trainer import op_names
-from trainer.amp_config import AmpConfig
+from trainer.config import op_names
+from trainer.config.amp import AmpConfig
 
 _DEFAULT_BLACK = {"O1": op_names.BLACK_AT_O1, "O2": op_names.BLACK_AT_O2}
 
@@ -50,10 +50,3 @@ class Policy(AmpConfig):
     def promote_decides(self, op: str, any_fp32: bool) -> bool:
         """Whether the other value of `use_promote` would give this call another dtype."""
         return self.level == "O2" and any_fp32 and op not in self.white_list and op not in self.black_list
-
-    @property
-    def scales_loss(self) -> bool:
-        """On by default for float16. Asking for a static scale turns it on for bfloat16 too."""
-        if self.loss_scale.enabled is not None:
-            return self.loss_scale.enabled
-        return self.level != "O0" and (self.dtype == "float16" or not self.loss_scale.dynamic)

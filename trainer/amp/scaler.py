@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from trainer.amp.policy import Policy
-from trainer.amp_config import MIN_LOSS_SCALE
+from trainer.config.amp import MIN_LOSS_SCALE
 from trainer.optim import MultiPrecisionOptimizer, rollback
 
 _COUNTERS = ("good_steps", "bad_steps", "skipped_steps", "incurable_steps")

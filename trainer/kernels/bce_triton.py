@@ -58,7 +58,7 @@ def _slope(x: tl.tensor, y: tl.tensor, positive: tl.tensor, LOGITS: tl.constexpr
 
 @triton.jit
 def _block(
-    operands: tuple,
+    operands: tl.tuple,
     count: tl.tensor,
     LOGITS: tl.constexpr,
     BACKWARD: tl.constexpr,

@@ -12,7 +12,7 @@ TILE = 1024  # logits that one program holds at a time
 
 @triton.jit
 def _shares(
-    labels: tuple,
+    labels: tl.tuple,
     rows: tl.tensor,
     columns: tl.tensor,
     inside: tl.tensor,

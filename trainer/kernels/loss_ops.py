@@ -16,9 +16,7 @@ def _run(loss: str, direction: str, x: Tensor, *rest: Any) -> tuple[Tensor, ...]
     portable = getattr(_PORTABLE[loss], direction)
     if first_use.backend_for(x.device) != "triton" or x.dtype is torch.float64 or x.numel() == 0:
         return portable(x, *rest)
-    variant = (
-        (arg.dtype, arg.dim()) if isinstance(arg, Tensor) else arg is True for arg in (x, *rest)
-    )
+    variant = ((arg.dtype, arg.dim()) if isinstance(arg, Tensor) else arg is True for arg in (x, *rest))
     key = (loss, direction, x.device, *variant)
     verdict = first_use.verdicts.get(key)
     if verdict is False:

@@ -50,7 +50,7 @@ def norm_kernel(
 
 @triton.jit
 def _update_block(
-    addresses: tuple,
+    addresses: tl.tuple,
     row: tl.tensor,
     start: tl.tensor,
     length: tl.tensor,
@@ -123,7 +123,11 @@ def update_kernel(
         if (length >= BLOCK) & ((param | master | first | second | grad) % 16 == 0):
             _update_block(addresses, row, start, length, RULE, PARAM, GRAD, BLOCK, False)
         else:
-            _update_block(addresses, row, start, length, RULE, PARAM, GRAD, BLOCK, True)
+            # Scalar loads need an address each, so a whole block of them would spill registers.
+            for done in range(0, BLOCK, BLOCK // 8):
+                _update_block(
+                    addresses, row, start + done, length - done, RULE, PARAM, GRAD, BLOCK // 8, True
+                )
 
 
 def squared_norms(bundle: Bundle, inverse_scale: Tensor) -> Tensor:

@@ -81,3 +81,42 @@ class BinaryCrossEntropy(nn.Module):
             loss = functional.binary_cross_entropy(output, target, self.class_weights)
         with torch._C.DisableTorchFunction():
             return loss * classes if self.sum_classes else loss
+
+
+class WeightedSum(nn.Module):
+    """Several losses of the same output and labels, added in fp32."""
+
+    def __init__(self, terms: Sequence[tuple[float, nn.Module]]) -> None:
+        super().__init__()
+        self.weights = [weight for weight, _ in terms]
+        self.terms = nn.ModuleList(term for _, term in terms)
+
+    def forward(self, output: Tensor, target: Tensor) -> Tensor:
+        values = [term(output, target) for term in self.terms]
+        with torch._C.DisableTorchFunction():
+            weighted = [value * weight for value, weight in zip(values, self.weights, strict=True)]
+            return sum(weighted[1:], weighted[0])
+
+
+class Distillation(nn.Module):
+    """The cross-entropy against a teacher's softened scores, times the temperature squared.
+
+    It differs from their KL divergence by a constant, so it has the same gradient. With `independent`,
+    each class is a binary decision of its own.
+    """
+
+    def __init__(self, temperature: float = 1.0, independent: bool = False) -> None:
+        super().__init__()
+        self.temperature, self.independent = temperature, independent
+
+    def forward(self, logits: Tensor, teacher_logits: Tensor) -> Tensor:
+        with torch._C.DisableTorchFunction():
+            student, teacher = (
+                logits.float() / self.temperature,
+                teacher_logits.detach().float() / self.temperature,
+            )
+            if self.independent:
+                loss = functional.binary_cross_entropy_with_logits(student, teacher.sigmoid())
+            else:
+                loss = functional.cross_entropy(student, teacher.softmax(1))
+            return loss * self.temperature**2

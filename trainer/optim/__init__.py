@@ -1,12 +1,14 @@
 """Optimizers that keep fp32 masters and moments for parameters of any precision."""
 
 from trainer.optim.base import MultiPrecisionOptimizer
+from trainer.optim.ema import EMA
 from trainer.optim.groups import parameter_groups
 from trainer.optim.masters import fp32_state_dict
 from trainer.optim.rules import AdamW, Momentum, RMSProp
 from trainer.optim.schedule import Schedule
 
 __all__ = [
+    "EMA",
     "AdamW",
     "Momentum",
     "MultiPrecisionOptimizer",

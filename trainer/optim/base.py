@@ -54,8 +54,6 @@ class MultiPrecisionOptimizer(torch.optim.Optimizer):
         self.grad_norm = torch.tensor(0.0)
         self._launches: list[_Launch] = []
         self._layout: list[tuple[Any, ...]] = []
-        # Each low parameter's version when it last matched its master.
-        self._versions: dict[Tensor, int] = {}
 
     def _coefficients(self, group: dict[str, Any]) -> list[float]:
         """The group's part of a kernel's coefficient row, which starts after `factor`."""
@@ -84,13 +82,11 @@ class MultiPrecisionOptimizer(torch.optim.Optimizer):
                 if param.dtype not in masters.LOW_DTYPES:
                     self.state.get(param, {}).pop("master", None)
                 elif param.requires_grad or param.grad is not None:
-                    master = self.state[param].get("master")
-                    if master is None or self._versions.get(param) != param._version:
+                    if not masters.is_linked(param, self.state[param].get("master")):
                         self._set_master(param, masters.fp32_value(param))
 
     def _set_master(self, param: Tensor, master: Tensor) -> None:
         self.state[param]["master"] = master
-        self._versions[param] = param._version
         masters.link(param, master)
 
     def step(  # type: ignore[override]
@@ -138,7 +134,9 @@ class MultiPrecisionOptimizer(torch.optim.Optimizer):
             backend.update(bundle, self.rule, coefficients, skipped)
             # The kernels write through raw addresses, which autograd does not see.
             torch.autograd.graph.increment_version(bundle.params)
-            self._versions.update((param, param._version) for param in bundle.params)
+            for param, master in zip(bundle.params, bundle.masters, strict=True):
+                if master is not param:
+                    masters.link(param, master)
             bundle.grads = []
 
     def _clip(self, squares: Tensor) -> Tensor:
@@ -224,7 +222,9 @@ class MultiPrecisionOptimizer(torch.optim.Optimizer):
                 if name not in ("step", "master", *self.moments):
                     raise ValueError(f"The state holds {name!r}, so it is not from {type(self).__name__}.")
                 if name != "step" and value.shape != param.shape:
-                    raise ValueError(f"Saved {name} has shape {tuple(value.shape)}, not {tuple(param.shape)}.")
+                    raise ValueError(
+                        f"Saved {name} has shape {tuple(value.shape)}, not {tuple(param.shape)}."
+                    )
         super().load_state_dict({**state_dict, "state": {}})
         for param, state in saved.items():
             self.state[param] = {

@@ -7,8 +7,9 @@ from torch import Tensor, nn
 
 LOW_DTYPES = (torch.float16, torch.bfloat16)
 
-# The attribute that links a low parameter to its fp32 value, with or without an optimizer.
+# The attributes that link a low parameter to its fp32 value, with or without an optimizer.
 _LINK = "_ampclas_master"
+_VERSION = "_ampclas_master_version"
 
 
 def fp32_value(param: Tensor) -> Tensor:
@@ -18,7 +19,9 @@ def fp32_value(param: Tensor) -> Tensor:
     """
     value = param.detach()
     master = getattr(param, _LINK, None)
-    if value.dtype not in LOW_DTYPES or master is None or master.shape != value.shape:
+    if value.dtype not in LOW_DTYPES:
+        return value
+    if master is None or master.shape != value.shape:
         return value.float()
     master = master.to(value.device)
     return torch.empty_like(value, dtype=torch.float32).copy_(
@@ -26,8 +29,25 @@ def fp32_value(param: Tensor) -> Tensor:
     )
 
 
+def linked_value(param: Tensor) -> Tensor:
+    """`fp32_value` without the copy, for a parameter that an optimizer has just stepped."""
+    master: Any = getattr(param, _LINK, None)
+    return master if is_linked(param, master) and master.device == param.device else fp32_value(param)
+
+
 def link(param: Tensor, master: Tensor | None) -> None:
+    """Record that the parameter, as it is now, is this master rounded."""
     setattr(param, _LINK, master)
+    setattr(param, _VERSION, param._version)
+
+
+def is_linked(param: Tensor, master: Tensor | None) -> bool:
+    """Whether this is the parameter's master, and nothing has written to the parameter since."""
+    return (
+        master is not None
+        and getattr(param, _LINK, None) is master
+        and getattr(param, _VERSION) == param._version
+    )
 
 
 def store_as(param: Tensor, dtype: torch.dtype) -> None:
@@ -50,7 +70,7 @@ def accumulate_grads_in(param: Any, dtype: torch.dtype) -> None:
 def fp32_state_dict(model: nn.Module) -> dict[str, Tensor]:
     """The model's `state_dict`, with the fp32 value in place of each low parameter."""
     return {
-        key: fp32_value(value) if value.dtype in LOW_DTYPES else value.detach()
+        key: fp32_value(value)
         for key, value in model.state_dict(keep_vars=True).items()
         if isinstance(value, Tensor)
     }

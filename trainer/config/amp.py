@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Annotated, Literal
 
-from trainer import op_names
+from trainer.config import op_names
+from trainer.config.schema import Between, Bound, Count, check_fields
 from trainer.errors import UserError
-from trainer.schema import Between, Bound, Count, check_fields
 
 # Below this, float16 gradients are flushed to zero and a step learns nothing.
 MIN_LOSS_SCALE = 2.0**-14
@@ -45,3 +45,10 @@ class AmpConfig:
 
     def custom_ops(self, which: str) -> frozenset[str]:
         return frozenset(op for name in getattr(self, which) for op in op_names.resolve(name, f"amp.{which}"))
+
+    @property
+    def scales_loss(self) -> bool:
+        """On by default for float16. Asking for a static scale turns it on for bfloat16 too."""
+        if self.loss_scale.enabled is not None:
+            return self.loss_scale.enabled
+        return self.level != "O0" and (self.dtype == "float16" or not self.loss_scale.dynamic)

@@ -48,6 +48,15 @@ def parse(kind: type[T], value: Any, key: str = "") -> T:
     return kind(**{name: convert(hints[name], item, _join(key, name)) for name, item in value.items()})
 
 
+def to_plain(value: Any) -> Any:
+    """The dicts and lists from which `parse` builds an equal value."""
+    if dataclasses.is_dataclass(value):
+        value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if isinstance(value, dict):
+        return {name: to_plain(item) for name, item in value.items()}
+    return [to_plain(item) for item in value] if isinstance(value, tuple | list) else value
+
+
 def check_fields(instance: Any, key: str) -> None:
     """Convert the fields of a frozen dataclass that was built by calling it."""
     for name, hint in _field_types(type(instance)).items():
@@ -93,6 +102,9 @@ def _convert_scalar(kind: type, value: Any, key: str) -> Any:
 def _convert_union(options: tuple[Any, ...], value: Any, key: str) -> Any:
     if value is None and type(None) in options:
         return None
+    sections = [option for option in options if dataclasses.is_dataclass(option)]
+    if len(sections) > 1:
+        return _convert_choice(sections, value, key)
     errors = []
     for option in options:
         if option is not type(None):
@@ -102,6 +114,20 @@ def _convert_union(options: tuple[Any, ...], value: Any, key: str) -> Any:
                 errors.append(error)
     # Unions name the scalar form first and the list form last.
     raise errors[-1] if _is_sequence(value) else errors[0]
+
+
+def _convert_choice(sections: list[Any], value: Any, key: str) -> Any:
+    """One of several kinds of section. The first field of each kind says which it is."""
+    tag = dataclasses.fields(sections[0])[0].name
+    kinds = {name: kind for kind in sections for name in typing.get_args(_field_types(kind)[tag])}
+    if isinstance(value, str):
+        value = {tag: value}
+    if not isinstance(value, Mapping) or tag not in value:
+        raise UserError(f"{key}: expected a section with the key {tag!r}, one of {', '.join(kinds)}.")
+    if str(value[tag]) not in kinds:
+        way_out = suggest(str(value[tag]), kinds) or f" Choose from {', '.join(kinds)}."
+        raise UserError(f"{key}.{tag}: unknown choice {value[tag]!r}.{way_out}")
+    return parse(kinds[value[tag]], value, key)
 
 
 def _convert_sequence(args: tuple[Any, ...], value: Any, key: str) -> tuple[Any, ...]:

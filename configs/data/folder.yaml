@@ -1,0 +1,14 @@
+defaults:
+  - _common
+  - _self_
+
+name: folder
+root: ???
+channels: 3               # 1 reads the images as grey
+val_fraction: 0.1         # held out when there is no validation set
+split_seed: 0
+train_transforms:
+  - {name: random_resized_crop, scale: [0.5, 1.0]}
+  - {name: flip}
+eval_transforms:
+  - {name: center_crop, fraction: 0.875}

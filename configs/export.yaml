@@ -1,0 +1,9 @@
+defaults:
+  - _hydra
+  - _self_
+
+checkpoint: ???           # a run folder (its best weights), or one checkpoint in it
+output_dir: null          # null: a new folder under outputs/
+model:
+  _target_: null          # for a run with model=custom: its factory, named again to allow the call
+format: onnx              # onnx | pt2

@@ -1,0 +1,2 @@
+pretrained: false         # true, a file of weights, or a run folder
+freeze: []                # names or globs of modules and parameters that are not trained

@@ -1,0 +1,5 @@
+defaults:
+  - timm
+  - _self_
+
+name: resnet50

@@ -1,0 +1,42 @@
+defaults:
+  - _hydra
+  - _self_
+  - amp: default
+  - data: digits
+  - model: small_cnn
+  - loss: auto
+  - optimizer: adamw
+  - schedule: cosine
+  - experiment: null
+
+seed: 0
+device: auto
+output_dir: null          # null: a new folder under outputs/
+resume: null              # a run folder, or auto: continue output_dir if it holds a checkpoint
+
+train:
+  epochs: 10
+  max_steps: null         # optimizer steps, skipped ones included; replaces epochs
+  batch_size: 64
+  accumulate: 1           # batches per optimizer step
+  drop_last: false
+  log_every: 20           # steps
+  checkpoint_every: null  # steps; always at the end of an epoch
+  ema_decay: null
+  ema_warmup: true
+  early_stopping: null    # evaluations without a better eval.monitor
+  channels_last: true
+  tensorboard: false
+
+eval:
+  every: 1                # epochs; always at the end of the run
+  batch_size: null        # null: train.batch_size
+  metrics: []             # topK, mean_per_class; for multi-label data map, f1
+  monitor: null           # null: top1, or map for multi-label data
+
+distill:
+  checkpoint: null        # the teacher's run folder
+  model: null             # or a pretrained model: {source: timm, name: resnet50, pretrained: true}
+  target: null            # the teacher's factory, if its run used model=custom
+  weight: 0.5             # the teacher's share of the loss
+  temperature: 1.0

@@ -1,0 +1,41 @@
+import json
+from pathlib import Path
+
+import torch
+
+ROOT = Path(__file__).parent.parent
+LOW_DTYPES = [torch.float16, torch.bfloat16]
+DTYPES = [*LOW_DTYPES, torch.float32]
+EPS32 = torch.finfo(torch.float32).eps
+
+
+def paddle(name):
+    return json.loads((ROOT / "tests" / "paddle_reference" / f"{name}.json").read_text())
+
+
+def numbers(values, dtype=torch.float32):
+    """A tensor from JSON, where inf and NaN are strings."""
+    return torch.tensor([float(value) for value in values], dtype=torch.float64).to(dtype)
+
+
+def assert_matches(actual, exact, operations=16, scale=None):
+    """`actual` is `exact`, but for some fp32 operations on terms of size `scale` and one final rounding.
+
+    By default the terms are taken to be as large as the largest finite result.
+    """
+    actual, exact = actual.detach().cpu(), exact.detach().cpu().double()
+    limits = torch.finfo(actual.dtype)
+    if scale is None:
+        scale = float(exact.nan_to_num(0, 0, 0).abs().max()) if exact.numel() else 0.0
+    exact = torch.where(exact.to(actual.dtype).isinf(), exact * torch.inf, exact)
+    torch.testing.assert_close(
+        actual.double(),
+        exact,
+        rtol=limits.eps / 2 + operations * EPS32,
+        atol=operations * EPS32 * scale + limits.eps * limits.smallest_normal,
+        equal_nan=True,
+    )
+
+
+def assert_identical(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)

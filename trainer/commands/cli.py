@@ -1,0 +1,122 @@
+"""The `ampclas` command and the scripts in tools/: Hydra composes the config, and a command takes it."""
+
+import contextlib
+import importlib
+import importlib.metadata
+import os
+import re
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import hydra
+import yaml
+from hydra.core.hydra_config import HydraConfig
+from hydra.errors import HydraException
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
+
+from trainer.commands import hydra_errors, sweep
+from trainer.errors import UserError
+
+COMMANDS = {
+    "train": "train a classifier; with -m, a sweep",
+    "eval": "score a checkpoint, at any precision",
+    "infer": "classify image files and folders",
+    "export": "write a checkpoint as ONNX or torch.export",
+}
+
+_PACKAGE = Path(__file__).resolve().parent.parent
+# A wheel holds the configs inside the package, and a checkout beside it.
+CONFIG_DIR = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+
+
+def main() -> None:
+    command = sys.argv[1] if len(sys.argv) > 1 else ""
+    if command in COMMANDS:
+        run(command, sys.argv[2:])
+    elif command == "--version":
+        print(f"ampclas {importlib.metadata.version('ampclas')}")
+    else:
+        listing = "".join(f"\n  {name:8}{purpose}" for name, purpose in COMMANDS.items())
+        usage = f"usage: ampclas COMMAND [key=value ...]\n{listing}\n\nampclas COMMAND --help lists its keys."
+        if command not in ("-h", "--help"):
+            sys.exit(usage)
+        print(usage)
+
+
+def run(command: str, arguments: Sequence[str] | None = None) -> None:
+    arguments = [
+        _for_hydra(command, argument) for argument in (sys.argv[1:] if arguments is None else arguments)
+    ]
+
+    def task(config: DictConfig) -> float | None:
+        with exit_on_user_error():
+            return _run_job(command, config)
+
+    with exit_on_user_error(), _as_command_line(arguments):
+        try:
+            hydra.main(config_path=str(CONFIG_DIR), config_name=command, version_base="1.3")(task)()
+        except (HydraException, OmegaConfBaseException, yaml.YAMLError, UnicodeError) as error:
+            raise UserError(hydra_errors.explain(error, command, CONFIG_DIR)) from None
+
+
+@contextlib.contextmanager
+def exit_on_user_error() -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        sys.exit(f"Error: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+@contextlib.contextmanager
+def _as_command_line(arguments: list[str]) -> Iterator[None]:
+    argv, sys.argv = sys.argv, [sys.argv[0], *arguments]
+    # Hydra then raises its errors instead of printing them.
+    os.environ["HYDRA_FULL_ERROR"] = "1"
+    try:
+        yield
+    finally:
+        sys.argv = argv
+
+
+def _for_hydra(command: str, argument: str) -> str:
+    key, equals, value = argument.partition("=")
+    if not equals or argument.startswith("-"):
+        return argument
+    # Hydra's grammar refuses bare paths with brackets, equals signs or letters outside ASCII.
+    if (
+        re.search(r"[^\x00-\x7f]|[=&'#;!~]|[\s/][^(]*\(", value)
+        and not re.match(r"""["'\[{]""", value)
+        and "," not in value
+    ):
+        value = '"' + value.replace('"', '\\"') + '"'
+    if command != "train" and re.fullmatch(r"\+*data", key):
+        key = "data.name"
+    if command != "train" and key.startswith(("amp.", "data.", "eval.")):
+        key = f"++{key}"  # These start out empty, because the checkpoint holds their values.
+    return f"{key}={value}"
+
+
+def _run_job(command: str, config: DictConfig) -> float | None:
+    state = HydraConfig.get()
+    overrides, folder = list(state.overrides.task), Path(state.runtime.output_dir)
+    if state.mode is RunMode.MULTIRUN:
+        return sweep.run_job(command, _plain(config), overrides, folder, state.job.num)
+    values = _plain(config)
+    if values.get("output_dir") is None and folder != Path.cwd():
+        values["output_dir"] = str(folder)  # The user set hydra.run.dir.
+    importlib.import_module(f"trainer.commands.{command}").main(values)
+    return None
+
+
+def _plain(config: DictConfig) -> dict[str, Any]:
+    try:
+        values: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
+    except MissingMandatoryValue as error:
+        raise UserError(f"{error.full_key}: this key is required. Add {error.full_key}=VALUE.") from None
+    return values

@@ -1,0 +1,62 @@
+"""`ampclas eval`."""
+
+import dataclasses
+import logging
+from pathlib import Path
+from typing import Any
+
+from trainer.commands import folders
+from trainer.config.after_training import EvalConfig, idle_after_training, overridden
+from trainer.config.schema import parse, to_plain
+from trainer.errors import UserError
+from trainer.reporting.files import write_json
+from trainer.reporting.logs import logging_to_console
+
+log = logging.getLogger(__name__)
+
+
+def main(values: dict[str, Any]) -> dict[str, Any]:
+    request = parse(EvalConfig, values)
+    if request.output_dir is not None and folders.holds_a_run(Path(request.output_dir).expanduser()):
+        raise UserError(f"output_dir: {request.output_dir} holds a run, whose summary this would replace.")
+
+    from trainer import amp
+    from trainer import device as hardware
+    from trainer.data import datasets
+    from trainer.engine import checkpoint, classifier, parts
+    from trainer.engine.evaluation import evaluate
+    from trainer.reporting import plots
+    from trainer.reporting.run_report import describe_metrics, write_per_class
+
+    with logging_to_console():
+        device = hardware.resolve(request.device)
+        run = checkpoint.load(request.checkpoint, "checkpoint")
+        config = overridden(run.config, amp=request.amp, data=request.data, eval=request.eval)
+        config = dataclasses.replace(config, data=datasets.with_absolute_paths(config.data))
+        for note in idle_after_training(config, amp=request.amp, data=request.data, eval=request.eval):
+            log.info(note)
+        trained_on = getattr(config.data, "root", None) == getattr(run.config.data, "root", None)
+        images = datasets.load_validation(config.data, run.classes, trained_on)
+        run.preprocessing = classifier.preprocessing_for(config.data, run.preprocessing)
+        model = classifier.restore(run, device, request.model._target_, "model._target_")
+        policy = classifier.make_policy(config.amp, device)
+        amp.decorate(model.model, policy)
+        scores = evaluate(model, images, parts.build_loss(config.loss, len(run.classes)).to(device), config)
+
+        folder = folders.make(request.output_dir, "eval")
+        summary = {
+            "status": "completed",
+            "checkpoint": str(run.path),
+            "weights": run.state["weights"],
+            "classes": run.classes,
+            "monitor": config.monitor,
+            "val": scores.metrics,
+            "peak_memory_bytes": hardware.peak_memory_bytes(device),
+            "amp": to_plain(policy),
+        }
+        write_json(folder / "summary.json", summary)
+        write_per_class(folder, run.classes, scores.per_class)
+        if scores.confusion is not None:
+            plots.confusion_matrix(scores.confusion.numpy(), run.classes, folder / "confusion_matrix.png")
+        log.info(f"{describe_metrics(scores.metrics)} on {len(images)} images. Results are in {folder}")
+        return summary

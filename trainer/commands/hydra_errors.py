@@ -1,0 +1,52 @@
+"""Rewords Hydra's errors as short messages that name the key."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from trainer.errors import first_line, suggest
+
+
+def explain(error: BaseException, command: str, config_dir: Path) -> str:
+    text = str(error)
+    if found := re.match(r"Could not override '([^']+)'", text):
+        return _unknown_key(found[1], command, config_dir)
+    if found := re.search(r"Could not find '(\w+)/([^']+)'", text):
+        options = sorted(path.stem for path in (config_dir / found[1]).glob("*.yaml"))
+        return f"{found[1]}: unknown choice {found[2]!r}.{suggest(found[2], options)} Choose from {', '.join(options)}."
+    if override := getattr(error, "override", None):
+        return f"Cannot read {override!r} ({first_line(error)}). Write key=value, with odd text in quotes."
+    if text.startswith("Ambiguous value for argument"):
+        return f"{first_line(error)}. For a list write [a,b], and for a sweep add -m."
+    cause = error.__cause__ or error
+    if key := getattr(cause, "full_key", None):
+        return f"{key}: {first_line(cause)}."
+    return " ".join(text.split("\n\n")[0].split())
+
+
+def _unknown_key(key: str, command: str, config_dir: Path) -> str:
+    known = _keys(yaml.safe_load((config_dir / f"{command}.yaml").read_text(encoding="utf-8")), "")
+    holders = []
+    for path in sorted(config_dir.glob("*/*.yaml")) if command == "train" else ():
+        group = path.parent.name
+        if group != "experiment":
+            keys = [group, *_keys(yaml.safe_load(path.read_text(encoding="utf-8")), f"{group}.")]
+            known += keys
+            holders += [f"{group}={path.stem}"] * (key in keys and not path.stem.startswith("_"))
+    if holders:
+        return f"{key}: this key belongs to {' and '.join(holders)}. Choose that too."
+    if key.startswith(("model.args.", "distill.model.")):
+        return f"{key}: this key is new to the config, so write +{key}=VALUE."
+    if key.startswith("model.") and not suggest(key, set(known) - {"model.args"}, cutoff=0.9):
+        return f"{key}: unknown key. To pass it to the model's factory, write +model.args.{key[6:]}=VALUE."
+    return f"{key}: unknown key.{suggest(key, set(known), cutoff=0.8) or ' --help lists the keys.'}"
+
+
+def _keys(section: dict[str, Any], prefix: str) -> list[str]:
+    keys = []
+    for name, value in section.items():
+        if name not in ("defaults", "hydra"):
+            keys += [prefix + name, *(_keys(value, f"{prefix}{name}.") if isinstance(value, dict) else ())]
+    return keys

@@ -1,0 +1,53 @@
+"""`ampclas infer`."""
+
+import logging
+from typing import Any
+
+from trainer.commands import folders
+from trainer.config.after_training import InferConfig, idle_after_training, overridden
+from trainer.config.schema import parse
+from trainer.errors import UserError
+from trainer.reporting.files import replacing, to_json
+from trainer.reporting.logs import logging_to_console
+
+log = logging.getLogger(__name__)
+
+_PRINTED = 10
+
+
+def main(values: dict[str, Any]) -> dict[str, Any]:
+    request = parse(InferConfig, values)
+
+    from trainer import amp
+    from trainer import device as hardware
+    from trainer.engine import checkpoint, classifier, inference
+
+    with logging_to_console():
+        paths = inference.find_inputs([request.input] if isinstance(request.input, str) else request.input)
+        device = hardware.resolve(request.device)
+        run = checkpoint.load(request.checkpoint, "checkpoint")
+        # fp32, like an exported model, unless the user asks about precision.
+        config = overridden(run.config, amp=request.amp or {"level": "O0"})
+        for note in idle_after_training(config, amp=request.amp):
+            log.info(note)
+        model = classifier.restore(run, device, request.model._target_, "model._target_")
+        amp.decorate(model.model, classifier.make_policy(config.amp, device))
+
+        target = folders.make(request.output_dir, "infer") / "predictions.jsonl"
+        problems = []
+        with replacing(target) as scratch, scratch.open("w", encoding="utf-8") as file:
+            for index, record in enumerate(inference.classify(model, paths, run.classes, config, request)):
+                file.write(to_json(record))
+                if "error" in record:
+                    problems.append(record["error"])
+                elif index < _PRINTED:
+                    best = zip(record["labels"][:3], record["scores"], strict=False)
+                    log.info(
+                        f"{record['path']}: " + (", ".join(f"{name} {p:.3f}" for name, p in best) or "none")
+                    )
+        log.info(f"Classified {len(paths) - len(problems)} of {len(paths)} images. Results are in {target}")
+        if problems:
+            raise UserError(
+                "\n".join([f"{len(problems)} of the images have no prediction:", *problems[:_PRINTED]])
+            )
+        return {"status": "completed"}

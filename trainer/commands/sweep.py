@@ -1,0 +1,64 @@
+"""Sweeps. Each job runs in a process of its own, so no state or peak-memory figure reaches the next."""
+
+import json
+import math
+import os
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+from hydra.experimental.callback import Callback
+from omegaconf import DictConfig, OmegaConf
+
+from trainer.engine.interrupts import stop_on_signals
+from trainer.reporting import sweep_table
+from trainer.reporting.files import write_json
+
+_REPORTED = ("status", "error", "skipped_steps", "train_images_per_s", "peak_memory_bytes")
+
+# A sweep's folder is output_dir if that is given.
+OmegaConf.register_new_resolver("first_set", lambda *values: next(filter(None, values)), replace=True)
+
+
+class Report(Callback):
+    """Hydra calls this around a sweep, in the process that launches the jobs."""
+
+    def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
+        folder = Path(config.hydra.sweep.dir)
+        resuming = any(override.startswith("resume=") for override in config.hydra.overrides.task)
+        if not resuming and any(folder.glob(f"*/{sweep_table.JOB_FILE}")):
+            # Hydra turns an exception in a callback into a warning.
+            sys.exit(
+                f"Error: hydra.sweep.dir: {folder} holds another sweep. Choose a new folder, or add resume=auto."
+            )
+
+    def on_multirun_end(self, config: DictConfig, **kwargs: Any) -> None:
+        if failures := sweep_table.report(Path(config.hydra.sweep.dir)):
+            sys.exit(f"Error: {failures} of the sweep's jobs did not complete. sweep.csv says why.")
+
+
+def run_job(command: str, values: dict[str, Any], overrides: list[str], folder: Path, number: int) -> float:
+    """Returns the monitored metric for an optimizing sweeper, or NaN if the job failed."""
+    outcome_path = folder / ".outcome.json"
+    job = json.dumps({"command": command, "values": {**values, "output_dir": str(folder)}})
+    search_path = [str(Path(__file__).resolve().parents[2]), *filter(None, sys.path)]
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(search_path)}
+    arguments = [sys.executable, "-m", "trainer.commands.job", str(outcome_path)]
+    with subprocess.Popen(arguments, stdin=subprocess.PIPE, env=environment, text=True) as process:
+        with stop_on_signals(forward_to=process) as stop:
+            process.communicate(job)
+    outcome = {"status": "failed", "error": f"The process ended with code {process.returncode}."}
+    if outcome_path.exists():
+        outcome = json.loads(outcome_path.read_text(encoding="utf-8"))
+        outcome_path.unlink()
+    settings = dict(override.lstrip("+").partition("=")[::2] for override in overrides)
+    settings.pop("output_dir", None)
+    figures = {key: outcome.get(key) for key in _REPORTED}
+    val: Any = outcome.get("val") or {}
+    record = {"number": number, "folder": str(folder), "overrides": settings, **figures, "val": val}
+    write_json(folder / sweep_table.JOB_FILE, record)
+    if stop.requested:
+        raise KeyboardInterrupt
+    metric = val.get(outcome.get("monitor")) if outcome["status"] == "completed" else None
+    return math.nan if metric is None else metric

@@ -1,0 +1,1 @@
+"""The typed config. Nothing here imports torch, so a mistake is reported before any work starts."""

@@ -1,0 +1,94 @@
+"""The configs of the commands that read a checkpoint. Their sections override the checkpoint's own."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from trainer.config.schema import Count, Fraction, Natural, parse, to_plain
+from trainer.config.train import TrainConfig
+from trainer.errors import UserError
+
+
+@dataclass(frozen=True)
+class Factory:
+    """Naming a custom model's factory is what allows it to be called."""
+
+    _target_: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class _FromCheckpoint:
+    checkpoint: str
+    output_dir: str | None = None
+    model: Factory = field(default_factory=Factory)
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvalConfig(_FromCheckpoint):
+    device: str = "auto"
+    amp: dict[str, Any] = field(default_factory=dict)
+    data: dict[str, Any] = field(default_factory=dict)
+    eval: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class InferConfig(_FromCheckpoint):
+    input: str | tuple[str, ...]
+    device: str = "auto"
+    batch_size: Count = 64
+    workers: Natural | None = None
+    top_k: Count | None = None
+    threshold: Fraction | None = None
+    amp: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExportConfig(_FromCheckpoint):
+    format: Literal["onnx", "pt2"] = "onnx"
+
+
+# What a model must be given whatever data set it reads.
+_PREPROCESSING = ("image_size", "mean", "std", "workers", "eval_transforms")
+_TRAINING_ONLY = ("amp.master_grad", "amp.loss_scale", "data.train_transforms", "data.mix", "eval.every")
+_CASTING = ("dtype", "use_promote", "custom_white_list", "custom_black_list", "fp32_modules")
+
+
+def overridden(trained: TrainConfig, **sections: dict[str, Any]) -> TrainConfig:
+    """A run's config with some keys replaced. Another kind of data keeps only the preprocessing."""
+    values, data = to_plain(trained), sections.get("data", {})
+    if data.get("name", trained.data.name) != trained.data.name:
+        files = data["name"] in ("folder", "list")
+        values["data"] = {key: values["data"][key] for key in _PREPROCESSING}
+        values["data"] |= {"channels": len(values["data"]["mean"])} if files else {}
+    elif "root" in data:
+        # List files that lay under the old root are looked for under the new one.
+        for key in ("train_list", "val_list"):
+            if (path := values["data"].get(key)) and Path(path).is_relative_to(values["data"]["root"]):
+                values["data"][key] = str(Path(path).relative_to(values["data"]["root"]))
+    if data.get("name") == "list":
+        values["data"]["multilabel"] = trained.multilabel
+    for name, changes in sections.items():
+        for key, value in changes.items():
+            old = values[name].get(key)
+            values[name][key] = old | value if isinstance(old, dict) and isinstance(value, dict) else value
+    config = parse(TrainConfig, values)
+    if config.multilabel != trained.multilabel:
+        raise UserError(
+            f"data: the checkpoint is for {'multi' if trained.multilabel else 'single'}-label data."
+        )
+    if getattr(config.data, "channels", None) not in (None, len(trained.data.mean or ())):
+        raise UserError("data.channels: it must stay as the checkpoint was trained.")
+    return config
+
+
+def idle_after_training(config: TrainConfig, **sections: dict[str, Any]) -> Iterator[str]:
+    for key in (f"{name}.{key}" for name, changes in sections.items() for key in changes):
+        if key in _TRAINING_ONLY:
+            yield f"{key} has no effect: it matters only in training."
+        elif key in ("data.class_names", "data.num_classes"):
+            yield f"{key} has no effect: the classes are the checkpoint's."
+        elif config.amp.level == "O0" and key.removeprefix("amp.") in _CASTING:
+            yield f"{key} has no effect: amp.level is O0, which casts nothing."
+        elif config.amp.level != "O2" and key == "amp.use_promote":
+            yield f"{key} has no effect: it matters only at O2."

@@ -1,0 +1,82 @@
+"""The `data` section."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from trainer.config.schema import Between, Count, Fraction, Natural, NonNegative, Positive
+from trainer.config.transforms import CenterCrop, RandomErasing, Resize, Transform
+from trainer.errors import UserError
+
+
+@dataclass(frozen=True)
+class Mix:
+    mixup_alpha: NonNegative = 0.0
+    cutmix_alpha: NonNegative = 0.0
+    p: Fraction = 1.0
+    cutmix_share: Fraction = 0.5
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Data:
+    name: str
+    image_size: Count | tuple[Count, Count] | None = None
+    mean: tuple[float, ...] | None = None
+    std: tuple[Positive, ...] | None = None
+    workers: Natural | None = None
+    train_transforms: tuple[Transform, ...] = ()
+    eval_transforms: tuple[Resize | CenterCrop, ...] = ()
+    mix: Mix = field(default_factory=Mix)
+
+    def __post_init__(self) -> None:
+        if any(isinstance(step, RandomErasing) for step in self.train_transforms[:-1]):
+            raise UserError(
+                "data.train_transforms: random_erasing acts on the normalised image. Put it last."
+            )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Digits(_Data):
+    name: Literal["digits"] = "digits"
+
+
+@dataclass(frozen=True, kw_only=True)
+class PublicData(_Data):
+    name: Literal["fashion_mnist", "cifar10", "cifar100"]
+    root: str | None = None
+    download_url: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Files(_Data):
+    root: str
+    channels: int = 3
+    val_fraction: Between = 0.1
+    split_seed: Natural = 0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.channels not in (1, 3):
+            raise UserError(f"data.channels: expected 1 (grey) or 3 (colour), got {self.channels}.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class FolderData(_Files):
+    name: Literal["folder"] = "folder"
+
+
+@dataclass(frozen=True, kw_only=True)
+class ListData(_Files):
+    name: Literal["list"] = "list"
+    train_list: str = "train_list.txt"
+    val_list: str | None = None
+    multilabel: bool = False
+    delimiter: str | None = None
+    class_names: str | None = None
+    num_classes: Count | None = None
+
+
+DataConfig = Digits | PublicData | FolderData | ListData
+
+
+def is_multilabel(data: DataConfig) -> bool:
+    return isinstance(data, ListData) and data.multilabel

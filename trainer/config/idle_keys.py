@@ -1,0 +1,65 @@
+"""Says which settings have no effect in a run, and why."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+from trainer.config import recipe
+from trainer.config.amp import AmpConfig
+from trainer.config.data import ListData
+from trainer.config.train import TrainConfig
+
+
+def _changed(section: Any, key: str, names: str, reason: str) -> Iterator[str]:
+    """A note for each of the named fields that is not at its default."""
+    for field in dataclasses.fields(section):
+        if field.name in names.split() and getattr(section, field.name) != field.default:
+            yield f"{key}.{field.name} has no effect: {reason}."
+
+
+def idle_amp_keys(amp: AmpConfig, low: str) -> Iterator[str]:
+    """`low` is what `amp.dtype` resolved to."""
+    if amp.level == "O0":
+        yield from _changed(
+            amp, "amp", "dtype custom_white_list custom_black_list fp32_modules", "O0 casts nothing"
+        )
+    if amp.level != "O2":
+        yield from _changed(amp, "amp", "use_promote", "it matters only at O2")
+        yield from _changed(amp, "amp", "master_grad", "gradients are fp32 below O2")
+    adaptive = "growth_factor growth_interval backoff_factor backoff_after"
+    if not dataclasses.replace(amp, dtype=low).scales_loss:  # type: ignore[arg-type]
+        reason = "loss scaling is off; amp.loss_scale.enabled=true turns it on"
+        yield from _changed(amp.loss_scale, "amp.loss_scale", f"init dynamic {adaptive}", reason)
+    elif not amp.loss_scale.dynamic:
+        yield from _changed(amp.loss_scale, "amp.loss_scale", adaptive, "the scale is static")
+
+
+def idle_keys(config: TrainConfig, low: str) -> Iterator[str]:
+    yield from idle_amp_keys(config.amp, low)
+    train, schedule, mix = config.train, config.schedule, config.data.mix
+    if train.max_steps:
+        yield "train.epochs has no effect: train.max_steps sets the length of the run."
+    if train.ema_decay is None:
+        yield from _changed(train, "train", "ema_warmup", "train.ema_decay is not set")
+    if not config.distill.enabled:
+        yield from _changed(config.distill, "distill", "weight temperature", "there is no teacher")
+    if not config.distill.checkpoint:
+        yield from _changed(config.distill, "distill", "target", "distill.checkpoint is not set")
+    if not config.optimizer.weight_decay:
+        yield from _changed(
+            config.optimizer, "optimizer", "decay_norms_and_biases no_decay", "weight_decay is 0"
+        )
+    if isinstance(config.optimizer, recipe.Momentum) and not config.optimizer.momentum:
+        yield from _changed(config.optimizer, "optimizer", "nesterov", "momentum is 0")
+    if schedule.warmup_steps is not None:
+        yield from _changed(schedule, "schedule", "warmup_epochs", "schedule.warmup_steps is set")
+    if schedule.warmup_steps == 0 or not (schedule.warmup_steps or schedule.warmup_epochs):
+        yield from _changed(schedule, "schedule", "warmup_start_lr", "there is no warm-up")
+    if isinstance(schedule, recipe.Piecewise) and schedule.factors is not None:
+        yield from _changed(schedule, "schedule", "gamma", "schedule.factors is set")
+    if not (mix.mixup_alpha or mix.cutmix_alpha):
+        yield from _changed(mix, "data.mix", "p", "both alphas are 0")
+    if not (mix.mixup_alpha and mix.cutmix_alpha):
+        yield from _changed(mix, "data.mix", "cutmix_share", "it needs both alphas")
+    if isinstance(config.data, ListData) and config.data.val_list:
+        yield from _changed(config.data, "data", "val_fraction split_seed", "data.val_list is set")

@@ -1,0 +1,116 @@
+"""The whole config of a training run."""
+
+import dataclasses
+import re
+from dataclasses import dataclass, field
+from typing import Annotated, Any
+
+from trainer.config import recipe
+from trainer.config.amp import AmpConfig
+from trainer.config.data import DataConfig, is_multilabel
+from trainer.config.model import CustomModel, Distill, ModelConfig
+from trainer.config.schema import Between, Bound, Count, parse
+from trainer.errors import UserError
+
+_METRICS = {False: ("single-label", r"top[1-9]\d*|mean_per_class"), True: ("multi-label", r"map|f1")}
+
+
+@dataclass(frozen=True)
+class Loop:
+    epochs: Count = 10
+    max_steps: Count | None = None
+    batch_size: Count = 64
+    accumulate: Count = 1
+    drop_last: bool = False
+    log_every: Count = 20
+    checkpoint_every: Count | None = None
+    ema_decay: Between | None = None
+    ema_warmup: bool = True
+    early_stopping: Count | None = None
+    channels_last: bool = True
+    tensorboard: bool = False
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    every: Count = 1
+    batch_size: Count | None = None
+    metrics: tuple[str, ...] = ()
+    monitor: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainConfig:
+    seed: Annotated[int, Bound("from 0 to 4294967295", lambda value: 0 <= value < 2**32)] = 0
+    device: str = "auto"
+    output_dir: str | None = None
+    resume: str | None = None
+    train: Loop = field(default_factory=Loop)
+    eval: Evaluation = field(default_factory=Evaluation)
+    distill: Distill = field(default_factory=Distill)
+    amp: AmpConfig = field(default_factory=AmpConfig)
+    data: DataConfig
+    model: ModelConfig
+    loss: recipe.LossConfig
+    optimizer: recipe.OptimizerConfig
+    schedule: recipe.ScheduleConfig
+
+    def __post_init__(self) -> None:
+        kind, pattern = _METRICS[self.multilabel]
+        for key, names in (("metrics", self.eval.metrics), ("monitor", [self.monitor])):
+            for name in names:
+                if not re.fullmatch(f"loss|{pattern}", name):
+                    choices = "map, f1" if self.multilabel else "top1, top5 or any topK, mean_per_class"
+                    raise UserError(
+                        f"eval.{key}: {name!r} is no metric for {kind} data. Use {choices}, loss."
+                    )
+        if self.multilabel and any(term.name == "cross_entropy" for term in recipe.loss_terms(self.loss)):
+            raise UserError(
+                "loss: cross_entropy needs one class per image. Use loss=bce for multi-label data."
+            )
+        if self.resume == "auto" and self.output_dir is None:
+            raise UserError("resume=auto continues output_dir, which is not set.")
+
+    @property
+    def multilabel(self) -> bool:
+        return is_multilabel(self.data)
+
+    @property
+    def monitor(self) -> str:
+        """The metric that picks the best checkpoint, stops early and is returned to a sweeper."""
+        return self.eval.monitor or ("map" if self.multilabel else "top1")
+
+    def metrics(self, classes: int) -> tuple[str, ...]:
+        """What an evaluation reports. The headline metric always comes first."""
+        if self.multilabel:
+            return ("map", *(self.eval.metrics or ["f1"]))
+        return ("top1", *(self.eval.metrics or ["top5"] * (classes > 5)))
+
+    @property
+    def outputs_probabilities(self) -> bool:
+        return recipe.loss_terms(self.loss)[0].name == "bce_probability"
+
+    @property
+    def scores_are_independent(self) -> bool:
+        """Whether each class's score is a sigmoid of its own, rather than a share of a softmax."""
+        return all(term.name != "cross_entropy" for term in recipe.loss_terms(self.loss))
+
+
+def parse_train_config(values: dict[str, Any]) -> TrainConfig:
+    values = dict(values)
+    loss, data, model = (values.get(key) for key in ("loss", "data", "model"))
+    if isinstance(loss, dict) and loss.get("name") == "auto":
+        multilabel = isinstance(data, dict) and data.get("multilabel")
+        values["loss"] = {**loss, "name": "bce" if multilabel else "cross_entropy"}
+    if (
+        isinstance(model, dict)
+        and model.get("source") == "custom"
+        and isinstance(model.get("args", {}), dict)
+    ):
+        # By Hydra's custom, the keys beside a _target_ are its arguments.
+        own = {each.name for each in dataclasses.fields(CustomModel)}
+        beside = {key: value for key, value in model.items() if key not in own}
+        values["model"] = {key: model[key] for key in own & set(model)} | {
+            "args": beside | model.get("args", {})
+        }
+    return parse(TrainConfig, values)

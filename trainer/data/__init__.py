@@ -1,0 +1,1 @@
+"""Data sets, image pipelines and the order of batches."""

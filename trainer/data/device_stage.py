@@ -1,0 +1,57 @@
+"""The last part of the pipeline, which runs on the device: normalising, erasing and mixing."""
+
+import random
+
+import torch
+from torch import Tensor
+from torchvision.transforms import v2
+
+from trainer.config.data import DataConfig
+from trainer.config.transforms import RandomErasing
+from trainer.data.pipeline import Preprocessing
+
+
+class Normalize:
+    def __init__(self, preprocessing: Preprocessing, device: torch.device, channels_last: bool) -> None:
+        self.device = device
+        self.layout = torch.channels_last if channels_last else torch.contiguous_format
+        self.mean, self.std = (
+            torch.tensor(values, device=device)[:, None, None]
+            for values in (preprocessing.mean, preprocessing.std)
+        )
+
+    def __call__(self, pixels: Tensor) -> Tensor:
+        pixels = pixels.to(self.device, non_blocking=True)
+        # `empty` gives even a one-channel batch the strides by which convolutions choose their layout.
+        images = torch.empty(pixels.shape, device=self.device, memory_format=self.layout).copy_(pixels)
+        return images.div_(255).sub_(self.mean).div_(self.std)
+
+
+class Augment:
+    """Draws from the global generators, which the training step seeds for each batch."""
+
+    def __init__(self, config: DataConfig, classes: int) -> None:
+        self.mix = config.mix
+        last = config.train_transforms[-1:]
+        self.erase = [
+            v2.RandomErasing(
+                step.p, step.scale, step.ratio, "random" if step.fill == "noise" else 0, inplace=True
+            )
+            for step in last
+            if isinstance(step, RandomErasing)
+        ]
+        self.mixup, self.cutmix = (
+            kind(alpha=alpha, num_classes=classes) if alpha else None
+            for kind, alpha in ((v2.MixUp, self.mix.mixup_alpha), (v2.CutMix, self.mix.cutmix_alpha))
+        )
+
+    def __call__(self, images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        for erase in self.erase:
+            for image in images:
+                erase(image)
+        mixer = self.mixup or self.cutmix
+        if mixer and random.random() < self.mix.p:
+            if self.cutmix and random.random() < self.mix.cutmix_share:
+                mixer = self.cutmix
+            images, labels = mixer(images, labels)
+        return images, labels

@@ -1,0 +1,171 @@
+"""Turns decoded images into uint8 tensors of one size. This part runs in the loader's workers."""
+
+import random
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from PIL import Image
+from torch import Tensor
+from torchvision.transforms import InterpolationMode, v2
+
+from trainer.config import transforms as steps
+from trainer.data.sources import ArrayImages, Images
+from trainer.errors import UserError
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    """What a model expects: `size` is (height, width), and `mean` and `std` apply to pixels in [0, 1]."""
+
+    channels: int
+    size: tuple[int, int]
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+
+
+class Pipeline:
+    """Every random choice follows from an image's own seed, whichever process makes it."""
+
+    def __init__(self, listed: Sequence[steps.Transform], wanted: Preprocessing) -> None:
+        self.wanted = wanted
+        self.steps = [step for step in listed if not isinstance(step, steps.RandomErasing)]
+        sized = any(isinstance(step, steps.Sizing) for step in self.steps)
+        # Listed steps act on the image as it is stored; it is brought to size after them if none does that.
+        self._per_image = [_build(step, wanted) for step in self.steps + [steps.Resize()] * (not sized)]
+        self._random = not all(isinstance(step, steps.Resize | steps.CenterCrop) for step in self.steps)
+
+    def works_on_batches(self, images: Images) -> bool:
+        """Shifts and flips of in-memory images are far cheaper for a whole batch at once."""
+        return (
+            isinstance(images, ArrayImages)
+            and images.pixels.shape[1:] == (self.wanted.channels, *self.wanted.size)
+            and all(isinstance(step, steps.RandomShift | steps.Flip) for step in self.steps)
+        )
+
+    def __call__(
+        self, images: Images, indices: Sequence[int], seeds: Sequence[int]
+    ) -> tuple[Tensor, dict[int, str]]:
+        """The pixels, and what is wrong with each image that could not be read. Those are left black."""
+        if isinstance(images, ArrayImages) and self.works_on_batches(images):
+            return self._on_batch(images.pixels[list(indices)], seeds), {}
+        results, unreadable = [], {}
+        mode = "L" if self.wanted.channels == 1 else "RGB"
+        for index, seed in zip(indices, seeds, strict=True):
+            if self._random:
+                random.seed(seed)
+                np.random.seed(seed % 2**32)
+                torch.default_generator.manual_seed(seed)
+            try:
+                image = images.image(index)
+            except UserError as error:
+                image, unreadable[index] = Image.new("RGB", self.wanted.size), str(error)
+            image = image.convert(mode) if image.mode != mode else image
+            for transform in self._per_image:
+                image = transform(image)
+            results.append(np.atleast_3d(np.asarray(image)))
+        return torch.from_numpy(np.stack(results)).permute(0, 3, 1, 2), unreadable
+
+    def _on_batch(self, pixels: Tensor, seeds: Sequence[int]) -> Tensor:
+        draws = np.array(seeds, dtype=np.uint64)
+
+        def uniform() -> Tensor:
+            # One step of Knuth's 64-bit linear congruential generator for each image.
+            draws[:] = draws * np.uint64(6364136223846793005) + np.uint64(1442695040888963407)
+            return torch.from_numpy((draws >> np.uint64(11)) / 2.0**53)
+
+        for step in self.steps:
+            if isinstance(step, steps.Flip):
+                flipped = pixels.flip(2 if step.vertical else 3)
+                pixels = torch.where((uniform() < step.p)[:, None, None, None], flipped, pixels)
+            elif isinstance(step, steps.RandomShift):
+                windows = (
+                    F.pad(pixels, [step.pixels] * 4)
+                    .unfold(2, pixels.shape[2], 1)
+                    .unfold(3, pixels.shape[3], 1)
+                )
+                top, left = ((uniform() * (2 * step.pixels + 1)).long() for _ in range(2))
+                pixels = windows[torch.arange(len(pixels)), :, top, left]
+        return pixels
+
+
+@dataclass
+class _CenterCrop:
+    """Resize until the crop is `fraction` of the tighter side, then cut out the centre."""
+
+    size: tuple[int, int]
+    fraction: float
+    interpolation: InterpolationMode
+
+    def __call__(self, image: Image.Image) -> Image.Image:
+        # The margin keeps a quotient such as 224 / (224 / 232) from being floored to 231.
+        height, width = (int(side / self.fraction + 1e-3) for side in self.size)
+        if height * image.width >= width * image.height:
+            covering = [height, height * image.width // image.height]
+        else:
+            covering = [width * image.height // image.width, width]
+        return v2.functional.center_crop(v2.functional.resize(image, covering, self.interpolation), self.size)
+
+
+@dataclass
+class _Shift:
+    pixels: int
+
+    def __call__(self, image: Image.Image) -> Image.Image:
+        left, top = (random.randint(-self.pixels, self.pixels) for _ in range(2))
+        return image.crop((left, top, left + image.width, top + image.height))
+
+
+@dataclass
+class _Sometimes:
+    p: float
+    transform: Callable[[Image.Image], Image.Image]
+
+    def __call__(self, image: Image.Image) -> Image.Image:
+        return self.transform(image) if random.random() < self.p else image
+
+
+def _build(step: steps.Transform, wanted: Preprocessing) -> Callable[[Image.Image], Image.Image]:
+    mode = InterpolationMode(getattr(step, "interpolation", "bilinear"))
+    fill: Any = tuple(min(255, max(0, round(255 * mean))) for mean in wanted.mean)
+    match step:
+        case steps.Resize():
+            return v2.Resize(wanted.size, mode)
+        case steps.CenterCrop():
+            return _CenterCrop(wanted.size, step.fraction, mode)
+        case steps.RandomResizedCrop():
+            return v2.RandomResizedCrop(wanted.size, step.scale, step.ratio, mode)
+        case steps.RandomShift():
+            return _Shift(step.pixels)
+        case steps.Flip():
+            return (v2.RandomVerticalFlip if step.vertical else v2.RandomHorizontalFlip)(step.p)
+        case steps.ColorJitter():
+            return _Sometimes(
+                step.p, v2.ColorJitter(step.brightness, step.contrast, step.saturation, step.hue)
+            )
+        case steps.AutoAugment():
+            return _Sometimes(step.p, v2.AutoAugment(v2.AutoAugmentPolicy(step.policy), mode, fill))
+        case steps.TrivialAugment():
+            return _Sometimes(step.p, v2.TrivialAugmentWide(interpolation=mode, fill=fill))
+        case steps.RandAugment():
+            return _Sometimes(step.p, _rand_augment(step, wanted.size, fill))
+    raise TypeError(f"{step.name} is not a per-image step.")
+
+
+def _rand_augment(step: steps.RandAugment, size: tuple[int, int], fill: Any) -> Callable[[Any], Any]:
+    from timm.data.auto_augment import rand_augment_transform
+
+    # timm passes over what it cannot parse, or fails with a bare assertion.
+    if not re.fullmatch(
+        r"rand(-((m|n|mmax)\d+|inc[01]|(mstd|p)\d+(\.\d+)?|t(3a|3aw|weights)))*", step.config
+    ):
+        raise UserError(
+            f"data.train_transforms: {step.config!r} is not a timm string such as rand-m9-mstd0.5-inc1."
+        )
+    interpolation = Image.Resampling[step.interpolation.upper()]
+    settings = {"translate_const": int(0.45 * min(size)), "img_mean": fill, "interpolation": interpolation}
+    return rand_augment_transform(step.config, settings)

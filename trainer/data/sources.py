@@ -1,0 +1,86 @@
+"""Labelled images, in memory or in files."""
+
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from trainer.data.images import read_image
+from trainer.errors import UserError
+
+IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+
+
+@dataclass
+class ArrayImages:
+    """uint8 pixels as [image, channel, row, column]."""
+
+    pixels: Tensor
+    labels: Tensor
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def image(self, index: int) -> Image.Image:
+        return Image.fromarray(self.pixels[index].permute(1, 2, 0).squeeze(2).numpy())
+
+    def subset(self, indices: Tensor) -> "ArrayImages":
+        return ArrayImages(self.pixels[indices], self.labels[indices])
+
+
+class FileImages:
+    """Paths are kept in one block of bytes, which forked workers share where a list would be copied."""
+
+    def __init__(self, root: str, paths: Iterable[str], labels: Tensor, channels: int) -> None:
+        self.root, self.labels, self.channels = root, labels, channels
+        encoded = [os.fsencode(path) for path in paths]
+        self._block = b"".join(encoded)
+        self._starts = np.cumsum([0, *map(len, encoded)])
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def _relative_path(self, index: int) -> str:
+        return os.fsdecode(self._block[self._starts[index] : self._starts[index + 1]])
+
+    def path(self, index: int) -> str:
+        return os.path.join(self.root, self._relative_path(index))  # noqa: PTH118
+
+    def image(self, index: int) -> Image.Image:
+        return read_image(self.path(index), self.channels)
+
+    def subset(self, indices: Tensor) -> "FileImages":
+        paths = map(self._relative_path, indices.tolist())
+        return FileImages(self.root, paths, self.labels[indices], self.channels)
+
+
+Images = ArrayImages | FileImages
+
+
+@dataclass
+class Dataset:
+    """Both splits, and the preprocessing that suits them unless the config or the model says otherwise."""
+
+    train: Images
+    val: Images
+    classes: list[str]
+    channels: int
+    size: tuple[int, int] = (224, 224)
+    mean: tuple[float, ...] = IMAGENET_MEAN
+    std: tuple[float, ...] = IMAGENET_STD
+
+
+def split(images: Images, fraction: float, seed: int) -> tuple[Images, Images]:
+    """Hold out a seeded share of each class. A class with two images or more is in both parts."""
+    order = torch.from_numpy(np.random.RandomState(seed).permutation(len(images)))
+    strata = images.labels[order] if images.labels.dim() == 1 else torch.zeros_like(order)
+    held_out = torch.zeros(len(images), dtype=torch.bool)
+    for members in order[strata.argsort(stable=True)].split(strata.bincount().tolist()):
+        held_out[members[: min(max(1, round(fraction * len(members))), len(members) - 1)]] = True
+    if not held_out.any():
+        raise UserError("data: there are too few images to hold some out. Give a validation set.")
+    return images.subset((~held_out).nonzero()[:, 0]), images.subset(held_out.nonzero()[:, 0])

@@ -1,0 +1,176 @@
+"""A model together with what it takes to call it: built for training, or restored from a checkpoint."""
+
+import dataclasses
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from trainer import amp
+from trainer import device as hardware
+from trainer.config.amp import AmpConfig
+from trainer.config.data import DataConfig
+from trainer.config.model import CustomModel, ModelConfig
+from trainer.config.schema import to_plain
+from trainer.config.train import TrainConfig
+from trainer.data.device_stage import Normalize
+from trainer.data.pipeline import Preprocessing
+from trainer.data.sources import Dataset
+from trainer.engine import checkpoint as checkpoints
+from trainer.errors import UserError, first_line
+from trainer.models import pretrained
+from trainer.models.factory import build_model, logits_of, place
+
+log = logging.getLogger(__name__)
+
+_SIZE_ERRORS = (RuntimeError, ValueError, AssertionError)
+
+
+@dataclass
+class Classifier:
+    model: nn.Module
+    preprocessing: Preprocessing
+    normalize: Normalize
+
+    @property
+    def device(self) -> torch.device:
+        return self.normalize.device
+
+    @property
+    def channels_last(self) -> bool:
+        return self.normalize.layout is torch.channels_last
+
+    def __call__(self, pixels: Tensor) -> Tensor:
+        return logits_of(self.model(self.normalize(pixels)))
+
+
+def make_policy(config: AmpConfig, device: torch.device) -> amp.Policy:
+    dtype = hardware.default_low_dtype(device) if config.dtype == "auto" else config.dtype
+    return amp.Policy(**{**to_plain(config), "dtype": dtype})
+
+
+def build(
+    config: TrainConfig, model_config: ModelConfig, key: str, data: Dataset, device: torch.device
+) -> Classifier:
+    """The model for a data set, with pretrained weights if its config asks for them."""
+    wanted = preprocessing_for(config.data, Preprocessing(data.channels, data.size, data.mean, data.std))
+    model = build_model(model_config, len(data.classes), data.channels, wanted.size)
+    _check_output(model, (data.channels, *wanted.size), len(data.classes))
+    if model_config.pretrained:
+        weights = _find_weights(model_config, model, wanted.size, f"{key}.pretrained")
+        fresh = pretrained.load_matching(model, weights, f"{key}.pretrained")
+        if fresh and key != "model":
+            raise UserError(
+                f"{key}: a teacher must be trained on these classes, but has no weights for {fresh[0]}."
+            )
+        if weights.statistics:
+            # data.mean and data.std are the student's. A teacher keeps those it was trained with.
+            given = config.data if key == "model" else dataclasses.replace(config.data, mean=None, std=None)
+            wanted = preprocessing_for(given, Preprocessing(data.channels, wanted.size, *weights.statistics))
+    return _placed(model, wanted, device, config.train.channels_last)
+
+
+def preprocessing_for(config: DataConfig, default: Preprocessing) -> Preprocessing:
+    """The config's size, mean and std, and the default's where it gives none."""
+    size = config.image_size or default.size
+    mean = _per_channel(config.mean, default.mean, default.channels, "mean")
+    std = _per_channel(config.std, default.std, default.channels, "std")
+    return Preprocessing(default.channels, (size, size) if isinstance(size, int) else size, mean, std)
+
+
+def restore(
+    checkpoint: checkpoints.Checkpoint, device: torch.device, target: str | None, key: str
+) -> Classifier:
+    """A checkpoint's model in fp32. `target` is the factory that the user named, under `key`."""
+    config, wanted = checkpoint.config.model, checkpoint.preprocessing
+    if isinstance(config, CustomModel):
+        if target is None:
+            raise UserError(
+                f"{checkpoint.path} was built by {config._target_}, and a checkpoint may not choose what code "
+                f"runs. If you trust that function, add {key}={config._target_}"
+            )
+        config = dataclasses.replace(config, _target_=target)
+    elif target is not None:
+        log.warning(f"{key} has no effect: {checkpoint.path} holds no custom model.")
+    model = build_model(config, len(checkpoint.classes), wanted.channels, wanted.size)
+    try:
+        model.load_state_dict(checkpoint.tensors["model"])
+    except RuntimeError as error:
+        raise UserError(
+            f"{checkpoint.path} no longer fits its model: {' '.join(str(error).split())[:300]}"
+        ) from None
+    return _placed(model.eval(), wanted, device, checkpoint.config.train.channels_last)
+
+
+@torch.no_grad()
+def require_probabilities(classifier: Classifier) -> None:
+    wanted = classifier.preprocessing
+    output = classifier(torch.randint(256, (8, wanted.channels, *wanted.size), dtype=torch.uint8))
+    if output.min() < 0 or output.max() > 1:
+        raise UserError(
+            "loss=bce_probability needs a model that ends in a sigmoid, but this one gives values outside "
+            "[0, 1]. Use loss=bce, which takes logits."
+        )
+
+
+def _find_weights(
+    config: ModelConfig, model: nn.Module, size: tuple[int, int], key: str
+) -> pretrained.Pretrained:
+    if not isinstance(config.pretrained, str):
+        return pretrained.from_hub(config, size, key)
+    path = Path(config.pretrained).expanduser()
+    if not path.exists():
+        raise UserError(
+            f"{key}: there is no file {path}. Give true, false, a file of weights or a run folder."
+        )
+    if path.is_dir() or checkpoints.is_checkpoint(path):
+        run = checkpoints.load(str(path), key)
+        return pretrained.Pretrained(
+            str(run.path), run.tensors["model"], (run.preprocessing.mean, run.preprocessing.std)
+        )
+    weights = pretrained.read_weights(path, key)
+    return pretrained.Pretrained(str(path), weights, pretrained.published_statistics(config, model))
+
+
+def _per_channel(
+    given: tuple[float, ...] | None, default: tuple[float, ...], channels: int, name: str
+) -> tuple[float, ...]:
+    if given is not None and len(given) not in (1, channels):
+        raise UserError(f"data.{name}: got {len(given)} values for images with {channels} channel(s).")
+    values = given or default
+    return values if len(values) == channels else (sum(values) / len(values),) * channels
+
+
+@torch.no_grad()
+def _check_output(model: nn.Module, shape: tuple[int, ...], classes: int) -> None:
+    """One forward pass, which also gives lazy layers their weights."""
+    try:
+        output = logits_of(model.eval()(torch.zeros(2, *shape)))
+    except UserError:
+        raise
+    except _SIZE_ERRORS as error:
+        raise UserError(
+            f"model: it fails on images of shape {list(shape)} ({first_line(error)}). Check data.image_size."
+        ) from None
+    if output.shape != (2, classes):
+        raise UserError(
+            f"model: expected an output of shape [batch, {classes}], got {list(output.shape)} for 2 images."
+        )
+
+
+@torch.no_grad()
+def _placed(model: nn.Module, wanted: Preprocessing, device: torch.device, channels_last: bool) -> Classifier:
+    classifier = Classifier(
+        place(model, device, channels_last), wanted, Normalize(wanted, device, channels_last)
+    )
+    if channels_last:
+        try:
+            classifier(torch.zeros(2, wanted.channels, *wanted.size, dtype=torch.uint8))
+        except RuntimeError as error:
+            if "view size is not compatible" not in str(error):
+                raise
+            log.info("train.channels_last has no effect: the model calls view() on an activation.")
+            return _placed(model, wanted, device, False)
+    return classifier

@@ -1,0 +1,35 @@
+"""Turns Ctrl-C and SIGTERM into a request that the loop honours between steps."""
+
+import contextlib
+import signal
+import subprocess
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+
+@dataclass
+class StopRequest:
+    requested: bool = False
+
+
+@contextlib.contextmanager
+def stop_on_signals(forward_to: subprocess.Popen[str] | None = None) -> Iterator[StopRequest]:
+    """A second Ctrl-C interrupts at once."""
+    stop, received = StopRequest(), set()
+
+    def handle(number: int, _frame: object) -> None:
+        if number == signal.SIGINT and number in received:
+            raise KeyboardInterrupt
+        received.add(number)
+        stop.requested = True
+        if forward_to:
+            forward_to.terminate()
+
+    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    previous = {number: signal.signal(number, handle) for number in numbers}
+    try:
+        yield stop
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)

@@ -1,0 +1,192 @@
+"""The training loop: steps, log lines, evaluations and checkpoints."""
+
+import contextlib
+import copy
+import dataclasses
+import logging
+import math
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trainer import amp
+from trainer import device as hardware
+from trainer.config.schema import to_plain
+from trainer.data.batches import Batch, load_batches
+from trainer.engine import checkpoint
+from trainer.engine.evaluation import Scores, evaluate
+from trainer.engine.interrupts import StopRequest
+from trainer.engine.training import Training
+from trainer.reporting.run_report import RunReport
+
+log = logging.getLogger(__name__)
+
+
+class _Window:
+    """The steps since the last log line. Their losses stay on the device until it is read."""
+
+    def __init__(self) -> None:
+        self.losses: list[Tensor] = []
+        self.images = 0
+        self.data_seconds = 0.0
+        self.started = time.perf_counter()
+
+
+class Loop:
+    def __init__(self, training: Training, report: RunReport) -> None:
+        self.training, self.report = training, report
+        self.config, self.step, self.progress = training.config, training.step, training.progress
+        self.stopped_early = False
+        self.promote_decided: int | None = None
+        self._first_step = self.progress.steps
+        self._window = _Window()
+        self._timings: list[tuple[int, float]] = []  # the first window's, and the total of all later ones
+
+    def run(self, stop: StopRequest) -> bool:
+        """Returns False if it was asked to stop before the end. The last checkpoint is current either way."""
+        training, progress = self.training, self.progress
+        requests = training.order.requests(progress.steps, training.total_steps)
+        device = self.step.classifier.device
+        loader = load_batches(
+            training.data.train, training.pipeline, requests, self.config.data.workers, device
+        )
+        with contextlib.closing(loader):
+            batches = self._timed(loader)
+            self.step.enter_training_mode()
+            while progress.steps < training.total_steps and not self.stopped_early:
+                self._take_step(batches)
+                stopping = stop.requested
+                self._after_step(stopping)
+                if stopping and progress.steps < training.total_steps:
+                    return False
+        checkpoint.save_tensors(training.weights(), self.report.folder / "weights.safetensors")
+        return True
+
+    def _timed(self, batches: Iterator[Batch]) -> Iterator[Batch]:
+        asked = time.perf_counter()
+        for batch in batches:
+            self._window.data_seconds += time.perf_counter() - asked
+            yield batch
+            asked = time.perf_counter()
+
+    def _take_step(self, batches: Iterator[Batch]) -> None:
+        first = self.progress.steps == self._first_step
+        with amp.collect_operator_stats() if first else contextlib.nullcontext() as stats:
+            loss, images = self.step(self.progress.steps, batches)
+        if stats:
+            self.promote_decided = stats.promote_decided
+            self.report.operators(stats, self.step.policy)
+        self._window.losses.append(loss)
+        self._window.images += images
+        self.progress.steps += 1
+        self.report.advance()
+
+    def _after_step(self, stopping: bool) -> None:
+        loop, steps = self.config.train, self.progress.steps
+        epoch, within = divmod(steps, self.training.steps_per_epoch)
+        last = steps == self.training.total_steps
+        evaluating = last or (within == 0 and epoch % self.config.eval.every == 0)
+        saving = (
+            last
+            or stopping
+            or within == 0
+            or bool(loop.checkpoint_every and steps % loop.checkpoint_every == 0)
+        )
+        # The first step gets a line of its own, which keeps its warm-up out of the speed.
+        if not (saving or steps % loop.log_every == 0 or steps == self._first_step + 1):
+            return
+        self._log_window()
+        # A run shorter than the scaler's patience fails too, if not one of its steps could be taken.
+        self.step.scaler.check(min(self.step.policy.loss_scale.patience, self.training.total_steps))
+        if evaluating:
+            self._evaluate()
+        if saving:
+            self.training.last_checkpoint().save(checkpoint.path_in(self.report.folder, "last"))
+        self._window = _Window()
+
+    def _position(self) -> dict[str, int]:
+        return {
+            "step": self.progress.steps,
+            "epoch": -(-self.progress.steps // self.training.steps_per_epoch),
+        }
+
+    def _log_window(self) -> None:
+        window, scaler = self._window, self.step.scaler
+        losses = torch.stack(window.losses).cpu()
+        seconds = time.perf_counter() - window.started
+        earlier = self._timings.pop() if len(self._timings) == 2 else (0, 0.0)
+        self._timings.append((earlier[0] + window.images, earlier[1] + seconds))
+        skipped = scaler.skipped_steps
+        self.report.training_line(
+            {
+                **self._position(),
+                "loss": float(losses[losses.isfinite()].mean()),
+                "lr": self.step.schedule(self.progress.steps - 1),
+                "loss_scale": scaler.get_scale(),
+                "skipped_steps": skipped,
+                "grad_norm": float(self.step.optimizer.grad_norm),
+                "images_per_s": window.images / seconds,
+                "data_wait": window.data_seconds / seconds,
+            }
+        )
+
+    def _evaluate(self) -> None:
+        progress, monitor = self.progress, self.config.monitor
+        results = {"raw": self._score("raw")} | ({"ema": self._score("ema")} if self.step.ema else {})
+        self.step.enter_training_mode()
+        progress.last = {which: scores.metrics for which, scores in results.items()}
+        which = max(results, key=lambda name: _merit(progress.last[name], monitor))
+        merit = _merit(progress.last[which], monitor)
+        record = _merit(progress.best["val"], monitor) if progress.best else None
+        # A tie that the loss breaks is worth keeping, but is no reason to train on.
+        progress.evaluations_since_best = (
+            0 if record is None or merit[0] > record[0] else progress.evaluations_since_best + 1
+        )
+        if record is None or merit > record:
+            progress.best = {**self._position(), "weights": which, "val": progress.last[which]}
+            self.training.best_checkpoint(which).save(checkpoint.path_in(self.report.folder, "best"))
+            self.report.best_scores(results[which].per_class, results[which].confusion)
+        self.report.evaluation_line(self._position(), progress.last)
+        patience = self.config.train.early_stopping
+        if (
+            patience
+            and progress.evaluations_since_best >= patience
+            and progress.steps < self.training.total_steps
+        ):
+            log.info(f"Stopping early: {monitor} has not improved in {patience} evaluations.")
+            self.stopped_early = True
+
+    def _score(self, which: str) -> Scores:
+        classifier = self.step.classifier
+        if which == "ema":
+            classifier = dataclasses.replace(classifier, model=copy.deepcopy(classifier.model))
+            classifier.model.load_state_dict(self.training.weights("ema"))
+        return evaluate(classifier, self.training.data.val, self.step.loss, self.config)
+
+    def summary(self, status: str) -> dict[str, Any]:
+        best = dict(self.progress.best or {})
+        images, seconds = self._timings[-1] if self._timings else (0, 1.0)
+        return {
+            "status": status,
+            "steps": self.progress.steps,
+            "skipped_steps": self.step.scaler.skipped_steps,
+            "stopped_early": self.stopped_early,
+            "classes": self.training.data.classes,
+            "monitor": self.config.monitor,
+            "val": best.pop("val", None),
+            "best": best or None,
+            "last": self.progress.last,
+            "train_images_per_s": images / seconds,
+            "peak_memory_bytes": hardware.peak_memory_bytes(self.step.classifier.device),
+            "amp": to_plain(self.config.amp),
+            "promote_decided_calls": self.promote_decided,
+        }
+
+
+def _merit(metrics: dict[str, Any], monitor: str) -> tuple[float, float]:
+    """Higher is better. The loss breaks ties, and NaN is worst."""
+    first, second = -metrics["loss"] if monitor == "loss" else metrics[monitor], -metrics["loss"]
+    return -math.inf if math.isnan(first) else first, -math.inf if math.isnan(second) else second

@@ -1,0 +1,60 @@
+"""Builds the loss, the optimizer and the schedule from their config sections."""
+
+import logging
+
+from torch import nn
+
+from trainer import losses, optim
+from trainer.config import recipe
+from trainer.config.schema import to_plain
+from trainer.errors import UserError
+
+log = logging.getLogger(__name__)
+
+_OPTIMIZERS = {"adamw": optim.AdamW, "momentum": optim.Momentum, "rmsprop": optim.RMSProp}
+
+
+def build_loss(config: recipe.LossConfig, classes: int) -> nn.Module:
+    terms = [(term.weight, _loss_term(term, classes)) for term in recipe.loss_terms(config)]
+    return terms[0][1] if [weight for weight, _ in terms] == [1] else losses.WeightedSum(terms)
+
+
+def _loss_term(config: recipe.LossTerm, classes: int) -> nn.Module:
+    settings = to_plain(config)
+    del settings["name"], settings["weight"]
+    for key in ("class_weights", "pos_weight"):
+        if settings.get(key) is not None and len(settings[key]) != classes:
+            raise UserError(f"loss.{key}: got {len(settings[key])} values for {classes} classes.")
+    if config.name == "cross_entropy":
+        return losses.CrossEntropy(**settings)
+    return losses.BinaryCrossEntropy(logits=config.name == "bce", **settings)
+
+
+def build_optimizer(config: recipe.OptimizerConfig, model: nn.Module) -> optim.MultiPrecisionOptimizer:
+    settings = to_plain(config)
+    groups = optim.parameter_groups(
+        model,
+        config.lr,
+        decay_norms_and_biases=settings.pop("decay_norms_and_biases"),
+        no_decay=settings.pop("no_decay"),
+        lr_multipliers=dict(settings.pop("lr_multipliers")),
+    )
+    return _OPTIMIZERS[settings.pop("name")](groups, **settings)
+
+
+def build_schedule(
+    config: recipe.ScheduleConfig, lr: float, total_steps: int, steps_per_epoch: int
+) -> optim.Schedule:
+    settings = to_plain(config)
+    epochs, steps = settings.pop("warmup_epochs"), settings.pop("warmup_steps")
+    warmup = round(epochs * steps_per_epoch) if steps is None else steps
+    if warmup >= total_steps:
+        log.info(
+            f"schedule: a warm-up of {warmup} steps would fill this run, so it lasts {total_steps // 10}."
+        )
+        warmup = total_steps // 10
+    if settings.get("min_lr", 0) > lr:
+        raise UserError(f"schedule.min_lr: {settings['min_lr']} is above optimizer.lr, which is {lr}.")
+    return optim.Schedule(
+        lr=lr, total_steps=total_steps, steps_per_epoch=steps_per_epoch, warmup_steps=warmup, **settings
+    )

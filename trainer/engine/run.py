@@ -1,0 +1,119 @@
+"""One training run from start to end: what it announces, and the summary that it always leaves."""
+
+import dataclasses
+import logging
+import shutil
+from pathlib import Path
+from typing import Any
+
+from omegaconf import OmegaConf
+
+from trainer import amp
+from trainer import device as hardware
+from trainer.config.idle_keys import idle_keys
+from trainer.config.schema import to_plain
+from trainer.config.train import TrainConfig
+from trainer.engine import checkpoint
+from trainer.engine.interrupts import stop_on_signals
+from trainer.engine.loop import Loop
+from trainer.engine.training import Training
+from trainer.errors import UserError, first_line
+from trainer.reporting.files import replacing, write_json
+from trainer.reporting.run_report import RunReport, describe_metrics
+
+log = logging.getLogger(__name__)
+
+
+def train(training: Training, given: TrainConfig, folder: Path) -> dict[str, Any]:
+    """Returns the summary. An interrupted run ends in KeyboardInterrupt, once it has been saved."""
+    config = training.config = dataclasses.replace(training.config, output_dir=str(folder))
+    with replacing(folder / "config.yaml") as scratch:
+        scratch.write_text(OmegaConf.to_yaml(to_plain(config)), encoding="utf-8")
+    _announce(training, given, folder)
+    steps = (training.progress.steps, training.total_steps)
+    report = RunReport(folder, training.data.classes, *steps, config.train.tensorboard)
+    loop, status, failure = Loop(training, report), "failed", {}
+    try:
+        with stop_on_signals() as stop:
+            status = "completed" if loop.run(stop) else "interrupted"
+    except KeyboardInterrupt:
+        status = "interrupted"
+    except Exception as error:
+        explained = _explain(error, training)
+        failure = {"error": first_line(explained or error)}
+        log.error(explained or error, exc_info=explained is None, extra={"console": False})
+        if explained:
+            raise explained from None
+        raise
+    finally:
+        summary = loop.summary(status) | failure
+        write_json(folder / "summary.json", summary)
+        report.close()
+    if status == "interrupted":
+        log.warning(
+            f"Interrupted at step {summary['steps']}. To continue, repeat the command with resume={folder}"
+        )
+        raise KeyboardInterrupt
+    _conclude(summary, training, folder)
+    return summary
+
+
+def carry_over(resumed: Path, folder: Path) -> None:
+    """A run that continues in a new folder brings its history and its best weights."""
+    source = resumed.parent.parent
+    if resumed.parent.name == "checkpoints" and not source.samefile(folder):
+        kept = [checkpoint.path_in(Path(), which) for which in ("best", "last")]
+        for name in (*kept, "metrics.jsonl", "op_stats.json", "per_class.csv", "confusion_matrix.png"):
+            if (source / name).is_file():
+                with replacing(folder / name) as scratch:
+                    shutil.copyfile(source / name, scratch)
+
+
+def _announce(training: Training, given: TrainConfig, folder: Path) -> None:
+    step, data, policy = training.step, training.data, training.step.policy
+    wanted, model = step.classifier.preprocessing, training.config.model
+    parameters = sum(param.numel() for param in step.classifier.model.parameters())
+    log.info(f"Run folder: {folder}")
+    log.info(
+        f"Data: {training.config.data.name}, {len(data.train)} training and {len(data.val)} validation images, "
+        f"{len(data.classes)} classes, {wanted.channels}x{wanted.size[0]}x{wanted.size[1]}"
+    )
+    log.info(f"Model: {getattr(model, 'name', model.source)}, {parameters:,} parameters")
+    precision = "O0, float32" if policy.level == "O0" else f"{policy.level}, {policy.dtype}"
+    log.info(f"Precision: {precision}, on {hardware.describe(step.classifier.device)}")
+    for note in idle_keys(given, policy.dtype):
+        log.info(note)
+    if training.progress.steps:
+        log.info(f"Resuming after step {training.progress.steps} of {training.total_steps}.")
+
+
+def _conclude(summary: dict[str, Any], training: Training, folder: Path) -> None:
+    log.info(
+        f"Done: {summary['steps']} steps, {summary['skipped_steps']} skipped, loss scale "
+        f"{training.step.scaler.get_scale():g}, {summary['train_images_per_s']:.0f} img/s."
+    )
+    if best := summary["best"]:
+        scores = describe_metrics(summary["val"])
+        log.info(
+            f"Best: {scores} (epoch {best['epoch']}, {best['weights']} weights). Results are in {folder}"
+        )
+
+
+def _explain(error: Exception, training: Training) -> UserError | None:
+    """The error as a message for the user, if it is theirs to mend."""
+    if isinstance(error, UserError):
+        return error
+    if isinstance(error, amp.PersistentOverflowError):
+        policy = training.step.policy
+        if policy.level == "O0":
+            return UserError(f"{error} This is fp32: check the data, and lower optimizer.lr.")
+        wider = "amp.dtype=bfloat16, " if policy.dtype == "float16" else ""
+        return UserError(
+            f"{error} To diagnose it, rerun with amp.level=O0. If that trains, try {wider}amp.fp32_modules or "
+            "amp.custom_black_list; if not, check the data and lower optimizer.lr."
+        )
+    if hardware.is_out_of_memory(error):
+        return UserError(
+            "Out of memory. Lower train.batch_size, and raise train.accumulate to make up for it."
+        )
+    return None

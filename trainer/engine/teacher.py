@@ -1,0 +1,50 @@
+"""A frozen teacher whose scores the model in training learns from."""
+
+import dataclasses
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from trainer import amp, losses
+from trainer.config.train import TrainConfig
+from trainer.data.sources import Dataset
+from trainer.engine import checkpoint, classifier
+from trainer.engine.classifier import Classifier
+from trainer.errors import UserError
+from trainer.models.factory import logits_of
+from trainer.patterns import matching
+
+
+class Teacher:
+    def __init__(self, config: TrainConfig, data: Dataset, student: Classifier, policy: amp.Policy) -> None:
+        settings = config.distill
+        if config.outputs_probabilities:
+            raise UserError("distill: a student must output logits. Use loss=bce instead of bce_probability.")
+        if settings.model:
+            self.classifier = classifier.build(config, settings.model, "distill.model", data, student.device)
+        else:
+            run = checkpoint.load(str(settings.checkpoint), "distill.checkpoint")
+            if run.classes != data.classes or run.preprocessing.channels != data.channels:
+                raise UserError(f"distill.checkpoint: {run.path} was trained on other classes or channels.")
+            if run.config.outputs_probabilities:
+                raise UserError(
+                    f"distill.checkpoint: {run.path} outputs probabilities, but a teacher needs logits."
+                )
+            self.classifier = classifier.restore(run, student.device, settings.target, "distill.target")
+        model = self.classifier.model.eval().requires_grad_(False)
+        # The patterns were written for the student. Those that name a module here too apply here too.
+        shared = matching([name for name, _ in model.named_modules()], policy.fp32_modules)
+        amp.decorate(model, dataclasses.replace(policy, fp32_modules=shared))
+        self.student, self.weight = student.normalize, settings.weight
+        self.loss = losses.Distillation(settings.temperature, independent=config.scores_are_independent)
+
+    def blend(self, label_loss: Tensor, logits: Tensor, images: Tensor) -> Tensor:
+        """The loss on the labels, mixed with the loss on the teacher's scores for the same images."""
+        own, size = self.classifier.normalize, self.classifier.preprocessing.size
+        with torch.no_grad():
+            images = (images * self.student.std + self.student.mean - own.mean) / own.std
+            if images.shape[2:] != size:
+                images = F.interpolate(images, size, mode="bilinear", antialias=True)
+            teacher_logits = logits_of(self.classifier.model(images.contiguous(memory_format=own.layout)))
+        return label_loss.lerp(self.loss(logits, teacher_logits), self.weight)

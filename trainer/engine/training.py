@@ -1,0 +1,158 @@
+"""Everything that a run trains with, built from its config, and its saved state."""
+
+import dataclasses
+import logging
+import random
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trainer import amp, optim
+from trainer.config.schema import to_plain
+from trainer.config.train import TrainConfig
+from trainer.data import datasets
+from trainer.data.batches import TrainingOrder
+from trainer.data.device_stage import Augment
+from trainer.data.pipeline import Pipeline
+from trainer.engine import classifier, parts
+from trainer.engine.checkpoint import Checkpoint
+from trainer.engine.step import TrainingStep
+from trainer.engine.teacher import Teacher
+from trainer.errors import UserError
+from trainer.models.factory import freeze
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Progress:
+    """How far a run has come. `best` and `last` describe evaluations."""
+
+    steps: int = 0
+    best: dict[str, Any] | None = None
+    last: dict[str, Any] = field(default_factory=dict)
+    evaluations_since_best: int = 0
+
+
+class Training:
+    """`config` is the given one with every automatic choice filled in."""
+
+    def __init__(self, config: TrainConfig, device: torch.device, resumed: Checkpoint | None = None) -> None:
+        data_config = datasets.with_absolute_paths(config.data)
+        self.data = data = datasets.load(data_config)
+        random.seed(config.seed)
+        np.random.seed(config.seed)
+        torch.manual_seed(config.seed)
+        if resumed:
+            _require_same_run(resumed, config, data.classes)
+            target = getattr(config.model, "_target_", None)
+            student = classifier.restore(resumed, device, target, "model._target_")
+        else:
+            student = classifier.build(config, config.model, "model", data, device)
+        policy, wanted, loop = classifier.make_policy(config.amp, device), student.preprocessing, config.train
+        self.config = dataclasses.replace(
+            config,
+            amp=dataclasses.replace(config.amp, dtype=policy.dtype),
+            data=dataclasses.replace(data_config, image_size=wanted.size, mean=wanted.mean, std=wanted.std),
+            train=dataclasses.replace(loop, channels_last=student.channels_last),
+        )
+        if config.outputs_probabilities:
+            classifier.require_probabilities(student)
+        self.pipeline = Pipeline(config.data.train_transforms, wanted)
+        self.order = TrainingOrder(
+            len(data.train), loop.batch_size, loop.accumulate, loop.drop_last, config.seed
+        )
+        self.steps_per_epoch = self.order.steps_per_epoch
+        self.total_steps = loop.max_steps or loop.epochs * self.steps_per_epoch
+        self.progress = Progress()
+
+        frozen_norms = freeze(student.model, config.model.freeze)
+        optimizer = parts.build_optimizer(config.optimizer, student.model)
+        amp.decorate(student.model, policy, optimizer)
+        self.step = TrainingStep(
+            classifier=student,
+            frozen_norms=frozen_norms,
+            augment=Augment(config.data, len(data.classes)),
+            policy=policy,
+            loss=parts.build_loss(config.loss, len(data.classes)).to(device),
+            teacher=Teacher(config, data, student, policy) if config.distill.enabled else None,
+            optimizer=optimizer,
+            schedule=parts.build_schedule(
+                config.schedule, config.optimizer.lr, self.total_steps, self.steps_per_epoch
+            ),
+            scaler=amp.LossScaler(policy),
+            ema=optim.EMA(student.model, loop.ema_decay, loop.ema_warmup) if loop.ema_decay else None,
+        )
+        if loop.ema_decay and not loop.ema_warmup and (stale := loop.ema_decay**self.total_steps) > 0.05:
+            log.warning(
+                f"After this run's {self.total_steps} steps the EMA will still be {stale:.0%} initial weights. "
+                "Lower train.ema_decay, or set train.ema_warmup=true."
+            )
+        if resumed:
+            self._restore(resumed)
+
+    def weights(self, which: str = "raw") -> dict[str, Tensor]:
+        if which == "ema" and self.step.ema:
+            return self.step.ema.weights
+        return optim.fp32_state_dict(self.step.classifier.model)
+
+    def best_checkpoint(self, which: str) -> Checkpoint:
+        return self._checkpoint(
+            {"weights": which, "steps": self.progress.steps}, {"model": self.weights(which)}
+        )
+
+    def last_checkpoint(self) -> Checkpoint:
+        """The masters are saved once, as the model, so a run can resume at any level."""
+        step = self.step
+        moments = {
+            f"{name}/{key}": value
+            for name, param in step.classifier.model.named_parameters()
+            for key, value in step.optimizer.state.get(param, {}).items()
+            if key != "master"
+        }
+        state = {"weights": "raw", "scaler": step.scaler.state_dict(), **to_plain(self.progress)}
+        ema = step.ema.state_dict() if step.ema else {}
+        return self._checkpoint(state, {"model": self.weights(), "optimizer": moments, "ema": ema})
+
+    def _checkpoint(self, state: dict[str, Any], tensors: dict[str, dict[str, Tensor]]) -> Checkpoint:
+        return Checkpoint(self.config, self.data.classes, self.step.classifier.preprocessing, state, tensors)
+
+    def _restore(self, checkpoint: Checkpoint) -> None:
+        step, state = self.step, checkpoint.state
+        params = dict(step.classifier.model.named_parameters())
+        for path, value in checkpoint.tensors["optimizer"].items():
+            name, _, key = path.rpartition("/")
+            if params[name].requires_grad:
+                step.optimizer.state[params[name]][key] = value.clone()
+        if step.ema and checkpoint.tensors["ema"]:
+            step.ema.load_state_dict(checkpoint.tensors["ema"])
+        step.scaler.load_state_dict({**state["scaler"], "incurable_steps": 0})
+        self.progress = Progress(**{each.name: state[each.name] for each in dataclasses.fields(Progress)})
+
+
+def _require_same_run(checkpoint: Checkpoint, config: TrainConfig, classes: list[str]) -> None:
+    if "scaler" not in checkpoint.state:
+        raise UserError(f"resume: {checkpoint.path} holds only weights. Give the run folder instead.")
+    if classes != checkpoint.classes:
+        changed = sorted(set(classes) ^ set(checkpoint.classes))[:10] or "their order"
+        raise UserError(f"resume: the classes differ from those of {checkpoint.path} in {changed}.")
+
+    def fixed(run: TrainConfig) -> dict[str, Any]:
+        model = {f"model.{k}": v for k, v in to_plain(run.model).items() if k not in ("pretrained", "freeze")}
+        return {**model, "optimizer": run.optimizer.name, "eval.monitor": run.monitor}
+
+    before, now = fixed(checkpoint.config), fixed(config)
+    for key in ("image_size", "mean", "std"):
+        if (given := getattr(config.data, key)) is not None:
+            saved = getattr(checkpoint.config.data, key)
+            given = (given,) if isinstance(given, int) else given
+            before[f"data.{key}"], now[f"data.{key}"] = saved, given * (len(saved) // len(given))
+    if changes := [
+        f"{k} was {before.get(k)} and is {now.get(k)}" for k in before | now if before.get(k) != now.get(k)
+    ]:
+        raise UserError(
+            f"resume: {'; '.join(changes)}. Repeat the overrides that {checkpoint.path} was trained with."
+        )

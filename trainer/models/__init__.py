@@ -1,0 +1,1 @@
+"""Model factories and pretrained weights."""

@@ -1,0 +1,129 @@
+"""Builds the model that a config names."""
+
+import inspect
+import pkgutil
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from trainer.config.model import CustomModel, LibraryModel, ModelConfig, SmallCnn
+from trainer.errors import UserError, first_line, suggest
+from trainer.models.small_cnn import small_cnn
+from trainer.patterns import select
+
+
+def build_model(config: ModelConfig, classes: int, channels: int, size: tuple[int, int]) -> nn.Module:
+    """A model with fresh weights."""
+    if isinstance(config, SmallCnn):
+        return small_cnn(classes, channels, config.width, config.dropout)
+    if isinstance(config, CustomModel):
+        return _custom(config, classes, channels)
+    try:
+        if config.source == "timm":
+            return timm_model(config, size, num_classes=classes, in_chans=channels)
+        return _torchvision(config, classes, channels, size)
+    except UserError:
+        raise
+    except (TypeError, ValueError, AssertionError, RuntimeError, OSError) as error:
+        raise UserError(
+            f"model: {config.source} cannot build {config.name} ({first_line(error)}). "
+            f"Check model.name, model.args and data.image_size, which is {list(size)}."
+        ) from None
+
+
+def timm_model(config: LibraryModel, size: tuple[int, int], **options: Any) -> nn.Module:
+    import timm
+
+    architecture = config.name.split(".")[0]
+    if ":" not in config.name and not timm.is_model(architecture):
+        raise UserError(
+            f"model.name: timm has no {architecture!r}.{suggest(architecture, timm.list_models())}"
+        )
+    card = None if ":" in config.name else timm.get_pretrained_cfg(config.name)
+    if card is not None and card.fixed_input_size:
+        options["img_size"] = size[0] if size[0] == size[1] else size
+    return timm.create_model(config.name, **{**options, **config.args})
+
+
+def _torchvision(config: LibraryModel, classes: int, channels: int, size: tuple[int, int]) -> nn.Module:
+    from torchvision import models
+
+    names = models.list_models(models)
+    if config.name not in names:
+        raise UserError(
+            f"model.name: torchvision has no classifier {config.name!r}.{suggest(config.name, names)}"
+        )
+    options: dict[str, Any] = {"num_classes": classes}
+    if config.name.startswith("vit_"):
+        options["image_size"] = size[0]
+    if config.name.startswith("maxvit"):
+        options["input_size"] = size
+    if config.name in ("googlenet", "inception_v3"):
+        options |= {"aux_logits": False, "init_weights": True}
+    model = models.get_model(config.name, **{**options, **config.args})
+    if channels != 3:
+        stem = next(module for module in model.modules() if isinstance(module, nn.Conv2d))
+        stem.in_channels, stem.weight = channels, nn.Parameter(stem.weight.detach()[:, :channels].clone())
+    return model
+
+
+def _custom(config: CustomModel, classes: int, channels: int) -> nn.Module:
+    if str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))
+    arguments = {"num_classes": classes, "in_chans": channels, **config.args}
+    try:
+        factory = pkgutil.resolve_name(config._target_)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise UserError(f"model._target_: cannot import {config._target_} ({first_line(error)}).") from None
+    try:
+        inspect.signature(factory).bind(**arguments)
+    except (TypeError, ValueError) as error:
+        raise UserError(
+            f"model._target_: cannot call {config._target_}({', '.join(arguments)}): {error}."
+        ) from None
+    model = factory(**arguments)
+    if not isinstance(model, nn.Module):
+        raise UserError(
+            f"model._target_: {config._target_} returned {type(model).__name__}, not an nn.Module."
+        )
+    return model
+
+
+def freeze(model: nn.Module, patterns: Sequence[str]) -> list[nn.Module]:
+    """Stop training what the patterns name. Returns the layers whose running statistics must stay too."""
+    params = dict(model.named_parameters())
+    for name in select(params, patterns, "model.freeze"):
+        params[name].requires_grad_(False)
+    if not any(param.requires_grad for param in params.values()):
+        raise UserError("model.freeze: no parameter is left to train.")
+    return [
+        module
+        for module in (model.modules() if patterns else ())
+        if getattr(module, "running_mean", None) is not None
+        and (own := list(module.parameters(recurse=False)))
+        and not any(param.requires_grad for param in own)
+    ]
+
+
+def logits_of(output: Any) -> Tensor:
+    """The class scores among what a model returned."""
+    if isinstance(output, dict):
+        output = output.get("logits", next(iter(output.values()), None))
+    elif isinstance(output, tuple | list):
+        output = output[0]
+    if not isinstance(output, Tensor):
+        raise UserError(f"model: expected a tensor of class scores, got {type(output).__name__}.")
+    return output
+
+
+def place(model: nn.Module, device: torch.device, channels_last: bool) -> nn.Module:
+    layout = torch.channels_last if channels_last else torch.contiguous_format
+    for module in model.to(device).modules():
+        # Only plain convolutions: models call `view` on their other 4-d parameters.
+        if type(module) is nn.Conv2d:
+            module.to(memory_format=layout)  # type: ignore[call-overload]
+    return model

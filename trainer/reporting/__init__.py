@@ -1,0 +1,1 @@
+"""Progress, metrics files, plots and sweep tables."""

@@ -1,0 +1,65 @@
+"""Sends the `trainer` logger to the console and to a run's log file."""
+
+import contextlib
+import logging
+import logging.handlers
+import sys
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+log = logging.getLogger("trainer")
+
+
+class _Console(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        if getattr(record, "console", True):
+            warning = record.levelno >= logging.WARNING
+            stream = sys.stderr if warning else sys.stdout
+            with contextlib.suppress(BrokenPipeError):  # A closed pipe is no reason to lose a run.
+                tqdm.write(("Warning: " if warning else "") + record.getMessage(), file=stream)
+                stream.flush()
+
+
+class Logs:
+    """Lines logged before the run has a folder are kept, and open its log."""
+
+    def __init__(self) -> None:
+        self._early = logging.handlers.MemoryHandler(sys.maxsize, flushLevel=sys.maxsize)
+        self.handlers: list[logging.Handler] = [_Console(), self._early]
+
+    def write_to(self, path: Path) -> None:
+        file = logging.FileHandler(path, encoding="utf-8", errors="backslashreplace")
+        file.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S"))
+        self._early.setTarget(file)
+        self._early.flush()
+        log.removeHandler(self._early)
+        log.addHandler(file)
+        self.handlers.append(file)
+
+
+@contextlib.contextmanager
+def logging_to_console() -> Iterator[Logs]:
+    logs, level, propagate, show = Logs(), log.level, log.propagate, warnings.showwarning
+
+    def show_warning(message: Warning | str, category: type[Warning], *rest: Any, **named: Any) -> None:
+        if category.__module__.startswith("trainer."):
+            log.warning(message)
+        else:
+            show(message, category, *rest, **named)
+
+    for handler in logs.handlers:
+        log.addHandler(handler)
+    log.setLevel(logging.INFO)
+    log.propagate, warnings.showwarning = False, show_warning
+    try:
+        yield logs
+    finally:
+        log.setLevel(level)
+        log.propagate, warnings.showwarning = propagate, show
+        for handler in logs.handlers:
+            log.removeHandler(handler)
+            handler.close()

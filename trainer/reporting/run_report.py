@@ -1,0 +1,135 @@
+"""What a training run shows while it works, and the files that it leaves."""
+
+import json
+import logging
+import time
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+from tqdm import tqdm
+
+from trainer import amp
+from trainer.config import op_names
+from trainer.reporting import plots
+from trainer.reporting.files import replacing, to_json, write_csv, write_json
+
+log = logging.getLogger(__name__)
+
+_SECONDS_BETWEEN_PLOTS = 120
+
+
+class RunReport:
+    def __init__(
+        self, folder: Path, classes: list[str], first_step: int, total_steps: int, tensorboard: bool
+    ) -> None:
+        self.folder, self.classes, self.total_steps = folder, classes, total_steps
+        self._metrics_path = folder / "metrics.jsonl"
+        self._records = self._keep_records_until(first_step)
+        self._skipped = next((r["skipped_steps"] for r in reversed(self._records) if "skipped_steps" in r), 0)
+        self._plotted = time.monotonic()
+        self._confusion: Tensor | None = None
+        self._bar = tqdm(
+            total=total_steps, initial=first_step, unit="step", dynamic_ncols=True, disable=None, leave=False
+        )
+        self._board: Any = None
+        if tensorboard:
+            from torch.utils.tensorboard import SummaryWriter
+
+            self._board = SummaryWriter(str(folder / "tensorboard"), purge_step=first_step + 1)
+
+    def _keep_records_until(self, step: int) -> list[dict[str, Any]]:
+        """Drop what a run wrote after its last checkpoint, since those steps are taken again."""
+        lines = (
+            self._metrics_path.read_text(encoding="utf-8").split("\n")[:-1]
+            if self._metrics_path.exists()
+            else []
+        )
+        records = [record for record in map(json.loads, lines) if record["step"] <= step]
+        with replacing(self._metrics_path) as scratch:
+            scratch.write_text("".join(map(to_json, records)), encoding="utf-8")
+        return records
+
+    def operators(self, stats: amp.OperatorStats, policy: amp.Policy) -> None:
+        write_json(self.folder / "op_stats.json", stats.counts)
+        log.info(f"Calls in one training step:\n{stats.table()}")
+        if stats.promote_decided:
+            outcome = "float32" if policy.use_promote else policy.dtype
+            log.info(
+                f"use_promote={str(policy.use_promote).lower()} decided {stats.promote_decided} "
+                f"call{'s' * (stats.promote_decided > 1)} with an fp32 input, which ran in {outcome}."
+            )
+        else:
+            reason = "no unlisted op gets an fp32 input" if policy.level == "O2" else "it matters only at O2"
+            log.info(f"use_promote decides none of this model's calls: {reason}.")
+        for key in ("custom_white_list", "custom_black_list") if policy.level != "O0" else ():
+            for entry in getattr(policy, key):
+                if not op_names.resolve(entry, key) & stats.castable:
+                    log.warning(
+                        f"amp.{key}: {entry!r} matched no call that can be cast, so it has no effect. "
+                        "In-place calls, such as ReLU(inplace=True) and +=, are never cast."
+                    )
+
+    def advance(self) -> None:
+        self._bar.update()
+
+    def training_line(self, record: dict[str, Any]) -> None:
+        self._append("train", record, {f"train/{key}": value for key, value in record.items()})
+        if record["skipped_steps"] > self._skipped:
+            log.warning(
+                f"Step {record['step']}: {record['skipped_steps']} skipped so far for a non-finite loss or "
+                f"gradient; the loss scale is {record['loss_scale']:g}."
+            )
+            self._skipped = record["skipped_steps"]
+        figures = f"loss {record['loss']:.4f}  {record['images_per_s']:.0f} img/s  loss scale {record['loss_scale']:g}"
+        self._bar.set_description(f"epoch {record['epoch']}", refresh=False)
+        self._bar.set_postfix_str(figures)
+        log.info(
+            f"epoch {record['epoch']}  step {record['step']}/{self.total_steps}  {figures}  "
+            f"lr {record['lr']:.3g}  data wait {record['data_wait']:.0%}",
+            extra={"console": self._bar.disable},
+        )
+
+    def evaluation_line(self, position: dict[str, int], results: dict[str, dict[str, Any]]) -> None:
+        for weights, metrics in results.items():
+            label = "val" if weights == "raw" else "val_ema"
+            scalars = {f"{label}/{key}": value for key, value in metrics.items()}
+            self._append("val", {**position, "weights": weights, **metrics}, scalars)
+            log.info(f"epoch {position['epoch']}  {label}  {describe_metrics(metrics)}")
+        if time.monotonic() - self._plotted > _SECONDS_BETWEEN_PLOTS:
+            self._plot()
+
+    def best_scores(self, per_class: dict[str, list[float]], confusion: Tensor | None) -> None:
+        write_per_class(self.folder, self.classes, per_class)
+        self._confusion = confusion
+
+    def _append(self, split: str, record: dict[str, Any], scalars: dict[str, float]) -> None:
+        self._records.append({"split": split, **record})
+        with self._metrics_path.open("a", encoding="utf-8") as file:
+            file.write(to_json(self._records[-1]))
+        for name, value in scalars.items() if self._board else ():
+            if not name.endswith(("/step", "/samples")):
+                self._board.add_scalar(name, value, record["step"])
+
+    def _plot(self) -> None:
+        plots.curves(self._records, self.folder / "curves.png")
+        if self._confusion is not None:
+            plots.confusion_matrix(
+                self._confusion.numpy(), self.classes, self.folder / "confusion_matrix.png"
+            )
+        self._plotted, self._confusion = time.monotonic(), None
+
+    def close(self) -> None:
+        self._bar.close()
+        if self._board:
+            self._board.close()
+        if self._records:
+            self._plot()
+
+
+def describe_metrics(metrics: dict[str, Any]) -> str:
+    return "  ".join(f"{name} {value:.4f}" for name, value in metrics.items() if name != "samples")
+
+
+def write_per_class(folder: Path, classes: list[str], columns: dict[str, list[float]]) -> None:
+    write_csv(folder / "per_class.csv", ["class", *columns], zip(classes, *columns.values(), strict=True))
