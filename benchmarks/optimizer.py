@@ -1,4 +1,4 @@
-"""An optimizer step on ResNet-50's parameters, unscale and clip included, against foreach with cast copies."""
+"""An optimizer step on ResNet-50's parameters, with unscale and clip, against foreach with cast copies."""
 
 import argparse
 import copy

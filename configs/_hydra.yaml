@@ -8,6 +8,9 @@ hydra:
   sweep:
     dir: ${first_set:${output_dir},outputs/sweep-${now:%Y%m%d-%H%M%S}}
   output_subdir: null
+  hydra_logging:
+    root:
+      level: WARNING
   job:
     chdir: false
   callbacks:

@@ -98,7 +98,7 @@ def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
 
 
 def seed(value: int, device: torch.device) -> None:
-    """Seed torch's generators. `torch.manual_seed` would queue a call for each GPU backend that is not in use."""
+    """Seed torch's generators. `torch.manual_seed` would queue a call for each unused GPU backend."""
     torch.default_generator.manual_seed(value)
     if device.type != "cpu":
         torch.get_device_module(device).manual_seed(value)

@@ -3,7 +3,7 @@ defaults:
   - override /data: fashion_mnist
 
 train:
-  epochs: 6
+  epochs: 5
   batch_size: 128
   log_every: 100
 optimizer:

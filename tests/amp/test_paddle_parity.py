@@ -3,6 +3,8 @@
 Each `Exception:` comment names a row of the table in docs/amp.md.
 """
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -28,10 +30,7 @@ CALLS = {
         name: (name, getattr(torch, name))
         for name in "sigmoid tanh sqrt rsqrt exp log log1p square sum mean prod max matmul add".split()
     },
-    **{
-        name: (name, lambda x, f=getattr(torch, name): f(x, 1))
-        for name in ("softmax", "log_softmax", "cumsum")
-    },
+    **{name: (name, partial(getattr(torch, name), dim=1)) for name in ("softmax", "log_softmax", "cumsum")},
     "pow(x, 2)": ("pow", lambda x: x**2),
     "x * 2.0": ("mul", lambda x: x * 2.0),
     "vector_norm": ("norm", torch.linalg.vector_norm),
@@ -88,7 +87,7 @@ def recorded_target(row, mode):
     if row.get("custom_black_list") == ["matmul"]:
         return "float32"  # Exception: Paddle ignores a name that it does not know.
     if row["call"] in ("group_norm", "instance_norm"):
-        # Exception: only the activation decides, for every norm. Take the row where all operands agree with it.
+        # Exception: only the activation decides, for every norm. Take the row where all agree with it.
         uniform = [row["inputs"][0]] * 3
         row = next(r for r in DECISIONS["rows"] if (r["call"], r["inputs"]) == (row["call"], uniform))
     return row["target"][mode]
@@ -139,8 +138,8 @@ def test_cast_decisions(row, low):
 
 
 # These have no counterpart in torch. Paddle's `mul` is an old matmul, and its `pnorm` matches no op.
-UNMATCHED = """fake_quantize_dequantize_abs_max fake_quantize_dequantize_moving_average_abs_max fused_feedforward
-fused_rotary_position_embedding c_softmax_with_multi_label_cross_entropy hsigmoid_loss log_loss
+UNMATCHED = """fake_quantize_dequantize_abs_max fake_quantize_dequantize_moving_average_abs_max
+fused_feedforward fused_rotary_position_embedding c_softmax_with_multi_label_cross_entropy hsigmoid_loss log_loss
 margin_cross_entropy mul pnorm""".split()
 
 

@@ -14,8 +14,9 @@ def explain(error: BaseException, command: str, config_dir: Path) -> str:
     if found := re.match(r"Could not override '([^']+)'", text):
         return _unknown_key(found[1], command, config_dir)
     if found := re.search(r"Could not find '(\w+)/([^']+)'", text):
-        options = sorted(path.stem for path in (config_dir / found[1]).glob("*.yaml"))
-        return f"{found[1]}: unknown choice {found[2]!r}.{suggest(found[2], options)} Choose from {', '.join(options)}."
+        options = sorted(path.stem for path in (config_dir / found[1]).glob("[!_]*.yaml"))
+        way_out = f"{suggest(found[2], options)} Choose from {', '.join(options)}."
+        return f"{found[1]}: unknown choice {found[2]!r}.{way_out}"
     if override := getattr(error, "override", None):
         return f"Cannot read {override!r} ({first_line(error)}). Write key=value, with odd text in quotes."
     if text.startswith("Ambiguous value for argument"):

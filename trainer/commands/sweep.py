@@ -29,9 +29,7 @@ class Report(Callback):
         resuming = any(override.startswith("resume=") for override in config.hydra.overrides.task)
         if not resuming and any(folder.glob(f"*/{sweep_table.JOB_FILE}")):
             # Hydra turns an exception in a callback into a warning.
-            sys.exit(
-                f"Error: hydra.sweep.dir: {folder} holds another sweep. Choose a new folder, or add resume=auto."
-            )
+            sys.exit(f"Error: hydra.sweep.dir: {folder} holds a sweep. Choose another, or add resume=auto.")
 
     def on_multirun_end(self, config: DictConfig, **kwargs: Any) -> None:
         if failures := sweep_table.report(Path(config.hydra.sweep.dir)):
@@ -40,14 +38,17 @@ class Report(Callback):
 
 def run_job(command: str, values: dict[str, Any], overrides: list[str], folder: Path, number: int) -> float:
     """Returns the monitored metric for an optimizing sweeper, or NaN if the job failed."""
+    print(f"Job {number}: {' '.join(overrides)}", flush=True)
     outcome_path = folder / ".outcome.json"
     job = json.dumps({"command": command, "values": {**values, "output_dir": str(folder)}})
     search_path = [str(Path(__file__).resolve().parents[2]), *filter(None, sys.path)]
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(search_path)}
     arguments = [sys.executable, "-m", "trainer.commands.job", str(outcome_path)]
-    with subprocess.Popen(arguments, stdin=subprocess.PIPE, env=environment, text=True) as process:
-        with stop_on_signals(forward_to=process) as stop:
-            process.communicate(job)
+    with (
+        subprocess.Popen(arguments, stdin=subprocess.PIPE, env=environment, text=True) as process,
+        stop_on_signals(forward_to=process) as stop,
+    ):
+        process.communicate(job)
     outcome = {"status": "failed", "error": f"The process ended with code {process.returncode}."}
     if outcome_path.exists():
         outcome = json.loads(outcome_path.read_text(encoding="utf-8"))

@@ -88,7 +88,7 @@ def restore(
     if isinstance(config, CustomModel):
         if target is None:
             raise UserError(
-                f"{checkpoint.path} was built by {config._target_}, and a checkpoint may not choose what code "
+                f"{checkpoint.path} was built by {config._target_}, and a file may not choose what code "
                 f"runs. If you trust that function, add {key}={config._target_}"
             )
         config = dataclasses.replace(config, _target_=target)

@@ -51,7 +51,7 @@ def train(training: Training, given: TrainConfig, folder: Path) -> dict[str, Any
         report.close()
     if status == "interrupted":
         log.warning(
-            f"Interrupted at step {summary['steps']}. To continue, repeat the command with resume={folder}"
+            f"Interrupted at step {summary['steps']}. To go on, repeat the command with resume={folder}"
         )
         raise KeyboardInterrupt
     _conclude(summary, training, folder)
@@ -75,8 +75,8 @@ def _announce(training: Training, given: TrainConfig, folder: Path) -> None:
     parameters = sum(param.numel() for param in step.classifier.model.parameters())
     log.info(f"Run folder: {folder}")
     log.info(
-        f"Data: {training.config.data.name}, {len(data.train)} training and {len(data.val)} validation images, "
-        f"{len(data.classes)} classes, {wanted.channels}x{wanted.size[0]}x{wanted.size[1]}"
+        f"Data: {training.config.data.name}, {len(data.train)} training and {len(data.val)} validation "
+        f"images, {len(data.classes)} classes, {wanted.channels}x{wanted.size[0]}x{wanted.size[1]}"
     )
     log.info(f"Model: {getattr(model, 'name', model.source)}, {parameters:,} parameters")
     precision = "O0, float32" if policy.level == "O0" else f"{policy.level}, {policy.dtype}"
@@ -109,8 +109,8 @@ def _explain(error: Exception, training: Training) -> UserError | None:
             return UserError(f"{error} This is fp32: check the data, and lower optimizer.lr.")
         wider = "amp.dtype=bfloat16, " if policy.dtype == "float16" else ""
         return UserError(
-            f"{error} To diagnose it, rerun with amp.level=O0. If that trains, try {wider}amp.fp32_modules or "
-            "amp.custom_black_list; if not, check the data and lower optimizer.lr."
+            f"{error} To diagnose it, rerun with amp.level=O0. If that trains, try {wider}"
+            "amp.fp32_modules or amp.custom_black_list; if not, check the data and lower optimizer.lr."
         )
     if hardware.is_out_of_memory(error):
         return UserError(

@@ -88,7 +88,7 @@ class Training:
         )
         if loop.ema_decay and not loop.ema_warmup and (stale := loop.ema_decay**self.total_steps) > 0.05:
             log.warning(
-                f"After this run's {self.total_steps} steps the EMA will still be {stale:.0%} initial weights. "
+                f"After this run's {self.total_steps} steps the EMA is still {stale:.0%} initial weights. "
                 "Lower train.ema_decay, or set train.ema_warmup=true."
             )
         if resumed:

@@ -81,9 +81,10 @@ class MultiPrecisionOptimizer(torch.optim.Optimizer):
             for param in self._parameters():
                 if param.dtype not in masters.LOW_DTYPES:
                     self.state.get(param, {}).pop("master", None)
-                elif param.requires_grad or param.grad is not None:
-                    if not masters.is_linked(param, self.state[param].get("master")):
-                        self._set_master(param, masters.fp32_value(param))
+                    continue
+                trained = param.requires_grad or param.grad is not None
+                if trained and not masters.is_linked(param, self.state[param].get("master")):
+                    self._set_master(param, masters.fp32_value(param))
 
     def _set_master(self, param: Tensor, master: Tensor) -> None:
         self.state[param]["master"] = master

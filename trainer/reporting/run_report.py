@@ -81,7 +81,7 @@ class RunReport:
                 f"gradient; the loss scale is {record['loss_scale']:g}."
             )
             self._skipped = record["skipped_steps"]
-        figures = f"loss {record['loss']:.4f}  {record['images_per_s']:.0f} img/s  loss scale {record['loss_scale']:g}"
+        figures = "loss {loss:.4f}  {images_per_s:.0f} img/s  loss scale {loss_scale:g}".format(**record)
         self._bar.set_description(f"epoch {record['epoch']}", refresh=False)
         self._bar.set_postfix_str(figures)
         log.info(
