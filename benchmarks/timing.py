@@ -2,7 +2,7 @@
 
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import torch
 
@@ -10,7 +10,7 @@ from trainer import device as hardware
 
 
 def median_seconds(
-    contenders: dict[str, Callable[[], object]], rounds: int, device: torch.device, warmup: int = 2
+    contenders: Mapping[str, Callable[[], object]], rounds: int, device: torch.device, warmup: int = 2
 ) -> dict[str, float]:
     samples: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(warmup + rounds):

@@ -2,9 +2,11 @@ import contextlib
 import importlib.util
 import os
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import settings
+from PIL import Image
 
 from trainer.kernels import first_use
 
@@ -82,3 +84,36 @@ def unchecked_triton_device(request):
     """A device on which no Triton kernel has had its first-use check."""
     with kernels(request.param, {}) as device:
         yield device
+
+
+COLOURS = {"blue": (30, 30, 220), "green": (30, 220, 30), "red": (220, 30, 30)}
+
+
+@pytest.fixture(scope="session")
+def colours(tmp_path_factory):
+    """Noisy images of three colours and mixed sizes, as class folders and as both kinds of list."""
+    root, generator = tmp_path_factory.mktemp("colours"), np.random.default_rng(0)
+    for split, count in (("train", 8), ("val", 2)):
+        single, multi = [], []
+        for label, (name, colour) in enumerate(COLOURS.items()):
+            (root / split / name).mkdir(parents=True)
+            for index in range(count):
+                pixels = generator.normal(colour, 30, (24 + index, 32 - index, 3)).clip(0, 255)
+                path = f"{split}/{name}/{index}.png"
+                Image.fromarray(pixels.astype(np.uint8)).save(root / path)
+                single.append(f"{path} {label}\n")
+                multi.append(f"{path}\t{int(label == 0)},{int(label > 0)},{index % 2}\n")
+        (root / f"{split}_list.txt").write_text("".join(single))
+        (root / f"{split}_multi.txt").write_text("".join(multi))
+    return root
+
+
+@pytest.fixture
+def on_colours(colours):
+    return [
+        "data=folder",
+        f"data.root={colours}",
+        "data.image_size=16",
+        "train.batch_size=8",
+        "model.width=4",
+    ]

@@ -1,7 +1,11 @@
 import json
 from pathlib import Path
 
+import pytest
+import safetensors.torch
 import torch
+
+from trainer.commands import cli
 
 ROOT = Path(__file__).parent.parent
 LOW_DTYPES = [torch.float16, torch.bfloat16]
@@ -39,3 +43,47 @@ def assert_matches(actual, exact, operations=16, scale=None):
 
 def assert_identical(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+class Output:
+    """The folder that a command wrote."""
+
+    def __init__(self, folder):
+        self.folder = folder
+
+    def __str__(self):
+        return str(self.folder)
+
+    def json(self, name):
+        return json.loads((self.folder / name).read_text())
+
+    def lines(self, name):
+        return [json.loads(line) for line in (self.folder / name).read_text().splitlines()]
+
+    def tensors(self, name="weights.safetensors"):
+        return safetensors.torch.load_file(self.folder / name)
+
+    def metrics(self, split):
+        return [record for record in self.lines("metrics.jsonl") if record["split"] == split]
+
+    @property
+    def summary(self):
+        return self.json("summary.json")
+
+    @property
+    def log(self):
+        return (self.folder / "train.log").read_text()
+
+
+def ampclas(command, folder, *overrides):
+    """Run a command as the command line does, but in this process."""
+    cli.run(command, [*overrides, f"output_dir={folder}"])
+    return Output(folder)
+
+
+def refusal(command, folder, *overrides):
+    """The message with which a command exits."""
+    with pytest.raises(SystemExit) as exited:
+        ampclas(command, folder, *overrides)
+    assert isinstance(exited.value.code, str)
+    return exited.value.code

@@ -14,6 +14,8 @@ class UserError(ValueError):
 def suggest(word: str, known: Iterable[str], cutoff: float = 0.6) -> str:
     """A sentence that names the nearest known words, or an empty string."""
     nearest = difflib.get_close_matches(word, list(known), n=3, cutoff=cutoff)
+    likeness = {near: difflib.SequenceMatcher(None, word, near).ratio() for near in nearest}
+    nearest = [near for near in nearest if likeness[near] > likeness[nearest[0]] - 0.05]
     return f" Did you mean {' or '.join(map(repr, nearest))}?" if nearest else ""
 
 

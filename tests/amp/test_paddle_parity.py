@@ -139,8 +139,8 @@ def test_cast_decisions(row, low):
 
 # These have no counterpart in torch. Paddle's `mul` is an old matmul, and its `pnorm` matches no op.
 UNMATCHED = """fake_quantize_dequantize_abs_max fake_quantize_dequantize_moving_average_abs_max
-fused_feedforward fused_rotary_position_embedding c_softmax_with_multi_label_cross_entropy hsigmoid_loss log_loss
-margin_cross_entropy mul pnorm""".split()
+fused_feedforward fused_rotary_position_embedding c_softmax_with_multi_label_cross_entropy hsigmoid_loss
+log_loss margin_cross_entropy mul pnorm""".split()
 
 
 @pytest.mark.parametrize("record", paddle("amp_lists")["lists"], ids=lambda r: f"{r['level']}-{r['dtype']}")

@@ -38,6 +38,6 @@ class OperatorStats:
 
     def table(self) -> str:
         width = max(map(len, ["op", *self.counts]))
-        rows = [("op", COLUMNS)]
+        rows: list[tuple[str, tuple[str, ...]]] = [("op", COLUMNS)]
         rows += [(op, tuple(str(n or "-") for n in row.values())) for op, row in sorted(self.counts.items())]
         return "\n".join(f"{op:<{width}}" + "".join(f"{cell:>10}" for cell in cells) for op, cells in rows)

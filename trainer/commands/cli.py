@@ -19,7 +19,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from trainer.commands import hydra_errors, sweep
-from trainer.errors import UserError
+from trainer.errors import UserError, first_line
 
 COMMANDS = {
     "train": "train a classifier; with -m, a sweep",
@@ -119,4 +119,6 @@ def _plain(config: DictConfig) -> dict[str, Any]:
         values: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
     except MissingMandatoryValue as error:
         raise UserError(f"{error.full_key}: this key is required. Add {error.full_key}=VALUE.") from None
+    except OmegaConfBaseException as error:
+        raise UserError(f"{error.full_key}: {first_line(error)}.") from None
     return values

@@ -64,7 +64,7 @@ _OPS = """
 
 
 def _function_names() -> dict[str, str]:
-    names = {}
+    names: dict[str, str] = {}
     for entry in _OPS.split():
         op, _, others = entry.partition(":")
         names |= dict.fromkeys([op, *filter(None, others.split(","))], op)

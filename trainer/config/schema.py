@@ -1,7 +1,6 @@
 """Turns plain values into typed dataclasses, or says which key is wrong and why."""
 
 import dataclasses
-import functools
 import math
 import types
 import typing
@@ -148,7 +147,6 @@ def _join(key: str, name: object) -> str:
     return f"{key}.{name}" if key else str(name)
 
 
-@functools.cache
 def _field_types(kind: Any) -> dict[str, Any]:
     hints = typing.get_type_hints(kind, include_extras=True)
     return {field.name: hints[field.name] for field in dataclasses.fields(kind) if field.init}

@@ -3,6 +3,7 @@
 import codecs
 import logging
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -59,18 +60,18 @@ def _lines(path: Path, key: str) -> Iterator[tuple[int, str]]:
 
 def read_class_names(path: Path) -> list[str]:
     """Lines are `0 tench, Tinca tinca` in any order, or one bare name a line."""
-    lines = [(number, *line.split(None, 1)) for number, line in _lines(path, "class_names")]
-    numbered = [line for line in lines if len(line) == 3 and str(line[1]).isdecimal()]
-    if len(numbered) <= len(lines) / 2:
-        return [line for _, line in _lines(path, "class_names")]
-    names: dict[int, str] = {}
-    for line in lines:
-        index = int(line[1]) if len(line) == 3 and str(line[1]).isdecimal() else -1
-        if not 0 <= index < len(lines) or index in names:
-            raise UserError(
-                f"{path}, line {line[0]}: expected a new index from 0 to {len(lines) - 1} and a name."
-            )
-        names[index] = str(line[2])
+    lines = dict(_lines(path, "class_names"))
+    numbered = {number: re.fullmatch(r"(\d+)\s+(.+)", line) for number, line in lines.items()}
+    if sum(map(bool, numbered.values())) <= len(lines) / 2:
+        names = dict(enumerate(lines.values()))
+    else:
+        names = {}
+        for number, found in numbered.items():
+            if not found or int(found[1]) >= len(lines) or int(found[1]) in names:
+                raise UserError(f"{path}, line {number}: expected a new index below {len(lines)} and a name.")
+            names[int(found[1])] = found[2]
+    if not names:
+        raise UserError(f"data.class_names: {path} is empty.")
     return [names[index] for index in range(len(names))]
 
 

@@ -6,6 +6,7 @@ import tempfile
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -67,9 +68,14 @@ def _write_onnx(model: nn.Module, example: Tensor, path: Path) -> Callable[[Tens
     import onnx
     import onnxruntime
 
-    names = {"input_names": ["images"], "output_names": ["logits"]}
-    program = torch.onnx.export(
-        model, (example,), dynamic_shapes=({0: "batch"},), dynamo=True, verbose=False, **names
+    program: Any = torch.onnx.export(
+        model,
+        (example,),
+        input_names=["images"],
+        output_names=["logits"],
+        dynamic_shapes=({0: "batch"},),
+        dynamo=True,
+        verbose=False,
     )
     program.save(path, external_data=False)
     onnx.checker.check_model(path, full_check=True)

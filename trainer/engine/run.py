@@ -62,7 +62,7 @@ def carry_over(resumed: Path, folder: Path) -> None:
     """A run that continues in a new folder brings its history and its best weights."""
     source = resumed.parent.parent
     if resumed.parent.name == "checkpoints" and not source.samefile(folder):
-        kept = [checkpoint.path_in(Path(), which) for which in ("best", "last")]
+        kept = [str(checkpoint.path_in(Path(), which)) for which in ("best", "last")]
         for name in (*kept, "metrics.jsonl", "op_stats.json", "per_class.csv", "confusion_matrix.png"):
             if (source / name).is_file():
                 with replacing(folder / name) as scratch:

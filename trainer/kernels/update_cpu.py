@@ -20,7 +20,7 @@ _DTYPE_CODES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
 _FLAGS = ["-O3", "-shared", "-fPIC", "-fno-math-errno", "-ffp-contract=off"]
 # On Linux the library shares torch's OpenMP threads. On macOS a second runtime would abort the process.
 _OPENMP = ["-fopenmp"] if sys.platform == "linux" else []
-_TUNINGS = (["-march=native", *_OPENMP], ["-march=native"], [])
+_TUNINGS: tuple[list[str], ...] = (["-march=native", *_OPENMP], ["-march=native"], [])
 
 
 @functools.cache

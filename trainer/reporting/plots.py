@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -75,7 +75,7 @@ def confusion_matrix(counts: np.ndarray, classes: Sequence[str], path: Path) -> 
     _save(figure, path)
 
 
-def bars(labels: Sequence[str], panels: dict[str, tuple[Sequence[float | None], str]], path: Path) -> None:
+def bars(labels: Sequence[str], panels: Mapping[str, tuple[Sequence[float | None], str]], path: Path) -> None:
     """A panel for each title, with a bar for each label. A panel is its values and their format."""
     figure = Figure(figsize=(4 + 3 * len(panels), min(60.0, 1.4 + 0.4 * len(labels))), layout="constrained")
     row = figure.subplots(1, len(panels), sharey=True, squeeze=False)[0]

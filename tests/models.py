@@ -1,0 +1,40 @@
+"""Models as users write them, for `model=custom`."""
+
+import torch
+from torch import nn
+
+
+class Plain(nn.Module):
+    """It flattens with `view`, has a lazy layer, and has nothing random or batch-dependent."""
+
+    def __init__(self, num_classes, in_chans, hidden=4):
+        super().__init__()
+        self.conv, self.head = nn.Conv2d(in_chans, hidden, 3), nn.LazyLinear(num_classes)
+
+    def forward(self, x):
+        x = self.conv(x).relu()
+        return self.head(x.view(x.shape[0], -1))
+
+
+class Overflowing(nn.Module):
+    """Its convolution overflows float16 on the listed training batches, counted from 1."""
+
+    def __init__(self, num_classes, in_chans, batches):
+        super().__init__()
+        self.batches, self.seen = batches, 0
+        self.conv, self.norm = nn.Conv2d(in_chans, 4, 3), nn.BatchNorm2d(4)
+        self.head = nn.Linear(4, num_classes)
+
+    def forward(self, x):
+        self.seen += self.training
+        x = x * 1e6 if self.training and self.seen in self.batches else x
+        return self.head(self.norm(self.conv(x)).relu().mean((2, 3)))
+
+
+def with_sigmoid(num_classes, in_chans):
+    return nn.Sequential(nn.Flatten(), nn.Linear(64 * in_chans, num_classes), nn.Sigmoid())
+
+
+class Noisy(Plain):
+    def forward(self, x):
+        return super().forward(x + torch.randn_like(x))
