@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test lint bench
+.PHONY: run test lint bench zoo
 
 # Overrides go in ARGS, as in: make run ARGS="amp.level=O1"
 run: .venv/.runtime
@@ -18,6 +18,9 @@ lint: .venv/.dev
 bench: .venv/.runtime
 	$(BIN)/python -m benchmarks.optimizer
 	$(BIN)/python -m benchmarks.cpu_step
+
+zoo: .venv/.runtime
+	$(BIN)/python -m benchmarks.zoo $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -7,3 +7,4 @@ output_dir: null          # null: a new folder under outputs/
 model:
   _target_: null          # for a run with model=custom: its factory, named again to allow the call
 format: onnx              # onnx | pt2
+amp: {}                   # fp32 unless a key is given; the others are then the checkpoint's, with float16

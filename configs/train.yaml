@@ -26,6 +26,8 @@ train:
   ema_warmup: true
   early_stopping: null    # evaluations without a better eval.monitor
   channels_last: true
+  compile: false
+  activation_checkpointing: false  # true, or the names or globs of the blocks to recompute
   tensorboard: false
 
 eval:

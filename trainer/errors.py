@@ -4,7 +4,10 @@ import difflib
 import functools
 import importlib.util
 import logging
+import os
+import shlex
 from collections.abc import Iterable
+from pathlib import Path
 
 
 class UserError(ValueError):
@@ -22,6 +25,16 @@ def suggest(word: str, known: Iterable[str], cutoff: float = 0.6) -> str:
 def first_line(error: BaseException) -> str:
     lines = str(error).strip().splitlines()
     return lines[0] if lines else type(error).__name__
+
+
+def command_line(command: str, arguments: Iterable[str]) -> str:
+    """How to run another of our commands, in the way that this one was started."""
+    started_by = Path(os.environ.get("AMPCLAS_STARTED_BY", "ampclas"))
+    script = started_by.with_name(f"{command}.py")
+    program = (
+        ["python", str(script)] if started_by.suffix == ".py" and script.is_file() else ["ampclas", command]
+    )
+    return shlex.join([*program, *arguments])
 
 
 @functools.cache

@@ -66,9 +66,9 @@ def test_batched_shifts_and_flips_reach_every_outcome():
 @pytest.mark.parametrize("multilabel", [False, True])
 def test_mixed_labels_say_how_much_of_each_image_is_left(mix, multilabel):
     augment, mixed_any = Augment(Digits(mix=mix), 2), False
-    for _ in range(10):
+    for seed in range(10):
         batch = torch.arange(2.0).reshape(2, 1, 1, 1).repeat(1, 1, 8, 8)
-        batch, labels = augment(batch, torch.eye(2) if multilabel else torch.arange(2))
+        batch, labels = augment(batch, torch.eye(2) if multilabel else torch.arange(2), seed)
         torch.testing.assert_close(labels[:, 1], batch.mean((1, 2, 3)))
         mixed_any |= bool(0 < labels[0, 1] < 1)
     assert mixed_any
@@ -76,7 +76,7 @@ def test_mixed_labels_say_how_much_of_each_image_is_left(mix, multilabel):
 
 def test_erasing_blanks_a_patch_of_the_chosen_size():
     erasing = transforms.RandomErasing(p=1.0, scale=(0.25, 0.25), ratio=(1.0, 1.0), fill="mean")
-    batch, _ = Augment(Digits(train_transforms=(erasing,)), 2)(torch.ones(4, 3, 8, 8), torch.zeros(4))
+    batch, _ = Augment(Digits(train_transforms=(erasing,)), 2)(torch.ones(4, 3, 8, 8), torch.zeros(4), 0)
     assert batch.mean((1, 2, 3)).tolist() == [0.75] * 4
 
 

@@ -5,6 +5,7 @@ from trainer.amp.mode import auto_cast, collect_operator_stats
 from trainer.amp.policy import Policy
 from trainer.amp.scaler import LossScaler, PersistentOverflowError
 from trainer.amp.stats import OperatorStats
+from trainer.amp.tracing import graph_operator_stats
 from trainer.config.amp import LossScale
 
 __all__ = [
@@ -16,4 +17,5 @@ __all__ = [
     "auto_cast",
     "collect_operator_stats",
     "decorate",
+    "graph_operator_stats",
 ]

@@ -35,8 +35,14 @@ class _PolicyForward:
         self.module, self.policy, self.fp32, self.rollback = module, policy, fp32, rollback
         self.recurrent = isinstance(module, nn.RNNBase)
 
+    @property
+    def __code__(self) -> Any:
+        """`torch.export` asks where a forward was defined."""
+        return getattr(self.__wrapped__, "__code__", self.__call__.__code__)
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self.policy.level == "O0":
+        # At O0 the mode would only cost time, except to note an exported graph's calls.
+        if self.policy.level == "O0" and not torch.compiler.is_exporting():
             self._remember_buffers()
             return self.__wrapped__(*args, **kwargs)
         if self.recurrent:
@@ -48,12 +54,12 @@ class _PolicyForward:
             return self.__wrapped__(*args, **kwargs)
         self._remember_buffers()
         with enter_scope(self.policy, self.fp32, self.rollback):
-            if self.fp32:
+            if self.fp32 and self.policy.level != "O0":
                 args, kwargs = cast(args, torch.float32), cast(kwargs, torch.float32)
             return self.__wrapped__(*args, **kwargs)
 
     def _remember_buffers(self) -> None:
-        if self.module.training and torch.is_grad_enabled() and not torch.compiler.is_compiling():
+        if self.module.training and torch.is_grad_enabled() and not torch.compiler.is_exporting():
             self.rollback.remember()
 
 

@@ -1,6 +1,7 @@
 """Runs one call in the dtype that the policy chose for it."""
 
 import logging
+import math
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -22,25 +23,40 @@ _MATRIX_OPS = (
 )
 _NATIVE_ON_CPU = {dtype: hardware.cpu_has_low_matmul(dtype) for dtype in (torch.float16, torch.bfloat16)}
 
+_TAKE_A_CONSTANT = frozenset("masked_fill index_fill where clamp pad threshold hardtanh scatter".split())
 _NO_LOW_KERNEL = re.compile(
     r"not (implemented|supported) for '?(Half|BFloat16)|[Uu]nsupported dtype|[Ll]ow precision dtypes"
-    # A constant such as masked_fill's -1e9, which no 16-bit kernel can take.
-    r"|cannot be converted to type \S*(Half|BFloat16) without overflow"
 )
+
+# Learned from eager calls. A trace runs no kernel, so it can only go by what is already here.
+_missing_kernels: set[tuple[str, str, torch.dtype]] = set()
 
 
 def call(
     op: Op, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], target: torch.dtype
 ) -> tuple[Any, torch.dtype]:
-    """The result, and the dtype that was used: fp32 if the op has no kernel for `target`."""
-    if target is not torch.float32 and op.name not in FP32_ONLY:
+    """The result, and the dtype that was used: fp32 if the op cannot run in `target`."""
+    if target is not torch.float32 and _can_run_in(target, op, (*args, *kwargs.values())):
         try:
             return _call(op, func, args, kwargs, target), target
         except RuntimeError as error:
             if not _NO_LOW_KERNEL.search(str(error)):
                 raise
-            log_once(f"{op.name} cannot run in {target} here, so it runs in float32.", logging.INFO)
+            log_once(f"{op.name} has no {target} kernel here, so it runs in float32.", logging.INFO)
+            if op.name != "custom_op":  # That name stands for many ops.
+                _missing_kernels.add((op.name, first_tensor((*args, *kwargs.values())).device.type, target))
     return _call(op, func, args, kwargs, torch.float32), torch.float32
+
+
+def _can_run_in(low: torch.dtype, op: Op, operands: tuple[Any, ...]) -> bool:
+    if op.name in FP32_ONLY:
+        return False
+    if op.name in _TAKE_A_CONSTANT:
+        limit = torch.finfo(low).max
+        for operand in operands:
+            if isinstance(operand, (int, float)) and limit < abs(operand) < math.inf:
+                return False
+    return not _missing_kernels or (op.name, first_tensor(operands).device.type, low) not in _missing_kernels
 
 
 def _call(
@@ -61,7 +77,9 @@ def _call(
 
 
 def _is_slow_on_cpu(operand: torch.Tensor, target: torch.dtype) -> bool:
-    return target is not torch.float32 and operand.is_cpu and not _NATIVE_ON_CPU[target]
+    # An exported graph may run anywhere, so it gets the 16-bit op itself.
+    emulated = target is not torch.float32 and operand.is_cpu and not _NATIVE_ON_CPU[target]
+    return emulated and not torch.compiler.is_exporting()
 
 
 def _norm(
@@ -74,7 +92,8 @@ def _norm(
     statistics = first_tensor((*args[1:3], kwargs.get("running_mean"))) if func is F.batch_norm else None
     wide = torch.float32 if statistics is None else statistics.dtype
     args, kwargs = [cast(args[0], target), *cast(args[1:], wide)], cast(kwargs, wide)
-    if op.name == "batch_norm" or target is torch.float32:
+    # The ONNX exporter would fold a mixed batch norm's fp32 weights into a 16-bit convolution.
+    if target is torch.float32 or (op.name == "batch_norm" and not torch.compiler.is_exporting()):
         return func(*args, **kwargs)
     # With a low input and fp32 weights, CUDA refuses these and the CPU's bias gradient is far off.
     return fp32_accumulate.run(func, args, kwargs, target)

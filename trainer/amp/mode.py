@@ -10,11 +10,14 @@ import torch.nn.functional as F
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.overrides import TorchFunctionMode
 
-from trainer.amp import execute
-from trainer.amp.op_table import NEED_ONE_DTYPE, TABLE, Kind, Op, library_op
+from trainer.amp import execute, tracing
+from trainer.amp.op_table import NEED_ONE_DTYPE, TABLE, Kind, Op, library_op, op_named
 from trainer.amp.operands import CASTABLE, cast, castable_dtypes, first_tensor
 from trainer.amp.policy import Policy
-from trainer.amp.stats import OperatorStats
+from trainer.amp.stats import Call, OperatorStats
+
+# It gets each call, its operands as they were passed, and its result.
+Listener = Callable[[Call, tuple[Any, ...], Any], None]
 
 
 class Scope(NamedTuple):
@@ -41,81 +44,80 @@ _LIBRARY_OPS = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
 _DEPTHWISE = Op("depthwise_conv2d", Kind.PLAIN)
 
 
-def _autocast_depth() -> int:
-    if torch.compiler.is_compiling():
-        return 0
-    torch.autocast_increment_nesting()
-    return torch.autocast_decrement_nesting()
-
-
 class CastMode(TorchFunctionMode):
     """At most one is ever active. Nested blocks change its scope, so that no call is cast twice."""
 
     def __init__(self) -> None:
         super().__init__()
         self.scope = Scope()
-        self.collectors: list[OperatorStats] = []
+        self.listeners: list[Listener] = []
 
     def __torch_function__(
         self, func: Any, _types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        op = TABLE.get(func)
+        compiling = torch.compiler.is_dynamo_compiling()
+        if compiling:
+            func, op = tracing.look_up(func)
+        else:
+            op = TABLE.get(func)
         if op is None:
             if func is F.multi_head_attention_forward:
                 with self:
                     return _attention(*args, **kwargs)
-            op = library_op(func) if isinstance(func, _LIBRARY_OPS) else None
+            op = op_named(library_op(str(func))) if isinstance(func, _LIBRARY_OPS) else None
             if op is None:
                 return func(*args, **kwargs)
+        if not compiling and tracing.called_by_compiled_graph():
+            return func(*args, **kwargs)
+        operands = (*args, *kwargs.values())
+        if not compiling and torch.compiler.is_exporting():
+            result, call = tracing.record_in_graph(lambda: self._run(op, func, args, kwargs, operands))
+        else:
+            result, call = self._run(op, func, args, kwargs, operands)
+        for listener in self.listeners if call is not None else ():
+            listener(call, operands, result)
+        return result
+
+    def _run(
+        self, op: Op, func: Any, args: Sequence[Any], kwargs: dict[str, Any], operands: tuple[Any, ...]
+    ) -> tuple[Any, Any]:
+        """The result, and the `Call` unless it was a cast that changed nothing."""
         if op.kind is Kind.CAST:
-            return self._explicit_cast(func, args, kwargs)
+            result = func(*args, **kwargs)
+            changed = isinstance(result, torch.Tensor) and result.dtype != args[0].dtype
+            return result, Call("cast", args[0].dtype) if changed else None
         if op.kind is Kind.IN_PLACE or kwargs.get("inplace") or kwargs.get("out") is not None:
             return self._in_place(op, func, args, kwargs)
-        if op.name == "conv2d" and _is_depthwise(*args, **kwargs):
-            op = _DEPTHWISE
+        depthwise = op.name == "conv2d" and _is_depthwise(*args, **kwargs)
+        return self._by_policy(_DEPTHWISE if depthwise else op, func, args, kwargs, operands)
 
-        operands = (*args, *kwargs.values())
+    def _by_policy(
+        self, op: Op, func: Any, args: Sequence[Any], kwargs: dict[str, Any], operands: tuple[Any, ...]
+    ) -> tuple[Any, Call]:
         dtypes = castable_dtypes(operands[:1] if op.kind is Kind.NORM else operands)
-        any_fp32 = torch.float32 in dtypes
-        policy, forced = self.scope.policy, self._in_fp32_region()
-        target = policy.target(op.name, any_fp32) if policy and dtypes else None
-        if target is None:
-            self._count(op.name, torch.float32 if any_fp32 else dtypes[0] if dtypes else None)
-            return func(*args, **kwargs)
-
-        result, used = execute.call(op, func, args, kwargs, torch.float32 if forced else target)
-        for stats in self.collectors:
-            stats.add(op.name, used)
-            if op.kind is not Kind.LOSS or used is not torch.float32:
-                stats.add_casts(dtypes, used)
-            if policy and not forced:
-                stats.castable.add(op.name)
-                stats.promote_decided += policy.promote_decides(op.name, any_fp32)
-        return result
+        policy, any_fp32 = self.scope.policy, torch.float32 in dtypes
+        target = policy.target(op.name, any_fp32) if policy is not None and dtypes else None
+        if policy is None or target is None:
+            own = torch.float32 if any_fp32 else dtypes[0] if dtypes else None
+            return func(*args, **kwargs), Call(op.name, own)
+        free = not self._in_fp32_region()
+        result, used = execute.call(op, func, args, kwargs, target if free else torch.float32)
+        widens_itself = op.kind is Kind.LOSS and used is torch.float32
+        casts = () if widens_itself else tuple([dtype for dtype in dtypes if dtype != used])
+        return result, Call(op.name, used, casts, free, free and policy.promote_decides(op.name, any_fp32))
 
     def _in_fp32_region(self) -> bool:
         """Models mark code that needs fp32 with `torch.autocast(enabled=False)`."""
-        if self.scope.fp32:
-            return True
-        return _autocast_depth() > self.scope.autocast_depth and not torch._C._is_any_autocast_enabled()
+        return self.scope.fp32 or (
+            tracing.autocast_depth() > self.scope.autocast_depth and not tracing.autocast_is_on()
+        )
 
-    def _explicit_cast(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        result = func(*args, **kwargs)
-        if self.collectors and isinstance(result, torch.Tensor) and result.dtype != args[0].dtype:
-            self._count("cast", args[0].dtype)
-        return result
-
-    def _in_place(self, op: Op, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        destination = first_tensor((kwargs.get("out"), *args, *kwargs.values()))
-        self._count(op.name, destination.dtype)
-        if op.name in NEED_ONE_DTYPE and destination.dtype in CASTABLE and self.scope.policy:
-            args, kwargs = cast(args, destination.dtype), cast(kwargs, destination.dtype)
-        return func(*args, **kwargs)
-
-    def _count(self, op: str, dtype: torch.dtype | None) -> None:
-        for stats in self.collectors:
-            stats.add(op, dtype)
+    def _in_place(self, op: Op, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, Call]:
+        dtype = first_tensor((kwargs.get("out"), *args, *kwargs.values())).dtype
+        if op.name in NEED_ONE_DTYPE and dtype in CASTABLE and self.scope.policy is not None:
+            args, kwargs = cast(args, dtype), cast(kwargs, dtype)
+        return func(*args, **kwargs), Call(op.name, dtype)
 
 
 def _is_depthwise(input: Any, weight: torch.Tensor, *_: Any, **__: Any) -> bool:
@@ -146,9 +148,9 @@ def _mode() -> Iterator[CastMode]:
 def enter_scope(policy: Policy, fp32: bool, model: object) -> Iterator[None]:
     with _mode() as mode:
         outer = mode.scope
-        mode.scope = Scope(policy, fp32, outer.model if model is None else model, _autocast_depth())
+        mode.scope = Scope(policy, fp32, outer.model if model is None else model, tracing.autocast_depth())
         try:
-            if torch._C._is_any_autocast_enabled():
+            if tracing.autocast_is_on():
                 # An enclosing torch.autocast would cast the operands again, below the policy.
                 with torch._C._DisableAutocast():
                     yield
@@ -164,13 +166,19 @@ def auto_cast(policy: Policy) -> contextlib.AbstractContextManager[None]:
 
 
 @contextlib.contextmanager
+def listening(listener: Listener) -> Iterator[None]:
+    with _mode() as mode:
+        mode.listeners.append(listener)
+        try:
+            yield
+        finally:
+            mode.listeners.remove(listener)
+
+
+@contextlib.contextmanager
 def collect_operator_stats() -> Iterator[OperatorStats]:
     """Count the forward calls and the optimizer updates in this block, with or without a policy."""
     stats = OperatorStats()
     hook = register_optimizer_step_post_hook(lambda optimizer, *_: stats.add_update(optimizer))
-    with hook, _mode() as mode:
-        mode.collectors.append(stats)
-        try:
-            yield stats
-        finally:
-            mode.collectors.remove(stats)
+    with hook, listening(lambda call, *_: stats.add_call(call)):
+        yield stats

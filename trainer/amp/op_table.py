@@ -51,7 +51,7 @@ def _is_in_place(function: str) -> bool:
     return function.endswith("_")
 
 
-def _op(function: str) -> Op | None:
+def op_named(function: str) -> Op | None:
     name = op_names.OP_OF_FUNCTION.get(function) or op_names.OP_OF_FUNCTION.get(function.removesuffix("_"))
     if name is None:
         return None
@@ -64,10 +64,10 @@ def _build() -> dict[Any, Op]:
         for name in (stem, f"{stem}_"):
             for namespace in _NAMESPACES:
                 function = getattr(namespace, name, None)
-                if callable(function) and (op := _op(name)):
+                if callable(function) and (op := op_named(name)):
                     table[function] = op
             # Tensor wraps some operators in Python, and a mode may be shown either form.
-            if (base := getattr(torch._C.TensorBase, name, None)) and (op := _op(name)):
+            if (base := getattr(torch._C.TensorBase, name, None)) and (op := op_named(name)):
                 table[base] = op
     del table[torch.Tensor.unfold]  # a view, unlike F.unfold
     table[torch.Tensor.__setitem__] = Op("index_put", Kind.IN_PLACE)
@@ -81,15 +81,19 @@ def _build() -> dict[Any, Op]:
 TABLE = _build()
 
 
-def library_op(function: torch._ops.OpOverload | torch._ops.OpOverloadPacket) -> Op | None:
-    """The entry for a call through `torch.ops`, such as torchvision's ops or the user's own."""
-    packet = function.overloadpacket if isinstance(function, torch._ops.OpOverload) else function
-    namespace, name = packet._qualified_op_name.split("::")
+@torch.compiler.assume_constant_result
+def library_op(qualified_name: str) -> str:
+    """The name to look up for a call through `torch.ops`, such as torchvision's ops or the user's own.
+
+    It is empty for a call that passes through.
+    """
+    namespace, name = qualified_name.split(".")[:2]
     if namespace == "aten":
-        return _op(name)
-    if namespace in ("ampclas", "profiler", "prim", "prims") or "c10d" in namespace:
-        return None
+        return "" if name == "unfold" else name
+    if namespace in ("ampclas", "profiler", "prim", "prims", "inductor") or "c10d" in namespace:
+        return ""
+    packet = getattr(getattr(torch.ops, namespace), name)
     schemas = [getattr(packet, overload)._schema for overload in packet.overloads()]
     if any(argument.alias_info for schema in schemas for argument in schema.arguments):
-        return None
-    return Op(name if name == "deform_conv2d" else "custom_op", Kind.PLAIN)
+        return ""
+    return name if name == "deform_conv2d" else "custom_op"

@@ -1,11 +1,21 @@
 """Counts of what ran in which dtype."""
 
-from collections.abc import Iterable
+from typing import NamedTuple
 
 import torch
 
 COLUMNS = ("float16", "bfloat16", "float32", "other")
 _COLUMN_OF = {torch.float16: "float16", torch.bfloat16: "bfloat16", torch.float32: "float32"}
+
+
+class Call(NamedTuple):
+    """What became of one call."""
+
+    op: str
+    dtype: torch.dtype | None
+    casts: tuple[torch.dtype, ...] = ()  # the dtypes of the operands that were cast for it
+    castable: bool = False  # whether a list entry could have changed it
+    promote_decided: bool = False
 
 
 class OperatorStats:
@@ -25,10 +35,13 @@ class OperatorStats:
         row = self.counts.setdefault(op, dict.fromkeys(COLUMNS, 0))
         row[_COLUMN_OF.get(dtype, "other") if dtype else "other"] += 1
 
-    def add_casts(self, sources: Iterable[torch.dtype], target: torch.dtype) -> None:
-        for source in sources:
-            if source != target:
-                self.add("cast", source)
+    def add_call(self, call: Call) -> None:
+        self.add(call.op, call.dtype)
+        for source in call.casts:
+            self.add("cast", source)
+        if call.castable:
+            self.castable.add(call.op)
+        self.promote_decided += call.promote_decided
 
     def add_update(self, optimizer: torch.optim.Optimizer) -> None:
         for group in optimizer.param_groups:

@@ -26,6 +26,7 @@ COMMANDS = {
     "eval": "score a checkpoint, at any precision",
     "infer": "classify image files and folders",
     "export": "write a checkpoint as ONNX or torch.export",
+    "diagnose": "find what overflows in 16 bits, and the overrides that cure it",
 }
 
 _PACKAGE = Path(__file__).resolve().parent.parent
@@ -40,7 +41,7 @@ def main() -> None:
     elif command == "--version":
         print(f"ampclas {importlib.metadata.version('ampclas')}")
     else:
-        listing = "".join(f"\n  {name:8}{purpose}" for name, purpose in COMMANDS.items())
+        listing = "".join(f"\n  {name:10}{purpose}" for name, purpose in COMMANDS.items())
         usage = f"usage: ampclas COMMAND [key=value ...]\n{listing}\n\nampclas COMMAND --help lists its keys."
         if command not in ("-h", "--help"):
             sys.exit(usage)
@@ -48,9 +49,9 @@ def main() -> None:
 
 
 def run(command: str, arguments: Sequence[str] | None = None) -> None:
-    arguments = [
-        _for_hydra(command, argument) for argument in (sys.argv[1:] if arguments is None else arguments)
-    ]
+    arguments = sys.argv[1:] if arguments is None else arguments
+    from_checkpoint = any(argument.startswith("checkpoint=") for argument in arguments)
+    arguments = [_for_hydra(command, argument, from_checkpoint) for argument in arguments]
 
     def task(config: DictConfig) -> float | None:
         with exit_on_user_error():
@@ -78,13 +79,14 @@ def _as_command_line(arguments: list[str]) -> Iterator[None]:
     argv, sys.argv = sys.argv, [sys.argv[0], *arguments]
     # Hydra then raises its errors instead of printing them.
     os.environ["HYDRA_FULL_ERROR"] = "1"
+    os.environ["AMPCLAS_STARTED_BY"] = argv[0]  # The jobs of a sweep inherit it.
     try:
         yield
     finally:
         sys.argv = argv
 
 
-def _for_hydra(command: str, argument: str) -> str:
+def _for_hydra(command: str, argument: str, from_checkpoint: bool) -> str:
     key, equals, value = argument.partition("=")
     if not equals or argument.startswith("-"):
         return argument
@@ -95,19 +97,21 @@ def _for_hydra(command: str, argument: str) -> str:
         and "," not in value
     ):
         value = '"' + value.replace('"', '\\"') + '"'
-    if command != "train" and re.fullmatch(r"\+*data", key):
+    if command in ("eval", "infer", "export") and re.fullmatch(r"\+*data", key):
         key = "data.name"
-    if command != "train" and key.startswith(("amp.", "data.", "eval.")):
-        key = f"++{key}"  # These start out empty, because the checkpoint holds their values.
+    if command != "train" and from_checkpoint and re.match(r"\w+\.", key) and not key.startswith("hydra."):
+        key = f"++{key}"  # Hydra cannot know which keys the checkpoint has. The schema checks them.
     return f"{key}={value}"
 
 
 def _run_job(command: str, config: DictConfig) -> float | None:
     state = HydraConfig.get()
     overrides, folder = list(state.overrides.task), Path(state.runtime.output_dir)
-    if state.mode is RunMode.MULTIRUN:
-        return sweep.run_job(command, _plain(config), overrides, folder, state.job.num)
     values = _plain(config)
+    if command == "diagnose":
+        values["overridden"] = [override.partition("=")[0].lstrip("+~") for override in overrides]
+    if state.mode is RunMode.MULTIRUN:
+        return sweep.run_job(command, values, overrides, folder, state.job.num)
     if values.get("output_dir") is None and folder != Path.cwd():
         values["output_dir"] = str(folder)  # The user set hydra.run.dir.
     importlib.import_module(f"trainer.commands.{command}").main(values)

@@ -4,10 +4,10 @@ import logging
 from typing import Any
 
 from trainer.commands import folders
-from trainer.config.after_training import ExportConfig
+from trainer.config.after_training import ExportConfig, for_inference, idle_after_training
 from trainer.config.schema import parse, to_plain
 from trainer.config.transforms import Resize
-from trainer.errors import require_extra
+from trainer.errors import UserError, require_extra
 from trainer.reporting.files import write_json
 from trainer.reporting.logs import logging_to_console
 
@@ -24,16 +24,25 @@ def main(values: dict[str, Any]) -> dict[str, Any]:
 
     with logging_to_console():
         run = checkpoint.load(request.checkpoint, "checkpoint")
-        config, wanted = run.config, run.preprocessing
+        # float16 is what inference runtimes have kernels for.
+        config, wanted = for_inference(run.config, request.amp, "float16"), run.preprocessing
+        policy = classifier.make_policy(config.amp, hardware.resolve("cpu"))
+        if request.format == "onnx" and policy.level != "O0" and policy.dtype == "bfloat16":
+            raise UserError("amp.dtype: onnxruntime cannot run a bfloat16 graph. Use float16, or format=pt2.")
+        for note in idle_after_training(config, amp=request.amp):
+            log.info(note)
         model = classifier.restore(
             run, hardware.resolve("cpu"), request.model._target_, "model._target_"
         ).model
         folder = folders.make(request.output_dir, "export")
         path = folder / f"model.{request.format}"
-        difference = exporting.export(model, (wanted.channels, *wanted.size), path)
+        difference, stats = exporting.export(model, policy, (wanted.channels, *wanted.size), path)
+        log.info(f"Calls in the exported graph:\n{stats.table()}")
         activation = "sigmoid" if config.scores_are_independent else "softmax"
         description = {
             "classes": run.classes,
+            "amp": to_plain(policy),
+            "op_stats": stats.counts,
             "multilabel": config.multilabel,
             "activation": None if config.outputs_probabilities else activation,
             "preprocessing": {

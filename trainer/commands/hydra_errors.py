@@ -29,8 +29,13 @@ def explain(error: BaseException, command: str, config_dir: Path) -> str:
 
 def _unknown_key(key: str, command: str, config_dir: Path) -> str:
     known = _keys(yaml.safe_load((config_dir / f"{command}.yaml").read_text(encoding="utf-8")), "")
+    trains = command in ("train", "diagnose")
+    if command == "diagnose":
+        known += _keys(yaml.safe_load((config_dir / "train.yaml").read_text(encoding="utf-8")), "")
+    elif not trains and key.startswith(("amp.", "data.", "eval.")):
+        return "checkpoint: this key is required. Add checkpoint=RUN."
     holders = []
-    for path in sorted(config_dir.glob("*/*.yaml")) if command == "train" else ():
+    for path in sorted(config_dir.glob("*/*.yaml")) if trains else ():
         group = path.parent.name
         if group != "experiment":
             keys = [group, *_keys(yaml.safe_load(path.read_text(encoding="utf-8")), f"{group}.")]

@@ -4,7 +4,7 @@ import logging
 from typing import Any
 
 from trainer.commands import folders
-from trainer.config.after_training import InferConfig, idle_after_training, overridden
+from trainer.config.after_training import InferConfig, for_inference, idle_after_training
 from trainer.config.schema import parse
 from trainer.errors import UserError
 from trainer.reporting.files import replacing, to_json
@@ -26,8 +26,7 @@ def main(values: dict[str, Any]) -> dict[str, Any]:
         paths = inference.find_inputs([request.input] if isinstance(request.input, str) else request.input)
         device = hardware.resolve(request.device)
         run = checkpoint.load(request.checkpoint, "checkpoint")
-        # fp32, like an exported model, unless the user asks about precision.
-        config = overridden(run.config, amp=request.amp or {"level": "O0"})
+        config = for_inference(run.config, request.amp)
         for note in idle_after_training(config, amp=request.amp):
             log.info(note)
         model = classifier.restore(run, device, request.model._target_, "model._target_")

@@ -46,6 +46,7 @@ class InferConfig(_FromCheckpoint):
 @dataclass(frozen=True, kw_only=True)
 class ExportConfig(_FromCheckpoint):
     format: Literal["onnx", "pt2"] = "onnx"
+    amp: dict[str, Any] = field(default_factory=dict)
 
 
 # What a model must be given whatever data set it reads.
@@ -80,6 +81,16 @@ def overridden(trained: TrainConfig, **sections: dict[str, Any]) -> TrainConfig:
     if getattr(config.data, "channels", None) not in (None, len(trained.data.mean or ())):
         raise UserError("data.channels: it must stay as the checkpoint was trained.")
     return config
+
+
+def for_inference(trained: TrainConfig, amp: dict[str, Any], dtype: str | None = None) -> TrainConfig:
+    """fp32, unless `amp` has a key. The others are then the run's, though O0 gives way to a 16-bit dtype."""
+    if not amp:
+        return overridden(trained, amp={"level": "O0"})
+    implied = {"level": "O2"} if trained.amp.level == "O0" and "dtype" in amp else {}
+    if dtype and amp.get("dtype", "auto") == "auto":
+        amp = {**amp, "dtype": dtype}
+    return overridden(trained, amp=implied | amp)
 
 
 def idle_after_training(config: TrainConfig, **sections: dict[str, Any]) -> Iterator[str]:

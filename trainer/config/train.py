@@ -28,6 +28,8 @@ class Loop:
     ema_warmup: bool = True
     early_stopping: Count | None = None
     channels_last: bool = True
+    compile: bool = False
+    activation_checkpointing: bool | tuple[str, ...] = False
     tensorboard: bool = False
 
 

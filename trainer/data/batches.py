@@ -24,6 +24,11 @@ class Request(NamedTuple):
     weight: float = 1.0  # this batch's share of the images in its optimizer step
     ends_step: bool = True
 
+    @property
+    def seed(self) -> int:
+        """For what is drawn once a batch. It is apart from the seed of any image."""
+        return self.seeds[0] // 2 + 1
+
 
 class Batch(NamedTuple):
     pixels: Tensor

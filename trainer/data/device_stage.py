@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torchvision.transforms import v2
 
+from trainer import device as hardware
 from trainer.config.data import DataConfig
 from trainer.config.transforms import RandomErasing
 from trainer.data.pipeline import Preprocessing
@@ -28,7 +29,7 @@ class Normalize:
 
 
 class Augment:
-    """Draws from the global generators, which the training step seeds for each batch."""
+    """It seeds the global generators for each batch, so dropout repeats too, with no state to save."""
 
     def __init__(self, config: DataConfig, classes: int) -> None:
         self.mix = config.mix
@@ -45,7 +46,9 @@ class Augment:
             for kind, alpha in ((v2.MixUp, self.mix.mixup_alpha), (v2.CutMix, self.mix.cutmix_alpha))
         )
 
-    def __call__(self, images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    def __call__(self, images: Tensor, labels: Tensor, seed: int) -> tuple[Tensor, Tensor]:
+        random.seed(seed)
+        hardware.seed(seed, images.device)
         for erase in self.erase:
             for image in images:
                 erase(image)

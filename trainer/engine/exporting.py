@@ -11,52 +11,68 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from trainer import amp
 from trainer.errors import UserError, first_line
 from trainer.models.factory import logits_of, place
 
 # Of the largest output. Another order of fp32 sums stays far below it; a wrong graph lands far above.
-TOLERANCE = 1e-3
+FP32_TOLERANCE = 1e-3
+# In steps of the dtype. A runtime may fuse two ops and skip the rounding between them, in each layer.
+LOW_STEPS = 16
 _TRACED_BATCH, _CHECKED_BATCHES = 2, (1, 5)
 
 
 class _LogitsOnly(nn.Module):
+    """fp32 in and out, whatever the policy."""
+
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self.model = model
 
     def forward(self, images: Tensor) -> Tensor:
-        return logits_of(self.model(images))
+        return logits_of(self.model(images)).float()
 
 
-def export(model: nn.Module, image_shape: tuple[int, ...], path: Path) -> float:
-    """The format follows from the suffix. Returns the largest difference from the model's output."""
-    model = _LogitsOnly(place(model, torch.device("cpu"), channels_last=False)).eval()
+def export(
+    model: nn.Module, policy: amp.Policy, image_shape: tuple[int, ...], path: Path
+) -> tuple[float, amp.OperatorStats]:
+    """The format follows from the suffix. Returns the largest difference from the model, and the graph's calls."""
+    amp.decorate(place(model, torch.device("cpu"), channels_last=False), policy)
+    model = _LogitsOnly(model).eval()
     generator = torch.Generator().manual_seed(0)
     example, *checks = (
         torch.randn(batch, *image_shape, generator=generator) for batch in (_TRACED_BATCH, *_CHECKED_BATCHES)
     )
+    with torch.no_grad():
+        # First, so that the engine has met any op that lacks a 16-bit kernel.
+        expected = [model(images) for images in checks]
+    if not all(output.isfinite().all() for output in expected):
+        raise UserError(
+            f"The model's output is not finite at amp.level={policy.level}. Run diagnose on this checkpoint."
+        )
+    tolerance = FP32_TOLERANCE if policy.level == "O0" else LOW_STEPS * torch.finfo(policy.low).eps
     write = _write_onnx if path.suffix == ".onnx" else _write_pt2
     # A folder, because ONNX puts the weights of a model over 2 GB in a second file.
     with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
         try:
             with _quiet_exporters():
-                run = write(model, example, Path(scratch) / path.name)
+                batch = torch.export.Dim.DYNAMIC
+                program = torch.export.export(model, (example,), dynamic_shapes=({0: batch},))
+                stats = amp.graph_operator_stats(program)
+                run = write(program, Path(scratch) / path.name)
                 outputs = [run(images) for images in checks]
         except Exception as error:  # The exporters and the runtime each have errors of their own.
             cause = first_line(error.__cause__ or error)
             raise UserError(f"format={path.suffix[1:]}: this model cannot be exported ({cause}).") from None
-        with torch.no_grad():
-            difference = max(
-                _compare(output, model(images)) for output, images in zip(outputs, checks, strict=True)
-            )
+        difference = max(_compare(*pair, tolerance) for pair in zip(outputs, expected, strict=True))
         for file in Path(scratch).iterdir():
             file.replace(path.with_name(file.name))
-    return difference
+    return difference, stats
 
 
-def _compare(actual: Tensor, expected: Tensor) -> float:
+def _compare(actual: Tensor, expected: Tensor, tolerance: float) -> float:
     difference = float((actual - expected).abs().max()) if actual.shape == expected.shape else torch.inf
-    if not difference <= TOLERANCE * float(expected.abs().max()):
+    if not difference <= tolerance * float(expected.abs().max()):
         raise UserError(
             f"The exported file differs from the model by {difference:.3g} on a batch of {len(expected)}, "
             "so it was not kept. Is the model random in eval mode, or does it branch on its input?"
@@ -64,27 +80,26 @@ def _compare(actual: Tensor, expected: Tensor) -> float:
     return difference
 
 
-def _write_onnx(model: nn.Module, example: Tensor, path: Path) -> Callable[[Tensor], Tensor]:
+def _write_onnx(program: torch.export.ExportedProgram, path: Path) -> Callable[[Tensor], Tensor]:
     import onnx
     import onnxruntime
 
-    program: Any = torch.onnx.export(
-        model,
-        (example,),
+    converted: Any = torch.onnx.export(
+        program,
         input_names=["images"],
         output_names=["logits"],
         dynamic_shapes=({0: "batch"},),
-        dynamo=True,
         verbose=False,
     )
-    program.save(path, external_data=False)
+    converted.save(path, external_data=False)
     onnx.checker.check_model(path, full_check=True)
-    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 3  # Errors only: it warns of each 16-bit constant that it cannot fold.
+    session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
     return lambda images: torch.from_numpy(session.run(None, {"images": images.numpy()})[0])
 
 
-def _write_pt2(model: nn.Module, example: Tensor, path: Path) -> Callable[[Tensor], Tensor]:
-    program = torch.export.export(model, (example,), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},))
+def _write_pt2(program: torch.export.ExportedProgram, path: Path) -> Callable[[Tensor], Tensor]:
     torch.export.save(program, path)
     loaded = torch.export.load(path).module()
     return lambda images: loaded(images).detach()

@@ -30,6 +30,7 @@ class _Window:
 
     def __init__(self) -> None:
         self.losses: list[Tensor] = []
+        self.skips: list[Tensor] = []
         self.images = 0
         self.data_seconds = 0.0
         self.started = time.perf_counter()
@@ -43,7 +44,10 @@ class Loop:
         self.promote_decided: int | None = None
         self._first_step = self.progress.steps
         self._window = _Window()
-        self._timings: list[tuple[int, float]] = []  # the first window's, and the total of all later ones
+        # Images and seconds: of the last step that was warming up, and of all the steps after it.
+        self._warm_up, self._steady = (0, 1.0), (0, 0.0)
+        self._warm_steps = self._first_step + 1 + self.config.train.compile
+        self.last_skipped_step = 0
 
     def run(self, stop: StopRequest) -> bool:
         """Returns False if it was asked to stop before the end. The last checkpoint is current either way."""
@@ -79,7 +83,11 @@ class Loop:
         if stats:
             self.promote_decided = stats.promote_decided
             self.report.operators(stats, self.step.policy)
+            if self.config.train.compile:
+                log.info("The calls above were counted in an eager step. Compiling the rest.")
+                self.step.compile()
         self._window.losses.append(loss)
+        self._window.skips.append(self.step.scaler.skipped)
         self._window.images += images
         self.progress.steps += 1
         self.report.advance()
@@ -95,8 +103,8 @@ class Loop:
             or within == 0
             or bool(loop.checkpoint_every and steps % loop.checkpoint_every == 0)
         )
-        # The first step gets a line of its own, which keeps its warm-up out of the speed.
-        if not (saving or steps % loop.log_every == 0 or steps == self._first_step + 1):
+        # A step that warms up gets a line of its own, which keeps it out of the speed.
+        if not (saving or steps % loop.log_every == 0 or steps <= self._warm_steps):
             return
         self._log_window()
         # A run shorter than the scaler's patience fails too, if not one of its steps could be taken.
@@ -117,8 +125,12 @@ class Loop:
         window, scaler = self._window, self.step.scaler
         losses = torch.stack(window.losses).cpu()
         seconds = time.perf_counter() - window.started
-        earlier = self._timings.pop() if len(self._timings) == 2 else (0, 0.0)
-        self._timings.append((earlier[0] + window.images, earlier[1] + seconds))
+        if self.progress.steps <= self._warm_steps:
+            self._warm_up = window.images, seconds
+        else:
+            self._steady = self._steady[0] + window.images, self._steady[1] + seconds
+        for index in torch.stack(window.skips).nonzero()[-1:].tolist():
+            self.last_skipped_step = self.progress.steps - len(window.skips) + index[0]
         skipped = scaler.skipped_steps
         self.report.training_line(
             {
@@ -168,7 +180,7 @@ class Loop:
 
     def summary(self, status: str) -> dict[str, Any]:
         best = dict(self.progress.best or {})
-        images, seconds = self._timings[-1] if self._timings else (0, 1.0)
+        images, seconds = self._steady if self._steady[0] else self._warm_up
         return {
             "status": status,
             "steps": self.progress.steps,

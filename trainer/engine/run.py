@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from omegaconf import OmegaConf
+from torch._dynamo.exc import BackendCompilerFailed
 
 from trainer import amp
 from trainer import device as hardware
@@ -17,7 +18,7 @@ from trainer.engine import checkpoint
 from trainer.engine.interrupts import stop_on_signals
 from trainer.engine.loop import Loop
 from trainer.engine.training import Training
-from trainer.errors import UserError, first_line
+from trainer.errors import UserError, command_line, first_line
 from trainer.reporting.files import replacing, write_json
 from trainer.reporting.run_report import RunReport, describe_metrics
 
@@ -39,7 +40,7 @@ def train(training: Training, given: TrainConfig, folder: Path) -> dict[str, Any
     except KeyboardInterrupt:
         status = "interrupted"
     except Exception as error:
-        explained = _explain(error, training)
+        explained = _explain(error, loop)
         failure = {"error": first_line(explained or error)}
         log.error(explained or error, exc_info=explained is None, extra={"console": False})
         if explained:
@@ -99,18 +100,22 @@ def _conclude(summary: dict[str, Any], training: Training, folder: Path) -> None
         )
 
 
-def _explain(error: Exception, training: Training) -> UserError | None:
+def _explain(error: Exception, loop: Loop) -> UserError | None:
     """The error as a message for the user, if it is theirs to mend."""
     if isinstance(error, UserError):
         return error
     if isinstance(error, amp.PersistentOverflowError):
-        policy = training.step.policy
-        if policy.level == "O0":
-            return UserError(f"{error} This is fp32: check the data, and lower optimizer.lr.")
-        wider = "amp.dtype=bfloat16, " if policy.dtype == "float16" else ""
+        path = checkpoint.path_in(loop.report.folder, "overflow")
+        loop.training.overflow_checkpoint(loop.last_skipped_step).save(path)
+        arguments = [f"checkpoint={path}"]
+        if target := getattr(loop.config.model, "_target_", None):
+            arguments.append(f"model._target_={target}")
         return UserError(
-            f"{error} To diagnose it, rerun with amp.level=O0. If that trains, try {wider}"
-            "amp.fp32_modules or amp.custom_black_list; if not, check the data and lower optimizer.lr."
+            f"{error} To find the cause and a cure, run:\n  {command_line('diagnose', arguments)}"
+        )
+    if isinstance(error, BackendCompilerFailed):
+        return UserError(
+            f"train.compile: compiling failed ({first_line(error.inner_exception)}). Set it to false."
         )
     if hardware.is_out_of_memory(error):
         return UserError(

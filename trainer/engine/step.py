@@ -1,6 +1,5 @@
 """One optimizer step. Nothing here waits for the device."""
 
-import random
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -8,7 +7,6 @@ import torch
 from torch import Tensor, nn
 
 from trainer import amp, optim
-from trainer import device as hardware
 from trainer.data.batches import Batch
 from trainer.data.device_stage import Augment
 from trainer.engine.classifier import Classifier
@@ -28,6 +26,13 @@ class TrainingStep:
     schedule: optim.Schedule
     scaler: amp.LossScaler
     ema: optim.EMA | None
+
+    def __post_init__(self) -> None:
+        self._forward = self._compute_loss
+
+    def compile(self) -> None:
+        # Inductor would otherwise drop each cast down and back up, and with it any overflow.
+        self._forward = torch.compile(self._compute_loss, options={"emulate_precision_casts": True})
 
     def enter_training_mode(self) -> None:
         self.classifier.model.train()
@@ -53,21 +58,19 @@ class TrainingStep:
 
     def _backward(self, batch: Batch) -> Tensor:
         with _outside_statistics():
-            # Seeded by the batch, dropout and mixing repeat after a resume with no generator state to save.
-            seed = batch.request.seeds[0] + 1
-            random.seed(seed)
-            hardware.seed(seed, self.classifier.device)
             labels = batch.labels.to(self.classifier.device, non_blocking=True)
-            images, labels = self.augment(self.classifier.normalize(batch.pixels), labels)
-        logits = logits_of(self.classifier.model(images))
-        with amp.auto_cast(self.policy):
-            loss = self.loss(logits, labels)
-        if self.teacher:
-            loss = self.teacher.blend(loss, logits, images)
+            images, labels = self.augment(self.classifier.normalize(batch.pixels), labels, batch.request.seed)
+        loss = self._forward(images, labels)
         with _outside_statistics():
             loss = loss * batch.request.weight
         self.scaler.scale(loss).backward()
         return loss.detach()
+
+    def _compute_loss(self, images: Tensor, labels: Tensor) -> Tensor:
+        logits = logits_of(self.classifier.model(images))
+        with amp.auto_cast(self.policy):
+            loss = self.loss(logits, labels)
+        return self.teacher.blend(loss, logits, images) if self.teacher else loss
 
 
 # Operator statistics describe the model, its loss and its optimizer, not our bookkeeping.

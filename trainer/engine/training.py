@@ -14,7 +14,7 @@ from trainer import amp, optim
 from trainer.config.schema import to_plain
 from trainer.config.train import TrainConfig
 from trainer.data import datasets
-from trainer.data.batches import TrainingOrder
+from trainer.data.batches import TrainingOrder, load_batches
 from trainer.data.device_stage import Augment
 from trainer.data.pipeline import Pipeline
 from trainer.engine import classifier, parts
@@ -23,6 +23,7 @@ from trainer.engine.step import TrainingStep
 from trainer.engine.teacher import Teacher
 from trainer.errors import UserError
 from trainer.models.factory import freeze
+from trainer.models.recompute import recompute_activations
 
 log = logging.getLogger(__name__)
 
@@ -72,6 +73,10 @@ class Training:
         frozen_norms = freeze(student.model, config.model.freeze)
         optimizer = parts.build_optimizer(config.optimizer, student.model)
         amp.decorate(student.model, policy, optimizer)
+        if loop.activation_checkpointing:
+            recompute_activations(
+                student.model, () if loop.activation_checkpointing is True else loop.activation_checkpointing
+            )
         self.step = TrainingStep(
             classifier=student,
             frozen_norms=frozen_norms,
@@ -116,6 +121,18 @@ class Training:
         state = {"weights": "raw", "scaler": step.scaler.state_dict(), **to_plain(self.progress)}
         ema = step.ema.state_dict() if step.ema else {}
         return self._checkpoint(state, {"model": self.weights(), "optimizer": moments, "ema": ema})
+
+    def overflow_checkpoint(self, step: int) -> Checkpoint:
+        """The weights, with the batches of a step that overflowed."""
+        requests, batches = self.order.requests(step, step + 1), {}
+        for index, batch in enumerate(
+            load_batches(self.data.train, self.pipeline, requests, 0, torch.device("cpu"))
+        ):
+            batches |= {f"{index}/pixels": batch.pixels, f"{index}/labels": batch.labels}
+            batches[f"{index}/seed"] = torch.tensor(batch.request.seed)
+        return self._checkpoint(
+            {"weights": "raw", "steps": step}, {"model": self.weights(), "batch": batches}
+        )
 
     def _checkpoint(self, state: dict[str, Any], tensors: dict[str, dict[str, Tensor]]) -> Checkpoint:
         return Checkpoint(self.config, self.data.classes, self.step.classifier.preprocessing, state, tensors)

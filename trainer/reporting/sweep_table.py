@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from trainer.reporting.files import write_csv
+from trainer.reporting.tables import text_table
 
 JOB_FILE = "job.json"
 
@@ -52,5 +53,4 @@ def _table(rows: list[dict[str, Any]], columns: list[str]) -> str:
         return "-" if value is None else str(value)
 
     cells = [columns, *([text(row.get(column)) for column in columns] for row in rows)]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in cells)
+    return text_table(cells)

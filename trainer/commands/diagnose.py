@@ -1,0 +1,55 @@
+"""`ampclas diagnose`."""
+
+import logging
+from typing import Any
+
+from trainer.commands import folders
+from trainer.config import diagnose
+from trainer.config.schema import to_plain
+from trainer.config.train import parse_train_config
+from trainer.reporting.diagnosis import as_html, as_text
+from trainer.reporting.files import replacing, write_json
+from trainer.reporting.logs import logging_to_console
+
+log = logging.getLogger(__name__)
+
+
+def main(values: dict[str, Any]) -> dict[str, Any]:
+    request, values = diagnose.split(values)
+    effort = request.diagnose
+    if request.checkpoint is None:
+        config = parse_train_config(values)
+
+    from trainer import device as hardware
+    from trainer.diagnosis import comparison, findings, subject
+    from trainer.diagnosis.trial import Bench
+    from trainer.engine import checkpoint, classifier
+
+    with logging_to_console():
+        run, target = None, values["model"].get("_target_")
+        if request.checkpoint is not None:
+            run = checkpoint.load(request.checkpoint, "checkpoint", sections=("model", "batch"))
+            config = diagnose.on_top_of(run.config, values, request.overridden)
+            for key in request.overridden:
+                if key.startswith("model.") and key != "model._target_":
+                    log.info(f"{key} has no effect: the model is the checkpoint's.")
+        if config.distill.enabled:
+            log.info("distill has no effect: a diagnosis covers the student and its loss on the labels.")
+        device = hardware.resolve(config.device)
+        policy = classifier.make_policy(config.amp, device)
+        bench = Bench(subject.prepare(config, run, target, effort.batches, device))
+        found, cured = findings.examine(bench, policy, effort.trials)
+        diagnosis = {**found, "amp": to_plain(policy), "comparison": [], "verdict": None}
+        if cured and effort.timed_steps:
+            autocast = effort.autocast
+            if autocast is None:
+                autocast = device.type != "cpu" or hardware.cpu_has_low_matmul(policy.low)
+            rows = comparison.compare(bench, cured, config.optimizer, effort.timed_steps, autocast)
+            diagnosis |= {"comparison": rows, "verdict": comparison.verdict(rows)}
+
+        folder = folders.make(config.output_dir, "diagnose")
+        write_json(folder / "diagnosis.json", diagnosis)
+        with replacing(folder / "diagnosis.html") as scratch:
+            scratch.write_text(as_html(diagnosis), encoding="utf-8")
+        log.info(f"\n{as_text(diagnosis)}\n\nThe full report is {folder / 'diagnosis.html'}")
+        return {"status": "completed"}

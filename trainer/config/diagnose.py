@@ -1,0 +1,42 @@
+"""The config of `diagnose`: that of `train`, or a checkpoint's under the given overrides."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from trainer.config.schema import Count, Natural, parse, to_plain
+from trainer.config.train import TrainConfig, parse_train_config
+
+
+@dataclass(frozen=True)
+class Effort:
+    batches: Count = 2
+    trials: Count = 60
+    timed_steps: Natural = 3
+    autocast: bool | None = None
+
+
+@dataclass(frozen=True)
+class DiagnoseConfig:
+    checkpoint: str | None = None
+    diagnose: Effort = field(default_factory=Effort)
+    overridden: tuple[str, ...] = ()  # the keys and groups that the command line names
+
+
+def split(values: dict[str, Any]) -> tuple[DiagnoseConfig, dict[str, Any]]:
+    """The command's own keys, and the values of the training config."""
+    own = {key: values[key] for key in ("checkpoint", "diagnose", "overridden") if key in values}
+    return parse(DiagnoseConfig, own), {key: value for key, value in values.items() if key not in own}
+
+
+def on_top_of(trained: TrainConfig, composed: dict[str, Any], overridden: tuple[str, ...]) -> TrainConfig:
+    if "experiment" in overridden:
+        return parse_train_config(composed)
+    values = to_plain(trained) | {key: composed[key] for key in ("device", "output_dir", "resume")}
+    # Groups come before the keys inside them.
+    for *path, last in sorted((key.split(".") for key in overridden), key=len):
+        if (path or [last])[0] in composed and path[:1] != ["model"]:
+            source, target = composed, values
+            for name in path:
+                source, target = source[name], target.setdefault(name, {})
+            target[last] = source.get(last)
+    return parse_train_config(values)

@@ -1,0 +1,150 @@
+"""Measures what each level costs and gains on this model and machine."""
+
+import contextlib
+import dataclasses
+import statistics
+import time
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from trainer import amp
+from trainer import device as hardware
+from trainer.config.recipe import OptimizerConfig
+from trainer.diagnosis.trace import Trace
+from trainer.diagnosis.trial import FP32, Bench, gradient_error
+from trainer.engine.parts import build_optimizer
+
+WORTHWHILE = 0.9  # A level must save a tenth of the time or memory to count as a gain.
+
+
+class _Allocations(TorchDispatchMode):
+    """Follows the bytes held by tensors made while it is active, which works alike on every device."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.live = self.peak = self.casts = 0
+        self._known: set[int] = set()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        self.casts += func is torch.ops.aten._to_copy.default and result.dtype != args[0].dtype
+        given = {storage._cdata for storage in _storages((args, kwargs))}
+        for storage in _storages(result):
+            if storage._cdata not in given and storage._cdata not in self._known:
+                self._known.add(storage._cdata)
+                self.live += storage.nbytes()
+                weakref.finalize(storage, self._release, storage._cdata, storage.nbytes())
+        self.peak = max(self.peak, self.live)
+        return result
+
+    def _release(self, identity: int, size: int) -> None:
+        self._known.discard(identity)
+        self.live -= size
+
+
+def _storages(values: Any) -> list[torch.UntypedStorage]:
+    return [
+        v.untyped_storage()
+        for v in tree_leaves(values)
+        if isinstance(v, Tensor) and v.layout is torch.strided
+    ]
+
+
+class _Contender:
+    """A training step under one policy, or under torch.autocast to `autocast`."""
+
+    def __init__(
+        self, bench: Bench, policy: amp.Policy, config: OptimizerConfig, autocast: torch.dtype | None = None
+    ) -> None:
+        self.subject, self.policy, self.autocast = bench.subject, policy, autocast
+        self.model, self.reference = self.subject.under(policy), bench.references[0]
+        self.optimizer = build_optimizer(config, self.model)
+        self.scale = (
+            min(65536.0, bench.safe_scale(autocast or policy.low)) if autocast or policy.scales_loss else 1.0
+        )
+        self.seconds: list[float] = []
+
+    def forward(self) -> Tensor:
+        precision = (
+            torch.autocast(self.subject.device.type, self.autocast)
+            if self.autocast
+            else contextlib.nullcontext()
+        )
+        with precision:
+            return self.subject.forward(self.model, self.policy, self.subject.samples[0])
+
+    def update(self) -> None:
+        self.optimizer.step(loss_scale=torch.tensor(self.scale))
+        self.optimizer.zero_grad()
+
+    def inspect(self) -> dict[str, Any]:
+        """Takes a first step, which also warms up."""
+        with _Allocations() as allocations:
+            with amp.collect_operator_stats() as stats:
+                loss = self.forward()
+            casts = allocations.casts if self.autocast else sum(stats.counts.get("cast", {}).values())
+            (loss * self.scale).backward()
+        gradients = {
+            n: p.grad.to_dense().float() / self.scale
+            for n, p in self.model.named_parameters()
+            if p.grad is not None
+        }
+        self.update()
+        held = _storages((self.model.state_dict(), list(self.optimizer.state.values())))
+        return {
+            "peak_tensor_bytes": allocations.peak + sum({s._cdata: s.nbytes() for s in held}.values()),
+            "casts": casts,
+            "gradient_error": gradient_error(Trace(gradients=gradients), self.reference),
+        }
+
+    def time_a_step(self) -> None:
+        hardware.synchronize(self.subject.device)
+        started = time.perf_counter()
+        (self.forward() * self.scale).backward()
+        self.update()
+        hardware.synchronize(self.subject.device)
+        self.seconds.append(time.perf_counter() - started)
+
+
+def compare(
+    bench: Bench, policy: amp.Policy, optimizer: OptimizerConfig, steps: int, autocast: bool
+) -> list[dict[str, Any]]:
+    """A row per setting. They take their steps in turn, so that they share the machine's noise."""
+    contenders = {"fp32": _Contender(bench, FP32, optimizer)}
+    if autocast:
+        contenders["torch.autocast"] = _Contender(bench, FP32, optimizer, policy.low)
+    for name, level, promote in (
+        ("O1", "O1", True),
+        ("O2", "O2", True),
+        ("O2, use_promote=false", "O2", False),
+    ):
+        variant = dataclasses.replace(policy, level=level, use_promote=promote)  # type: ignore[arg-type]
+        contenders[name] = _Contender(bench, variant, optimizer)
+    rows = [{"setting": name, **contender.inspect()} for name, contender in contenders.items()]
+    for _ in range(steps):
+        for contender in contenders.values():
+            contender.time_a_step()
+    loading = bench.subject.load_seconds
+    for row, contender in zip(rows, contenders.values(), strict=True):
+        seconds = statistics.median(contender.seconds)
+        row["step_seconds"], row["images_per_s"] = seconds, len(bench.subject.samples[0].images) / seconds
+        row["data_wait"] = None if loading is None else loading / (loading + seconds)
+    return rows
+
+
+def verdict(rows: list[dict[str, Any]]) -> str:
+    fp32, o1, o2 = (next(row for row in rows if row["setting"] == name) for name in ("fp32", "O1", "O2"))
+    time_ratio, memory_ratio = (o2[key] / fp32[key] for key in ("step_seconds", "peak_tensor_bytes"))
+    figures = f"it takes {time_ratio:.2f}x the time and {memory_ratio:.2f}x the memory of fp32"
+    if time_ratio > WORTHWHILE and memory_ratio > WORTHWHILE:
+        return f"O2 is not worth it for this model on this machine: {figures}."
+    if time_ratio > WORTHWHILE:
+        return f"O2 is not worth it here unless memory is short: {figures}."
+    if all(o2[key] > WORTHWHILE * o1[key] for key in ("step_seconds", "peak_tensor_bytes")):
+        return f"O2 is not worth it over O1, which gains as much: {figures}."
+    return f"O2 is worth it: {figures}."

@@ -1,0 +1,121 @@
+"""Puts the trials together into the contents of diagnosis.json."""
+
+import dataclasses
+import math
+from typing import Any
+
+import torch
+
+from trainer import amp
+from trainer.diagnosis import search
+from trainer.diagnosis.layers import layer_rows
+from trainer.diagnosis.trace import Op, Trace, peak
+from trainer.diagnosis.trial import Bench, Trial
+
+
+def examine(bench: Bench, policy: amp.Policy, budget: int) -> tuple[dict[str, Any], amp.Policy | None]:
+    """The findings, and the policy under which the model trains, if there is one."""
+    findings: dict[str, Any] = {"first_nonfinite": None, "overrides": [], "verified": False, "layers": []}
+    findings |= {"bfloat16_works": None, "low_share": None}
+    if beyond_amp := _bad_input(bench, policy) or _fails_in_fp32(bench):
+        return findings | beyond_amp, None
+    if policy.level == "O0":
+        explanation = "amp.level is O0, and fp32 is finite on these batches. Choose another level to test it."
+        return findings | {"cause": "healthy", "explanation": explanation, "verified": True}, policy
+
+    trial = bench.run(policy)
+    findings["layers"] = layer_rows(trial)
+    cured: amp.Policy | None = policy
+    if trial.fault:
+        cured = search.cure(bench, trial, budget)
+    elif policy.loss_scale.init > max(amp.LossScale.init, 16 * trial.loss_scale) and policy.scales_loss:
+        # Backing off would mend this too, but only after many skipped steps.
+        settled, trial = trial.loss_scale, bench.run(policy, settled=False)
+        cured = search.apply(
+            policy, [search.Change("loss_scale", min(settled, amp.LossScale.init))] * bool(trial.fault)
+        )
+
+    # The proof is a new run of exactly what will be printed.
+    proof = bench.run(cured) if cured and trial.fault else trial
+    findings |= _describe(trial, cured)
+    if cured and not proof.fault:
+        findings |= {"overrides": search.as_overrides(policy, cured), "verified": True}
+        findings["low_share"] = proof.trace.low_share
+    if trial.fault and policy.dtype == "float16":
+        wider = dataclasses.replace(policy, dtype="bfloat16")
+        findings["bfloat16_works"] = not bench.run(wider).fault
+    return findings, cured
+
+
+def _place(op: Op, direction: str) -> dict[str, Any]:
+    return {"module": op.module, "op": op.name, "pass": direction}
+
+
+def _name(op: Op) -> str:
+    return f"{op.name} in {op.module or 'the forward of the model itself'}"
+
+
+def _bad_input(bench: Bench, policy: amp.Policy) -> dict[str, Any] | None:
+    limit = torch.finfo(torch.float32 if policy.level == "O0" else policy.low).max
+    for index, sample in enumerate(bench.subject.samples, start=1):
+        largest = peak(sample.images)
+        if largest > limit or math.isinf(peak(sample.labels)):
+            what = f"values up to {largest:.3g}" if limit < largest < math.inf else "NaN or inf"
+            explanation = (
+                f"Batch {index} holds {what} before the model sees it. Check data.mean and data.std."
+            )
+            return {"cause": "bad_input", "explanation": explanation}
+    return None
+
+
+def _fails_in_fp32(bench: Bench) -> dict[str, Any] | None:
+    for reference in bench.references:
+        if math.isfinite(reference.loss) and reference.gradients_are_finite:
+            continue
+        direction = "backward" if math.isfinite(reference.loss) else "forward"
+        op = reference.ops[_origin(reference, direction)]
+        broken = [name for name, value in bench.subject.model.named_parameters() if math.isinf(peak(value))]
+        way_out = (
+            f"The weights {broken[0]} are not finite." if broken else "Check the model and optimizer.lr."
+        )
+        explanation = f"This fails in fp32 too, first in the {direction} pass of {_name(op)}. No amp key mends it. {way_out}"
+        return {
+            "cause": "fails_in_fp32",
+            "explanation": explanation,
+            "first_nonfinite": _place(op, direction),
+        }
+    return None
+
+
+def _origin(result: Trace, direction: str) -> int:
+    if direction == "backward":
+        return result.backward_overflow or 0
+    return next((index for index, op in enumerate(result.ops) if math.isinf(op.peak)), -1)
+
+
+def _describe(trial: Trial, cured: amp.Policy | None) -> dict[str, Any]:
+    policy = trial.policy
+    if trial.fault is None:
+        explanation = f"At {policy.level} in {policy.dtype}, these batches are finite and close to fp32."
+        if policy.scales_loss and trial.loss_scale < policy.loss_scale.init / 4:
+            explanation += " The loss scale may back off in the first steps, which is normal."
+        return {"cause": "healthy", "explanation": explanation}
+    op, cause = trial.trace.ops[trial.fault.op], str(trial.fault.kind)
+    only_the_scale = cured is not None and dataclasses.replace(cured, loss_scale=policy.loss_scale) == policy
+    if cause == "backward_overflow" and only_the_scale:
+        cause = "loss_scale_too_high"
+    explanation = {
+        "forward_overflow": f"The forward pass is first non-finite at {_name(op)}, where fp32 is finite.",
+        "loss_scale_too_high": f"The loss scale {trial.loss_scale:g} is too high: the gradient overflows at {_name(op)}.",
+        "backward_overflow": f"The gradient is first non-finite at {_name(op)}, and a lower loss scale is no cure.",
+        "imprecise": f"All values are finite, but the output leaves that of fp32 at {_name(op)}.",
+        "underflow": f"Gradients are lost in {policy.dtype}, from {_name(op)} back towards the input.",
+    }[cause]
+    direction = "forward" if cause in ("forward_overflow", "imprecise") else "backward"
+    first = _place(op, direction) if "overflow" in trial.fault.kind else None
+    return {
+        "cause": cause,
+        "explanation": explanation,
+        "first_nonfinite": first,
+        "fault": _place(op, direction),
+    }

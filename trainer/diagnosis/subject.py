@@ -1,0 +1,96 @@
+"""The model, loss and batches that a diagnosis works on."""
+
+import copy
+import itertools
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from trainer import amp
+from trainer import device as hardware
+from trainer.config.train import TrainConfig
+from trainer.data import datasets
+from trainer.data.batches import TrainingOrder, load_batches
+from trainer.data.device_stage import Augment
+from trainer.data.pipeline import Pipeline
+from trainer.engine import classifier, parts
+from trainer.engine.checkpoint import Checkpoint
+from trainer.errors import UserError
+from trainer.models.factory import freeze, logits_of
+
+
+class Sample(NamedTuple):
+    """A batch as the model receives it, and the seed of its dropout."""
+
+    images: Tensor
+    labels: Tensor
+    seed: int
+
+
+@dataclass
+class Subject:
+    """`model` is plain fp32 in training mode, and is only ever copied."""
+
+    model: nn.Module
+    loss: nn.Module
+    samples: Sequence[Sample]
+    load_seconds: float | None  # for one batch, in one process
+
+    @property
+    def device(self) -> torch.device:
+        return self.samples[0].images.device
+
+    def under(self, policy: amp.Policy) -> nn.Module:
+        return amp.decorate(copy.deepcopy(self.model), policy)
+
+    def forward(self, model: nn.Module, policy: amp.Policy, sample: Sample) -> Tensor:
+        hardware.seed(sample.seed, self.device)
+        logits = logits_of(model(sample.images))
+        with amp.auto_cast(policy):
+            return self.loss(logits, sample.labels)
+
+
+def prepare(
+    config: TrainConfig, run: Checkpoint | None, target: str | None, count: int, device: torch.device
+) -> Subject:
+    """Fresh weights or a checkpoint's, with the first batches of training or those that the checkpoint holds."""
+    hardware.seed(config.seed, device)
+    replayed = run.tensors.get("batch") if run else None
+    data = None if replayed else datasets.load(datasets.with_absolute_paths(config.data))
+    if run:
+        if data and (len(data.classes), data.channels) != (len(run.classes), run.preprocessing.channels):
+            raise UserError(f"data: it has other classes or channels than {run.path}.")
+        run.preprocessing = classifier.preprocessing_for(config.data, run.preprocessing)
+        student, classes = classifier.restore(run, device, target, "model._target_"), run.classes
+    elif data:
+        student, classes = classifier.build(config, config.model, "model", data, device), data.classes
+
+    seconds = None
+    if data:
+        order = TrainingOrder(
+            len(data.train), config.train.batch_size, 1, config.train.drop_last, config.seed
+        )
+        pipeline, started = Pipeline(config.data.train_transforms, student.preprocessing), time.perf_counter()
+        loaded = load_batches(data.train, pipeline, order.requests(0, count), 0, device)
+        batches = [(batch.pixels, batch.labels, batch.request.seed) for batch in loaded]
+        seconds = (time.perf_counter() - started) / count
+    elif replayed:
+        indices = itertools.takewhile(lambda index: f"{index}/seed" in replayed, itertools.count())
+        batches = [
+            (replayed[f"{i}/pixels"], replayed[f"{i}/labels"], int(replayed[f"{i}/seed"])) for i in indices
+        ]
+
+    augment, samples = Augment(config.data, len(classes)), []
+    for pixels, labels, seed in batches:
+        samples.append(Sample(*augment(student.normalize(pixels), labels.to(device), seed), seed))
+    still = freeze(student.model.train(), config.model.freeze)
+    if device.type != "cpu":
+        # A GPU draws another mask for another dtype, which would pass for an error.
+        still += [module for module in student.model.modules() if isinstance(module, nn.Dropout)]
+    for module in still:
+        module.eval()
+    return Subject(student.model, parts.build_loss(config.loss, len(classes)).to(device), samples, seconds)

@@ -1,0 +1,132 @@
+"""One forward and backward pass, watched op by op."""
+
+import functools
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from trainer import amp
+from trainer.amp.mode import listening
+from trainer.amp.operands import first_tensor
+from trainer.amp.stats import Call
+from trainer.config import op_names
+from trainer.diagnosis.subject import Sample, Subject
+
+LOSS = "(loss)"  # stands for the module of the ops that follow the model
+_KEPT_VALUES = 16384  # of each layer's output
+
+
+@dataclass
+class Op:
+    """One call. A peak is the largest magnitude, and is inf if any value is not finite."""
+
+    module: str
+    name: str
+    dtype: torch.dtype | None
+    work: int
+    peak: float
+    gradient_peak: float = 0.0
+
+
+@dataclass
+class Trace:
+    ops: list[Op] = field(default_factory=list)
+    outputs: dict[str, Tensor] = field(default_factory=dict)  # by module, in the order that they finish
+    last_op: dict[str, int] = field(default_factory=dict)  # by module: the op after which it finished
+    gradients: dict[str, Tensor] = field(default_factory=dict)  # by parameter, unscaled
+    loss: float = math.nan
+    backward_overflow: int | None = None  # the op whose gradient was the first to be non-finite
+
+    @property
+    def gradients_are_finite(self) -> bool:
+        return all(math.isfinite(peak(gradient)) for gradient in self.gradients.values())
+
+    @property
+    def low_share(self) -> float:
+        """The share of the arithmetic that ran in 16 bits."""
+        low = sum(op.work for op in self.ops if op.dtype and op.dtype.itemsize == 2)
+        return low / max(1, sum(op.work for op in self.ops))
+
+
+def peak(tensor: Tensor | None) -> float:
+    if tensor is None or not tensor.is_floating_point() or not tensor.numel():
+        return 0.0
+    bounds = [abs(float(bound)) for bound in tensor.detach().to_dense().aminmax()]
+    return max(bounds) if math.isfinite(sum(bounds)) else math.inf
+
+
+def trace(subject: Subject, model: nn.Module, policy: amp.Policy, sample: Sample, loss_scale: float) -> Trace:
+    watcher = _Watcher()
+    hooks = [hook for name, module in model.named_modules() for hook in watcher.watch(name, module)]
+    try:
+        with listening(watcher.on_call):
+            loss = subject.forward(model, policy, sample)
+    finally:
+        for hook in hooks:
+            hook.remove()
+    result = watcher.trace
+    result.loss = loss.item()
+    if math.isfinite(result.loss):
+        (loss * loss_scale).backward()
+        for name, param in model.named_parameters():
+            if param.grad is not None:
+                result.gradients[name], param.grad = param.grad.to_dense().float() / loss_scale, None
+    return result
+
+
+class _Watcher:
+    def __init__(self) -> None:
+        self.trace = Trace()
+        self._modules = [LOSS]
+        self._nodes: set[Any] = set()
+
+    def watch(self, name: str, module: nn.Module) -> list[Any]:
+        return [
+            module.register_forward_pre_hook(lambda *_: self._modules.append(name)),
+            module.register_forward_hook(lambda _module, _inputs, output: self._on_output(output)),
+        ]
+
+    def _on_output(self, output: Any) -> None:
+        name = self._modules.pop()
+        tensor = first_tensor(output.values() if isinstance(output, dict) else [output])
+        if tensor is not None and tensor.is_floating_point() and name not in self.trace.outputs:
+            with torch._C.DisableTorchFunction():
+                # An odd stride does not keep to one column of an image whose sides are powers of two.
+                stride = tensor.numel() // _KEPT_VALUES | 1
+                self.trace.outputs[name] = tensor.detach().flatten()[::stride].to(torch.float32, copy=True)
+            self.trace.last_op[name] = len(self.trace.ops) - 1
+
+    def on_call(self, call: Call, operands: tuple[Any, ...], result: Any) -> None:
+        output = first_tensor([result, operands])
+        # Whether a model's own cast changes a dtype depends on the policy, and traces must line up.
+        if call.op == "cast" or output is None:
+            return
+        work = output.numel() * _multiply_adds(call.op, operands)
+        self.trace.ops.append(Op(self._modules[-1], call.op, call.dtype, work, peak(output)))
+        # The op owns every part of the backward graph that is new since the op before it.
+        nodes = [output.grad_fn]
+        while nodes:
+            if (node := nodes.pop()) is not None and node not in self._nodes:
+                self._nodes.add(node)
+                node.register_hook(functools.partial(_on_gradient, self.trace, len(self.trace.ops) - 1))
+                nodes += [parent for parent, _ in node.next_functions]
+
+
+def _on_gradient(trace: Trace, index: int, gradients: tuple[Tensor | None, ...], _upstream: Any) -> None:
+    op = trace.ops[index]
+    op.gradient_peak = max(op.gradient_peak, 0.0, *map(peak, gradients))
+    if math.isinf(op.gradient_peak) and trace.backward_overflow is None:
+        trace.backward_overflow = index
+
+
+def _multiply_adds(op: str, operands: tuple[Any, ...]) -> int:
+    """For each element of the result."""
+    tensors = [operand for operand in operands if isinstance(operand, Tensor) and operand.dim()]
+    if op in op_names.CONVOLUTIONS:
+        return math.prod(tensors[1].shape[1:])
+    if op in op_names.PRODUCTS and tensors:
+        return tensors[1 if "add" in op else 0].shape[-1]
+    return 1

@@ -1,0 +1,203 @@
+"""Runs a policy on the subject's batches and says what, if anything, is wrong with it."""
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from trainer import amp
+from trainer.diagnosis.subject import Subject
+from trainer.diagnosis.trace import Trace, trace
+
+FP32 = amp.Policy("O0")
+
+# An error is a fault once it is above its floor, and this many times what rounding alone causes.
+NOISE_MARGIN, OUTPUT_FLOOR, GRADIENT_FLOOR = 8, 0.05, 0.25
+# A weight learns nothing once this share of its gradient is flushed to zero.
+DEAD_SHARE = 0.9
+
+# From the worst to the mildest.
+KINDS = ("forward_overflow", "backward_overflow", "imprecise", "underflow")
+Kind = Literal["forward_overflow", "backward_overflow", "imprecise", "underflow"]
+
+
+class Fault(NamedTuple):
+    kind: Kind
+    op: int  # its index in the trace
+    sample: int
+
+    @property
+    def progress(self) -> tuple[int, ...]:
+        """Higher is nearer to a healthy run. The backward pass meets the ops in reverse."""
+        forward = self.kind in ("forward_overflow", "imprecise")
+        return self.sample, KINDS.index(self.kind), self.op if forward else -self.op
+
+
+@dataclass
+class Trial:
+    """`trace` is that of the batch with the fault, or of the last batch if there is none."""
+
+    policy: amp.Policy
+    loss_scale: float
+    trace: Trace
+    reference: Trace
+    fault: Fault | None
+
+
+def relative_error(actual: Tensor, expected: Tensor) -> float:
+    counted = expected.isfinite()  # A mask may hold -inf in fp32 too.
+    if actual.shape != expected.shape:
+        return math.inf
+    return _ratio(_norm((actual - expected)[counted]), _norm(expected[counted]))
+
+
+def gradient_error(actual: Trace, expected: Trace) -> float:
+    if not actual.gradients:
+        return math.inf
+    errors = (_norm(actual.gradients.get(name, 0) - value) for name, value in expected.gradients.items())
+    return _ratio(math.hypot(*errors), math.hypot(*map(_norm, expected.gradients.values())))
+
+
+def flushed_share(actual: Tensor, expected: Tensor) -> float:
+    wanted = expected != 0
+    return int((wanted & (actual == 0)).sum()) / max(1, int(wanted.sum()))
+
+
+def _norm(tensor: Tensor) -> float:
+    # fp32 squares would underflow on just the gradients that are of interest.
+    return float(torch.linalg.vector_norm(tensor.cpu(), dtype=torch.float64))
+
+
+def _ratio(error: float, size: float) -> float:
+    if not math.isfinite(error):
+        return math.inf
+    return error / size if size else 0.0 if error == 0 else math.inf
+
+
+class Bench:
+    """Holds the fp32 passes that every trial is compared with."""
+
+    def __init__(self, subject: Subject) -> None:
+        self.subject = subject
+        model = subject.under(FP32)
+        self.references = [trace(subject, model, FP32, sample, 1.0) for sample in subject.samples]
+        self._noise: dict[tuple[torch.dtype, int], tuple[dict[str, float], float]] = {}
+
+    def safe_scale(self, dtype: torch.dtype) -> float:
+        """The power of two that takes the largest fp32 gradient to between an eighth and a quarter of the range."""
+        largest = max(op.gradient_peak for reference in self.references for op in reference.ops)
+        return 2.0 ** min(60, max(0, math.floor(math.log2(torch.finfo(dtype).max / 4 / (largest or 1)))))
+
+    def run(self, policy: amp.Policy, settled: bool = True, headroom: float = 1.0) -> Trial:
+        """With `settled`, a dynamic scale is where it would be after backing off, rather than at its start.
+
+        A 16-bit result that lacks the factor `headroom` to the dtype's maximum counts as an overflow.
+        """
+        scale = policy.loss_scale.init if policy.scales_loss else 1.0
+        backs_off = settled and policy.scales_loss and policy.loss_scale.dynamic
+        if backs_off:
+            scale = min(scale, self.safe_scale(policy.low))
+        model = self.subject.under(policy)
+        for index, (sample, reference) in enumerate(zip(self.subject.samples, self.references, strict=True)):
+            result = trace(self.subject, model, policy, sample, scale)
+            while backs_off and scale > 1 and not result.gradients_are_finite:
+                scale = max(1.0, scale / 32)
+                result = trace(self.subject, model, policy, sample, scale)
+            fault = self._find_fault(result, index, policy.low)
+            limit = torch.finfo(policy.low).max / headroom
+            tight = [
+                i for i, op in enumerate(result.ops) if op.dtype is policy.low and limit < op.peak < math.inf
+            ]
+            if tight and not fault:
+                fault = Fault("forward_overflow", tight[0], index)
+            if fault:
+                break
+        return Trial(policy, scale, result, reference, fault)
+
+    def _find_fault(self, result: Trace, sample: int, dtype: torch.dtype) -> Fault | None:
+        reference = self.references[sample]
+        overflow = _first_overflow(result, reference)
+        if not math.isfinite(result.loss):
+            return Fault("forward_overflow", len(result.ops) - 1 if overflow is None else overflow, sample)
+        if not result.gradients_are_finite:
+            if overflow is not None:
+                return Fault("forward_overflow", overflow, sample)
+            return Fault("backward_overflow", result.backward_overflow or 0, sample)
+
+        wrong = self._first_wrong_output(result, sample, dtype)
+        if wrong is not None:
+            # An inf that a later op hides, as in x / inf, is still where things went wrong.
+            return (
+                Fault("imprecise", wrong, sample)
+                if overflow is None
+                else Fault("forward_overflow", overflow, sample)
+            )
+        dead = [
+            result.last_op.get(name.rpartition(".")[0], len(result.ops) - 1)
+            for name, gradient in reference.gradients.items()
+            if gradient.dim() > 1
+            and flushed_share(result.gradients.get(name, gradient * 0), gradient) >= DEAD_SHARE
+        ]
+        if dead:
+            return Fault("underflow", max(dead), sample)
+        error = gradient_error(result, reference)
+        if error > GRADIENT_FLOOR and error > NOISE_MARGIN * self._rounding_noise(dtype, sample)[1]:
+            return Fault("underflow", len(result.ops) - 1, sample)
+        return None
+
+    def _first_wrong_output(self, result: Trace, sample: int, dtype: torch.dtype) -> int | None:
+        """If the model's output is off, the op that ended the first module to be off."""
+        expected = self.references[sample].outputs
+
+        def is_wrong(name: str) -> bool:
+            error = relative_error(result.outputs[name], expected[name]) if name in expected else 0.0
+            return (
+                error > OUTPUT_FLOOR and error > NOISE_MARGIN * self._rounding_noise(dtype, sample)[0][name]
+            )
+
+        return (
+            next(result.last_op[name] for name in result.outputs if is_wrong(name)) if is_wrong("") else None
+        )
+
+    def _rounding_noise(self, dtype: torch.dtype, sample: int) -> tuple[dict[str, float], float]:
+        """How far fp32 itself moves when weights and images lose the digits, but not the range, that `dtype` lacks.
+
+        A deep network at its initial weights magnifies any rounding, and that is no fault of one op.
+        """
+        if (dtype, sample) not in self._noise:
+            model, batch, reference = (
+                self.subject.under(FP32),
+                self.subject.samples[sample],
+                self.references[sample],
+            )
+            for param in model.parameters():
+                param.data = _shorten(param.data, dtype)
+            moved = trace(
+                self.subject, model, FP32, batch._replace(images=_shorten(batch.images, dtype)), 1.0
+            )
+            errors = {
+                name: relative_error(moved.outputs.get(name, value), value)
+                for name, value in reference.outputs.items()
+            }
+            self._noise[dtype, sample] = errors, gradient_error(moved, reference)
+        return self._noise[dtype, sample]
+
+
+def _shorten(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    mantissa, exponent = torch.frexp(tensor)
+    return torch.ldexp(mantissa.to(dtype).to(tensor.dtype), exponent)
+
+
+def _first_overflow(result: Trace, reference: Trace) -> int | None:
+    """The first op with a non-finite result that is finite in fp32."""
+    in_fp32 = defaultdict(list)
+    for op in reversed(reference.ops):
+        in_fp32[op.module, op.name].append(op.peak)
+    for index, op in enumerate(result.ops):
+        twins = in_fp32[op.module, op.name]
+        if math.isfinite(twins.pop() if twins else 0.0) and math.isinf(op.peak):
+            return index
+    return None
