@@ -51,6 +51,9 @@ def check(entry: str) -> Outcome:
     name, _, side = rest.partition("@")
     size = (int(side or 64),) * 2
     model = build_model(LibraryModel(source=source, name=name), CLASSES, 3, size)  # type: ignore[arg-type]
+    for param in model.parameters():
+        if param.dim() == 2 and not param.any():
+            nn.init.normal_(param, std=0.02)  # A head of zeros would hide every error before it.
     sample = Sample(torch.randn(4, 3, *size), torch.arange(4), seed=0)
     bench, outcome = Bench(Subject(model.train(), losses.CrossEntropy(), [sample], None)), Outcome([], {})
     for policy in POLICIES:

@@ -4,6 +4,7 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 import torch
@@ -130,3 +131,24 @@ def test_a_run_folder_of_format_1_still_opens(tmp_path):
         "checkpoints/last.safetensors"
     )
     assert resumed["optimizer/head.weight/step"] == resumed["ema/updates"] == summary["steps"] + 1
+
+
+@pytest.mark.parametrize("level", ["O1", "O2"])
+def test_a_float16_onnx_graph_holds_the_policy(run, tmp_path, level):
+    overrides = [f"amp.level={level}", "amp.fp32_modules=[conv2]", "amp.custom_black_list=[linear]"]
+    description = ampclas("export", tmp_path, f"checkpoint={run}", *overrides).json("model.json")
+    graph = onnx.shape_inference.infer_shapes(onnx.load(tmp_path / "model.onnx")).graph
+    types = {value.name: value.type.tensor_type.elem_type for value in (*graph.value_info, *graph.output)}
+    half, single = onnx.TensorProto.FLOAT16, onnx.TensorProto.FLOAT
+    computed = [types[node.output[0]] for node in graph.node if node.op_type in ("Conv", "Gemm")]
+    assert computed == [half, single, half, half, half, single]
+    assert description["op_stats"]["conv2d"] == {"float16": 4, "bfloat16": 0, "float32": 1, "other": 0}
+    assert graph.input[0].type.tensor_type.shape.dim[0].dim_param == "batch"
+
+
+def test_bfloat16_exports_as_pt2_only(run, tmp_path):
+    assert "format=pt2" in refusal("export", tmp_path, f"checkpoint={run}", "amp.dtype=bfloat16")
+    description = ampclas("export", tmp_path, f"checkpoint={run}", "amp.dtype=bfloat16", "format=pt2").json(
+        "model.json"
+    )
+    assert description["op_stats"]["conv2d"]["bfloat16"] == 5

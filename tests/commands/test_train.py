@@ -7,6 +7,7 @@ import sys
 import pytest
 import torch
 import yaml
+from torch._dynamo.utils import counters
 
 from tests.support import EPS32, ROOT, Output, ampclas, assert_identical, refusal
 from trainer.data import public
@@ -185,3 +186,21 @@ def test_the_wheel_trains_outside_the_checkout(tmp_path):
     assert json.loads((tmp_path / "run/summary.json").read_text())["status"] == "completed"
     assert done.stderr == ""
     assert (site / "trainer/configs/train.yaml").is_file()
+
+
+def test_a_compiled_run_is_one_graph_that_still_sees_overflow(tmp_path):
+    torch.compiler.reset()
+    counters.clear()
+    overrides = [
+        "model=custom",
+        "model._target_=tests.faults.planted",
+        "+model.fault=none",
+        "amp.dtype=float16",
+    ]
+    overrides += ["amp.loss_scale.init=1e7", "train.max_steps=20", "train.activation_checkpointing=[body]"]
+    eager = ampclas("train", tmp_path / "eager", *overrides)
+    compiled = ampclas("train", tmp_path / "compiled", *overrides, "train.compile=true")
+    assert (counters["stats"]["unique_graphs"], dict(counters["graph_break"])) == (1, {})
+    assert compiled.summary["skipped_steps"] == eager.summary["skipped_steps"] > 2
+    assert compiled.json("op_stats.json") == eager.json("op_stats.json")
+    assert compiled.summary["val"]["loss"] == pytest.approx(eager.summary["val"]["loss"], rel=16 * 2**-10)

@@ -23,6 +23,7 @@ _MATRIX_OPS = (
 )
 _NATIVE_ON_CPU = {dtype: hardware.cpu_has_low_matmul(dtype) for dtype in (torch.float16, torch.bfloat16)}
 
+_HAVE_AN_EPSILON = frozenset({"normalize", "cosine_similarity"})
 _TAKE_A_CONSTANT = frozenset("masked_fill index_fill where clamp pad threshold hardtanh scatter".split())
 _NO_LOW_KERNEL = re.compile(
     r"not (implemented|supported) for '?(Half|BFloat16)|[Uu]nsupported dtype|[Ll]ow precision dtypes"
@@ -71,6 +72,10 @@ def _call(
     args = [cast(arg, target) for arg in args]
     if kwargs:
         kwargs = cast(kwargs, target)
+    if op.name in _HAVE_AN_EPSILON and target is not torch.float32:
+        # The usual 1e-12 is zero in float16, and the gradient of a zero vector is divided by it.
+        eps = max(kwargs.get("eps", 0.0), torch.finfo(target).smallest_normal)
+        return fp32_accumulate.run(func, args, {**kwargs, "eps": eps} if "eps" in kwargs else kwargs, target)
     if op.name in _MATRIX_OPS and _is_slow_on_cpu(first_tensor((*args, *kwargs.values())), target):
         return fp32_accumulate.run(func, args, kwargs, target)
     return func(*args, **kwargs)

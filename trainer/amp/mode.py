@@ -75,13 +75,14 @@ class CastMode(TorchFunctionMode):
             result, call = tracing.record_in_graph(lambda: self._run(op, func, args, kwargs, operands))
         else:
             result, call = self._run(op, func, args, kwargs, operands)
-        for listener in self.listeners if call is not None else ():
-            listener(call, operands, result)
+        if call is not None:
+            for listener in self.listeners:
+                listener(call, operands, result)
         return result
 
     def _run(
         self, op: Op, func: Any, args: Sequence[Any], kwargs: dict[str, Any], operands: tuple[Any, ...]
-    ) -> tuple[Any, Any]:
+    ) -> tuple[Any, Call | None]:
         """The result, and the `Call` unless it was a cast that changed nothing."""
         if op.kind is Kind.CAST:
             result = func(*args, **kwargs)

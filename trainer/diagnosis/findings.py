@@ -28,6 +28,9 @@ def examine(bench: Bench, policy: amp.Policy, budget: int) -> tuple[dict[str, An
     cured: amp.Policy | None = policy
     if trial.fault:
         cured = search.cure(bench, trial, budget)
+        if cured and cured.scales_loss and 128 * bench.safe_scale(cured.low) <= cured.loss_scale.init:
+            # The scale would get there by itself, but a cure should not start with a row of skipped steps.
+            cured = search.apply(cured, [search.Change("loss_scale", bench.safe_scale(cured.low))])
     elif policy.loss_scale.init > max(amp.LossScale.init, 16 * trial.loss_scale) and policy.scales_loss:
         # Backing off would mend this too, but only after many skipped steps.
         settled, trial = trial.loss_scale, bench.run(policy, settled=False)
@@ -78,7 +81,7 @@ def _fails_in_fp32(bench: Bench) -> dict[str, Any] | None:
         way_out = (
             f"The weights {broken[0]} are not finite." if broken else "Check the model and optimizer.lr."
         )
-        explanation = f"This fails in fp32 too, first in the {direction} pass of {_name(op)}. No amp key mends it. {way_out}"
+        explanation = f"This fails in fp32 too, first in the {direction} pass of {_name(op)}. {way_out}"
         return {
             "cause": "fails_in_fp32",
             "explanation": explanation,
@@ -106,8 +109,8 @@ def _describe(trial: Trial, cured: amp.Policy | None) -> dict[str, Any]:
         cause = "loss_scale_too_high"
     explanation = {
         "forward_overflow": f"The forward pass is first non-finite at {_name(op)}, where fp32 is finite.",
-        "loss_scale_too_high": f"The loss scale {trial.loss_scale:g} is too high: the gradient overflows at {_name(op)}.",
-        "backward_overflow": f"The gradient is first non-finite at {_name(op)}, and a lower loss scale is no cure.",
+        "loss_scale_too_high": f"The loss scale {trial.loss_scale:g} is too high, first for {_name(op)}.",
+        "backward_overflow": f"The gradient overflows at {_name(op)}, and a lower loss scale is no cure.",
         "imprecise": f"All values are finite, but the output leaves that of fp32 at {_name(op)}.",
         "underflow": f"Gradients are lost in {policy.dtype}, from {_name(op)} back towards the input.",
     }[cause]

@@ -57,7 +57,7 @@ class Subject:
 def prepare(
     config: TrainConfig, run: Checkpoint | None, target: str | None, count: int, device: torch.device
 ) -> Subject:
-    """Fresh weights or a checkpoint's, with the first batches of training or those that the checkpoint holds."""
+    """Fresh weights or a checkpoint's, with training's first batches or those that the checkpoint holds."""
     hardware.seed(config.seed, device)
     replayed = run.tensors.get("batch") if run else None
     data = None if replayed else datasets.load(datasets.with_absolute_paths(config.data))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from trainer import amp
 from trainer.diagnosis.subject import Subject
@@ -84,10 +84,11 @@ class Bench:
         self.subject = subject
         model = subject.under(FP32)
         self.references = [trace(subject, model, FP32, sample, 1.0) for sample in subject.samples]
+        self._damped = _damped_blocks(subject.model)
         self._noise: dict[tuple[torch.dtype, int], tuple[dict[str, float], float]] = {}
 
     def safe_scale(self, dtype: torch.dtype) -> float:
-        """The power of two that takes the largest fp32 gradient to between an eighth and a quarter of the range."""
+        """The highest power of two that keeps the largest fp32 gradient within a quarter of the range."""
         largest = max(op.gradient_peak for reference in self.references for op in reference.ops)
         return 2.0 ** min(60, max(0, math.floor(math.log2(torch.finfo(dtype).max / 4 / (largest or 1)))))
 
@@ -101,7 +102,7 @@ class Bench:
         if backs_off:
             scale = min(scale, self.safe_scale(policy.low))
         model = self.subject.under(policy)
-        for index, (sample, reference) in enumerate(zip(self.subject.samples, self.references, strict=True)):
+        for index, sample in enumerate(self.subject.samples):
             result = trace(self.subject, model, policy, sample, scale)
             while backs_off and scale > 1 and not result.gradients_are_finite:
                 scale = max(1.0, scale / 32)
@@ -115,7 +116,7 @@ class Bench:
                 fault = Fault("forward_overflow", tight[0], index)
             if fault:
                 break
-        return Trial(policy, scale, result, reference, fault)
+        return Trial(policy, scale, result, self.references[index], fault)
 
     def _find_fault(self, result: Trace, sample: int, dtype: torch.dtype) -> Fault | None:
         reference = self.references[sample]
@@ -139,6 +140,7 @@ class Bench:
             result.last_op.get(name.rpartition(".")[0], len(result.ops) - 1)
             for name, gradient in reference.gradients.items()
             if gradient.dim() > 1
+            and not name.startswith(self._damped)
             and flushed_share(result.gradients.get(name, gradient * 0), gradient) >= DEAD_SHARE
         ]
         if dead:
@@ -163,7 +165,7 @@ class Bench:
         )
 
     def _rounding_noise(self, dtype: torch.dtype, sample: int) -> tuple[dict[str, float], float]:
-        """How far fp32 itself moves when weights and images lose the digits, but not the range, that `dtype` lacks.
+        """How far fp32 itself moves when weights and images keep their range, but only `dtype`'s digits.
 
         A deep network at its initial weights magnifies any rounding, and that is no fault of one op.
         """
@@ -184,6 +186,20 @@ class Bench:
             }
             self._noise[dtype, sample] = errors, gradient_error(moved, reference)
         return self._noise[dtype, sample]
+
+
+def _damped_blocks(model: nn.Module) -> tuple[str, ...]:
+    """The name prefixes of blocks that start out behind a tiny trainable gain, such as a layer scale.
+
+    Their gradients are tiny by design, until the first steps raise the gain.
+    """
+    prefixes = []
+    for name, module in model.named_modules():
+        for param in module.parameters(recurse=False):
+            if param.requires_grad and param.numel() > 1 and 0 < param.min() == param.max() <= 1e-4:
+                block = name if list(module.children()) else name.rpartition(".")[0]
+                prefixes.append(f"{block}.")
+    return tuple(prefixes)
 
 
 def _shorten(tensor: Tensor, dtype: torch.dtype) -> Tensor:

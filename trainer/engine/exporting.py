@@ -36,7 +36,7 @@ class _LogitsOnly(nn.Module):
 def export(
     model: nn.Module, policy: amp.Policy, image_shape: tuple[int, ...], path: Path
 ) -> tuple[float, amp.OperatorStats]:
-    """The format follows from the suffix. Returns the largest difference from the model, and the graph's calls."""
+    """The suffix gives the format. Returns the largest difference from the model, and the graph's calls."""
     amp.decorate(place(model, torch.device("cpu"), channels_last=False), policy)
     model = _LogitsOnly(model).eval()
     generator = torch.Generator().manual_seed(0)

@@ -124,7 +124,8 @@ class Training:
 
     def overflow_checkpoint(self, step: int) -> Checkpoint:
         """The weights, with the batches of a step that overflowed."""
-        requests, batches = self.order.requests(step, step + 1), {}
+        requests = self.order.requests(step, step + 1)
+        batches: dict[str, Tensor] = {}
         for index, batch in enumerate(
             load_batches(self.data.train, self.pipeline, requests, 0, torch.device("cpu"))
         ):

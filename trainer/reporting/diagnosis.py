@@ -48,7 +48,8 @@ def _advice(diagnosis: dict[str, Any]) -> tuple[str, str, str]:
     """What leads up to the overrides, the overrides as a shell takes them, and the alternative."""
     lead = ""
     if diagnosis["overrides"]:
-        lead = f"These overrides cure it, verified by a rerun, and keep {diagnosis['low_share']:.1%} of the work in 16 bits:"
+        kept = f"{diagnosis['low_share']:.1%} of the work"
+        lead = f"These overrides cure it, verified by a rerun, and keep {kept} in 16 bits:"
     elif diagnosis["layers"] and not diagnosis["verified"]:
         lead = "No overrides were found that cure it. Train with amp.level=O0."
     alternative = "As an alternative, amp.dtype=bfloat16 passes without overrides, on hardware that has it."
@@ -71,14 +72,17 @@ def as_text(diagnosis: dict[str, Any]) -> str:
 
 
 _STYLE = """
-body { font: 15px/1.5 system-ui, sans-serif; max-width: 62rem; margin: 2rem auto; padding: 0 1rem; color: #1c2430; }
-.finding { border-left: 5px solid #c0392b; background: #f6f7f9; padding: .3rem 1rem; overflow-wrap: anywhere; }
+body { font: 15px/1.5 system-ui, sans-serif;
+  max-width: 62rem; margin: 2rem auto; padding: 0 1rem; color: #1c2430; }
+.finding { border-left: 5px solid #c0392b; background: #f6f7f9;
+  padding: .3rem 1rem; overflow-wrap: anywhere; }
 .finding.healthy { border-color: #2e8b57; }
 pre { background: #1c2430; color: #fff; padding: .7rem; white-space: pre-wrap; user-select: all; }
 table { border-collapse: collapse; width: 100%; font-variant-numeric: tabular-nums; }
 td, th { text-align: right; padding: .2rem .6rem; border-bottom: 1px solid #dde1e6; }
 td:first-child, th:first-child { text-align: left; overflow-wrap: anywhere; }
-.charts { display: grid; grid-template-columns: repeat(auto-fit, minmax(min(24rem, 100%), 1fr)); gap: 1rem; }
+.charts { display: grid; gap: 1rem;
+  grid-template-columns: repeat(auto-fit, minmax(min(24rem, 100%), 1fr)); }
 figure { margin: 0; } svg { width: 100%; } svg text { font-size: 11px; fill: #556; }
 svg line { stroke: #dde1e6; } rect { fill: #3b78b5; } rect.bad { fill: #c0392b; }
 """
@@ -121,7 +125,8 @@ def as_html(diagnosis: dict[str, Any]) -> str:
             "<h2>Layers, furthest from fp32 first</h2>",
             _html_table(_cells(_ranked(diagnosis), _LAYER_COLUMNS)),
         ]
-    head = '<meta charset="utf-8"><meta name="viewport" content="width=device-width"><title>Precision diagnosis</title>'
+    head = '<meta charset="utf-8"><meta name="viewport" content="width=device-width">'
+    head += "<title>Precision diagnosis</title>"
     return (
         f'<!doctype html>\n<html lang="en">{head}<style>{_STYLE}</style>\n'
         + "\n".join(filter(None, body))
@@ -159,10 +164,11 @@ def _chart(
     for index, row in enumerate(rows):
         if (value := row[key]) is not None:
             y = min(level(value), top + height - 2)
-            shapes.append(
-                f'<rect class="{"bad" * is_bad(value)}" x="{left + index * step:.1f}" y="{y:.1f}" width="{step * 0.85:.1f}" '
-                f'height="{top + height - y:.1f}"><title>{escape(row["module"] or "(model)")}: {value:.3g}</title></rect>'
-            )
+            box = f'x="{left + index * step:.1f}" y="{y:.1f}" width="{step * 0.85:.1f}"'
+            box += f' height="{top + height - y:.1f}" class="{"bad" * is_bad(value)}"'
+            label = escape(f"{row['module'] or '(model)'}: {value:.3g}")
+            shapes.append(f"<rect {box}><title>{label}</title></rect>")
     if all(row[key] is None for row in rows):
         shapes.append(f'<text x="{left + 8}" y="{top + 40}">No gradients: the forward pass failed.</text>')
-    return f'<figure><figcaption>{escape(title)}</figcaption><svg viewBox="0 0 480 150" role="img">{"".join(shapes)}</svg></figure>'
+    picture = f'<svg viewBox="0 0 480 150" role="img">{"".join(shapes)}</svg>'
+    return f"<figure><figcaption>{escape(title)}</figcaption>{picture}</figure>"

@@ -1,0 +1,182 @@
+import collections
+import shlex
+from html.parser import HTMLParser
+
+import pytest
+import torch
+
+from tests import faults
+from tests.support import ampclas, refusal
+from trainer.diagnosis import comparison
+
+TARGET = "model._target_=tests.faults.planted"
+QUICK = ["diagnose.timed_steps=0"]
+
+
+def planted(fault, *more):
+    return ["model=custom", TARGET, f"+model.fault={fault}", "amp.dtype=float16", "device=cpu", *more]
+
+
+def diagnose(folder, *overrides):
+    return ampclas("diagnose", folder, *overrides).json("diagnosis.json")
+
+
+@pytest.mark.parametrize("use_promote", [True, False])
+@pytest.mark.parametrize(
+    ("fault", "cause", "module", "op"),
+    [
+        ("conv", "forward_overflow", "middle.0", "conv2d"),
+        ("exp", "forward_overflow", "middle", "exp"),
+        ("sum", "forward_overflow", "middle", "sum"),
+        ("attention", "forward_overflow", "middle", "matmul"),
+        ("epsilon", "forward_overflow", "middle", "rsqrt"),
+        ("vanishing", "underflow", "stem.0", "conv2d"),
+        ("cancellation", "imprecise", "middle", "sub"),
+    ],
+)
+def test_a_planted_fault_is_located_and_cured_and_then_trains(
+    tmp_path, fault, cause, module, op, use_promote
+):
+    overrides = planted(fault, f"amp.use_promote={use_promote}")
+    found = diagnose(tmp_path / "diagnosis", *overrides, *QUICK)
+    assert (found["cause"], found["fault"]["module"], found["fault"]["op"]) == (cause, module, op)
+    assert found["first_nonfinite"] == (found["fault"] if cause == "forward_overflow" else None)
+    assert found["verified"]
+    assert 1 <= len(found["overrides"]) <= 2
+    assert "bfloat16" not in str(found["overrides"])
+
+    run = ampclas(
+        "train", tmp_path / "run", *overrides, *found["overrides"], "train.epochs=2", "optimizer.lr=0.004"
+    )
+    assert run.summary["val"]["top1"] > 0.9
+    assert run.summary["skipped_steps"] <= 4
+    assert run.json("op_stats.json")["conv2d"]["float16"] >= 1
+    assert run.tensors("checkpoints/last.safetensors")["optimizer/stem.0.weight/exp_avg"].all()
+
+
+@pytest.mark.parametrize(
+    "precision", ["amp.dtype=float16", "amp.dtype=bfloat16", "amp.level=O1", "amp.level=O0"]
+)
+def test_a_healthy_model_gets_no_overrides(tmp_path, precision):
+    found = diagnose(tmp_path, precision, *QUICK)
+    assert [found[key] for key in ("cause", "first_nonfinite", "overrides", "verified")] == [
+        "healthy",
+        None,
+        [],
+        True,
+    ]
+
+
+@pytest.mark.parametrize(
+    ("overrides", "cause", "place"),
+    [
+        (
+            ["none", "amp.loss_scale.init=1e9", "amp.loss_scale.dynamic=false"],
+            "loss_scale_too_high",
+            "backward",
+        ),
+        (["none", "amp.loss_scale.init=1e15"], "loss_scale_too_high", "backward"),
+        (["none", "data.std=[1e-6]"], "bad_input", None),
+        (["fp32"], "fails_in_fp32", "forward"),
+    ],
+)
+def test_the_causes_are_told_apart(tmp_path, overrides, cause, place):
+    found = diagnose(tmp_path, *planted(*overrides), *QUICK)
+    assert (found["cause"], place and found["first_nonfinite"]["pass"]) == (cause, place)
+    cured = ["amp.loss_scale.init"] if cause == "loss_scale_too_high" else []
+    assert ([override.split("=")[0] for override in found["overrides"]], found["verified"]) == (
+        cured,
+        bool(cured),
+    )
+
+
+def test_gradients_that_a_scale_can_save_cost_no_16_bit_work(tmp_path):
+    found = diagnose(tmp_path, "amp.dtype=float16", "loss.weight=1e-12", *QUICK)
+    assert (found["cause"], [override.split("=")[0] for override in found["overrides"]]) == (
+        "underflow",
+        ["amp.loss_scale.init"],
+    )
+    assert max(row["flushed_share"] or 0 for row in found["layers"]) == 1
+
+
+def test_persistent_overflow_prints_the_command_that_replays_it(tmp_path, capsys):
+    message = refusal("train", tmp_path / "run", *planted("conv"))
+    command = shlex.split(message.splitlines()[-1])
+    assert command[:2] == ["ampclas", "diagnose"]
+    found = diagnose(tmp_path / "replay", *command[2:], *QUICK)
+    assert found["first_nonfinite"] == {"module": "middle.0", "op": "conv2d", "pass": "forward"}
+    assert (found["overrides"], found["bfloat16_works"]) == (["amp.fp32_modules=[middle.0]"], True)
+    assert "'amp.fp32_modules=[middle.0]'" in capsys.readouterr().out
+    worst = max(found["layers"], key=lambda row: row["concern"])
+    assert worst["module"] == "middle.0"
+    assert worst["headroom"] < 1
+    assert diagnose(tmp_path / "wider", *command[2:], "amp.dtype=bfloat16", *QUICK)["cause"] == "healthy"
+
+
+def test_a_checkpoint_brings_its_config_under_the_overrides(tmp_path, on_colours):
+    run = ampclas("train", tmp_path / "run", *on_colours, "amp.level=O1", "train.max_steps=2")
+    found = diagnose(tmp_path / "out", f"checkpoint={run}", "amp.dtype=float16", "data.split_seed=1", *QUICK)
+    assert (found["amp"]["level"], found["amp"]["dtype"], found["cause"]) == ("O1", "float16", "healthy")
+    assert "amp.levl: unknown key" in refusal(
+        "diagnose", tmp_path / "out", f"checkpoint={run}", "amp.levl=O2"
+    )
+
+
+@pytest.mark.parametrize("width", [2, 16])
+def test_one_table_compares_the_levels_with_fp32_and_autocast(tmp_path, capsys, width):
+    overrides = [f"model.width={width}", "data.image_size=16", "train.batch_size=32", "experiment=promote"]
+    found = diagnose(tmp_path, *overrides, "diagnose.autocast=true", "diagnose.timed_steps=1")
+    rows = {row["setting"]: row for row in found["comparison"]}
+    assert list(rows) == ["fp32", "torch.autocast", "O1", "O2", "O2, use_promote=false"]
+    assert rows["fp32"]["casts"] == rows["fp32"]["gradient_error"] == 0
+    assert rows["O1"]["casts"] > rows["O2"]["casts"] > 0
+    assert all(0 < rows[name]["gradient_error"] < 1 for name in list(rows)[1:])
+    assert all(
+        row["images_per_s"] > 0 < row["data_wait"] < 1 < row["peak_tensor_bytes"] for row in rows.values()
+    )
+    assert found["verdict"] in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("o2", "expected"),
+    [
+        ((1.6, 1.0), "not worth it for this model on this machine: it takes 1.60x the time"),
+        ((1.1, 0.6), "not worth it here unless memory is short"),
+        ((0.69, 0.79), "not worth it over O1"),
+        ((0.5, 0.6), "O2 is worth it"),
+    ],
+)
+def test_the_verdict_says_plainly_when_o2_is_not_worth_it(o2, expected):
+    figures = {"fp32": (1.0, 1.0), "O1": (0.7, 0.8), "O2": o2}
+    rows = [{"setting": name, "step_seconds": t, "peak_tensor_bytes": m} for name, (t, m) in figures.items()]
+    assert expected in comparison.verdict(rows)
+
+
+def test_the_memory_count_follows_what_is_alive():
+    with comparison._Allocations() as allocations:
+        kept = torch.ones(100)
+        for _ in range(5):
+            (kept + 1).view(10, 10).mul_(2)
+    assert (allocations.live, allocations.peak) == (400, 800)
+
+
+def oddly_named(num_classes, in_chans):
+    return torch.nn.Sequential(
+        collections.OrderedDict({"<script>&'": faults.planted(num_classes, in_chans, "conv")})
+    )
+
+
+def test_the_page_is_self_contained_and_names_stay_text(tmp_path):
+    overrides = ["model=custom", f"model._target_={__name__}.oddly_named", "amp.dtype=float16"]
+    found, tags, text = diagnose(tmp_path, *overrides, "diagnose.timed_steps=1"), [], []
+    parser = HTMLParser()
+    parser.handle_starttag, parser.handle_data = (
+        lambda tag, attributes: tags.extend([tag, *dict(attributes)]),
+        text.append,
+    )
+    parser.feed((tmp_path / "diagnosis.html").read_text())
+    assert tags.count("svg") == 4
+    assert not {"script", "src", "href"} & set(tags)
+    assert "<script>&'.middle.0" in text
+    run = ampclas("train", tmp_path / "run", *overrides, *found["overrides"], "train.max_steps=5")
+    assert run.summary["skipped_steps"] < 5
