@@ -72,7 +72,7 @@ def main() -> None:
     options = parser.parse_args()
     layout = torch.contiguous_format if options.contiguous else torch.channels_last
 
-    def build() -> nn.Module:
+    def build(layout: torch.memory_format) -> nn.Module:
         torch.manual_seed(0)
         return timm.create_model(options.model, num_classes=CLASSES).to(memory_format=layout)  # type: ignore[call-overload]
 
@@ -84,7 +84,7 @@ def main() -> None:
         for level in ("O1", "O2")
         for dtype in ("float16", "bfloat16")
     }
-    models = {name: build() for name in policies}
+    models = {name: build(layout) for name in policies}
     steps = {name: our_step(models[name], policy, images, labels) for name, policy in policies.items()}
     seconds = median_seconds(steps, options.rounds, CPU)
     saved = {name: saved_activation_bytes(model, images) for name, model in models.items()}
@@ -97,12 +97,14 @@ def main() -> None:
             f"{name:18}{seconds[name] * 1e3:9.0f}{seconds[name] / seconds['fp32']:8.2f}"
             f"{saved[name] / 2**20:11.1f}{saved[name] / saved['fp32']:8.2f}"
         )
+    peer_layouts = {"as usually written": torch.contiguous_format, "with channels_last": torch.channels_last}
     for dtype in ("float16", "bfloat16") if options.autocast_rounds else ():
-        peer = {"peer": autocast_step(build(), getattr(torch, dtype), images, labels)}
-        took = median_seconds(peer, options.autocast_rounds, CPU, warmup=1)["peer"]
-        print(
-            f"{'autocast ' + dtype:18}{took * 1e3:9.0f}   O2 is {took / seconds[f'O2 {dtype}']:.0f}x as fast"
-        )
+        for label, peer_layout in peer_layouts.items():
+            peer_images = images.contiguous(memory_format=peer_layout)
+            peer = {"peer": autocast_step(build(peer_layout), getattr(torch, dtype), peer_images, labels)}
+            took = median_seconds(peer, options.autocast_rounds, CPU, warmup=1)["peer"]
+            ratio = took / seconds[f"O2 {dtype}"]
+            print(f"torch.autocast {dtype}, {label}: {took * 1e3:.0f} ms, {ratio:.1f}x our O2 step")
 
 
 if __name__ == "__main__":

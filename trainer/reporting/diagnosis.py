@@ -93,7 +93,8 @@ def as_html(diagnosis: dict[str, Any]) -> str:
     policy, rows = diagnosis["amp"], diagnosis["layers"]
     body = [
         f"<h1>Precision diagnosis: {policy['level']}, {policy['dtype']}</h1>",
-        f'<div class="finding {diagnosis["cause"]}"><p><strong>{escape(diagnosis["explanation"])}</strong></p>',
+        f'<div class="finding {diagnosis["cause"]}">',
+        f"<p><strong>{escape(diagnosis['explanation'])}</strong></p>",
         lead and f"<p>{lead}</p>",
         overrides and f"<pre>{overrides}</pre>",
         alternative and f"<p>{alternative}</p>",
