@@ -17,7 +17,7 @@ resume: null              # a run folder, or auto: continue output_dir if it hol
 train:
   epochs: 10
   max_steps: null         # optimizer steps, skipped ones included; replaces epochs
-  batch_size: 64
+  batch_size: 64          # per process
   accumulate: 1           # batches per optimizer step
   drop_last: false
   log_every: 20           # steps
@@ -35,6 +35,14 @@ eval:
   batch_size: null        # null: train.batch_size
   metrics: []             # topK, mean_per_class; for multi-label data map, f1
   monitor: null           # null: top1, or map for multi-label data
+
+distributed:
+  nproc: 1                # processes to start here; torchrun's environment wins
+  strategy: ddp           # ddp | stage1 | stage2 | stage3
+  offload: false          # keep the sharded state on the host
+  sync_batch_norm: false
+  find_unused_parameters: null  # for ddp; null: if a trial pass leaves a parameter without a gradient
+  timeout: 300            # seconds that ranks wait for one that hangs
 
 distill:
   checkpoint: null        # the teacher's run folder

@@ -1,5 +1,9 @@
 """Models as users write them, for `model=custom`."""
 
+import os
+import signal
+import time
+
 import torch
 from torch import nn
 
@@ -38,3 +42,29 @@ def with_sigmoid(num_classes, in_chans):
 class Noisy(Plain):
     def forward(self, x):
         return super().forward(x + torch.randn_like(x))
+
+
+class FailsOnRankOne(Overflowing):
+    """On the listed training batches, rank 1 overflows, raises, dies, freezes or hangs."""
+
+    def __init__(self, num_classes, in_chans, batches, how="overflow"):
+        mine = os.environ.get("RANK") == "1"
+        super().__init__(num_classes, in_chans, batches if mine and how == "overflow" else [])
+        self.fatal, self.how = batches if mine else [], how
+
+    def forward(self, x):
+        if self.training and self.seen + 1 in self.fatal:
+            if self.how == "raise":
+                raise ArithmeticError("planted")
+            if self.how in ("die", "freeze"):
+                os.kill(os.getpid(), signal.SIGKILL if self.how == "die" else signal.SIGSTOP)
+            time.sleep(100 * (self.how == "hang"))
+        return super().forward(x)
+
+
+class WithSpareLayer(Plain):
+    """Its hidden size of 1 leaves a second rank with empty shards."""
+
+    def __init__(self, num_classes, in_chans):
+        super().__init__(num_classes, in_chans, hidden=1)
+        self.spare = nn.Linear(2, 2)

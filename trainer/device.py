@@ -10,13 +10,15 @@ import torch
 
 from trainer.errors import UserError
 
+_COLLECTIVES = {"cuda": "nccl", "xpu": "xccl"}  # ROCm goes by the names of CUDA.
+
 
 def accelerator() -> torch.device | None:
     return torch.accelerator.current_accelerator(check_available=True)
 
 
-def resolve(name: str) -> torch.device:
-    """The device for the `device` key, made current if it is an accelerator."""
+def resolve(name: str, local_rank: int | None = None) -> torch.device:
+    """The device for the `device` key, made current if it is an accelerator. Each rank gets its own."""
     present = accelerator()
     if name == "auto":
         name = present.type if present else "cpu"
@@ -27,11 +29,32 @@ def resolve(name: str) -> torch.device:
         raise UserError(f"device: unknown device {name!r}. Choose from {choices}.") from None
     if device.type == "cpu":
         return torch.device("cpu")
-    index = device.index or 0
+    if local_rank is not None and present is not None and device.type == present.type:
+        count = torch.accelerator.device_count()
+        if device.index is not None:
+            raise UserError(f"device: each rank takes its own, so write {device.type} without a number.")
+        if device.type not in _COLLECTIVES or local_rank >= count:
+            raise UserError(
+                f"distributed: there is no {device.type} device for local rank {local_rank}. Use fewer ranks, or device=cpu."
+            )
+    index = local_rank or device.index or 0
     if present is None or device.type != present.type or index >= torch.accelerator.device_count():
         raise UserError(f"device: this machine has no {name!r}. Choose from {choices}.")
     torch.accelerator.set_device_index(index)
     return torch.device(device.type, index)
+
+
+def collective_backend(device: torch.device) -> str:
+    """Host tensors always go by gloo."""
+    return "gloo" if device.type == "cpu" else f"cpu:gloo,{device.type}:{_COLLECTIVES[device.type]}"
+
+
+def has_sync_batch_norm(device: torch.device) -> bool:
+    return device.type in _COLLECTIVES
+
+
+def cpu_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def describe(device: torch.device) -> str:

@@ -1,5 +1,6 @@
 """Prepares a model for a policy: the dtype of its parameters, and the policy inside its forward."""
 
+import functools
 import logging
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -9,6 +10,7 @@ from torch import nn
 
 from trainer import device as hardware
 from trainer.amp.mode import active_mode, enter_scope
+from trainer.amp.op_table import as_one_batch_norm
 from trainer.amp.operands import CASTABLE, cast
 from trainer.amp.policy import Policy
 from trainer.errors import log_once
@@ -32,6 +34,8 @@ class _PolicyForward:
         self.__wrapped__: Callable[..., Any] = (
             inner.__wrapped__ if isinstance(inner, _PolicyForward) else inner
         )
+        if isinstance(module, nn.SyncBatchNorm) and not isinstance(inner, _PolicyForward):
+            self.__wrapped__ = functools.partial(as_one_batch_norm, forward=inner)
         self.module, self.policy, self.fp32, self.rollback = module, policy, fp32, rollback
         self.recurrent = isinstance(module, nn.RNNBase)
 
@@ -69,16 +73,21 @@ def decorate(model: Model, policy: Policy, optimizer: torch.optim.Optimizer | No
     At O2 the parameters become 16-bit, except those of norm layers and `fp32_modules`. Their fp32
     values become the masters of `optimizer`, or of an optimizer that is built later.
     """
-    modules = dict(model.named_modules(remove_duplicate=False))
-    fp32_modules = {modules[name] for name in select(modules, policy.fp32_modules, "amp.fp32_modules")}
     if policy.level == "O2" and optimizer is not None and not isinstance(optimizer, MultiPrecisionOptimizer):
         raise TypeError(
             f"{type(optimizer).__name__} keeps no fp32 masters, so small updates would be lost at O2. "
             "Use an optimizer from trainer.optim, or level O1."
         )
-    _store_parameters(model, policy, fp32_modules)
+    _store_parameters(model, policy)
     if isinstance(optimizer, MultiPrecisionOptimizer):
         optimizer.adopt_masters()
+    attach_policy(model, policy)
+    return model
+
+
+def attach_policy(model: nn.Module, policy: Policy) -> None:
+    """The half of `decorate` that leaves the parameters alone, for engines that supply low copies themselves."""
+    fp32_modules = _fp32_modules(model, policy)
     rollback = BufferRollback(model)
     for module in model.modules():
         if isinstance(module, nn.RNNBase):
@@ -91,18 +100,30 @@ def decorate(model: Model, policy: Policy, optimizer: torch.optim.Optimizer | No
             "16 bits save memory here, but not time.",
             logging.INFO,
         )
-    return model
 
 
-def _store_parameters(model: nn.Module, policy: Policy, fp32_modules: set[nn.Module]) -> None:
-    keepers = [module for module in model.modules() if module in fp32_modules or is_norm_layer(module)]
+def _fp32_modules(model: nn.Module, policy: Policy) -> set[nn.Module]:
+    modules = dict(model.named_modules(remove_duplicate=False))
+    return {modules[name] for name in select(modules, policy.fp32_modules, "amp.fp32_modules")}
+
+
+def low_parameters(model: nn.Module, policy: Policy) -> list[nn.Parameter]:
+    """Those that the policy stores in 16 bits."""
+    keepers = _fp32_modules(model, policy) | set(filter(is_norm_layer, model.modules()))
     kept = {id(param) for module in keepers for param in module.parameters(recurse=False)}
-    for name, param in model.named_parameters():
-        if nn.parameter.is_lazy(param):
-            raise ValueError(
-                f"{name} is lazy and has no values yet. Call the model once before decorating it."
-            )
+    return [
+        p for p in model.parameters() if policy.level == "O2" and p.dtype in CASTABLE and id(p) not in kept
+    ]
+
+
+def _store_parameters(model: nn.Module, policy: Policy) -> None:
+    lazy = [name for name, param in model.named_parameters() if nn.parameter.is_lazy(param)]
+    if lazy:
+        raise ValueError(
+            f"{lazy[0]} is lazy and has no values yet. Call the model once before decorating it."
+        )
+    low = {id(param) for param in low_parameters(model, policy)}
+    for param in model.parameters():
         if param.dtype in CASTABLE:
-            low = policy.level == "O2" and id(param) not in kept
-            masters.store_as(param, policy.low if low else torch.float32)
+            masters.store_as(param, policy.low if id(param) in low else torch.float32)
             masters.accumulate_grads_in(param, torch.float32 if policy.master_grad else param.dtype)

@@ -45,6 +45,13 @@ _NAMESPACES = (torch, torch.Tensor, F, torch.linalg, torch.special, torch.fft, t
 _CASTS = "to type type_as float half bfloat16 double".split()
 
 
+def as_one_batch_norm(input: torch.Tensor, forward: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
+    """Shows a mode `SyncBatchNorm` as one call, so that it cannot round the statistics that ranks exchange."""
+    if torch.overrides.has_torch_function((input,)):
+        return torch.overrides.handle_torch_function(as_one_batch_norm, (input,), input, forward=forward)
+    return forward(input)
+
+
 def _is_in_place(function: str) -> bool:
     if function.startswith("__"):
         return function.startswith("__i")
@@ -72,6 +79,7 @@ def _build() -> dict[Any, Op]:
     del table[torch.Tensor.unfold]  # a view, unlike F.unfold
     table[torch.Tensor.__setitem__] = Op("index_put", Kind.IN_PLACE)
     table |= {getattr(torch.Tensor, name): Op("cast", Kind.CAST) for name in _CASTS}
+    table[as_one_batch_norm] = Op("batch_norm", Kind.NORM)
     for name, ours in LOSSES.items():
         table[ours] = table[getattr(F, name)] = Op(name, Kind.LOSS)
     return table

@@ -37,13 +37,22 @@ class LossScaler:
         self._outcomes: dict[int, Tensor] = {}
         self._unscaled: set[int] = set()
 
+    @property
+    def loss_scale(self) -> Tensor:
+        return self._scale
+
     def scale(self, loss: Tensor) -> Tensor:
+        self.note_loss(loss)
+        with torch._C.DisableTorchFunction():
+            return loss.float() * self._scale if self.enabled else loss
+
+    def note_loss(self, loss: Tensor) -> None:
+        """Skip this step if the loss, which may be that of other ranks, is not finite."""
         with torch._C.DisableTorchFunction():
             if self._scale.device != loss.device:
                 self._scale, self._bad_loss = self._scale.to(loss.device), self._bad_loss.to(loss.device)
                 self._counters = {name: count.to(loss.device) for name, count in self._counters.items()}
             self._bad_loss = self._bad_loss | ~loss.detach().isfinite().all()
-            return loss.float() * self._scale if self.enabled else loss
 
     def unscale_(self, optimizer: torch.optim.Optimizer) -> None:
         """Leave true fp32 gradients in `.grad`, for code that reads or clips them before `step`."""
@@ -59,17 +68,20 @@ class LossScaler:
                     param.grad = wide
                 param.grad.div_(self._scale.to(param.device))
 
-    def step(self, optimizer: torch.optim.Optimizer) -> None:
+    def step(self, optimizer: torch.optim.Optimizer, skip: Tensor | None = None) -> None:
+        """`skip` is a further reason to skip the step, such as an overflow on another rank."""
+        with torch._C.DisableTorchFunction():
+            skip = self._bad_loss if skip is None else self._bad_loss | skip
         if id(optimizer) in self._outcomes:
             raise RuntimeError("step() was already called for this optimizer. Call update() first.")
         if isinstance(optimizer, MultiPrecisionOptimizer):
             loss_scale = None if id(optimizer) in self._unscaled else self._scale
-            optimizer.step(loss_scale=loss_scale, skip=self._bad_loss)
+            optimizer.step(loss_scale=loss_scale, skip=skip)
             self._outcomes[id(optimizer)] = optimizer.skipped
         else:
-            self._outcomes[id(optimizer)] = self._step_stock_optimizer(optimizer)
+            self._outcomes[id(optimizer)] = self._step_stock_optimizer(optimizer, skip)
 
-    def _step_stock_optimizer(self, optimizer: torch.optim.Optimizer) -> Tensor:
+    def _step_stock_optimizer(self, optimizer: torch.optim.Optimizer, skip: Tensor) -> Tensor:
         params = _with_gradients(optimizer)
         if any(param.dtype.itemsize < 4 for param in params):
             raise TypeError("16-bit parameters need fp32 masters. Use an optimizer from trainer.optim.")
@@ -77,7 +89,7 @@ class LossScaler:
             self.unscale_(optimizer)
         with torch._C.DisableTorchFunction():
             finite = [param.grad.to_dense().isfinite().all().to(self._scale.device) for param in params]
-            skipped = ~torch.stack([~self._bad_loss, *finite]).all()
+            skipped = ~torch.stack([~skip, *finite]).all()
             rollback.end_step(params, skipped)
             if skipped:
                 # A torch scheduler would otherwise warn that it was stepped before its optimizer.

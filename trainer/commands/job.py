@@ -1,4 +1,4 @@
-"""The process of one job in a sweep. It reads its config from stdin, and writes its outcome to a file."""
+"""The process of a rank, or of a sweep's job. It reads its config from stdin, and writes any outcome file."""
 
 import importlib
 import json
@@ -11,10 +11,15 @@ from trainer.reporting.files import write_json
 
 
 def main() -> None:
-    job, outcome_path = json.load(sys.stdin), Path(sys.argv[1])
+    job = json.load(sys.stdin)
+    run = importlib.import_module(f"trainer.commands.{job['command']}").main
     with exit_on_user_error():
+        if len(sys.argv) == 1:
+            run(job["values"])
+            return
+        outcome_path = Path(sys.argv[1])
         try:
-            summary = importlib.import_module(f"trainer.commands.{job['command']}").main(job["values"])
+            summary = run(job["values"])
         except (Exception, KeyboardInterrupt) as error:
             status = "interrupted" if isinstance(error, KeyboardInterrupt) else "failed"
             outcome = {"status": status, "error": first_line(error)}

@@ -2,7 +2,6 @@
 
 import json
 import math
-import os
 import subprocess
 import sys
 from pathlib import Path
@@ -12,6 +11,7 @@ from hydra.experimental.callback import Callback
 from omegaconf import DictConfig, OmegaConf
 
 from trainer.engine.interrupts import stop_on_signals
+from trainer.processes import child_environment, launched_ranks
 from trainer.reporting import sweep_table
 from trainer.reporting.files import write_json
 
@@ -25,6 +25,8 @@ class Report(Callback):
     """Hydra calls this around a sweep, in the process that launches the jobs."""
 
     def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
+        if (launched_ranks() or 1) > 1:
+            sys.exit("Error: a sweep cannot run under torchrun. Start it alone, with distributed.nproc=N.")
         folder = Path(config.hydra.sweep.dir)
         resuming = any(override.startswith("resume=") for override in config.hydra.overrides.task)
         if not resuming and any(folder.glob(f"*/{sweep_table.JOB_FILE}")):
@@ -41,12 +43,10 @@ def run_job(command: str, values: dict[str, Any], overrides: list[str], folder: 
     print(f"Job {number}: {' '.join(overrides)}", flush=True)
     outcome_path = folder / ".outcome.json"
     job = json.dumps({"command": command, "values": {**values, "output_dir": str(folder)}})
-    search_path = [str(Path(__file__).resolve().parents[2]), *filter(None, sys.path)]
-    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(search_path)}
     arguments = [sys.executable, "-m", "trainer.commands.job", str(outcome_path)]
     with (
-        subprocess.Popen(arguments, stdin=subprocess.PIPE, env=environment, text=True) as process,
-        stop_on_signals(forward_to=process) as stop,
+        subprocess.Popen(arguments, stdin=subprocess.PIPE, env=child_environment(), text=True) as process,
+        stop_on_signals(forward_to=[process]) as stop,
     ):
         process.communicate(job)
     outcome = {"status": "failed", "error": f"The process ended with code {process.returncode}."}

@@ -34,7 +34,17 @@ def idle_amp_keys(amp: AmpConfig, low: str) -> Iterator[str]:
         yield from _changed(amp.loss_scale, "amp.loss_scale", adaptive, "the scale is static")
 
 
-def idle_keys(config: TrainConfig, low: str) -> Iterator[str]:
+def idle_keys(config: TrainConfig, low: str, ranks: int, on_cpu: bool) -> Iterator[str]:
+    spread = config.distributed
+    if ranks == 1:
+        keys = "strategy offload sync_batch_norm find_unused_parameters timeout"
+        yield from _changed(spread, "distributed", keys, "there is one process")
+    elif spread.strategy != "ddp":
+        yield from _changed(spread, "distributed", "find_unused_parameters", "it is for ddp")
+    if ranks > 1 and on_cpu:
+        yield from _changed(spread, "distributed", "offload", "the device is the host already")
+    if ranks != spread.nproc:
+        yield from _changed(spread, "distributed", "nproc", f"the launcher started {ranks}")
     yield from idle_amp_keys(config.amp, low)
     train, schedule, mix = config.train, config.schedule, config.data.mix
     if train.max_steps:

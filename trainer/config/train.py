@@ -3,13 +3,13 @@
 import dataclasses
 import re
 from dataclasses import dataclass, field
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from trainer.config import recipe
 from trainer.config.amp import AmpConfig
 from trainer.config.data import DataConfig, is_multilabel
 from trainer.config.model import CustomModel, Distill, ModelConfig
-from trainer.config.schema import Between, Bound, Count, parse
+from trainer.config.schema import Between, Bound, Count, Positive, parse
 from trainer.errors import UserError
 
 _METRICS = {False: ("single-label", r"top[1-9]\d*|mean_per_class"), True: ("multi-label", r"map|f1")}
@@ -41,6 +41,20 @@ class Evaluation:
     monitor: str | None = None
 
 
+@dataclass(frozen=True)
+class Distributed:
+    nproc: Count = 1
+    strategy: Literal["ddp", "stage1", "stage2", "stage3"] = "ddp"
+    offload: bool = False
+    sync_batch_norm: bool = False
+    find_unused_parameters: bool | None = None
+    timeout: Positive = 300.0
+
+    def __post_init__(self) -> None:
+        if self.offload and self.strategy == "ddp":
+            raise UserError("distributed.offload: ddp has no sharded state to offload. Use stage1, 2 or 3.")
+
+
 @dataclass(frozen=True, kw_only=True)
 class TrainConfig:
     seed: Annotated[int, Bound("from 0 to 4294967295", lambda value: 0 <= value < 2**32)] = 0
@@ -49,6 +63,7 @@ class TrainConfig:
     resume: str | None = None
     train: Loop = field(default_factory=Loop)
     eval: Evaluation = field(default_factory=Evaluation)
+    distributed: Distributed = field(default_factory=Distributed)
     distill: Distill = field(default_factory=Distill)
     amp: AmpConfig = field(default_factory=AmpConfig)
     data: DataConfig

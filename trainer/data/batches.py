@@ -46,10 +46,12 @@ class TrainingOrder:
     accumulate: int
     drop_last: bool
     seed: int
+    rank: int = 0
+    ranks: int = 1
 
     def _edges(self) -> list[int]:
         """Where each batch of an epoch starts, and where the last one ends."""
-        edges = list(range(0, self.images + 1, self.batch_size))
+        edges = list(range(0, self.images + 1, self.batch_size * self.ranks))
         left_over = self.images - edges[-1]
         if len(edges) == 1:
             return [0, self.images]
@@ -71,12 +73,18 @@ class TrainingOrder:
                 order, seeds = generator.permutation(self.images), generator.randint(2**63, size=self.images)
             bounds = edges[within * self.accumulate : (within + 1) * self.accumulate + 1]
             for start, end in itertools.pairwise(bounds):
-                weight = (end - start) / (bounds[-1] - bounds[0])
-                yield Request(order[start:end].tolist(), seeds[start:end].tolist(), weight, end == bounds[-1])
+                own = np.array_split(np.arange(start, end), self.ranks)[self.rank]
+                # Gradients are averaged over the ranks, whose shares of a short batch differ.
+                weight = self.ranks * len(own) / (bounds[-1] - bounds[0])
+                if self.ranks > 1 and len(own) < min(2, self.batch_size):
+                    # Every rank must take part, and batch norm needs two images. Repeats change no mean.
+                    own = np.repeat(own if len(own) else start, 2)
+                yield Request(order[own].tolist(), seeds[own].tolist(), weight, end == bounds[-1])
 
 
-def in_order(images: int, batch_size: int) -> Iterator[Request]:
-    for start in range(0, images, batch_size):
+def in_order(images: int, batch_size: int, rank: int = 0, ranks: int = 1) -> Iterator[Request]:
+    """Ranks take whole batches in turn, so the batches are those of one process."""
+    for start in range(rank * batch_size, images, ranks * batch_size):
         indices = list(range(start, min(start + batch_size, images)))
         yield Request(indices, [0] * len(indices))
 
@@ -129,5 +137,5 @@ def load_batches(
 
 def _default_workers(device: torch.device) -> int:
     """On a CPU, workers take their cores from the model."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = max(1, hardware.cpu_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", "1")))
     return min(8, cores // 4 if device.type == "cpu" else cores - 1)

@@ -114,4 +114,5 @@ def _unpack(archive: Path, md5: str, target: Path) -> None:
         raise RuntimeError(f"{archive} has the wrong checksum")
     with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
         extract_archive(archive, scratch)
-        (Path(scratch) / target.name).replace(target)
+        if not target.exists():  # Another rank may have been quicker.
+            (Path(scratch) / target.name).replace(target)

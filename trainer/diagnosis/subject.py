@@ -20,7 +20,7 @@ from trainer.data.pipeline import Pipeline
 from trainer.engine import classifier, parts
 from trainer.engine.checkpoint import Checkpoint
 from trainer.errors import UserError
-from trainer.models.factory import freeze, logits_of
+from trainer.models.factory import freeze, frozen_norms, logits_of
 
 
 class Sample(NamedTuple):
@@ -87,7 +87,8 @@ def prepare(
     augment, samples = Augment(config.data, len(classes)), []
     for pixels, labels, seed in batches:
         samples.append(Sample(*augment(student.normalize(pixels), labels.to(device), seed), seed))
-    still = freeze(student.model.train(), config.model.freeze)
+    freeze(student.model.train(), config.model.freeze)
+    still = frozen_norms(student.model) if config.model.freeze else []
     if device.type != "cpu":
         # A GPU draws another mask for another dtype, which would pass for an error.
         still += [module for module in student.model.modules() if isinstance(module, nn.Dropout)]

@@ -11,6 +11,7 @@ from trainer.config.train import TrainConfig
 from trainer.data.batches import Batch, in_order, load_batches
 from trainer.data.pipeline import Pipeline
 from trainer.data.sources import Images
+from trainer.distributed.world import ALONE, World
 from trainer.engine.classifier import Classifier
 
 THRESHOLD = 0.5  # the score from which a multi-label class counts as predicted
@@ -32,12 +33,18 @@ def predict(
     batch_size: int,
     workers: int | None,
     strict: bool = True,
+    world: World = ALONE,
 ) -> Iterator[tuple[Batch, Tensor]]:
     """Each batch in order, with the model's output in fp32."""
     classifier.model.eval()
     pipeline = Pipeline(config.data.eval_transforms, classifier.preprocessing)
     for batch in load_batches(
-        images, pipeline, in_order(len(images), batch_size), workers, classifier.device, strict
+        images,
+        pipeline,
+        in_order(len(images), batch_size, world.rank, world.size),
+        workers,
+        classifier.device,
+        strict,
     ):
         yield batch, classifier(batch.pixels).float()
 
@@ -55,10 +62,14 @@ def ranked(outputs: Tensor) -> Tensor:
     return outputs.sort(dim=1, descending=True, stable=True).indices
 
 
-def evaluate(classifier: Classifier, images: Images, loss: nn.Module, config: TrainConfig) -> Scores:
+def evaluate(
+    classifier: Classifier, images: Images, loss: nn.Module, config: TrainConfig, world: World = ALONE
+) -> Scores:
     batch_size = config.eval.batch_size or config.train.batch_size
-    batches = predict(classifier, images, config, batch_size, config.data.workers)
-    outputs = torch.cat([output.cpu() for _, output in batches])
+    batches = predict(classifier, images, config, batch_size, config.data.workers, world=world)
+    own = {batch.request.indices[0]: output.cpu() for batch, output in batches}
+    by_start = {start: output for part in world.gather(own) for start, output in part.items()}
+    outputs = torch.cat([by_start[start] for start in sorted(by_start)])
     names = dict.fromkeys([*config.metrics(outputs.shape[1]), config.monitor])
     if config.multilabel:
         scores = _multi_label(probabilities(outputs, config), images.labels >= THRESHOLD)

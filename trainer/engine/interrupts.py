@@ -4,7 +4,7 @@ import contextlib
 import signal
 import subprocess
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 
@@ -14,7 +14,7 @@ class StopRequest:
 
 
 @contextlib.contextmanager
-def stop_on_signals(forward_to: subprocess.Popen[str] | None = None) -> Iterator[StopRequest]:
+def stop_on_signals(forward_to: Sequence[subprocess.Popen[str]] = ()) -> Iterator[StopRequest]:
     """A second Ctrl-C interrupts at once."""
     stop, received = StopRequest(), set()
 
@@ -23,8 +23,8 @@ def stop_on_signals(forward_to: subprocess.Popen[str] | None = None) -> Iterator
             raise KeyboardInterrupt
         received.add(number)
         stop.requested = True
-        if forward_to:
-            forward_to.terminate()
+        for process in forward_to:
+            process.terminate()
 
     numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
     previous = {number: signal.signal(number, handle) for number in numbers}

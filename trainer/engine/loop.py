@@ -1,12 +1,12 @@
 """The training loop: steps, log lines, evaluations and checkpoints."""
 
 import contextlib
-import copy
 import dataclasses
 import logging
 import math
 import time
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -20,7 +20,7 @@ from trainer.engine import checkpoint
 from trainer.engine.evaluation import Scores, evaluate
 from trainer.engine.interrupts import StopRequest
 from trainer.engine.training import Training
-from trainer.reporting.run_report import RunReport
+from trainer.reporting.run_report import Report
 
 log = logging.getLogger(__name__)
 
@@ -37,8 +37,8 @@ class _Window:
 
 
 class Loop:
-    def __init__(self, training: Training, report: RunReport) -> None:
-        self.training, self.report = training, report
+    def __init__(self, training: Training, report: Report) -> None:
+        self.training, self.report, self.world = training, report, training.world
         self.config, self.step, self.progress = training.config, training.step, training.progress
         self.stopped_early = False
         self.promote_decided: int | None = None
@@ -62,12 +62,21 @@ class Loop:
             self.step.enter_training_mode()
             while progress.steps < training.total_steps and not self.stopped_early:
                 self._take_step(batches)
-                stopping = stop.requested
+                stopping = self.world.any(stop.requested)
                 self._after_step(stopping)
                 if stopping and progress.steps < training.total_steps:
                     return False
-        checkpoint.save_tensors(training.weights(), self.report.folder / "weights.safetensors")
+        weights = training.weights()
+        if self.world.leads:
+            checkpoint.save_tensors(weights, self.report.folder / "weights.safetensors")
         return True
+
+    def save(self, state: checkpoint.Checkpoint, which: str) -> Path:
+        path = checkpoint.path_in(self.report.folder, which)
+        if self.world.leads:
+            state.save(path)
+        self.world.any(False)  # No rank may end the job while the leader writes.
+        return path
 
     def _timed(self, batches: Iterator[Batch]) -> Iterator[Batch]:
         asked = time.perf_counter()
@@ -88,7 +97,7 @@ class Loop:
                 self.step.compile()
         self._window.losses.append(loss)
         self._window.skips.append(self.step.scaler.skipped)
-        self._window.images += images
+        self._window.images += images * self.world.size
         self.progress.steps += 1
         self.report.advance()
 
@@ -112,7 +121,7 @@ class Loop:
         if evaluating:
             self._evaluate()
         if saving:
-            self.training.last_checkpoint().save(checkpoint.path_in(self.report.folder, "last"))
+            self.save(self.training.last_checkpoint(), "last")
         self._window = _Window()
 
     def _position(self) -> dict[str, int]:
@@ -139,7 +148,7 @@ class Loop:
                 "lr": self.step.schedule(self.progress.steps - 1),
                 "loss_scale": scaler.get_scale(),
                 "skipped_steps": skipped,
-                "grad_norm": float(self.step.optimizer.grad_norm),
+                "grad_norm": float(self.step.replica.grad_norm),
                 "images_per_s": window.images / seconds,
                 "data_wait": window.data_seconds / seconds,
             }
@@ -159,7 +168,7 @@ class Loop:
         )
         if record is None or merit > record:
             progress.best = {**self._position(), "weights": which, "val": progress.last[which]}
-            self.training.best_checkpoint(which).save(checkpoint.path_in(self.report.folder, "best"))
+            self.save(self.training.best_checkpoint(which), "best")
             self.report.best_scores(results[which].per_class, results[which].confusion)
         self.report.evaluation_line(self._position(), progress.last)
         patience = self.config.train.early_stopping
@@ -172,11 +181,11 @@ class Loop:
             self.stopped_early = True
 
     def _score(self, which: str) -> Scores:
-        classifier = self.step.classifier
-        if which == "ema":
-            classifier = dataclasses.replace(classifier, model=copy.deepcopy(classifier.model))
-            classifier.model.load_state_dict(self.training.weights("ema"))
-        return evaluate(classifier, self.training.data.val, self.step.loss, self.config)
+        model = self.step.replica.for_evaluation(
+            None if which == "raw" else lambda: self.training.weights(which)
+        )
+        classifier = dataclasses.replace(self.step.classifier, model=model)
+        return evaluate(classifier, self.training.data.val, self.step.loss, self.config, self.world)
 
     def summary(self, status: str) -> dict[str, Any]:
         best = dict(self.progress.best or {})
@@ -193,6 +202,7 @@ class Loop:
             "last": self.progress.last,
             "train_images_per_s": images / seconds,
             "peak_memory_bytes": hardware.peak_memory_bytes(self.step.classifier.device),
+            "ranks": self.world.size,
             "amp": to_plain(self.config.amp),
             "promote_decided_calls": self.promote_decided,
         }

@@ -2,7 +2,7 @@
 
 import logging
 
-from torch import nn
+from torch import Tensor, nn
 
 from trainer import losses, optim
 from trainer.config import recipe
@@ -30,7 +30,10 @@ def _loss_term(config: recipe.LossTerm, classes: int) -> nn.Module:
     return losses.BinaryCrossEntropy(logits=config.name == "bce", **settings)
 
 
-def build_optimizer(config: recipe.OptimizerConfig, model: nn.Module) -> optim.MultiPrecisionOptimizer:
+def build_optimizer(
+    config: recipe.OptimizerConfig, model: nn.Module, owned: dict[str, Tensor] | None = None
+) -> optim.MultiPrecisionOptimizer:
+    """With `owned`, it is one of several ranks': it steps those tensors, and clipping is done for it."""
     settings = to_plain(config)
     groups = optim.parameter_groups(
         model,
@@ -39,6 +42,12 @@ def build_optimizer(config: recipe.OptimizerConfig, model: nn.Module) -> optim.M
         no_decay=settings.pop("no_decay"),
         lr_multipliers=dict(settings.pop("lr_multipliers")),
     )
+    if owned is not None:
+        del settings["clip_norm"], settings["clip_tensor_norm"]
+        stand_ins = {id(param): owned[name] for name, param in model.named_parameters()}
+        groups = [
+            {**group, "params": [stand_ins[id(param)] for param in group["params"]]} for group in groups
+        ]
     return _OPTIMIZERS[settings.pop("name")](groups, **settings)
 
 

@@ -20,7 +20,7 @@ from trainer.engine.loop import Loop
 from trainer.engine.training import Training
 from trainer.errors import UserError, command_line, first_line
 from trainer.reporting.files import replacing, write_json
-from trainer.reporting.run_report import RunReport, describe_metrics
+from trainer.reporting.run_report import Report, RunReport, describe_metrics
 
 log = logging.getLogger(__name__)
 
@@ -28,11 +28,13 @@ log = logging.getLogger(__name__)
 def train(training: Training, given: TrainConfig, folder: Path) -> dict[str, Any]:
     """Returns the summary. An interrupted run ends in KeyboardInterrupt, once it has been saved."""
     config = training.config = dataclasses.replace(training.config, output_dir=str(folder))
-    with replacing(folder / "config.yaml") as scratch:
-        scratch.write_text(OmegaConf.to_yaml(to_plain(config)), encoding="utf-8")
-    _announce(training, given, folder)
-    steps = (training.progress.steps, training.total_steps)
-    report = RunReport(folder, training.data.classes, *steps, config.train.tensorboard)
+    leads, report = training.world.leads, Report(folder)
+    if leads:
+        with replacing(folder / "config.yaml") as scratch:
+            scratch.write_text(OmegaConf.to_yaml(to_plain(config)), encoding="utf-8")
+        _announce(training, given, folder)
+        steps = (training.resumed_step, training.progress.steps, training.total_steps)
+        report = RunReport(folder, training.data.classes, *steps, config.train.tensorboard)
     loop, status, failure = Loop(training, report), "failed", {}
     try:
         with stop_on_signals() as stop:
@@ -48,7 +50,8 @@ def train(training: Training, given: TrainConfig, folder: Path) -> dict[str, Any
         raise
     finally:
         summary = loop.summary(status) | failure
-        write_json(folder / "summary.json", summary)
+        if leads:
+            write_json(folder / "summary.json", summary)
         report.close()
     if status == "interrupted":
         log.warning(
@@ -82,7 +85,11 @@ def _announce(training: Training, given: TrainConfig, folder: Path) -> None:
     log.info(f"Model: {getattr(model, 'name', model.source)}, {parameters:,} parameters")
     precision = "O0, float32" if policy.level == "O0" else f"{policy.level}, {policy.dtype}"
     log.info(f"Precision: {precision}, on {hardware.describe(step.classifier.device)}")
-    for note in idle_keys(given, policy.dtype):
+    ranks = training.world.size
+    if ranks > 1:
+        batch = ranks * given.train.batch_size
+        log.info(f"Ranks: {ranks} under {given.distributed.strategy}, with {batch} images in a batch")
+    for note in idle_keys(given, policy.dtype, ranks, step.classifier.device.type == "cpu"):
         log.info(note)
     if training.progress.steps:
         log.info(f"Resuming after step {training.progress.steps} of {training.total_steps}.")
@@ -105,8 +112,7 @@ def _explain(error: Exception, loop: Loop) -> UserError | None:
     if isinstance(error, UserError):
         return error
     if isinstance(error, amp.PersistentOverflowError):
-        path = checkpoint.path_in(loop.report.folder, "overflow")
-        loop.training.overflow_checkpoint(loop.last_skipped_step).save(path)
+        path = loop.save(loop.training.overflow_checkpoint(loop.last_skipped_step), "overflow")
         arguments = [f"checkpoint={path}"]
         if target := getattr(loop.config.model, "_target_", None):
             arguments.append(f"model._target_={target}")

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from trainer import amp, optim
 from trainer.data.batches import Batch
 from trainer.data.device_stage import Augment
+from trainer.distributed.replica import Replica
 from trainer.engine.classifier import Classifier
 from trainer.engine.teacher import Teacher
 from trainer.models.factory import logits_of
@@ -17,6 +18,7 @@ from trainer.models.factory import logits_of
 @dataclass
 class TrainingStep:
     classifier: Classifier
+    replica: Replica
     frozen_norms: list[nn.Module]
     augment: Augment
     policy: amp.Policy
@@ -35,7 +37,7 @@ class TrainingStep:
         self._forward = torch.compile(self._compute_loss, options={"emulate_precision_casts": True})
 
     def enter_training_mode(self) -> None:
-        self.classifier.model.train()
+        self.replica.model.train()
         for norm in self.frozen_norms:
             norm.eval()
 
@@ -48,26 +50,27 @@ class TrainingStep:
             if batch.request.ends_step:
                 break
         self.schedule.apply(self.optimizer, index)
-        self.scaler.step(self.optimizer)
+        with _outside_statistics():
+            loss = torch.stack(losses).sum()
+        loss = self.replica.update(self.optimizer, self.scaler, loss)
         self.scaler.update()
-        self.optimizer.zero_grad()
         if self.ema:
             self.ema.update(self.scaler.skipped)
-        with _outside_statistics():
-            return torch.stack(losses).sum(), images
+        return loss, images
 
     def _backward(self, batch: Batch) -> Tensor:
         with _outside_statistics():
             labels = batch.labels.to(self.classifier.device, non_blocking=True)
             images, labels = self.augment(self.classifier.normalize(batch.pixels), labels, batch.request.seed)
-        loss = self._forward(images, labels)
-        with _outside_statistics():
-            loss = loss * batch.request.weight
-        self.scaler.scale(loss).backward()
+        with self.replica.batch(batch.request.ends_step):
+            loss = self._forward(images, labels)
+            with _outside_statistics():
+                loss = loss * batch.request.weight
+            self.scaler.scale(loss).backward()
         return loss.detach()
 
     def _compute_loss(self, images: Tensor, labels: Tensor) -> Tensor:
-        logits = logits_of(self.classifier.model(images))
+        logits = logits_of(self.replica.forward(images))
         with amp.auto_cast(self.policy):
             loss = self.loss(logits, labels)
         return self.teacher.blend(loss, logits, images) if self.teacher else loss

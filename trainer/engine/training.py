@@ -17,12 +17,14 @@ from trainer.data import datasets
 from trainer.data.batches import TrainingOrder, load_batches
 from trainer.data.device_stage import Augment
 from trainer.data.pipeline import Pipeline
+from trainer.distributed.strategies import distribute
+from trainer.distributed.world import ALONE, World
 from trainer.engine import classifier, parts
 from trainer.engine.checkpoint import Checkpoint
 from trainer.engine.step import TrainingStep
 from trainer.engine.teacher import Teacher
 from trainer.errors import UserError
-from trainer.models.factory import freeze
+from trainer.models.factory import freeze, frozen_norms
 from trainer.models.recompute import recompute_activations
 
 log = logging.getLogger(__name__)
@@ -41,7 +43,14 @@ class Progress:
 class Training:
     """`config` is the given one with every automatic choice filled in."""
 
-    def __init__(self, config: TrainConfig, device: torch.device, resumed: Checkpoint | None = None) -> None:
+    def __init__(
+        self,
+        config: TrainConfig,
+        device: torch.device,
+        resumed: Checkpoint | None = None,
+        world: World = ALONE,
+    ) -> None:
+        self.world = world
         data_config = datasets.with_absolute_paths(config.data)
         self.data = data = datasets.load(data_config)
         random.seed(config.seed)
@@ -64,22 +73,32 @@ class Training:
             classifier.require_probabilities(student)
         self.pipeline = Pipeline(config.data.train_transforms, wanted)
         self.order = TrainingOrder(
-            len(data.train), loop.batch_size, loop.accumulate, loop.drop_last, config.seed
+            len(data.train),
+            loop.batch_size,
+            loop.accumulate,
+            loop.drop_last,
+            config.seed,
+            world.rank,
+            world.size,
         )
         self.steps_per_epoch = self.order.steps_per_epoch
         self.total_steps = loop.max_steps or loop.epochs * self.steps_per_epoch
         self.progress = Progress()
+        self.resumed_step = 0  # as the checkpoint numbered it
 
-        frozen_norms = freeze(student.model, config.model.freeze)
-        optimizer = parts.build_optimizer(config.optimizer, student.model)
-        amp.decorate(student.model, policy, optimizer)
+        freeze(student.model, config.model.freeze)
+        example = student.normalize(torch.zeros(2, wanted.channels, *wanted.size, dtype=torch.uint8))
+        replica = distribute(student.model, policy, config, world, example)
+        student.model, owned = replica.model, replica.owned_parameters() if world.size > 1 else None
+        optimizer = parts.build_optimizer(config.optimizer, student.model, owned)
         if loop.activation_checkpointing:
             recompute_activations(
                 student.model, () if loop.activation_checkpointing is True else loop.activation_checkpointing
             )
         self.step = TrainingStep(
             classifier=student,
-            frozen_norms=frozen_norms,
+            replica=replica,
+            frozen_norms=frozen_norms(student.model) if config.model.freeze else [],
             augment=Augment(config.data, len(data.classes)),
             policy=policy,
             loss=parts.build_loss(config.loss, len(data.classes)).to(device),
@@ -89,7 +108,7 @@ class Training:
                 config.schedule, config.optimizer.lr, self.total_steps, self.steps_per_epoch
             ),
             scaler=amp.LossScaler(policy),
-            ema=optim.EMA(student.model, loop.ema_decay, loop.ema_warmup) if loop.ema_decay else None,
+            ema=optim.EMA(replica.owned, loop.ema_decay, loop.ema_warmup) if loop.ema_decay else None,
         )
         if loop.ema_decay and not loop.ema_warmup and (stale := loop.ema_decay**self.total_steps) > 0.05:
             log.warning(
@@ -100,9 +119,10 @@ class Training:
             self._restore(resumed)
 
     def weights(self, which: str = "raw") -> dict[str, Tensor]:
-        if which == "ema" and self.step.ema:
-            return self.step.ema.weights
-        return optim.fp32_state_dict(self.step.classifier.model)
+        """Whole fp32 weights. Here and in the checkpoints, every rank must take part."""
+        replica, ema = self.step.replica, self.step.ema
+        owned = ema.weights if which == "ema" and ema else optim.fp32_state_dict(replica.owned)
+        return {name: replica.whole(name, value) for name, value in owned.items()}
 
     def best_checkpoint(self, which: str) -> Checkpoint:
         return self._checkpoint(
@@ -112,19 +132,28 @@ class Training:
     def last_checkpoint(self) -> Checkpoint:
         """The masters are saved once, as the model, so a run can resume at any level."""
         step = self.step
-        moments = {
-            f"{name}/{key}": value
-            for name, param in step.classifier.model.named_parameters()
-            for key, value in step.optimizer.state.get(param, {}).items()
-            if key != "master"
+        params, moments = step.replica.owned_parameters(), {}
+        # A rank whose shard of a parameter is empty has no state for it. The leader's never is.
+        stepped = [name for name, param in params.items() if "step" in step.optimizer.state.get(param, {})]
+        for name in self.world.gather(stepped)[0]:
+            own = step.optimizer.state.get(params[name], {})
+            moments[f"{name}/step"] = own.get("step", torch.tensor(0))
+            for key in step.optimizer.moments:
+                moments[f"{name}/{key}"] = step.replica.whole(name, own.get(key, params[name].detach()))
+        state = {
+            "weights": "raw",
+            "scaler": step.scaler.state_dict(),
+            "steps_per_epoch": self.steps_per_epoch,
         }
-        state = {"weights": "raw", "scaler": step.scaler.state_dict(), **to_plain(self.progress)}
-        ema = step.ema.state_dict() if step.ema else {}
+        state |= to_plain(self.progress)
+        averages = step.ema.state_dict().items() if step.ema else ()
+        ema = {key: step.replica.whole(key.removeprefix("weights/"), value) for key, value in averages}
         return self._checkpoint(state, {"model": self.weights(), "optimizer": moments, "ema": ema})
 
     def overflow_checkpoint(self, step: int) -> Checkpoint:
         """The weights, with the batches of a step that overflowed."""
-        requests = self.order.requests(step, step + 1)
+        orders = (dataclasses.replace(self.order, rank=rank) for rank in range(self.world.size))
+        requests = [request for order in orders for request in order.requests(step, step + 1)]
         batches: dict[str, Tensor] = {}
         for index, batch in enumerate(
             load_batches(self.data.train, self.pipeline, requests, 0, torch.device("cpu"))
@@ -140,15 +169,25 @@ class Training:
 
     def _restore(self, checkpoint: Checkpoint) -> None:
         step, state = self.step, checkpoint.state
-        params = dict(step.classifier.model.named_parameters())
+        params = step.replica.owned_parameters()
         for path, value in checkpoint.tensors["optimizer"].items():
             name, _, key = path.rpartition("/")
             if params[name].requires_grad:
-                step.optimizer.state[params[name]][key] = value.clone()
+                step.optimizer.state[params[name]][key] = step.replica.part(name, value).clone()
         if step.ema and checkpoint.tensors["ema"]:
-            step.ema.load_state_dict(checkpoint.tensors["ema"])
+            saved = checkpoint.tensors["ema"].items()
+            step.ema.load_state_dict(
+                {key: step.replica.part(key.removeprefix("weights/"), value) for key, value in saved}
+            )
         step.scaler.load_state_dict({**state["scaler"], "incurable_steps": 0})
         self.progress = Progress(**{each.name: state[each.name] for each in dataclasses.fields(Progress)})
+        self.resumed_step = self.progress.steps
+        before = state.get("steps_per_epoch", self.steps_per_epoch)
+        if before != self.steps_per_epoch and not self.config.train.max_steps:
+            self.progress.steps = self.progress.steps * self.steps_per_epoch // before
+            log.info(
+                f"An epoch now has {self.steps_per_epoch} steps, not {before}, so the steps are renumbered."
+            )
 
 
 def _require_same_run(checkpoint: Checkpoint, config: TrainConfig, classes: list[str]) -> None:

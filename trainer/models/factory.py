@@ -93,16 +93,19 @@ def _custom(config: CustomModel, classes: int, channels: int) -> nn.Module:
     return model
 
 
-def freeze(model: nn.Module, patterns: Sequence[str]) -> list[nn.Module]:
-    """Stop training what the patterns name. Returns the layers whose running statistics must stay too."""
+def freeze(model: nn.Module, patterns: Sequence[str]) -> None:
     params = dict(model.named_parameters())
     for name in select(params, patterns, "model.freeze"):
         params[name].requires_grad_(False)
     if not any(param.requires_grad for param in params.values()):
         raise UserError("model.freeze: no parameter is left to train.")
+
+
+def frozen_norms(model: nn.Module) -> list[nn.Module]:
+    """The layers whose running statistics must stay as they are, because their weights do."""
     return [
         module
-        for module in (model.modules() if patterns else ())
+        for module in model.modules()
         if getattr(module, "running_mean", None) is not None
         and (own := list(module.parameters(recurse=False)))
         and not any(param.requires_grad for param in own)

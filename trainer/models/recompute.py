@@ -26,7 +26,7 @@ def recompute_activations(model: nn.Module, patterns: Sequence[str] = ()) -> Non
         named = [name for name in modules if any(fnmatchcase(name, pattern) for pattern in patterns)]
         blocks = [modules[name] for name in named if not any(name.startswith(f"{other}.") for other in named)]
     else:
-        blocks = list(_blocks(model))
+        blocks = list(repeated_blocks(model))
     for block in blocks:
         if _is_plain_sequence(block) and not patterns:
             # The policy's own wrapper stays outermost, so that the step's buffers are saved first.
@@ -50,12 +50,12 @@ def _has_inner_weights(module: nn.Module) -> bool:
     return any(True for child in module.children() for _ in child.parameters())
 
 
-def _blocks(module: nn.Module, listed: bool = False) -> Iterator[nn.Module]:
+def repeated_blocks(module: nn.Module, listed: bool = False) -> Iterator[nn.Module]:
     """The innermost members of containers that have layers of their own, and flat sequences of layers."""
     if not _has_inner_weights(module):
         return
     container = isinstance(module, nn.Sequential | nn.ModuleList)
-    inner = [block for child in module.children() for block in _blocks(child, container)]
+    inner = [block for child in module.children() for block in repeated_blocks(child, container)]
     holds_blocks = any(not _is_plain_sequence(block) for block in inner)
     if listed and not container and not holds_blocks:
         yield module

@@ -1,6 +1,6 @@
 """Optimizers that keep fp32 masters and moments for parameters of any precision."""
 
-from trainer.optim.base import MultiPrecisionOptimizer
+from trainer.optim.base import MultiPrecisionOptimizer, clip_factors
 from trainer.optim.ema import EMA
 from trainer.optim.groups import parameter_groups
 from trainer.optim.masters import fp32_state_dict
@@ -14,6 +14,7 @@ __all__ = [
     "MultiPrecisionOptimizer",
     "RMSProp",
     "Schedule",
+    "clip_factors",
     "fp32_state_dict",
     "parameter_groups",
 ]

@@ -119,7 +119,9 @@ class MultiPrecisionOptimizer(torch.optim.Optimizer):
             backend.squared_norms(launch.bundle, inverse_scale.to(launch.bundle.device)).to(device)
             for backend, launch in zip(backends, launches, strict=True)
         ]
-        factors = (inverse_scale * self._clip(torch.cat(squares))).split([len(part) for part in squares])
+        self.grad_norm = torch.cat(squares).sum().sqrt()
+        clipping = clip_factors(torch.cat(squares), self.clip_norm, self.clip_tensor_norm)
+        factors = (inverse_scale * clipping).split([len(part) for part in squares])
         self.skipped = self.skipped.to(device) | ~self.grad_norm.isfinite()
 
         rows = [[0.0, *map(float, self._coefficients(group))] for group in self.param_groups]
@@ -139,17 +141,6 @@ class MultiPrecisionOptimizer(torch.optim.Optimizer):
                 if master is not param:
                     masters.link(param, master)
             bundle.grads = []
-
-    def _clip(self, squares: Tensor) -> Tensor:
-        """Set `grad_norm`, and return what each gradient is to be multiplied by."""
-        self.grad_norm = total = squares.sum().sqrt()
-        factors = torch.ones_like(squares)
-        if self.clip_tensor_norm is not None:
-            factors = (self.clip_tensor_norm / squares.sqrt()).clamp(max=1)
-            total = (squares * factors.square()).sum().sqrt()
-        if self.clip_norm is not None:
-            factors = factors * (self.clip_norm / total).clamp(max=1)
-        return factors
 
     def _gather(self) -> list[_Launch]:
         """The launches for the parameters that have gradients. Their tables last while nothing moves."""
@@ -248,6 +239,16 @@ class MultiPrecisionOptimizer(torch.optim.Optimizer):
         for param, entries in list(self.state.items()):
             if "master" in entries:
                 self._set_master(param, entries["master"])
+
+
+def clip_factors(squares: Tensor, clip_norm: float | None, clip_tensor_norm: float | None) -> Tensor:
+    """What each gradient is to be multiplied by, given all of their squared norms."""
+    factors = torch.ones_like(squares)
+    if clip_tensor_norm is not None:
+        factors = (clip_tensor_norm / squares.sqrt()).clamp(max=1)
+    if clip_norm is not None:
+        factors = factors * (clip_norm / (squares * factors.square()).sum().sqrt()).clamp(max=1)
+    return factors
 
 
 def _same_layout(a: Tensor, b: Tensor) -> bool:

@@ -42,7 +42,7 @@ class Logs:
 
 
 @contextlib.contextmanager
-def logging_to_console() -> Iterator[Logs]:
+def logging_to_console(silent: bool = False) -> Iterator[Logs]:
     logs, level, propagate, show = Logs(), log.level, log.propagate, warnings.showwarning
 
     def show_warning(message: Warning | str, category: type[Warning], *rest: Any, **named: Any) -> None:
@@ -53,7 +53,7 @@ def logging_to_console() -> Iterator[Logs]:
 
     for handler in logs.handlers:
         log.addHandler(handler)
-    log.setLevel(logging.INFO)
+    log.setLevel(logging.CRITICAL if silent else logging.INFO)
     log.propagate, warnings.showwarning = False, show_warning
     try:
         yield logs

@@ -19,13 +19,39 @@ log = logging.getLogger(__name__)
 _SECONDS_BETWEEN_PLOTS = 120
 
 
-class RunReport:
+class Report:
+    """The report of a rank that does not lead: it shows and writes nothing."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def operators(self, stats: amp.OperatorStats, policy: amp.Policy) -> None: ...
+
+    def advance(self) -> None: ...
+
+    def training_line(self, record: dict[str, Any]) -> None: ...
+
+    def evaluation_line(self, position: dict[str, int], results: dict[str, dict[str, Any]]) -> None: ...
+
+    def best_scores(self, per_class: dict[str, list[float]], confusion: Tensor | None) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class RunReport(Report):
     def __init__(
-        self, folder: Path, classes: list[str], first_step: int, total_steps: int, tensorboard: bool
+        self,
+        folder: Path,
+        classes: list[str],
+        resumed_step: int,
+        first_step: int,
+        total_steps: int,
+        tensorboard: bool,
     ) -> None:
+        """`resumed_step` is `first_step` as the earlier records number it."""
         self.folder, self.classes, self.total_steps = folder, classes, total_steps
         self._metrics_path = folder / "metrics.jsonl"
-        self._records = self._keep_records_until(first_step)
+        self._records = self._keep_records_until(resumed_step, first_step)
         self._skipped = next((r["skipped_steps"] for r in reversed(self._records) if "skipped_steps" in r), 0)
         self._plotted = time.monotonic()
         self._confusion: Tensor | None = None
@@ -38,7 +64,7 @@ class RunReport:
 
             self._board = SummaryWriter(str(folder / "tensorboard"), purge_step=first_step + 1)
 
-    def _keep_records_until(self, step: int) -> list[dict[str, Any]]:
+    def _keep_records_until(self, step: int, renumbered: int) -> list[dict[str, Any]]:
         """Drop what a run wrote after its last checkpoint, since those steps are taken again."""
         lines = (
             self._metrics_path.read_text(encoding="utf-8").split("\n")[:-1]
@@ -46,6 +72,7 @@ class RunReport:
             else []
         )
         records = [record for record in map(json.loads, lines) if record["step"] <= step]
+        records = [{**record, "step": record["step"] * renumbered // step} for record in records]
         with replacing(self._metrics_path) as scratch:
             scratch.write_text("".join(map(to_json, records)), encoding="utf-8")
         return records

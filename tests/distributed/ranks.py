@@ -1,0 +1,27 @@
+"""Runs many jobs in one process group, since starting ranks takes longer than a job. Start it with torchrun."""
+
+import json
+import sys
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from hydra import compose, initialize_config_dir
+from omegaconf import OmegaConf
+
+from trainer.commands import cli, train
+from trainer.config.train import parse_train_config
+from trainer.distributed.world import joined
+from trainer.reporting.run_report import RunReport
+
+if __name__ == "__main__":
+    folder, cpu = Path(sys.argv[1]), torch.device("cpu")
+    RunReport._plot = lambda self: None
+    with initialize_config_dir(str(cli.CONFIG_DIR), version_base="1.3"), joined(cpu, 120) as world:
+        for name, overrides in json.loads((folder / "jobs.json").read_text()).items():
+            config = parse_train_config(OmegaConf.to_container(compose("train", overrides)))
+            before = dist.group.WORLD._get_sequence_number_for_group()
+            summary = train.train_as(world, config, cpu, str(folder / name), config.resume)
+            collectives = dist.group.WORLD._get_sequence_number_for_group() - before
+            record = {**summary, "collectives": collectives}
+            (folder / f"{name}.rank{world.rank}.json").write_text(json.dumps(record))

@@ -1,0 +1,141 @@
+import csv
+import os
+import socket
+import subprocess
+import sys
+import time
+import uuid
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+
+from tests.support import ROOT, Output, refusal
+from trainer import amp
+from trainer.data.batches import TrainingOrder, in_order
+from trainer.engine import checkpoint
+
+TRAIN = [str(ROOT / "tools/train.py"), "device=cpu"]
+
+
+def processes_marked(mark):
+    found = []
+    for path in Path("/proc").glob("[0-9]*/environ"):
+        try:
+            found += [path.parent.name] * (mark.encode() in path.read_bytes())
+        except OSError:
+            continue
+    return found
+
+
+@pytest.mark.parametrize(
+    ("how", "strategy", "expected"),
+    [
+        ("raise", "ddp", "Rank 1 raised ArithmeticError: planted"),
+        ("die", "stage2", "Rank 1 was killed by SIGKILL"),
+        ("freeze", "ddp", "Rank 1 died or froze"),
+        ("hang", "stage3", "Rank 1 hangs"),
+    ],
+)
+def test_a_rank_that_fails_ends_the_job_and_is_named(tmp_path, how, strategy, expected):
+    model = [
+        "model=custom",
+        "model._target_=tests.models.FailsOnRankOne",
+        "+model.batches=[4]",
+        f"+model.how={how}",
+    ]
+    ranks = ["distributed.nproc=2", f"distributed.strategy={strategy}", "distributed.timeout=8"]
+    mark = uuid.uuid4().hex
+    command = [
+        sys.executable,
+        *TRAIN,
+        *model,
+        *ranks,
+        "train.checkpoint_every=1",
+        "data.workers=1",
+        f"output_dir={tmp_path}",
+    ]
+    done = subprocess.run(
+        command, env={**os.environ, "TEST_MARK": mark}, capture_output=True, text=True, timeout=90
+    )
+    assert (done.returncode, done.stderr.count(f"Error: {expected}")) == (1, 1), done.stderr
+    assert Output(tmp_path).summary["status"] == "failed"
+    assert expected in Output(tmp_path).summary["error"]
+    assert processes_marked(mark) == []
+    assert checkpoint.load(str(tmp_path), "resume", "last").state["steps"] == 3
+
+
+def test_two_torchrun_nodes_share_one_run_folder_though_one_starts_late(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    nodes = []
+    for node in range(2):
+        torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", f"--node-rank={node}"]
+        torchrun += ["--master-addr=127.0.0.1", f"--master-port={port}"]
+        command = [*torchrun, *TRAIN, "train.epochs=3", "distributed.strategy=stage1"]
+        nodes.append(subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE, text=True))
+        time.sleep(2)
+    printed = [node.communicate(timeout=120)[0] for node in nodes]
+    assert ([node.returncode for node in nodes], printed[1]) == ([0, 0], "")
+    (folder,) = (tmp_path / "outputs").iterdir()
+    run = Output(folder)
+    assert (run.summary["ranks"], run.summary["steps"], run.summary["val"]["samples"]) == (2, 36, 359)
+    assert run.summary["val"]["top1"] > 0.9
+    assert [line["step"] for line in run.metrics("val")] == [12, 24, 36]
+
+
+def test_a_sweep_of_jobs_on_two_ranks_outlives_one_that_fails(tmp_path):
+    # In float16 this model overflows for good; in fp32 it trains.
+    model = ["model=custom", "model._target_=tests.faults.planted", "+model.fault=conv", "amp.dtype=float16"]
+    swept = ["amp.level=O2,O0", "distributed.strategy=stage3,ddp", "distributed.nproc=2", "train.max_steps=2"]
+    command = [sys.executable, TRAIN[0], "-m", *TRAIN[1:], *model, *swept, f"hydra.sweep.dir={tmp_path}"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=240)
+    with (tmp_path / "sweep.csv").open() as file:
+        assert [row["status"] for row in csv.DictReader(file)] == ["failed"] * 2 + ["completed"] * 2
+    assert done.stderr.count("diagnose.py") == 2
+    assert (tmp_path / "0/checkpoints/overflow.safetensors").is_file()
+    torch.testing.assert_close(*(Output(tmp_path / job).tensors() for job in "23"), rtol=0, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "reason"),
+    [
+        ("distributed.offload=true", "ddp has no sharded state"),
+        ("distributed.sync_batch_norm=true", "torch has none for cpu"),
+    ],
+)
+def test_what_cannot_work_is_refused_with_the_reason(tmp_path, overrides, reason):
+    assert reason in refusal("train", tmp_path / "run", "distributed.nproc=2", "device=cpu", overrides)
+    assert not (tmp_path / "run").exists()
+
+
+def test_sync_batch_norm_is_one_call_to_the_policy():
+    norm = amp.decorate(nn.SyncBatchNorm(2), amp.Policy("O2", "float16", use_promote=False))
+    with amp.collect_operator_stats() as stats:
+        assert norm(torch.randn(4, 2)).dtype == torch.float16
+    assert (set(stats.counts), norm.running_mean.dtype) == ({"batch_norm", "cast"}, torch.float32)
+
+
+@given(st.integers(1, 40), st.integers(1, 6), st.integers(1, 3), st.integers(2, 5))
+def test_ranks_share_each_step_as_one_process_would_take_it(count, batch_size, accumulate, ranks):
+    def shares(*orders):
+        total = torch.zeros(count, dtype=torch.float64)
+        for request in (request for order in orders for request in order.requests(2, 3)):
+            for index in request.indices:
+                total[index] += request.weight / len(request.indices) / len(orders)
+        return total
+
+    spread = [TrainingOrder(count, batch_size, accumulate, False, 0, rank, ranks) for rank in range(ranks)]
+    torch.testing.assert_close(
+        shares(*spread), shares(TrainingOrder(count, batch_size * ranks, accumulate, False, 0))
+    )
+    scored = [
+        i
+        for rank in range(ranks)
+        for request in in_order(count, batch_size, rank, ranks)
+        for i in request.indices
+    ]
+    assert sorted(scored) == list(range(count))

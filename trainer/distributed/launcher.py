@@ -1,0 +1,83 @@
+"""Starts the ranks of `distributed.nproc` on this machine, and sees that none outlives the job."""
+
+import contextlib
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+from torch.distributed import TCPStore
+
+from trainer import device as hardware
+from trainer.distributed import watchdog
+from trainer.engine.interrupts import stop_on_signals
+from trainer.errors import UserError
+from trainer.processes import child_environment
+
+_INTERRUPTED = 130
+
+
+def launch(values: dict[str, Any], ranks: int) -> dict[str, Any]:
+    """Returns the run's summary."""
+    # The store lives here, where no rank's fate can block it, and listens on loopback alone.
+    listener = socket.create_server(("127.0.0.1", 0))
+    port = listener.getsockname()[1]
+    store = TCPStore(
+        "127.0.0.1", port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+    )
+    defaults = {"OMP_NUM_THREADS": str(max(1, hardware.cpu_cores() // ranks))}
+    defaults["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": str(ranks)}
+    shared["LOCAL_WORLD_SIZE"] = str(ranks)
+    shared |= {"TORCHELASTIC_USE_AGENT_STORE": "True", watchdog.SUPERVISED: "1"}
+    processes: list[subprocess.Popen[str]] = []
+    try:
+        for rank in map(str, range(ranks)):
+            environment = defaults | child_environment() | shared | {"RANK": rank, "LOCAL_RANK": rank}
+            command = [sys.executable, "-m", "trainer.commands.job"]
+            # In a group of its own, a rank can be ended together with its loader's workers.
+            process = subprocess.Popen(
+                command, stdin=subprocess.PIPE, env=environment, text=True, start_new_session=True
+            )
+            processes.append(process)
+            with process.stdin or contextlib.nullcontext() as pipe:
+                json.dump({"command": "train", "values": values}, pipe)  # type: ignore[arg-type]
+        with stop_on_signals(forward_to=processes) as stop:
+            failure = _wait(processes)
+        if failure and stop.requested and not store.check([watchdog.FOLDER_KEY]):
+            raise KeyboardInterrupt  # The ranks were still starting.
+        failure = failure and watchdog.declare_failure(store, failure)
+    finally:
+        for process in processes:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+
+    folder = Path(store.get(watchdog.FOLDER_KEY).decode()) if store.check([watchdog.FOLDER_KEY]) else None
+    if failure or folder is None:
+        if folder:
+            watchdog.mark_failed(folder, str(failure))
+        raise UserError(failure)
+    if processes[0].returncode == _INTERRUPTED:
+        raise KeyboardInterrupt
+    return json.loads((folder / "summary.json").read_text(encoding="utf-8"))
+
+
+def _wait(processes: list[subprocess.Popen[str]]) -> str | None:
+    """Until all have ended well, or one has not. Returns what happened to that one."""
+    while True:
+        codes = [process.poll() for process in processes]
+        for rank, code in sorted(enumerate(codes), key=lambda entry: entry[1] or 0):
+            if code and code < 0:
+                hint = " The usual cause is running out of memory." * (code == -signal.SIGKILL)
+                return f"Rank {rank} was killed by {signal.Signals(-code).name}.{hint}"
+            if code and code != _INTERRUPTED:
+                return f"Rank {rank} exited with code {code}."
+        if None not in codes:
+            return None
+        time.sleep(0.05)

@@ -1,0 +1,184 @@
+"""This process's part of the model. `Replica` is all of it; the other strategies build on that."""
+
+import contextlib
+import copy
+from collections.abc import Callable, Iterator
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from trainer import amp, optim
+from trainer.amp.decoration import attach_policy, low_parameters
+from trainer.distributed.world import World
+from trainer.optim import rollback
+
+
+class Replica:
+    """One process that holds everything.
+
+    `forward` runs the model. `owned` is a module whose `state_dict` is what this process updates.
+    """
+
+    def __init__(self, model: nn.Module, policy: amp.Policy) -> None:
+        self.model, self.policy = model, policy
+        self.forward: Callable[[Tensor], object] = model
+        self.owned = model
+        self.grad_norm = torch.zeros(())
+
+    def owned_parameters(self) -> dict[str, Tensor]:
+        return dict(self.model.named_parameters())
+
+    def batch(self, ends_step: bool) -> contextlib.AbstractContextManager[None]:
+        """Encloses the forward and backward pass of one batch."""
+        return contextlib.nullcontext()
+
+    def update(
+        self, optimizer: optim.MultiPrecisionOptimizer, scaler: amp.LossScaler, loss: Tensor
+    ) -> Tensor:
+        """Step the optimizer, and return the step's loss over all ranks."""
+        scaler.step(optimizer)
+        self.grad_norm = optimizer.grad_norm
+        optimizer.zero_grad()
+        return loss
+
+    def whole(self, name: str, owned: Tensor) -> Tensor:
+        """The whole of a tensor that is split as `name` is. Every rank must ask for it."""
+        return owned
+
+    def part(self, name: str, whole: Tensor) -> Tensor:
+        return whole
+
+    def for_evaluation(self, weights: Callable[[], dict[str, Tensor]] | None) -> nn.Module:
+        """A model to score, with other weights or with the current ones."""
+        if weights is None:
+            return self.model
+        model = copy.deepcopy(self.model)
+        model.load_state_dict(weights())
+        return model
+
+
+class Ranked(Replica):
+    """What every strategy does between the backward pass and the update."""
+
+    holds_shards = False
+
+    def __init__(
+        self, model: nn.Module, policy: amp.Policy, world: World, clips: tuple[float | None, float | None]
+    ) -> None:
+        super().__init__(model, policy)
+        self.world, self.clips = world, clips
+        for tensor in model.state_dict().values():
+            # A factory may draw from a generator that `seed` does not reach.
+            if isinstance(tensor, Tensor):
+                shared = tensor.contiguous()
+                dist.broadcast(shared, 0)
+                tensor.copy_(shared)
+        # Evaluation runs on a plain copy, so that ranks need not take the same number of batches.
+        hollow = {id(p): nn.Parameter(p.new_empty(0), requires_grad=False) for p in model.parameters()}
+        self._hollow = copy.deepcopy(model, hollow)
+
+    def for_evaluation(self, weights: Callable[[], dict[str, Tensor]] | None) -> nn.Module:
+        own = optim.fp32_state_dict(self.owned)
+        state = weights() if weights else {name: self.whole(name, value) for name, value in own.items()}
+        model = copy.deepcopy(self._hollow)
+        for name, param in model.named_parameters():
+            param.data = state[name].to(param.device)
+        model.load_state_dict(
+            {name: state[name] for name, _ in model.named_buffers() if name in state}, strict=False
+        )
+        return amp.decorate(model, self.policy)
+
+    def _mark_arrivals(self) -> None:
+        """Ranks may wait for each other in any layer, so each one is a point that tells who is behind."""
+        for module in self.model.modules():
+            module.register_forward_pre_hook(lambda *_: self.world.arrive(), prepend=True)
+        self.model.register_forward_hook(lambda *_: self.world.arrive())
+
+    def update(
+        self, optimizer: optim.MultiPrecisionOptimizer, scaler: amp.LossScaler, loss: Tensor
+    ) -> Tensor:
+        with torch._C.DisableTorchFunction(), torch.no_grad():
+            grads = [param.grad for param in self.owned_parameters().values() if param.grad is not None]
+            # In float64 the norm does not depend on how the gradients are split, so neither does the result.
+            squares = torch.stack(torch._foreach_norm(grads, 2, dtype=torch.float64)).square().to(loss.device)
+            loss, squares = self._exchange(
+                loss, squares if self.holds_shards or self.world.leads else squares * 0
+            )
+            squares = (squares / scaler.loss_scale.double().square()).float()
+            self.grad_norm = squares.sum().sqrt()
+            if any(self.clips):
+                factors = optim.clip_factors(squares, *self.clips).to(grads[0].device)
+                torch._foreach_mul_(grads, list(factors.unbind()))
+            scaler.note_loss(loss)
+            skip = ~self.grad_norm.isfinite()
+        scaler.step(optimizer, skip)
+        with torch._C.DisableTorchFunction():
+            rollback.end_step(self.model.parameters(), optimizer.skipped)
+        optimizer.zero_grad()
+        self.model.zero_grad()
+        return loss
+
+    def _exchange(self, loss: Tensor, squares: Tensor) -> tuple[Tensor, Tensor]:
+        """One all-reduce for the mean loss, the squared norms and the mean of the norm statistics."""
+        state = self.model.state_dict(keep_vars=True).values()
+        buffers = [
+            t
+            for t in state
+            if isinstance(t, Tensor) and t.is_floating_point() and not isinstance(t, nn.Parameter)
+        ]
+        pieces = [squares, loss, *buffers]
+        flat = torch.cat([piece.reshape(-1).double() for piece in pieces])
+        self.world.arrive(meeting=True)
+        dist.all_reduce(flat)
+        flat[len(squares) :] /= self.world.size
+        squares, mean_loss, *means = flat.split([piece.numel() for piece in pieces])
+        if buffers:
+            torch._foreach_copy_(
+                buffers, [mean.view(buffer.shape) for mean, buffer in zip(means, buffers, strict=True)]
+            )
+        return mean_loss[0].float(), squares
+
+
+class DataParallel(Ranked):
+    """torch's DDP. It reduces gradients in their parameter's dtype, so with `master_grad` it is given the masters."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        policy: amp.Policy,
+        world: World,
+        clips: tuple[float | None, float | None],
+        find_unused: bool,
+    ) -> None:
+        super().__init__(model, policy, world, clips)
+        low = {id(param) for param in low_parameters(model, policy)} if policy.master_grad else set()
+        self._cast_slots = [
+            (module, name, param)
+            for module in model.modules()
+            for name, param in module._parameters.items()
+            if id(param) in low
+        ]
+        if policy.master_grad:
+            attach_policy(model, policy)
+        else:
+            amp.decorate(model, policy)
+        self.forward = self._engine = DistributedDataParallel(
+            model, broadcast_buffers=False, find_unused_parameters=find_unused
+        )
+        self._mark_arrivals()
+
+    @contextlib.contextmanager
+    def batch(self, ends_step: bool) -> Iterator[None]:
+        # The low copies stay in place through the backward pass, for blocks that are recomputed.
+        with torch._C.DisableTorchFunction():
+            copies = {id(param): param.to(self.policy.low) for _, _, param in self._cast_slots}
+        for module, name, param in self._cast_slots:
+            module._parameters[name] = copies[id(param)]
+        try:
+            with contextlib.nullcontext() if ends_step else self._engine.no_sync():
+                yield
+        finally:
+            for module, name, param in self._cast_slots:
+                module._parameters[name] = param

@@ -1,0 +1,162 @@
+"""The sharded strategies, on torch's FSDP2. The fp32 shards are the masters."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+from torch.distributed.tensor import DTensor, distribute_tensor
+
+from trainer import amp, optim
+from trainer import device as hardware
+from trainer.amp.decoration import attach_policy, low_parameters
+from trainer.config.train import Distributed
+from trainer.distributed.replica import Ranked
+from trainer.distributed.world import World
+from trainer.errors import UserError
+from trainer.models.recompute import repeated_blocks
+
+
+class _Owned(nn.Module):
+    """The model's state, with this rank's shard in place of each parameter."""
+
+    def __init__(self, model: nn.Module, shards: dict[int, nn.Parameter]) -> None:
+        super().__init__()
+        self._state = lambda: {k: shards.get(id(v), v) for k, v in model.state_dict(keep_vars=True).items()}
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> dict[str, Any]:  # type: ignore[override]
+        return self._state()
+
+
+class Sharded(Ranked):
+    """Stage 1 gathers and reduces the model as a whole. Stage 2 reduces, and so frees, gradients block by
+    block. Stage 3 also frees each block's parameters between its forward and backward pass."""
+
+    holds_shards = True
+
+    def __init__(
+        self,
+        model: nn.Module,
+        policy: amp.Policy,
+        world: World,
+        clips: tuple[float | None, float | None],
+        config: Distributed,
+    ) -> None:
+        super().__init__(model, policy, world, clips)
+        for name, param in model.named_parameters():
+            if param.dim() == 0:
+                raise UserError(
+                    f"distributed.strategy: the scalar {name} cannot be sharded. Give it shape [1], or use ddp."
+                )
+        self._device = next(model.parameters()).device
+        self._frees_parameters = config.strategy == "stage3"
+        mesh = init_device_mesh(self._device.type, (world.size,))
+        offload = (
+            CPUOffloadPolicy(hardware.can_pin_memory(self._device)) if config.offload else OffloadPolicy()
+        )
+        low = {id(param) for param in low_parameters(model, policy)}
+        blocks = set() if config.strategy == "stage1" else _units(model)
+        for module, is_low in list(_groups("", model, None, low, blocks)):
+            dtype = policy.low if is_low else torch.float32
+            reduced = torch.float32 if policy.master_grad else dtype
+            precision = MixedPrecisionPolicy(dtype, reduced, cast_forward_inputs=False)
+            with _new_hooks_outside_the_policy(module):
+                fully_shard(
+                    module,
+                    mesh=mesh,
+                    reshard_after_forward=self._frees_parameters,
+                    mp_policy=precision,
+                    offload_policy=offload,
+                )
+        attach_policy(model, policy)
+        self._mark_arrivals()
+        self._sharded: dict[str, Any] = dict(model.named_parameters(remove_duplicate=False))
+        # The optimizer's kernels take plain tensors, so it gets aliases of the local shards.
+        self._shards = {
+            id(p): nn.Parameter(p._local_tensor.detach(), p.requires_grad) for p in self._sharded.values()
+        }
+        self.owned = _Owned(model, self._shards)
+
+    def owned_parameters(self) -> dict[str, Tensor]:
+        return {name: self._shards[id(param)] for name, param in self.model.named_parameters()}
+
+    @contextlib.contextmanager
+    def batch(self, ends_step: bool) -> Iterator[None]:
+        root: Any = self.model
+        root.set_requires_gradient_sync(ends_step)
+        root.set_reshard_after_backward(ends_step or self._frees_parameters)
+        yield
+
+    def update(
+        self, optimizer: optim.MultiPrecisionOptimizer, scaler: amp.LossScaler, loss: Tensor
+    ) -> Tensor:
+        for param in self._sharded.values():
+            shard = self._shards[id(param)]
+            shard.data = param._local_tensor.detach()  # FSDP may move a shard when it first runs.
+            shard.grad = None if param.grad is None else param.grad._local_tensor.detach()
+        return super().update(optimizer, scaler, loss)
+
+    def whole(self, name: str, owned: Tensor) -> Tensor:
+        if (like := self._sharded.get(name)) is None or owned.dim() == 0:
+            return owned
+        layout = {"shape": like.shape, "stride": like.stride()}
+        return (
+            DTensor.from_local(owned.to(self._device), like.device_mesh, like.placements, **layout)
+            .full_tensor()
+            .cpu()
+        )
+
+    def part(self, name: str, whole: Tensor) -> Tensor:
+        if (like := self._sharded.get(name)) is None or whole.dim() == 0:
+            return whole
+        return distribute_tensor(whole, like.device_mesh, like.placements, src_data_rank=None).to_local()
+
+
+def _can_be_called(module: nn.Module) -> bool:
+    return not isinstance(module, nn.ModuleList | nn.ModuleDict | nn.ParameterList | nn.ParameterDict)
+
+
+def _units(model: nn.Module) -> set[nn.Module]:
+    """The repeated blocks, and each layer of a flat sequence."""
+    units: set[nn.Module] = set()
+    for block in repeated_blocks(model):
+        units.update(block.children() if isinstance(block, nn.Sequential) else [block])
+    return {unit for unit in units if _can_be_called(unit) and list(unit.parameters())}
+
+
+def _groups(
+    name: str, module: nn.Module, outer: bool | None, low: set[int], blocks: set[nn.Module]
+) -> Iterator[tuple[nn.Module, bool]]:
+    """The modules to shard, innermost first, and whether each is low. A group has one dtype."""
+    own = {id(param) in low for param in module.parameters(recurse=False)}
+    below = {id(param) in low for param in module.parameters()}
+    starts_group = outer is None or module in blocks or bool(own - {outer})
+    if len(own) > 1 or (starts_group and not _can_be_called(module)):
+        raise UserError(
+            f"distributed.strategy: {name or 'the model'} mixes dtypes in a way that cannot be sharded. Use ddp or amp.level=O1."
+        )
+    is_low = (any(own) if own else any(below)) if starts_group else bool(outer)
+    for child_name, child in module.named_children():
+        yield from _groups(f"{name}.{child_name}".lstrip("."), child, is_low, low, blocks)
+    if starts_group:
+        yield module, is_low
+
+
+@contextlib.contextmanager
+def _new_hooks_outside_the_policy(module: nn.Module) -> Iterator[None]:
+    """An inner group's hooks run inside the model's forward, but are no part of the model."""
+    tables = (module._forward_pre_hooks, module._forward_hooks)
+    before = {key for table in tables for key in table}
+    yield
+    for table in tables:
+        for key in set(table) - before:
+            table[key] = functools.partial(_outside_the_policy, table[key])
+
+
+def _outside_the_policy(hook: Callable[..., Any], *args: Any) -> Any:
+    with torch._C.DisableTorchFunction():
+        return hook(*args)

@@ -1,0 +1,49 @@
+"""Puts a model under its policy and the strategy that the config names."""
+
+import copy
+
+import torch
+from torch import Tensor, nn
+
+from trainer import amp
+from trainer import device as hardware
+from trainer.config.train import TrainConfig
+from trainer.distributed.replica import DataParallel, Replica
+from trainer.distributed.world import World
+from trainer.errors import UserError
+from trainer.models.factory import logits_of, place
+
+
+def distribute(
+    model: nn.Module, policy: amp.Policy, config: TrainConfig, world: World, example: Tensor
+) -> Replica:
+    if world.size == 1:
+        return Replica(amp.decorate(model, policy), policy)
+    settings, clips = config.distributed, (config.optimizer.clip_norm, config.optimizer.clip_tensor_norm)
+    if config.train.compile:
+        raise UserError("train.compile works with one process only. Set it to false, or distributed.nproc=1.")
+    if settings.sync_batch_norm:
+        if not hardware.has_sync_batch_norm(example.device):
+            raise UserError(
+                f"distributed.sync_batch_norm: torch has none for {example.device.type}. Set it to false."
+            )
+        from timm.layers import convert_sync_batchnorm
+
+        model = convert_sync_batchnorm(model)
+    # FSDP takes only contiguous weights, and every strategy must pick the same kernels. Images keep their layout.
+    place(model, example.device, channels_last=False)
+    if settings.strategy != "ddp":
+        from trainer.distributed.sharding import Sharded
+
+        return Sharded(model, policy, world, clips, settings)
+    unused = settings.find_unused_parameters
+    return DataParallel(
+        model, policy, world, clips, _has_unused(model, example) if unused is None else unused
+    )
+
+
+def _has_unused(model: nn.Module, example: Tensor) -> bool:
+    trial = copy.deepcopy(model).train()
+    trained = [param for param in trial.parameters() if param.requires_grad]
+    grads = torch.autograd.grad(logits_of(trial(example)).sum(), trained, allow_unused=True)
+    return any(grad is None for grad in grads)

@@ -1,0 +1,76 @@
+"""The processes of a run, and what they exchange apart from gradients."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from trainer import device as hardware
+from trainer.distributed.watchdog import Watchdog
+
+
+@dataclass(frozen=True)
+class World:
+    """By default, one process alone."""
+
+    rank: int = 0
+    size: int = 1
+    watchdog: Watchdog | None = None
+
+    @property
+    def leads(self) -> bool:
+        """Only the leader writes files and talks to the user."""
+        return self.rank == 0
+
+    def arrive(self, meeting: bool = False) -> None:
+        """Mark progress, so that a rank that hangs is seen to be behind.
+
+        Between two meetings, which every rank comes to, ranks may run different numbers of layers.
+        """
+        if self.watchdog:
+            position = self.watchdog.position
+            self.watchdog.position = (position | 0xFFFFFFFF) + 1 if meeting else position + 1
+
+    def gather(self, value: Any) -> list[Any]:
+        """Each rank's value, on every rank."""
+        values = [value] * self.size
+        if self.size > 1:
+            self.arrive(meeting=True)
+            dist.all_gather_object(values, value)
+        return values
+
+    def any(self, flag: bool) -> bool:
+        if self.size == 1:
+            return flag
+        self.arrive(meeting=True)
+        count = torch.tensor(int(flag))  # On the host, so that no device is waited for.
+        dist.all_reduce(count)
+        return bool(count)
+
+
+ALONE = World()
+
+
+@contextlib.contextmanager
+def joined(device: torch.device, timeout: float) -> Iterator[World]:
+    """Join the ranks that the environment describes, as torchrun and our own launcher set it."""
+    rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    # Later than the watchdog, which can name the rank at fault.
+    patience = timedelta(seconds=timeout + 60)
+    dist.init_process_group(hardware.collective_backend(device), timeout=patience)
+    with Watchdog(dist.distributed_c10d._get_default_store(), rank, size, timeout) as watchdog:
+        world = World(rank, size, watchdog)
+        interrupted = False
+        try:
+            yield world
+        except KeyboardInterrupt:
+            interrupted = True
+        world.any(False)  # No rank leaves while another is still writing.
+    dist.destroy_process_group()
+    if interrupted:
+        raise KeyboardInterrupt
