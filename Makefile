@@ -18,6 +18,7 @@ lint: .venv/.dev
 bench: .venv/.runtime
 	$(BIN)/python -m benchmarks.optimizer
 	$(BIN)/python -m benchmarks.cpu_step
+	$(BIN)/python -m benchmarks.sharding
 
 zoo: .venv/.runtime
 	$(BIN)/python -m benchmarks.zoo $(ARGS)

@@ -49,6 +49,7 @@ def measure(strategy: Any, name: str, world: World) -> list[int]:
             loss.backward()
         gradients = held_bytes(param.grad for param in model.parameters())
         replica.update(optimizer, scaler, loss.detach())
+        scaler.update()
     return [
         parameters,
         gradients,
@@ -76,9 +77,8 @@ def main() -> None:
         for strategy in ("ddp", "stage1", "stage2", "stage3"):
             sizes = [size / 2**20 for size in max(world.gather(measure(strategy, name, world)), key=sum)]
             if world.leads:
-                print(
-                    f"{world.size:<6}{strategy:9}{''.join(f'{size:11.1f}' for size in sizes)}{sum(sizes):8.1f}"
-                )
+                columns = "".join(f"{size:11.1f}" for size in sizes)
+                print(f"{world.size:<6}{strategy:9}{columns}{sum(sizes):8.1f}")
 
 
 if __name__ == "__main__":

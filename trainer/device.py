@@ -35,7 +35,7 @@ def resolve(name: str, local_rank: int | None = None) -> torch.device:
             raise UserError(f"device: each rank takes its own, so write {device.type} without a number.")
         if device.type not in _COLLECTIVES or local_rank >= count:
             raise UserError(
-                f"distributed: there is no {device.type} device for local rank {local_rank}. Use fewer ranks, or device=cpu."
+                f"distributed: no {device.type} device for local rank {local_rank}. Use fewer, or device=cpu."
             )
     index = local_rank or device.index or 0
     if present is None or device.type != present.type or index >= torch.accelerator.device_count():

@@ -1,4 +1,4 @@
-"""Runs many jobs in one process group, since starting ranks takes longer than a job. Start it with torchrun."""
+"""Runs many jobs in one process group, since starting ranks takes longer than a job."""
 
 import json
 import sys

@@ -62,6 +62,7 @@ def test_a_rank_that_fails_ends_the_job_and_is_named(tmp_path, how, strategy, ex
         command, env={**os.environ, "TEST_MARK": mark}, capture_output=True, text=True, timeout=90
     )
     assert (done.returncode, done.stderr.count(f"Error: {expected}")) == (1, 1), done.stderr
+    assert done.stderr.startswith("Error: ")
     assert Output(tmp_path).summary["status"] == "failed"
     assert expected in Output(tmp_path).summary["error"]
     assert processes_marked(mark) == []

@@ -86,7 +86,7 @@ def decorate(model: Model, policy: Policy, optimizer: torch.optim.Optimizer | No
 
 
 def attach_policy(model: nn.Module, policy: Policy) -> None:
-    """The half of `decorate` that leaves the parameters alone, for engines that supply low copies themselves."""
+    """`decorate` without its change of dtypes, for engines that supply low copies themselves."""
     fp32_modules = _fp32_modules(model, policy)
     rollback = BufferRollback(model)
     for module in model.modules():

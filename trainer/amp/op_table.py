@@ -46,7 +46,7 @@ _CASTS = "to type type_as float half bfloat16 double".split()
 
 
 def as_one_batch_norm(input: torch.Tensor, forward: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
-    """Shows a mode `SyncBatchNorm` as one call, so that it cannot round the statistics that ranks exchange."""
+    """Shows a mode `SyncBatchNorm` as one call, so that the statistics it exchanges are not rounded."""
     if torch.overrides.has_torch_function((input,)):
         return torch.overrides.handle_torch_function(as_one_batch_norm, (input,), input, forward=forward)
     return forward(input)

@@ -2,7 +2,9 @@
 
 import contextlib
 import copy
+import warnings
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -142,7 +144,7 @@ class Ranked(Replica):
 
 
 class DataParallel(Ranked):
-    """torch's DDP. It reduces gradients in their parameter's dtype, so with `master_grad` it is given the masters."""
+    """torch's DDP. It reduces in each parameter's dtype, so with `master_grad` it is given the masters."""
 
     def __init__(
         self,
@@ -154,7 +156,7 @@ class DataParallel(Ranked):
     ) -> None:
         super().__init__(model, policy, world, clips)
         low = {id(param) for param in low_parameters(model, policy)} if policy.master_grad else set()
-        self._cast_slots = [
+        self._cast_slots: list[tuple[Any, str, Any]] = [
             (module, name, param)
             for module in model.modules()
             for name, param in module._parameters.items()
@@ -164,6 +166,10 @@ class DataParallel(Ranked):
             attach_policy(model, policy)
         else:
             amp.decorate(model, policy)
+        # Newer versions have another name for broadcast_buffers. The strides differ only where a size is 1.
+        warnings.filterwarnings(
+            "ignore", "`broadcast_buffers` is deprecated|Grad strides do not match bucket"
+        )
         self.forward = self._engine = DistributedDataParallel(
             model, broadcast_buffers=False, find_unused_parameters=find_unused
         )

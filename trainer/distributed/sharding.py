@@ -50,7 +50,7 @@ class Sharded(Ranked):
         for name, param in model.named_parameters():
             if param.dim() == 0:
                 raise UserError(
-                    f"distributed.strategy: the scalar {name} cannot be sharded. Give it shape [1], or use ddp."
+                    f"distributed.strategy: the scalar {name} cannot be sharded. Use shape [1], or ddp."
                 )
         self._device = next(model.parameters()).device
         self._frees_parameters = config.strategy == "stage3"
@@ -137,7 +137,7 @@ def _groups(
     starts_group = outer is None or module in blocks or bool(own - {outer})
     if len(own) > 1 or (starts_group and not _can_be_called(module)):
         raise UserError(
-            f"distributed.strategy: {name or 'the model'} mixes dtypes in a way that cannot be sharded. Use ddp or amp.level=O1."
+            f"distributed.strategy: {name or 'the model'} mixes dtypes, which FSDP refuses. Use ddp or O1."
         )
     is_low = (any(own) if own else any(below)) if starts_group else bool(outer)
     for child_name, child in module.named_children():

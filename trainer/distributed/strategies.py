@@ -30,7 +30,7 @@ def distribute(
         from timm.layers import convert_sync_batchnorm
 
         model = convert_sync_batchnorm(model)
-    # FSDP takes only contiguous weights, and every strategy must pick the same kernels. Images keep their layout.
+    # FSDP takes only contiguous weights, and every strategy must pick the same kernels.
     place(model, example.device, channels_last=False)
     if settings.strategy != "ddp":
         from trainer.distributed.sharding import Sharded

@@ -13,7 +13,9 @@ from typing import Any, NoReturn
 from trainer.errors import UserError, first_line
 from trainer.reporting.files import write_json
 
-FAILURE_KEY, FOLDER_KEY = "ampclas/failure", "ampclas/folder"
+# torchrun keeps its store when it restarts the ranks.
+_PREFIX = f"ampclas/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}"
+FAILURE_KEY, FOLDER_KEY = f"{_PREFIX}/failure", f"{_PREFIX}/folder"
 SUPERVISED = "AMPCLAS_SUPERVISED"  # set when our launcher, and not a rank, reports a failure
 LONGEST_SILENCE = 60.0
 _BEAT_SECONDS = 0.5
@@ -64,7 +66,7 @@ class Watchdog:
         if any(sign in str(error) for sign in ("gloo", "NCCL", "Connection")):
             # This is how another rank's end shows here. Let the one who knows the cause speak first.
             time.sleep(2)
-            self._end(f"Rank {self.rank} lost contact with another rank, which has probably died.")
+            self._end(f"Rank {self.rank} lost contact with another rank, which died or hangs.")
         details = "".join(traceback.format_exception(error)).rstrip()
         self._end(f"Rank {self.rank} raised {type(error).__name__}: {first_line(error)}\n{details}")
 
@@ -75,9 +77,9 @@ class Watchdog:
         while not self._done.wait(_BEAT_SECONDS):
             pulse, before = pulse + 1, seen
             try:
-                self.store.set(f"ampclas/pulse/{self.rank}", f"{pulse} {self.position}")
+                self.store.set(f"{_PREFIX}/pulse/{self.rank}", f"{pulse} {self.position}")
                 failure = self.store.compare_set(FAILURE_KEY, "", "").decode()
-                if self.store.check([key := f"ampclas/pulse/{self._next}"]):
+                if self.store.check([key := f"{_PREFIX}/pulse/{self._next}"]):
                     beat, position = self.store.get(key).split()
                     seen = int(beat), int(position)
             except RuntimeError:

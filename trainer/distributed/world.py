@@ -63,7 +63,9 @@ def joined(device: torch.device, timeout: float) -> Iterator[World]:
     # Later than the watchdog, which can name the rank at fault.
     patience = timedelta(seconds=timeout + 60)
     dist.init_process_group(hardware.collective_backend(device), timeout=patience)
-    with Watchdog(dist.distributed_c10d._get_default_store(), rank, size, timeout) as watchdog:
+    # A connection of its own, which no waiting call of the main thread can hold up.
+    store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), timeout=patience)
+    with Watchdog(store, rank, size, timeout) as watchdog:
         world = World(rank, size, watchdog)
         interrupted = False
         try:
