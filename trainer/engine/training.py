@@ -117,6 +117,11 @@ class Training:
             )
         if resumed:
             self._restore(resumed)
+        if self.progress.steps > self.total_steps:
+            raise UserError(
+                f"resume: the run has taken {self.progress.steps} steps, but these settings end it after "
+                f"{self.total_steps}. Raise train.epochs or train.max_steps."
+            )
 
     def weights(self, which: str = "raw") -> dict[str, Tensor]:
         """Whole fp32 weights. Here and in the checkpoints, every rank must take part."""
