@@ -7,8 +7,9 @@ BIN := .venv/bin
 run: .venv/.runtime
 	$(BIN)/python tools/train.py $(ARGS)
 
+# Two processes with a thread each finish sooner than one with two: most tests are too small to thread.
 test: .venv/.dev
-	$(BIN)/python -m pytest $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist loadfile $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -60,3 +60,9 @@ def test_a_job_returns_the_monitored_metric_or_nan(tmp_path, monitor):
     values |= {"train": {"max_steps": 1}, "eval": {"monitor": monitor}}
     result = sweep.run_job("train", values, [], tmp_path, 0)
     assert result == Output(tmp_path).summary["val"]["loss"] if monitor == "loss" else math.isnan(result)
+
+
+def test_a_job_whose_config_is_incomplete_does_not_stop_the_sweep(tmp_path):
+    _, rows = run_sweep(tmp_path / "sweep", "data=folder,digits", "train.max_steps=1")
+    assert [row["status"] for row in rows] == ["failed", "completed"]
+    assert "data.root" in rows[0]["error"]

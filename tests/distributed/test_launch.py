@@ -47,7 +47,7 @@ def test_a_rank_that_fails_ends_the_job_and_is_named(tmp_path, how, strategy, ex
         "+model.batches=[4]",
         f"+model.how={how}",
     ]
-    ranks = ["distributed.nproc=2", f"distributed.strategy={strategy}", "distributed.timeout=8"]
+    ranks = ["distributed.nproc=2", f"distributed.strategy={strategy}", "distributed.timeout=12"]
     mark = uuid.uuid4().hex
     command = [
         sys.executable,

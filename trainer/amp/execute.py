@@ -29,7 +29,7 @@ _NO_LOW_KERNEL = re.compile(
     r"not (implemented|supported) for '?(Half|BFloat16)|[Uu]nsupported dtype|[Ll]ow precision dtypes"
 )
 
-# Learned from eager calls. A trace runs no kernel, so it can only go by what is already here.
+# Eager calls find these out by trying. A trace runs no kernel, so it goes by what they have found.
 _missing_kernels: set[tuple[str, str, torch.dtype]] = set()
 
 
@@ -57,7 +57,9 @@ def _can_run_in(low: torch.dtype, op: Op, operands: tuple[Any, ...]) -> bool:
         for operand in operands:
             if isinstance(operand, (int, float)) and limit < abs(operand) < math.inf:
                 return False
-    return not _missing_kernels or (op.name, first_tensor(operands).device.type, low) not in _missing_kernels
+    if _missing_kernels and (torch.compiler.is_compiling() or torch.compiler.is_exporting()):
+        return (op.name, first_tensor(operands).device.type, low) not in _missing_kernels
+    return True
 
 
 def _call(

@@ -61,7 +61,7 @@ def run(command: str, arguments: Sequence[str] | None = None) -> None:
         try:
             hydra.main(config_path=str(CONFIG_DIR), config_name=command, version_base="1.3")(task)()
         except (HydraException, OmegaConfBaseException, yaml.YAMLError, UnicodeError) as error:
-            raise UserError(hydra_errors.explain(error, command, CONFIG_DIR)) from None
+            raise UserError(hydra_errors.explain(error, command, arguments, CONFIG_DIR)) from None
 
 
 @contextlib.contextmanager
@@ -107,10 +107,17 @@ def _for_hydra(command: str, argument: str, from_checkpoint: bool) -> str:
 def _run_job(command: str, config: DictConfig) -> float | None:
     state = HydraConfig.get()
     overrides, folder = list(state.overrides.task), Path(state.runtime.output_dir)
-    values = _plain(config)
+    sweeping = state.mode is RunMode.MULTIRUN
+    try:
+        values = _plain(config)
+    except UserError as error:
+        if not sweeping:
+            raise
+        print(f"Error in job {state.job.num}: {error}", file=sys.stderr)
+        return sweep.record({"status": "failed", "error": str(error)}, overrides, folder, state.job.num)
     if command == "diagnose":
         values["overridden"] = [override.partition("=")[0].lstrip("+~") for override in overrides]
-    if state.mode is RunMode.MULTIRUN:
+    if sweeping:
         return sweep.run_job(command, values, overrides, folder, state.job.num)
     if values.get("output_dir") is None and folder != Path.cwd():
         values["output_dir"] = str(folder)  # The user set hydra.run.dir.

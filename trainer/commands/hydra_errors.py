@@ -1,6 +1,7 @@
 """Rewords Hydra's errors as short messages that name the key."""
 
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ import yaml
 from trainer.errors import first_line, suggest
 
 
-def explain(error: BaseException, command: str, config_dir: Path) -> str:
+def explain(error: BaseException, command: str, arguments: Sequence[str], config_dir: Path) -> str:
     text = str(error)
     if found := re.match(r"Could not override '([^']+)'", text):
         return _unknown_key(found[1], command, config_dir)
@@ -17,6 +18,10 @@ def explain(error: BaseException, command: str, config_dir: Path) -> str:
         options = sorted(path.stem for path in (config_dir / found[1]).glob("[!_]*.yaml"))
         way_out = f"{suggest(found[2], options)} Choose from {', '.join(options)}."
         return f"{found[1]}: unknown choice {found[2]!r}.{way_out}"
+    if found := re.match(r"Interpolation key '([^']+)' not found", text):
+        reference = f"${{{found[1]}}}"
+        keys = [argument.partition("=")[0] for argument in arguments if reference in argument]
+        return f"{keys[0] if keys else 'config'}: {reference} refers to no key."
     if override := getattr(error, "override", None):
         return f"Cannot read {override!r} ({first_line(error)}). Write key=value, with odd text in quotes."
     if text.startswith("Ambiguous value for argument"):

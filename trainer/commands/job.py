@@ -1,4 +1,4 @@
-"""The process of a rank, or of a sweep's job. It reads its config from stdin, and writes any outcome file."""
+"""The process of a rank or of a sweep's job. Its config comes on stdin; a job also gets an outcome file."""
 
 import importlib
 import json

@@ -53,13 +53,19 @@ def run_job(command: str, values: dict[str, Any], overrides: list[str], folder: 
     if outcome_path.exists():
         outcome = json.loads(outcome_path.read_text(encoding="utf-8"))
         outcome_path.unlink()
+    metric = record(outcome, overrides, folder, number)
+    if stop.requested:
+        raise KeyboardInterrupt
+    return metric
+
+
+def record(outcome: dict[str, Any], overrides: list[str], folder: Path, number: int) -> float:
+    """Leave a job's row for the sweep's table, and return its metric."""
     settings = dict(override.lstrip("+").partition("=")[::2] for override in overrides)
     settings.pop("output_dir", None)
     figures = {key: outcome.get(key) for key in _REPORTED}
     val: Any = outcome.get("val") or {}
-    record = {"number": number, "folder": str(folder), "overrides": settings, **figures, "val": val}
-    write_json(folder / sweep_table.JOB_FILE, record)
-    if stop.requested:
-        raise KeyboardInterrupt
+    row = {"number": number, "folder": str(folder), "overrides": settings, **figures, "val": val}
+    write_json(folder / sweep_table.JOB_FILE, row)
     metric = val.get(outcome.get("monitor")) if outcome["status"] == "completed" else None
     return math.nan if metric is None else metric

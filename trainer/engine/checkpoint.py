@@ -100,7 +100,7 @@ def load(given: str, key: str, preferred: str = "best", sections: tuple[str, ...
 
 def _locate(path: Path, key: str, preferred: str) -> Path:
     # A run that stopped before its first evaluation has no best checkpoint.
-    names = dict.fromkeys((preferred, "last"))
+    names = dict.fromkeys((preferred, "last", "overflow"))
     candidates = [path, Path(f"{path}.safetensors")]
     candidates += [place for name in names for place in (path_in(path, name), path / f"{name}.safetensors")]
     for candidate in candidates:
