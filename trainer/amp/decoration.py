@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from trainer import device as hardware
+from trainer.amp import tracing
 from trainer.amp.mode import active_mode, enter_scope
 from trainer.amp.op_table import as_one_batch_norm
 from trainer.amp.operands import CASTABLE, cast
@@ -46,7 +47,7 @@ class _PolicyForward:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         # At O0 the mode would only cost time, except to note an exported graph's calls.
-        if self.policy.level == "O0" and not torch.compiler.is_exporting():
+        if self.policy.level == "O0" and not tracing.is_exporting():
             self._remember_buffers()
             return self.__wrapped__(*args, **kwargs)
         if self.recurrent:
@@ -63,7 +64,7 @@ class _PolicyForward:
             return self.__wrapped__(*args, **kwargs)
 
     def _remember_buffers(self) -> None:
-        if self.module.training and torch.is_grad_enabled() and not torch.compiler.is_exporting():
+        if self.module.training and torch.is_grad_enabled() and not tracing.is_exporting():
             self.rollback.remember()
 
 

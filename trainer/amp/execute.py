@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 
 from trainer import device as hardware
-from trainer.amp import fp32_accumulate
+from trainer.amp import fp32_accumulate, tracing
 from trainer.amp.op_table import FP32_ONLY, LOSSES, Kind, Op
 from trainer.amp.operands import cast, first_tensor
 from trainer.config import op_names
@@ -57,7 +57,7 @@ def _can_run_in(low: torch.dtype, op: Op, operands: tuple[Any, ...]) -> bool:
         for operand in operands:
             if isinstance(operand, (int, float)) and limit < abs(operand) < math.inf:
                 return False
-    if _missing_kernels and (torch.compiler.is_compiling() or torch.compiler.is_exporting()):
+    if _missing_kernels and (torch.compiler.is_compiling() or tracing.is_exporting()):
         return (op.name, first_tensor(operands).device.type, low) not in _missing_kernels
     return True
 
@@ -86,7 +86,7 @@ def _call(
 def _is_slow_on_cpu(operand: torch.Tensor, target: torch.dtype) -> bool:
     # An exported graph may run anywhere, so it gets the 16-bit op itself.
     emulated = target is not torch.float32 and operand.is_cpu and not _NATIVE_ON_CPU[target]
-    return emulated and not torch.compiler.is_exporting()
+    return emulated and not tracing.is_exporting()
 
 
 def _norm(
@@ -100,7 +100,7 @@ def _norm(
     wide = torch.float32 if statistics is None else statistics.dtype
     args, kwargs = [cast(args[0], target), *cast(args[1:], wide)], cast(kwargs, wide)
     # The ONNX exporter would fold a mixed batch norm's fp32 weights into a 16-bit convolution.
-    if target is torch.float32 or (op.name == "batch_norm" and not torch.compiler.is_exporting()):
+    if target is torch.float32 or (op.name == "batch_norm" and not tracing.is_exporting()):
         return func(*args, **kwargs)
     # With a low input and fp32 weights, CUDA refuses these and the CPU's bias gradient is far off.
     return fp32_accumulate.run(func, args, kwargs, target)

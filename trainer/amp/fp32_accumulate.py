@@ -10,13 +10,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from trainer.amp import tracing
 from trainer.amp.operands import cast
 
 aten = torch.ops.aten
 
 
 def run(func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], low: torch.dtype) -> Any:
-    lean = None if torch.compiler.is_exporting() else _LEAN.get(func)
+    lean = None if tracing.is_exporting() else _LEAN.get(func)
     result = lean(*args, **kwargs) if lean else None
     if result is None:
         result = cast(func(*cast(args, torch.float32), **cast(kwargs, torch.float32)), low)

@@ -71,7 +71,7 @@ class CastMode(TorchFunctionMode):
         if not compiling and tracing.called_by_compiled_graph():
             return func(*args, **kwargs)
         operands = (*args, *kwargs.values())
-        if not compiling and torch.compiler.is_exporting():
+        if not compiling and tracing.is_exporting():
             result, call = tracing.record_in_graph(lambda: self._run(op, func, args, kwargs, operands))
         else:
             result, call = self._run(op, func, args, kwargs, operands)

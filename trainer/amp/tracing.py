@@ -77,9 +77,16 @@ def autocast_is_on() -> bool:
     return torch._C._is_any_autocast_enabled()
 
 
+@torch.compiler.assume_constant_result
+def is_exporting() -> bool:
+    """Asked directly, torch 2.11 says yes under `torch.compile` as well."""
+    return torch.compiler.is_exporting()
+
+
 # After a graph break in a model these run eagerly, and the compiler must not take them for model code.
 skip_code(autocast_depth.__code__)
 skip_code(autocast_is_on.__code__)
+skip_code(is_exporting.__code__)
 
 
 def record_in_graph(run: Callable[[], tuple[Any, Call | None]]) -> tuple[Any, Call | None]:
