@@ -191,6 +191,14 @@ def test_fp32_modules_store_and_compute_in_fp32():
     assert calls(stats, "linear") == calls(stats, "relu") == {"float16": 1, "float32": 1}
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_a_scripted_module_works_as_an_fp32_module():
+    scripted = torch.jit.script(nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)))
+    model = nn.Sequential(nn.Linear(4, 4), scripted, nn.Linear(4, 2))
+    amp.decorate(model, amp.Policy("O2", "float16", fp32_modules=["1"]))
+    assert model(torch.randn(2, 4)).dtype == torch.float16
+
+
 def test_fp32_modules_take_globs_and_refuse_what_matches_nothing():
     model = amp.decorate(timm.create_model("resnet10t"), amp.Policy(fp32_modules=["layer*.0.conv2"]))
     wide = [name for name, param in model.named_parameters() if param.dim() > 1 and param.itemsize == 4]

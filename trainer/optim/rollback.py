@@ -19,7 +19,7 @@ class BufferRollback:
         self._slots = [
             (module, name)
             for module in model.modules()
-            for name in module._buffers
+            for name, _ in module._buffers.items()
             if name not in module._non_persistent_buffers_set
         ]
         # For each dtype: the copy, and whether it is of the step in progress. That flag is a tensor, so
