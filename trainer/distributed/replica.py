@@ -52,9 +52,9 @@ class Replica:
     def part(self, name: str, whole: Tensor) -> Tensor:
         return whole
 
-    def for_evaluation(self, weights: Callable[[], dict[str, Tensor]] | None) -> nn.Module:
-        """A model to score, with other weights or with the current ones."""
-        if weights is None:
+    def for_evaluation(self, weights: Callable[[], dict[str, Tensor]], current: bool) -> nn.Module:
+        """A model that holds `weights`. If they are the `current` ones, it may be the model in training."""
+        if current:
             return self.model
         model = copy.deepcopy(self.model)
         model.load_state_dict(weights())
@@ -81,9 +81,8 @@ class Ranked(Replica):
         hollow = {id(p): nn.Parameter(p.new_empty(0), requires_grad=False) for p in model.parameters()}
         self._hollow = copy.deepcopy(model, hollow)
 
-    def for_evaluation(self, weights: Callable[[], dict[str, Tensor]] | None) -> nn.Module:
-        own = optim.fp32_state_dict(self.owned)
-        state = weights() if weights else {name: self.whole(name, value) for name, value in own.items()}
+    def for_evaluation(self, weights: Callable[[], dict[str, Tensor]], current: bool) -> nn.Module:
+        state = weights()
         model = copy.deepcopy(self._hollow)
         for name, param in model.named_parameters():
             param.data = state[name].to(param.device)

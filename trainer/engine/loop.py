@@ -181,9 +181,7 @@ class Loop:
             self.stopped_early = True
 
     def _score(self, which: str) -> Scores:
-        model = self.step.replica.for_evaluation(
-            None if which == "raw" else lambda: self.training.weights(which)
-        )
+        model = self.step.replica.for_evaluation(lambda: self.training.weights(which), current=which == "raw")
         classifier = dataclasses.replace(self.step.classifier, model=model)
         return evaluate(classifier, self.training.data.val, self.step.loss, self.config, self.world)
 
