@@ -1,4 +1,5 @@
 image_size: null          # a number or [height, width]; null: the data set's own, or 224 for files
+multi_scale: []           # sizes that training batches take in turn; train.batch_size is for the first
 mean: null                # null: the pretrained model's, or else the data set's
 std: null
 workers: null             # null: by the number of cores

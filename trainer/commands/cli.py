@@ -27,6 +27,7 @@ COMMANDS = {
     "infer": "classify image files and folders",
     "export": "write a checkpoint as ONNX or torch.export",
     "diagnose": "find what overflows in 16 bits, and the overrides that cure it",
+    "import_paddleclas": "convert PaddleClas configs",
 }
 
 _PACKAGE = Path(__file__).resolve().parent.parent
@@ -41,7 +42,7 @@ def main() -> None:
     elif command == "--version":
         print(f"ampclas {importlib.metadata.version('ampclas')}")
     else:
-        listing = "".join(f"\n  {name:10}{purpose}" for name, purpose in COMMANDS.items())
+        listing = "".join(f"\n  {name:19}{purpose}" for name, purpose in COMMANDS.items())
         usage = f"usage: ampclas COMMAND [key=value ...]\n{listing}\n\nampclas COMMAND --help lists its keys."
         if command not in ("-h", "--help"):
             sys.exit(usage)
@@ -50,6 +51,10 @@ def main() -> None:
 
 def run(command: str, arguments: Sequence[str] | None = None) -> None:
     arguments = sys.argv[1:] if arguments is None else arguments
+    if command == "import_paddleclas":  # Its -o overrides are PaddleClas's, which Hydra would refuse.
+        with exit_on_user_error(), _as_command_line(list(arguments)):
+            importlib.import_module(f"trainer.commands.{command}").main(arguments)
+        return
     from_checkpoint = any(argument.startswith("checkpoint=") for argument in arguments)
     arguments = [_for_hydra(command, argument, from_checkpoint) for argument in arguments]
 

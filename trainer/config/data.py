@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from trainer.config.schema import Between, Count, Fraction, Natural, NonNegative, Positive
+from trainer.config.schema import BelowOne, Between, Count, Fraction, Natural, NonNegative, Positive
 from trainer.config.transforms import CenterCrop, RandomErasing, Resize, Transform
 from trainer.errors import UserError
 
@@ -20,6 +20,7 @@ class Mix:
 class _Data:
     name: str
     image_size: Count | tuple[Count, Count] | None = None
+    multi_scale: tuple[Count | tuple[Count, Count], ...] = ()
     mean: tuple[float, ...] | None = None
     std: tuple[Positive, ...] | None = None
     workers: Natural | None = None
@@ -52,6 +53,7 @@ class _Files(_Data):
     channels: int = 3
     val_fraction: Between = 0.1
     split_seed: Natural = 0
+    max_unreadable: BelowOne = 0.001
 
     def __post_init__(self) -> None:
         super().__post_init__()
