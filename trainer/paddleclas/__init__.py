@@ -1,0 +1,1 @@
+"""Converts PaddleClas configs to ours."""
