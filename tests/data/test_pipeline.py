@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
+from PIL import Image
 
 from tests.support import assert_identical
 from trainer.config import transforms
@@ -31,8 +32,9 @@ def through(steps, source, seed=0, size=(12, 12)):
 
 
 RANDOM = (
-    "random_resized_crop random_shift flip color_jitter auto_augment rand_augment trivial_augment".split()
-)
+    "random_resized_crop random_shift flip color_jitter auto_augment rand_augment trivial_augment "
+    "random_crop random_rotation aug_mix"
+).split()
 
 
 @pytest.mark.parametrize("name", RANDOM)
@@ -50,6 +52,35 @@ def test_the_interpolation_is_the_chosen_one(name):
     source, modes = images(), ("nearest", "bilinear", "bicubic", "lanczos")
     results = [through([{"name": name, "interpolation": mode}], source, size=(20, 20)) for mode in modes]
     assert not any(torch.equal(a, b) for a, b in itertools.combinations(results, 2))
+
+
+@pytest.mark.parametrize("name", ["random_resized_crop", "rand_augment"])
+def test_a_random_interpolation_is_bilinear_for_some_images_and_bicubic_for_others(name, monkeypatch):
+    source, step = images(count=1), {"name": name, "interpolation": "random"}
+    used, method = set(), "resize" if name == "random_resized_crop" else "transform"
+    original = getattr(Image.Image, method)
+
+    def recording(image, *args, **kwargs):
+        used.update(each for each in (*args, *kwargs.values()) if isinstance(each, int))
+        return original(image, *args, **kwargs)
+
+    monkeypatch.setattr(Image.Image, method, recording)
+    pipeline([step])(source, [0] * 60, range(60))
+    assert used - {Image.Transform.AFFINE} == {Image.Resampling.BILINEAR, Image.Resampling.BICUBIC}
+
+
+def test_a_random_crop_reaches_every_window_of_the_resized_image():
+    source = images(count=1)
+    crops = pipeline([{"name": "random_crop", "fraction": 10 / 12}], size=(10, 10))(
+        source, [0] * 99, range(99)
+    )
+    windows = [source.pixels[0, :, y : y + 10, x : x + 10] for y in range(3) for x in range(3)]
+    assert_identical(crops[0].unique(dim=0), torch.stack(windows).unique(dim=0))
+
+
+def test_random_grayscale_keeps_three_equal_channels():
+    grey = through([{"name": "random_grayscale", "p": 1.0}], images())
+    assert_identical(grey, grey[:, :1].expand(-1, 3, -1, -1))
 
 
 def test_batched_shifts_and_flips_reach_every_outcome():

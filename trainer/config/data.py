@@ -1,10 +1,11 @@
 """The `data` section."""
 
+import itertools
 from dataclasses import dataclass, field
 from typing import Literal
 
 from trainer.config.schema import BelowOne, Between, Count, Fraction, Natural, NonNegative, Positive
-from trainer.config.transforms import CenterCrop, RandomErasing, Resize, Transform
+from trainer.config.transforms import CenterCrop, Masking, Resize, Transform
 from trainer.errors import UserError
 
 
@@ -29,10 +30,11 @@ class _Data:
     mix: Mix = field(default_factory=Mix)
 
     def __post_init__(self) -> None:
-        if any(isinstance(step, RandomErasing) for step in self.train_transforms[:-1]):
-            raise UserError(
-                "data.train_transforms: random_erasing acts on the normalised image. Put it last."
-            )
+        for step, following in itertools.pairwise(self.train_transforms):
+            if isinstance(step, Masking) and not isinstance(following, Masking):
+                raise UserError(
+                    f"data.train_transforms: {step.name} acts on the normalised image. Put it last."
+                )
 
 
 @dataclass(frozen=True, kw_only=True)

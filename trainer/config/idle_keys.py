@@ -56,9 +56,8 @@ def idle_keys(config: TrainConfig, low: str, ranks: int, on_cpu: bool) -> Iterat
     if not config.distill.checkpoint:
         yield from _changed(config.distill, "distill", "target", "distill.checkpoint is not set")
     if not config.optimizer.weight_decay:
-        yield from _changed(
-            config.optimizer, "optimizer", "decay_norms_and_biases no_decay", "weight_decay is 0"
-        )
+        keys = "decay_norms_and_biases no_decay no_decay_containing"
+        yield from _changed(config.optimizer, "optimizer", keys, "weight_decay is 0")
     if isinstance(config.optimizer, recipe.Momentum) and not config.optimizer.momentum:
         yield from _changed(config.optimizer, "optimizer", "nesterov", "momentum is 0")
     if schedule.warmup_steps is not None:

@@ -25,6 +25,7 @@ class BceLoss(_LossTerm):
     name: Literal["bce"] = "bce"
     sum_classes: bool = False
     pos_weight: tuple[NonNegative, ...] | None = None
+    weight_by_rarity: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,7 +34,16 @@ class BceProbabilityLoss(_LossTerm):
     sum_classes: bool = False
 
 
-LossTerm = CrossEntropyLoss | BceLoss | BceProbabilityLoss
+@dataclass(frozen=True, kw_only=True)
+class AsymmetricLoss(_LossTerm):
+    name: Literal["asymmetric"] = "asymmetric"
+    sum_classes: bool = False
+    gamma_pos: NonNegative = 1.0
+    gamma_neg: NonNegative = 4.0
+    margin: BelowOne = 0.05
+
+
+LossTerm = CrossEntropyLoss | BceLoss | BceProbabilityLoss | AsymmetricLoss
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,6 +72,7 @@ class _Optimizer:
     weight_decay: NonNegative = 0.0
     decay_norms_and_biases: bool = False
     no_decay: tuple[str, ...] = ()
+    no_decay_containing: tuple[str, ...] = ()
     lr_multipliers: tuple[tuple[str, NonNegative], ...] = ()
     clip_norm: Positive | None = None
     clip_tensor_norm: Positive | None = None

@@ -8,7 +8,8 @@ from torchvision.transforms import v2
 
 from trainer import device as hardware
 from trainer.config.data import DataConfig
-from trainer.config.transforms import RandomErasing
+from trainer.config.transforms import Masking
+from trainer.data.masks import build_mask
 from trainer.data.pipeline import Preprocessing
 
 
@@ -33,14 +34,7 @@ class Augment:
 
     def __init__(self, config: DataConfig, classes: int) -> None:
         self.mix = config.mix
-        last = config.train_transforms[-1:]
-        self.erase = [
-            v2.RandomErasing(
-                step.p, step.scale, step.ratio, "random" if step.fill == "noise" else 0, inplace=True
-            )
-            for step in last
-            if isinstance(step, RandomErasing)
-        ]
+        self.erase = [build_mask(step) for step in config.train_transforms if isinstance(step, Masking)]
         self.mixup, self.cutmix = (
             kind(alpha=alpha, num_classes=classes) if alpha else None
             for kind, alpha in ((v2.MixUp, self.mix.mixup_alpha), (v2.CutMix, self.mix.cutmix_alpha))

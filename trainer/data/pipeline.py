@@ -3,7 +3,7 @@
 import random
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -33,7 +33,7 @@ class Pipeline:
 
     def __init__(self, listed: Sequence[steps.Transform], wanted: Preprocessing) -> None:
         self.wanted = wanted
-        self.steps = [step for step in listed if not isinstance(step, steps.RandomErasing)]
+        self.steps = [step for step in listed if not isinstance(step, steps.Masking)]
         sized = any(isinstance(step, steps.Sizing) for step in self.steps)
         # Listed steps act on the image as it is stored; it is brought to size after them if none does that.
         self._per_image = [_build(step, wanted) for step in self.steps + [steps.Resize()] * (not sized)]
@@ -102,13 +102,23 @@ class _CenterCrop:
     interpolation: InterpolationMode
 
     def __call__(self, image: Image.Image) -> Image.Image:
+        return v2.functional.center_crop(self._resized(image), self.size)
+
+    def _resized(self, image: Image.Image) -> Image.Image:
         # The margin keeps a quotient such as 224 / (224 / 232) from being floored to 231.
         height, width = (int(side / self.fraction + 1e-3) for side in self.size)
         if height * image.width >= width * image.height:
             covering = [height, height * image.width // image.height]
         else:
             covering = [width * image.height // image.width, width]
-        return v2.functional.center_crop(v2.functional.resize(image, covering, self.interpolation), self.size)
+        return v2.functional.resize(image, covering, self.interpolation)
+
+
+class _RandomCrop(_CenterCrop):
+    def __call__(self, image: Image.Image) -> Image.Image:
+        image, (height, width) = self._resized(image), self.size
+        left, top = random.randint(0, image.width - width), random.randint(0, image.height - height)
+        return image.crop((left, top, left + width, top + height))
 
 
 @dataclass
@@ -129,7 +139,18 @@ class _Sometimes:
         return self.transform(image) if random.random() < self.p else image
 
 
+@dataclass
+class _OneOf:
+    transforms: Sequence[Callable[[Image.Image], Image.Image]]
+
+    def __call__(self, image: Image.Image) -> Image.Image:
+        return random.choice(self.transforms)(image)
+
+
 def _build(step: steps.Transform, wanted: Preprocessing) -> Callable[[Image.Image], Image.Image]:
+    if isinstance(step, steps.RandomResizedCrop | steps.RandAugment) and step.interpolation == "random":
+        either = replace(step, interpolation="bilinear"), replace(step, interpolation="bicubic")
+        return _OneOf([_build(each, wanted) for each in either])
     mode = InterpolationMode(getattr(step, "interpolation", "bilinear"))
     fill: Any = tuple(min(255, max(0, round(255 * mean))) for mean in wanted.mean)
     match step:
@@ -137,12 +158,18 @@ def _build(step: steps.Transform, wanted: Preprocessing) -> Callable[[Image.Imag
             return v2.Resize(wanted.size, mode)
         case steps.CenterCrop():
             return _CenterCrop(wanted.size, step.fraction, mode)
+        case steps.RandomCrop():
+            return _RandomCrop(wanted.size, step.fraction, mode)
         case steps.RandomResizedCrop():
             return v2.RandomResizedCrop(wanted.size, step.scale, step.ratio, mode)
         case steps.RandomShift():
             return _Shift(step.pixels)
         case steps.Flip():
             return (v2.RandomVerticalFlip if step.vertical else v2.RandomHorizontalFlip)(step.p)
+        case steps.RandomRotation():
+            return _Sometimes(step.p, v2.RandomRotation(step.degrees, mode))
+        case steps.RandomGrayscale():
+            return v2.RandomGrayscale(step.p)
         case steps.ColorJitter():
             return _Sometimes(
                 step.p, v2.ColorJitter(step.brightness, step.contrast, step.saturation, step.hue)
@@ -151,6 +178,9 @@ def _build(step: steps.Transform, wanted: Preprocessing) -> Callable[[Image.Imag
             return _Sometimes(step.p, v2.AutoAugment(v2.AutoAugmentPolicy(step.policy), mode, fill))
         case steps.TrivialAugment():
             return _Sometimes(step.p, v2.TrivialAugmentWide(interpolation=mode, fill=fill))
+        case steps.AugMix():
+            mix = v2.AugMix(step.severity, step.width, step.depth or -1, step.alpha, fill=fill)
+            return _Sometimes(step.p, mix)
         case steps.RandAugment():
             return _Sometimes(step.p, _rand_augment(step, wanted.size, fill))
     raise TypeError(f"{step.name} is not a per-image step.")
@@ -159,10 +189,7 @@ def _build(step: steps.Transform, wanted: Preprocessing) -> Callable[[Image.Imag
 def _rand_augment(step: steps.RandAugment, size: tuple[int, int], fill: Any) -> Callable[[Any], Any]:
     from timm.data.auto_augment import rand_augment_transform
 
-    # timm passes over what it cannot parse, or fails with a bare assertion.
-    if not re.fullmatch(
-        r"rand(-((m|n|mmax)\d+|inc[01]|(mstd|p)\d+(\.\d+)?|t(3a|3aw|weights)))*", step.config
-    ):
+    if not re.fullmatch(steps.RAND_AUGMENT_CONFIG, step.config):
         raise UserError(
             f"data.train_transforms: {step.config!r} is not a timm string such as rand-m9-mstd0.5-inc1."
         )

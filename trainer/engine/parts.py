@@ -14,12 +14,13 @@ log = logging.getLogger(__name__)
 _OPTIMIZERS = {"adamw": optim.AdamW, "momentum": optim.Momentum, "rmsprop": optim.RMSProp}
 
 
-def build_loss(config: recipe.LossConfig, classes: int) -> nn.Module:
-    terms = [(term.weight, _loss_term(term, classes)) for term in recipe.loss_terms(config)]
+def build_loss(config: recipe.LossConfig, classes: int, labels: Tensor | None = None) -> nn.Module:
+    """`labels` are those of a whole split, for a loss that weighs each by its rarity."""
+    terms = [(term.weight, _loss_term(term, classes, labels)) for term in recipe.loss_terms(config)]
     return terms[0][1] if [weight for weight, _ in terms] == [1] else losses.WeightedSum(terms)
 
 
-def _loss_term(config: recipe.LossTerm, classes: int) -> nn.Module:
+def _loss_term(config: recipe.LossTerm, classes: int, labels: Tensor | None) -> nn.Module:
     settings = to_plain(config)
     del settings["name"], settings["weight"]
     for key in ("class_weights", "pos_weight"):
@@ -27,7 +28,18 @@ def _loss_term(config: recipe.LossTerm, classes: int) -> nn.Module:
             raise UserError(f"loss.{key}: got {len(settings[key])} values for {classes} classes.")
     if config.name == "cross_entropy":
         return losses.CrossEntropy(**settings)
+    if config.name == "asymmetric":
+        return losses.Asymmetric(**settings)
+    if settings.pop("weight_by_rarity", False):
+        settings["positive_shares"] = _positive_shares(labels, classes)
     return losses.BinaryCrossEntropy(logits=config.name == "bce", **settings)
+
+
+def _positive_shares(labels: Tensor | None, classes: int) -> list[float]:
+    if labels is None:
+        return [0.5] * classes
+    counts = labels.bincount(minlength=classes) if labels.dim() == 1 else labels.sum(0)
+    return (counts / len(labels)).tolist()
 
 
 def build_optimizer(
@@ -40,6 +52,7 @@ def build_optimizer(
         config.lr,
         decay_norms_and_biases=settings.pop("decay_norms_and_biases"),
         no_decay=settings.pop("no_decay"),
+        no_decay_containing=settings.pop("no_decay_containing"),
         lr_multipliers=dict(settings.pop("lr_multipliers")),
     )
     if owned is not None:

@@ -12,6 +12,13 @@ def _per_class(values: Sequence[float] | None) -> Tensor | None:
     return None if values is None else torch.tensor(values, dtype=torch.float32)
 
 
+def _binary_targets(output: Tensor, target: Tensor, smoothing: float) -> Tensor:
+    classes = output.shape[-1]
+    if target.dim() < output.dim():
+        target = target[..., None] == torch.arange(classes, device=target.device)
+    return target.float() * (1 - smoothing) + smoothing / classes if smoothing else target
+
+
 class CrossEntropy(nn.Module):
     """Softmax cross-entropy on class indices or class probabilities."""
 
@@ -42,11 +49,13 @@ class BinaryCrossEntropy(nn.Module):
     """One binary decision per class, on logits or on probabilities. Class indices become one-hot rows.
 
     Smoothing moves a target y to (1 - e) y + e / classes. `sum_classes` adds the classes' losses
-    instead of averaging them.
+    instead of averaging them. With `positive_shares`, the share r of images that have each class,
+    a positive label weighs exp(1 - r) and a negative one exp(r).
     """
 
     class_weights: Tensor | None
     pos_weight: Tensor | None
+    positive_shares: Tensor | None
 
     def __init__(
         self,
@@ -55,6 +64,7 @@ class BinaryCrossEntropy(nn.Module):
         class_weights: Sequence[float] | None = None,
         pos_weight: Sequence[float] | None = None,
         sum_classes: bool = False,
+        positive_shares: Sequence[float] | None = None,
     ) -> None:
         super().__init__()
         if pos_weight is not None and not logits:
@@ -64,23 +74,61 @@ class BinaryCrossEntropy(nn.Module):
         self.sum_classes = sum_classes
         self.register_buffer("class_weights", _per_class(class_weights), persistent=False)
         self.register_buffer("pos_weight", _per_class(pos_weight), persistent=False)
+        self.register_buffer("positive_shares", _per_class(positive_shares), persistent=False)
 
     def forward(self, output: Tensor, target: Tensor) -> Tensor:
-        classes = output.shape[-1]
+        classes, weight = output.shape[-1], self.class_weights
         # Preparing targets and scaling the result are part of the loss, so no policy may round them.
         with torch._C.DisableTorchFunction():
-            if target.dim() < output.dim():
-                target = target[..., None] == torch.arange(classes, device=target.device)
-            if self.label_smoothing:
-                target = target.float() * (1 - self.label_smoothing) + self.label_smoothing / classes
+            target = _binary_targets(output, target, self.label_smoothing)
+            if (shares := self.positive_shares) is not None:
+                rarity = torch.where(target > 0.5, 1 - shares, shares).exp()
+                weight = rarity if weight is None else rarity * weight
         if self.logits:
             loss = functional.binary_cross_entropy_with_logits(
-                output, target, self.class_weights, pos_weight=self.pos_weight
+                output, target, weight, pos_weight=self.pos_weight
             )
         else:
-            loss = functional.binary_cross_entropy(output, target, self.class_weights)
+            loss = functional.binary_cross_entropy(output, target, weight)
         with torch._C.DisableTorchFunction():
             return loss * classes if self.sum_classes else loss
+
+
+class Asymmetric(nn.Module):
+    """BCE on logits that discounts easy negatives more than easy positives (arXiv:2009.14119).
+
+    A negative's score is first lowered by `margin`. The discount is a constant to the gradient.
+    """
+
+    class_weights: Tensor | None
+
+    def __init__(
+        self,
+        gamma_pos: float = 1.0,
+        gamma_neg: float = 4.0,
+        margin: float = 0.05,
+        label_smoothing: float = 0.0,
+        class_weights: Sequence[float] | None = None,
+        sum_classes: bool = False,
+    ) -> None:
+        super().__init__()
+        self.gamma_pos, self.gamma_neg, self.margin = gamma_pos, gamma_neg, margin
+        self.label_smoothing, self.sum_classes = label_smoothing, sum_classes
+        self.register_buffer("class_weights", _per_class(class_weights), persistent=False)
+
+    def forward(self, logits: Tensor, target: Tensor) -> Tensor:
+        with torch._C.DisableTorchFunction():
+            x, y = logits.float(), _binary_targets(logits, target, self.label_smoothing).float()
+            log_positive, log_negative = nn.functional.logsigmoid(x), nn.functional.logsigmoid(-x)
+            if self.margin:
+                log_negative = (log_negative.exp() + self.margin).clamp(max=1).log()
+            positive, negative = (
+                -log_score * (-log_score.detach().expm1()) ** gamma
+                for log_score, gamma in ((log_positive, self.gamma_pos), (log_negative, self.gamma_neg))
+            )
+            each = y * positive + (1 - y) * negative
+            loss = (each if self.class_weights is None else each * self.class_weights).mean()
+            return loss * x.shape[-1] if self.sum_classes else loss
 
 
 class WeightedSum(nn.Module):

@@ -1,5 +1,6 @@
 """Sorts a model's parameters into groups by weight decay and learning rate."""
 
+import logging
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -7,6 +8,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from trainer.patterns import select
+
+log = logging.getLogger(__name__)
 
 _NORM_CLASS = re.compile(r"Norm(?![a-z])|Normali[sz]ation")
 
@@ -30,10 +33,16 @@ def parameter_groups(
     decay_norms_and_biases: bool = True,
     no_decay: Sequence[str] = (),
     lr_multipliers: Mapping[str, float] | None = None,
+    no_decay_containing: Sequence[str] = (),
 ) -> list[dict[str, Any]]:
     """Groups of the trainable parameters. Names may be globs; the last multiplier that matches wins."""
     params = dict(model.named_parameters())
     exempt = {id(params[name]) for name in select(params, no_decay, "optimizer.no_decay")}
+    for part in no_decay_containing:
+        named = {id(param) for name, param in params.items() if part in name}
+        if not named:
+            log.info(f"optimizer.no_decay_containing: no parameter's name contains {part!r}.")
+        exempt |= named
     if not decay_norms_and_biases:
         norms = filter(is_norm_layer, model.modules())
         exempt |= {id(param) for norm in norms for param in norm.parameters(recurse=False)}
