@@ -15,6 +15,7 @@ eval_transforms:
   - {name: center_crop, fraction: 0.875}
 train_list: train_list.txt  # lines of `path label`, with paths relative to root
 val_list: null
+val_root: null            # the folder that val_list's paths start from; null: root
 multilabel: false         # lines of `path<TAB>0,1,0`
 delimiter: null           # null: a tab or spaces
 class_names: null         # a file with lines such as `0 tench, Tinca tinca`

@@ -73,6 +73,7 @@ class ListData(_Files):
     name: Literal["list"] = "list"
     train_list: str = "train_list.txt"
     val_list: str | None = None
+    val_root: str | None = None
     multilabel: bool = False
     delimiter: str | None = None
     class_names: str | None = None

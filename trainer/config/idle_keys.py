@@ -72,3 +72,5 @@ def idle_keys(config: TrainConfig, low: str, ranks: int, on_cpu: bool) -> Iterat
         yield from _changed(mix, "data.mix", "cutmix_share", "it needs both alphas")
     if isinstance(config.data, ListData) and config.data.val_list:
         yield from _changed(config.data, "data", "val_fraction split_seed", "data.val_list is set")
+    if isinstance(config.data, ListData) and not config.data.val_list:
+        yield from _changed(config.data, "data", "val_root", "data.val_list is not set")

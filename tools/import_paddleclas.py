@@ -1,0 +1,11 @@
+"""`python tools/import_paddleclas.py ...` in a checkout is `ampclas import_paddleclas ...` once installed."""
+
+import sys
+from pathlib import Path
+
+sys.path[0] = str(Path(__file__).resolve().parent.parent)
+
+from trainer.commands.cli import run
+
+if __name__ == "__main__":
+    run("import_paddleclas")

@@ -1,0 +1,158 @@
+"""Records what becomes of each key. A key that no converter reads is refused, so none can be dropped."""
+
+import collections
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from trainer.config import schema
+from trainer.errors import UserError, suggest
+from trainer.paddleclas.source import literal
+
+Place = tuple[Any, ...]
+Fate = Literal["refused", "approximated", "notice", "no_effect", "converted"]
+
+
+@dataclass(frozen=True)
+class Entry:
+    """`minor` is for a difference too small to stand in the output. `cause` groups refusals of one kind."""
+
+    key: str
+    fate: Fate
+    note: str = ""
+    minor: bool = False
+    cause: str = ""
+
+
+def dotted(place: Place) -> str:
+    """A key as `-o` spells it."""
+    return ".".join(map(str, place))
+
+
+class Ledger:
+    def __init__(self) -> None:
+        self.entries: list[Entry] = []
+        self.read: set[Place] = set()
+        self.reported: set[Place] = set()  # each with all the keys below it
+        self.asked: dict[Place, set[str]] = collections.defaultdict(set)
+
+    def close(self, values: dict[Any, Any]) -> list[Entry]:
+        """The entries so far, and one for each key that has none yet."""
+        entries = [*self.entries, *(entry for key in values for entry in self._rest((key,), values[key]))]
+        return list(dict.fromkeys(entries))
+
+    def _rest(self, place: Place, value: Any) -> Iterator[Entry]:
+        if place in self.reported:
+            return
+        opened = place in self.asked
+        if opened and value and isinstance(value, dict | list):
+            for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+                yield from self._rest((*place, key), item)
+        elif opened or place in self.read:
+            yield Entry(dotted(place), "converted")
+        elif value is None:
+            yield Entry(dotted(place), "no_effect", "it is empty")
+        else:
+            way_out = suggest(str(place[-1]), self.asked.get(place[:-1], ()), cutoff=0.75)
+            way_out = way_out or f" To do without it, add -o {dotted(place)}=None."
+            cause = f"{place[-1]}: no counterpart"
+            yield Entry(dotted(place), "refused", f"this key has no counterpart.{way_out}", cause=cause)
+
+
+class Section:
+    """A mapping in the source. Reading a key marks it as converted, unless it is also reported."""
+
+    def __init__(self, ledger: Ledger, values: dict[Any, Any], place: Place = ()) -> None:
+        self.ledger, self.values, self.place = ledger, values, place
+        ledger.asked[place] |= set()
+
+    def __contains__(self, key: str) -> bool:
+        return literal(self.values.get(key)) is not None
+
+    def __bool__(self) -> bool:
+        return bool(self.values)
+
+    def get(self, key: str, kind: Any, default: Any = None) -> Any:
+        """The value as `kind`. One that is absent, or wrong and so refused, gives the default."""
+        self.ledger.asked[self.place].add(key)
+        self.ledger.read.add((*self.place, key))
+        if key not in self:
+            return default
+        try:
+            return schema.convert(kind, self.values[key] if kind is str else literal(self.values[key]), "")
+        except (UserError, OverflowError) as error:
+            self.refuse(key, str(error).removeprefix(": ").removesuffix("."), cause="a wrong value")
+            return default
+
+    def need(self, key: str, kind: Any, stand_in: Any) -> Any:
+        """`stand_in` lets the conversion go on, to find the other causes for a refusal."""
+        if key not in self and not self._is_reported(self.place):
+            self._record(key, "refused", "this key is required", cause=f"{key} is missing")
+        return self.get(key, kind, stand_in)
+
+    def child(self, key: Any, required: bool = False) -> "Section":
+        self.ledger.asked[self.place].add(str(key))
+        value = self.values.get(key)
+        if key in self and not isinstance(value, dict):
+            self.refuse(key, f"expected a section with keys, got {_brief(value)}", cause="a wrong value")
+        elif required and not value and not self._is_reported(self.place):
+            self._record(key, "refused", "this section is required", cause=f"{key} is missing")
+        return Section(self.ledger, value if isinstance(value, dict) else {}, (*self.place, key))
+
+    def operators(self, key: str) -> list[tuple[str, "Section"]]:
+        """The names and settings in a list such as `- RandFlipImage: {flip_code: 1}`."""
+        self.ledger.asked[self.place].add(key)
+        items = self.values[key] if key in self else []
+        if not isinstance(items, list):
+            self.refuse(key, f"expected a list, got {_brief(items)}", cause="a wrong value")
+            return []
+        listed = Section(self.ledger, dict(enumerate(items)), (*self.place, key))
+        found = []
+        for index, item in enumerate(items):
+            if item is not None:
+                holder = listed.child(index)
+                found += [(str(name), holder.child(name)) for name in holder.values]
+        return found
+
+    def unread(self) -> list[Any]:
+        known = self.ledger.asked[self.place]
+        return [key for key in self.values if key not in known and not self._is_reported((*self.place, key))]
+
+    # In each report, a key of None means this whole section.
+
+    def refuse(self, key: Any, note: str, cause: str = "") -> None:
+        self._record(key, "refused", note, cause=cause)
+
+    def approximate(self, key: Any, note: str, minor: bool = False) -> None:
+        """Of a whole section, this leaves the keys to be accounted for one by one."""
+        self._record(key, "approximated", note, minor=minor, covers=key is not None)
+
+    def notice(self, key: Any, note: str) -> None:
+        """For a key that converts, but has a consequence that the user must know."""
+        self._record(key, "notice", note, covers=key is not None)
+
+    def no_effect(self, key: Any, note: str) -> None:
+        """Says nothing of a key that the source lacks."""
+        self.ledger.asked[self.place].add(str(key))
+        if self.values if key is None else key in self.values:
+            self._record(key, "no_effect", note)
+
+    def leave_rest(self, note: str) -> None:
+        """For a section in which no key can change the training."""
+        for key in self.unread():
+            self.no_effect(key, note)
+
+    def _record(
+        self, key: Any, fate: Fate, note: str, minor: bool = False, cause: str = "", covers: bool = True
+    ) -> None:
+        place = self.place if key is None else (*self.place, key)
+        self.ledger.entries.append(Entry(dotted(place), fate, note, minor, cause or f"{place[-1]}: {note}"))
+        if covers:
+            self.ledger.reported.add(place)
+
+    def _is_reported(self, place: Place) -> bool:
+        return any(place[:length] in self.ledger.reported for length in range(1, len(place) + 1))
+
+
+def _brief(value: Any) -> str:
+    return repr(value)[:60]

@@ -1,0 +1,148 @@
+"""Converts one model of the Arch section."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from trainer.config.schema import Count
+from trainer.errors import UserError, suggest
+from trainer.paddleclas import architectures
+from trainer.paddleclas.draft import Draft, group_option
+from trainer.paddleclas.ledger import Section
+from trainer.paddleclas.source import literal
+
+_LIBRARIES = ("timm", "torchvision")
+_IDLE = {
+    "data_format": "train.channels_last chooses the layout",
+    "infer_add_softmax": "infer gives probabilities, and export logits",
+    "infer_output_key": "the model has one output",
+}
+
+
+@dataclass(frozen=True)
+class Replacement:
+    """A model that the user names. With `only_if_missing`, it yields to a counterpart."""
+
+    source: str
+    name: str
+    only_if_missing: bool = False
+
+
+@dataclass
+class Model:
+    """`architecture` is PaddleClas's name, or empty if the model is not its counterpart."""
+
+    architecture: str = ""
+    source: str = "timm"
+    name: str = "unknown"
+    args: dict[str, Any] = field(default_factory=dict)
+    lr_multipliers: tuple[tuple[str, float], ...] = ()
+    classes: int | None = None
+
+
+def replacement_named(text: str, config_dir: Path, only_if_missing: bool) -> Replacement:
+    """`text` is timm:NAME, torchvision:NAME, a preset of `model=`, or a name in either library."""
+    presets = {path.stem for path in (config_dir / "model").glob("[!_]*.yaml")} - {*_LIBRARIES, "custom"}
+    if text in presets:
+        preset = group_option(config_dir, "model", text)
+        return Replacement(preset["source"], preset.get("name", text), only_if_missing)
+    source, _, name = text.rpartition(":")
+    if source not in ("", *_LIBRARIES):
+        raise UserError(f"model: expected timm:NAME or torchvision:NAME, got {text!r}.")
+    known: list[str] = []
+    for library in [source] if source else _LIBRARIES:
+        known += _model_names(library)
+        if name.partition(".")[0] in known:
+            return Replacement(library, name, only_if_missing)
+    raise UserError(
+        f"model: {name!r} is not in {source or 'timm or torchvision'}.{suggest(name, set(known))}"
+    )
+
+
+def _model_names(library: str) -> list[str]:
+    import timm
+    from torchvision import models
+
+    return timm.list_models() if library == "timm" else models.list_models(models)
+
+
+def convert_model(section: Section, replacement: Replacement | None) -> Model:
+    name = section.need("name", str, "")
+    if name == "RecModel" or "Head" in section:
+        note = "a backbone with a neck and head is a model for retrieval or recognition, not a classifier"
+        section.refuse(None, f"{name}: {note}", cause="a retrieval or recognition model")
+        return Model()
+    counterpart = architectures.find(name)
+    if replacement and not (counterpart and replacement.only_if_missing):
+        model = Model("", replacement.source, replacement.name)
+        section.approximate("name", f"{replacement.name} replaces {name}, as you asked")
+    elif counterpart:
+        model = Model(name, counterpart.source, counterpart.name, dict(counterpart.args))
+        if counterpart.difference:
+            near = f"{counterpart.source}'s {counterpart.name} is a near match for {name}"
+            section.approximate("name", f"{near}. {counterpart.difference.removesuffix('.')}")
+    else:
+        model = Model()
+        if name:
+            typo = suggest(name, architectures.names(), cutoff=0.94)
+            way_out = f"{typo} Name a replacement, such as model=timm:resnet50"
+            note = f"{name} has no counterpart in timm or torchvision.{way_out}"
+            section.refuse("name", note, cause="an architecture with no counterpart")
+    model.classes = section.get("class_num", Count)
+    _weights(section, model)
+    if section.get("input_image_channel", Count, 3) != 3:
+        note = "images have three channels here; PaddleClas pads them with a fourth of zeros, for speed"
+        section.no_effect("input_image_channel", note)
+    for key, note in _IDLE.items():
+        section.no_effect(key, note)
+    _options(section, name, model)
+    return model
+
+
+def _weights(section: Section, model: Model) -> None:
+    section.no_effect("use_ssld", "it chooses among Paddle weights, which are not converted")
+    if weights := section.get("pretrained", bool | str, False):
+        which = "" if weights is True else f" ({weights})"
+        section.approximate(
+            "pretrained",
+            f"Paddle weights are not converted{which}, so training starts from random weights. To fine-tune, "
+            f"add model.pretrained=true for {model.source}'s weights, or model.pretrained=FILE",
+        )
+
+
+def _options(section: Section, name: str, model: Model) -> None:
+    for key in section.unread():
+        if key == "use_ml_decoder":
+            if section.get(key, bool):
+                section.refuse(key, "the ML-Decoder head has no counterpart")
+        elif not model.architecture:
+            section.approximate(key, f"it is an option of {name}; +model.args.KEY=VALUE sets the new model's")
+        else:
+            option = architectures.translate_option(name, str(key), literal(section.values[key]))
+            model.args |= option.args
+            model.lr_multipliers += option.lr_multipliers
+            note = option.note.removesuffix(".")
+            match option.fate:
+                case "converted":
+                    section.get(key, Any)
+                case "approximated":
+                    section.approximate(key, note)
+                case "no_effect":
+                    section.no_effect(key, note)
+                case "refused":
+                    section.refuse(key, note)
+
+
+def write_model(model: Model, draft: Draft) -> None:
+    draft.choose("model", model.source)
+    if model.source in _LIBRARIES:
+        draft.set("model", name=model.name, args=model.args)
+
+
+def takes_one_size(model: Model) -> bool:
+    if model.source != "timm":
+        return model.name.startswith(("vit_", "maxvit"))
+    import timm
+
+    card = timm.get_pretrained_cfg(model.name.partition(".")[0]) if model.name != "unknown" else None
+    return bool(card and card.fixed_input_size)

@@ -1,0 +1,76 @@
+"""Writes a converted config as a short YAML file."""
+
+import json
+import re
+import shlex
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from trainer.errors import UserError
+from trainer.paddleclas import report
+from trainer.paddleclas.conversion import Conversion
+
+_WIDTH = 108
+# With the package and the rooted names below, the file also works as `--config-name sub/name`.
+_OPENING = "# @package _global_\n# Imported from the PaddleClas config "
+
+
+def render(conversion: Conversion, origin: str) -> str:
+    notes = report.comments(conversion, _WIDTH)
+    if conversion.infer_arguments:
+        notes.append(
+            f"Its Infer section is: ampclas infer checkpoint=RUN {shlex.join(conversion.infer_arguments)}"
+        )
+    lines = [_OPENING + _printable(origin), *(f"# {_printable(note)}" for note in notes)]
+    lines += ["defaults:", "  - /train"]
+    lines += [f"  - override /{group}: {name}" for group, name in conversion.draft.changed_choices().items()]
+    return "\n".join([*lines, "  - _self_", "", *_block(conversion.draft.differences(), "")]) + "\n"
+
+
+def is_imported(path: Path) -> bool:
+    try:
+        with path.open(encoding="utf-8") as file:
+            return file.read(len(_OPENING)) == _OPENING
+    except (OSError, UnicodeError):
+        return False
+
+
+def write(path: Path, text: str) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text, encoding="utf-8")
+    except OSError as error:
+        raise UserError(f"output: cannot write {path} ({error.strerror}). Choose another place.") from None
+
+
+def _printable(text: str) -> str:
+    return "".join(character if character.isprintable() else " " for character in text)
+
+
+def _block(values: dict[str, Any], indent: str) -> Iterator[str]:
+    for key, value in values.items():
+        if isinstance(value, dict) and not indent:
+            yield f"{key}:"
+            yield from _block(value, "  ")
+        elif isinstance(value, list) and value and isinstance(value[0], dict):
+            yield f"{indent}{key}:"
+            yield from (f"{indent}  - {_inline(item)}" for item in value)
+        else:
+            yield f"{indent}{key}: {_inline(value)}"
+
+
+def _inline(value: Any) -> str:
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{_inline(key)}: {_inline(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, list):
+        return f"[{', '.join(map(_inline, value))}]"
+    if isinstance(value, str):
+        bare = re.fullmatch(r"[A-Za-z_/][\w./-]*", value) and yaml.safe_load(value) == value
+        # OmegaConf would resolve ${...}.
+        return (
+            value if bare else json.dumps(value.replace("${", "\\${"), ensure_ascii=not value.isprintable())
+        )
+    return yaml.safe_dump(value).splitlines()[0]
