@@ -98,8 +98,10 @@ def training_problems(name: str, row: Row) -> Iterator[str]:
         yield f"its output has the shape {list(logits.shape)}"
 
     parameters = dict(model.named_parameters())
-    globs = [glob for owner in (row.counterpart, *options) for glob, _ in owner.lr_multipliers]
-    select(parameters, globs, "lr_multipliers")
+    for multipliers in (row.counterpart.lr_multipliers, *(option.lr_multipliers for option in options)):
+        select(
+            parameters, [glob for glob, _ in multipliers], "lr_multipliers"
+        )  # Raises if one matches nothing.
     exempt = select(parameters, row.counterpart.no_l2, "no_l2")
     norms = {key for key in parameters if is_norm_layer(model.get_submodule(key.rpartition(".")[0]))}
     if exempt & norms:

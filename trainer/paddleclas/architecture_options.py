@@ -105,9 +105,9 @@ def _first_shortcut(value: Any) -> Option:
 
 
 def _layer_scale(value: Any) -> Option:
-    # Zero means no layer scale there, and a scale of zero to timm.
-    option = _passed_as("ls_init_value", unless=1e-6)(value)
-    return option if _number(value) else replace(option, args={"ls_init_value": None})
+    if not _number(value):
+        raise _Refusal("0 removes the layer scale, which timm's ConvNeXt always has.")
+    return _passed_as("ls_init_value", unless=1e-6)(value)
 
 
 def _swin_dropout(value: Any) -> Option:

@@ -1,9 +1,11 @@
 # The library model that stands in for each PaddleClas architecture.
 # `python -m benchmarks.paddleclas_models` checks every row.
 #
-# The published counts are those of PaddleClas (github.com/PaddlePaddle/PaddleClas, Apache-2.0), from README.md
-# and the family pages in docs/zh_CN/models/ImageNet1k. Defaults and differences come from the definitions in
-# ppcls/arch/backbone. DenseNet, DLA, HRNet, ResNeXt and SE_ResNeXt without "vd" were matched by count alone.
+# The published counts are those of PaddleClas (github.com/PaddlePaddle/PaddleClas, Apache-2.0), from
+# README.md and the family pages in docs/zh_CN/models/ImageNet1k. Defaults and differences come from the
+# definitions in ppcls/arch/backbone. These were matched by count alone: DenseNet, DLA, HRNet, ResNeXt,
+# SE_ResNeXt without "vd", ResNeSt200 and 269, RepVGG_B3 and D2se, TNT, and RegNetX other than 200MF, 4GF and
+# 32GF.
 #
 # A row is [library name, published millions, our parameters at 1000 classes, {settings of its own}].
 # A row's settings replace its group's, but for args, which are merged.
@@ -17,9 +19,9 @@
 #                     without_qkv   as layers, without the query, key and value projection
 #                     fused         the network for inference, with each block's branches merged
 #                     wrongly       something else: the figure does not fit PaddleClas's own definition
-#   difference      how it is only a near match. Not counted as one: the distribution of fresh weights, a norm's
-#                   epsilon, the handling of image borders, a bias that a batch norm cancels, and dropout that
-#                   scales down in evaluation where torch scales up in training.
+#   difference      how it is only a near match. Not counted as one: the distribution of fresh weights, a
+#                   norm's epsilon, the handling of image borders, a bias that a batch norm cancels, and
+#                   dropout that scales down in evaluation where torch scales up in training.
 #   no_l2           parameters that the PaddleClas model itself exempts from the optimizer's regularizer
 #   lr_multipliers  factors that the PaddleClas model itself puts on the learning rate
 
@@ -55,9 +57,11 @@
     ResNeXt50_vd_32x4d: [resnext50d_32x4d, "25.12", 25048136]
     ResNeXt50_vd_64x4d: [resnext50d_32x4d, "45.31", 45211720, {args: {cardinality: 64}}]
     ResNeXt101_vd_32x4d: [resnext50d_32x4d, "44.33", 44196936, {args: {layers: [3, 4, 23, 3]}}]
-    ResNeXt101_vd_64x4d: [resnext50d_32x4d, "83.68", 83474504, {args: {layers: [3, 4, 23, 3], cardinality: 64}}]
+    ResNeXt101_vd_64x4d:
+      [resnext50d_32x4d, "83.68", 83474504, {args: {layers: [3, 4, 23, 3], cardinality: 64}}]
     ResNeXt152_vd_32x4d: [resnext50d_32x4d, "60.17", 59970632, {args: {layers: [3, 8, 36, 3]}}]
-    ResNeXt152_vd_64x4d: [resnext50d_32x4d, "115.29", 114991176, {args: {layers: [3, 8, 36, 3], cardinality: 64}}]
+    ResNeXt152_vd_64x4d:
+      [resnext50d_32x4d, "115.29", 114991176, {args: {layers: [3, 8, 36, 3], cardinality: 64}}]
     ResNeXt101_32x8d_wsl: [resnext101_32x8d, "88.99", 88791336]
     ResNeXt101_32x16d_wsl: [resnext101_32x16d, "194.36", 194026792]
     ResNeXt101_32x32d_wsl: [resnext101_32x32d, "469.12", 468530472]
@@ -70,13 +74,14 @@
     SE_ResNeXt50_32x4d: [seresnext50_32x4d, "27.63", 27559896]
     SE_ResNeXt101_32x4d: [seresnext101_32x4d, "49.09", 48955416]
     SE_ResNeXt50_vd_32x4d: [seresnext50_32x4d, "27.76", 27687768, {args: {stem_type: deep, avg_down: true}}]
-    SENet154_vd: [senet154, "122.03", 121737048, {args: {block_reduce_first: 1, down_kernel_size: 1, avg_down: true}}]
+    SENet154_vd:
+      [senet154, "122.03", 121737048, {args: {block_reduce_first: 1, down_kernel_size: 1, avg_down: true}}]
 
 - family: SENet
   args: {zero_init_last: false, block_args: {attn_layer: se}}
   difference: >-
-    The first block's shortcut is the identity, not a 1x1 convolution, and the first stage squeezes to
-    8 channels, not 4.
+    The first block's shortcut is the identity, not a 1x1 convolution, and the first stage squeezes to 8
+    channels, not 4.
   models:
     SE_ResNet18_vd: [resnet18d, "11.81", 11798856]
     SE_ResNet34_vd: [resnet34d, "22.00", 21979648]
@@ -105,18 +110,18 @@
 - family: RegNet
   args: *residual
   models:
-    RegNetX_200MF: [regnetx_002, "2.74", 2684792]
+    RegNetX_200MF: [regnetx_002, "2.74", 2684792, {counted: wrongly}]
     RegNetX_400MF: [regnetx_004, "5.19", 5157512]
     RegNetX_600MF: [regnetx_006, "6.23", 6196040]
     RegNetX_800MF: [regnetx_008, "7.30", 7259656]
     RegNetX_1600MF: [regnetx_016, "9.23", 9190136]
     RegNetX_3200MF: [regnetx_032, "15.36", 15296552]
-    RegNetX_4GF: [regnetx_040, "22.16", 22118248]
+    RegNetX_4GF: [regnetx_040, "22.16", 22118248, {counted: wrongly}]
     RegNetX_6400MF: [regnetx_064, "26.28", 26209256]
     RegNetX_8GF: [regnetx_080, "39.66", 39572648]
     RegNetX_12GF: [regnetx_120, "46.20", 46106056]
     RegNetX_16GF: [regnetx_160, "54.39", 54278536]
-    RegNetX_32GF: [regnetx_320, "130.67", 107811560]
+    RegNetX_32GF: [regnetx_320, "130.67", 107811560, {counted: wrongly}]
 
 - family: RepVGG
   counted: fused
@@ -194,7 +199,7 @@
   models:
     GoogLeNet: [googlenet, "11.54", 6624904]
 
-# timm's xception41, 65 and 71 are the DeepLab design. PaddleClas's plain Xception65 and 71 have no counterpart.
+# timm's xception41, 65 and 71 are the DeepLab design. The plain Xception65 and 71 have no counterpart.
 - family: Xception
   size: 299
   difference: It has no dropout before the pooling, and its last block is not dilated.
@@ -205,15 +210,19 @@
 - family: Xception
   size: 299
   difference: >-
-    Its separable convolutions run the depthwise step first and have one batch norm, not two, and its shortcuts
-    have a batch norm.
+    Its separable convolutions run the depthwise step first and have one batch norm, not two, and its
+    shortcuts have a batch norm.
   models:
     Xception41: [legacy_xception, "23.02", 22855952]
 
-- family: Classic
+- family: AlexNet
   source: torchvision
   models:
     AlexNet: [alexnet, "61.10", 61100840]
+
+- family: SqueezeNet
+  source: torchvision
+  models:
     SqueezeNet1_0: [squeezenet1_0, "1.25", 1248424]
     SqueezeNet1_1: [squeezenet1_1, "1.24", 1235496]
 
@@ -233,7 +242,8 @@
     EfficientNetB0: [tf_efficientnet_b0, "5.33", 5288548, {args: {drop_rate: 0.2}}]
     EfficientNetB1: [tf_efficientnet_b1, "7.86", 7794184, {args: {drop_rate: 0.2}, size: 240}]
     EfficientNetB2: [tf_efficientnet_b2, "9.18", 9109994, {args: {drop_rate: 0.3}, size: 260}]
-    EfficientNetB3: [tf_efficientnet_b3, "12.324", 12233232, {args: {drop_rate: 0.3}, size: 300}]
+    EfficientNetB3:
+      [tf_efficientnet_b3, "12.324", 12233232, {args: {drop_rate: 0.3}, size: 300, counted: wrongly}]
     EfficientNetB4: [tf_efficientnet_b4, "19.47", 19341616, {args: {drop_rate: 0.4}, size: 380}]
     EfficientNetB5: [tf_efficientnet_b5, "30.56", 30389784, {args: {drop_rate: 0.4}, size: 456}]
     EfficientNetB6: [tf_efficientnet_b6, "43.27", 43040704, {args: {drop_rate: 0.5}, size: 528}]
@@ -247,7 +257,8 @@
 
 - family: TinyNet
   args: {drop_rate: 0.2, drop_path_rate: 0.2, bn_momentum: 0.01, bn_eps: 0.001}
-  difference: It has the same depth only if override_params.depth_trunc is round, as in PaddleClas's own configs.
+  difference: >-
+    It has the same depth only if override_params.depth_trunc is round, as in PaddleClas's own configs.
   models:
     TinyNet_A: [tinynet_a, null, 6187972, {size: 192}]
     TinyNet_B: [tinynet_b, null, 3730562, {size: 188}]
@@ -258,7 +269,7 @@
 - family: MixNet
   models:
     MixNet_S: [mixnet_s, "4.167", 4134606]
-    MixNet_M: [mixnet_m, "5.065", 5014382]
+    MixNet_M: [mixnet_m, "5.065", 5014382, {counted: wrongly}]
     MixNet_L: [mixnet_l, "7.384", 7329252]
 
 - family: ReXNet
@@ -309,8 +320,8 @@
   args: {drop_rate: 0.2}
   no_l2: ["*bn?"]
   difference: >-
-    The head's hidden layer has 1024 units, not 1280, the first block lacks PaddleClas's leading 1x1 convolution,
-    some widths are rounded otherwise, and the gates' slope is 1/6, not 0.2.
+    The head's hidden layer has 1024 units, not 1280, the first block lacks PaddleClas's leading 1x1
+    convolution, some widths are rounded otherwise, and the gates' slope is 1/6, not 0.2.
   models:
     MobileNetV3_small_x0_5: [mobilenetv3_small_050, "1.91", 1593224]
     MobileNetV3_small_x0_75: [mobilenetv3_small_075, "2.38", 2041872]
@@ -321,7 +332,8 @@
   no_l2: ["features.?.1", "features.??.1", "*.block.?.1"]
   difference: >-
     The head's hidden layer scales with the width, where PaddleClas keeps 1280 units. The first block lacks
-    PaddleClas's leading 1x1 convolution, some widths are rounded otherwise, and the gates' slope is 1/6, not 0.2.
+    PaddleClas's leading 1x1 convolution, some widths are rounded otherwise, and the gates' slope is 1/6, not
+    0.2.
   models:
     MobileNetV3_large_x0_35: [mobilenet_v3_large, "2.11", 997064, {args: {width_mult: 0.35}}]
     MobileNetV3_large_x0_5: [mobilenet_v3_large, "2.69", 1734576, {args: {width_mult: 0.5}}]
@@ -362,8 +374,9 @@
     ShuffleNetV2_x0_5: [shufflenet_v2_x0_5, "1.37", 1366792]
     ShuffleNetV2_x1_0: [shufflenet_v2_x1_0, "2.29", 2278604]
     ShuffleNetV2_x1_5: [shufflenet_v2_x1_5, "3.53", 3503624]
-    ShuffleNetV2_x2_0: [shufflenet_v2_x2_0, "7.40", 7393996]
-    ShuffleNetV2_swish: [shufflenet_v2_x1_0, "2.29", 2278604, {difference: "Its activation is ReLU, not swish."}]
+    ShuffleNetV2_x2_0: [shufflenet_v2_x2_0, "7.40", 7393996, {counted: wrongly}]
+    ShuffleNetV2_swish:
+      [shufflenet_v2_x1_0, "2.29", 2278604, {difference: "Its activation is ReLU, not swish."}]
 
 - family: GhostNet
   no_l2: ["*bn1", "*.bn_dw", "*.primary_conv.1", "*.cheap_operation.1", "*.shortcut.[13]"]
@@ -463,7 +476,8 @@
     SwinTransformer_base_patch4_window12_384:
       [swin_base_patch4_window12_384, "87.70", 87903584, {args: {drop_path_rate: 0.5}, size: 384}]
     SwinTransformer_large_patch4_window7_224: [swin_large_patch4_window7_224, "196.43", 196532476]
-    SwinTransformer_large_patch4_window12_384: [swin_large_patch4_window12_384, "196.43", 196735516, {size: 384}]
+    SwinTransformer_large_patch4_window12_384:
+      [swin_large_patch4_window12_384, "196.43", 196735516, {size: 384}]
 
 - family: Swin
   counted: without_qkv
@@ -480,14 +494,16 @@
       [swinv2_base_window8_256, "67.0", 87918816, {args: {drop_path_rate: 0.5}}]
     SwinTransformerV2_base_patch4_window16_256:
       [swinv2_base_window16_256, "67.0", 87918816, {args: {drop_path_rate: 0.5}}]
-    SwinTransformerV2_base_patch4_window24_384: [swinv2_base_window12to24_192to384, "67.0", 87918816, {size: 384}]
+    SwinTransformerV2_base_patch4_window24_384:
+      [swinv2_base_window12to24_192to384, "67.0", 87918816, {size: 384}]
     SwinTransformerV2_large_patch4_window16_256: [swinv2_large_window12to16_192to256, "149.6", 196739932]
-    SwinTransformerV2_large_patch4_window24_384: [swinv2_large_window12to24_192to384, "149.6", 196739932, {size: 384}]
+    SwinTransformerV2_large_patch4_window24_384:
+      [swinv2_large_window12to24_192to384, "149.6", 196739932, {size: 384}]
 
 - family: Twins
   no_l2: [pos_block]
   models:
-    pcpvt_small: [twins_pcpvt_small, "24.06", 24106216]
+    pcpvt_small: [twins_pcpvt_small, "24.06", 24106216, {counted: wrongly}]
     pcpvt_base: [twins_pcpvt_base, "43.83", 43828456]
     pcpvt_large: [twins_pcpvt_large, "60.99", 60989672]
     alt_gvt_small: [twins_svt_small, "24.06", 24060776]
