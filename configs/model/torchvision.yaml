@@ -5,3 +5,4 @@ defaults:
 source: torchvision
 name: ???
 args: {}                  # for the constructor, as in +model.args.KEY=VALUE
+args_for: {}              # {NAME: {KEY: VALUE}}: further args, only while name is NAME

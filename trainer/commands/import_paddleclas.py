@@ -3,7 +3,7 @@
 import os
 import shlex
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 from trainer.commands.cli import CONFIG_DIR
@@ -37,11 +37,11 @@ _SUFFIXES = (".yaml", ".yml")
 class _Request:
     input: Path
     output: Path
-    overrides: list[str] = field(default_factory=list)
-    replacement: Replacement | None = None
-    teacher: str | None = None
-    overwrite: bool = False
-    every_key: bool = False
+    overrides: list[str]
+    replacement: Replacement | None
+    teacher: str | None
+    overwrite: bool
+    every_key: bool
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -75,14 +75,19 @@ def _parse(arguments: Sequence[str]) -> _Request:
             raise UserError(f"{key}: this key is required. Give input=FILE.yaml output=DIR/NAME.yaml.")
     if (overwrite := given.get("overwrite", "false").lower()) not in ("true", "false"):
         raise UserError(f"overwrite: expected true or false, got {given['overwrite']!r}.")
-    paths = [Path(os.path.expanduser(given[key])) for key in ("input", "output")]  # noqa: PTH111
-    if not os.path.exists(paths[0]):  # noqa: PTH110
-        raise UserError(f"input: {paths[0]} does not exist.")
+    origin, target = (Path(os.path.expanduser(given[key])) for key in ("input", "output"))  # noqa: PTH111
+    if not origin.exists():
+        raise UserError(f"input: {origin} does not exist.")
     # `model=timm model.name=NAME` is how train names a model.
     model = ":".join(given[key] for key in ("model", "model.name") if key in given)
-    replacement = replacement_named(model, CONFIG_DIR, paths[0].is_dir()) if model else None
     return _Request(
-        *paths, overrides, replacement, given.get("teacher"), overwrite == "true", "--all" in arguments
+        input=origin,
+        output=target,
+        overrides=overrides,
+        replacement=replacement_named(model, CONFIG_DIR, origin.is_dir()) if model else None,
+        teacher=given.get("teacher"),
+        overwrite=overwrite == "true",
+        every_key="--all" in arguments,
     )
 
 

@@ -1,12 +1,12 @@
 """The `data` section."""
 
 import itertools
-from dataclasses import dataclass, field
-from typing import Literal
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal, get_args, get_type_hints
 
 from trainer.config.schema import BelowOne, Between, Count, Fraction, Natural, NonNegative, Positive
 from trainer.config.transforms import CenterCrop, Masking, Resize, Transform
-from trainer.errors import UserError
+from trainer.errors import UserError, log_once
 
 
 @dataclass(frozen=True)
@@ -81,6 +81,18 @@ class ListData(_Files):
 
 
 DataConfig = Digits | PublicData | FolderData | ListData
+
+
+def without_list_keys(section: Any) -> Any:
+    """A config file sets its list's keys whatever `data=` then chooses. Drops those that the choice lacks."""
+    name = section.get("name") if isinstance(section, dict) else None
+    for kind in get_args(DataConfig):
+        if name in get_args(get_type_hints(kind)["name"]):
+            foreign = {each.name for each in fields(ListData)} - {each.name for each in fields(kind)}
+            if dropped := [f"data.{key}" for key in section if key in foreign]:
+                log_once(f"{', '.join(dropped)}: no effect with data={name}.")
+            return {key: value for key, value in section.items() if key not in foreign}
+    return section
 
 
 def is_multilabel(data: DataConfig) -> bool:

@@ -56,7 +56,7 @@ def idle_keys(config: TrainConfig, low: str, ranks: int, on_cpu: bool) -> Iterat
     if not config.distill.checkpoint:
         yield from _changed(config.distill, "distill", "target", "distill.checkpoint is not set")
     if not config.optimizer.weight_decay:
-        keys = "decay_norms_and_biases no_decay no_decay_containing"
+        keys = "decay_norms_and_biases no_decay no_decay_if_present"
         yield from _changed(config.optimizer, "optimizer", keys, "weight_decay is 0")
     if isinstance(config.optimizer, recipe.Momentum) and not config.optimizer.momentum:
         yield from _changed(config.optimizer, "optimizer", "nesterov", "momentum is 0")

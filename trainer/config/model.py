@@ -26,6 +26,12 @@ class LibraryModel(_Model):
     source: Literal["timm", "torchvision"]
     name: str
     args: dict[str, Any] = field(default_factory=dict)
+    args_for: dict[str, dict[str, Any]] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        # Folded into `args`, so that nothing else, and no saved config, has two places to look in.
+        object.__setattr__(self, "args", self.args_for.get(self.name.partition(".")[0], {}) | self.args)
+        object.__setattr__(self, "args_for", {})
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -72,7 +72,7 @@ class _Optimizer:
     weight_decay: NonNegative = 0.0
     decay_norms_and_biases: bool = False
     no_decay: tuple[str, ...] = ()
-    no_decay_containing: tuple[str, ...] = ()
+    no_decay_if_present: tuple[str, ...] = ()
     lr_multipliers: tuple[tuple[str, NonNegative], ...] = ()
     clip_norm: Positive | None = None
     clip_tensor_norm: Positive | None = None

@@ -52,7 +52,7 @@ def build_optimizer(
         config.lr,
         decay_norms_and_biases=settings.pop("decay_norms_and_biases"),
         no_decay=settings.pop("no_decay"),
-        no_decay_containing=settings.pop("no_decay_containing"),
+        no_decay_if_present=settings.pop("no_decay_if_present"),
         lr_multipliers=dict(settings.pop("lr_multipliers")),
     )
     if owned is not None:

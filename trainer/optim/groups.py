@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from trainer.patterns import select
+from trainer.patterns import matching, select
 
 log = logging.getLogger(__name__)
 
@@ -33,16 +33,18 @@ def parameter_groups(
     decay_norms_and_biases: bool = True,
     no_decay: Sequence[str] = (),
     lr_multipliers: Mapping[str, float] | None = None,
-    no_decay_containing: Sequence[str] = (),
+    no_decay_if_present: Sequence[str] = (),
 ) -> list[dict[str, Any]]:
     """Groups of the trainable parameters. Names may be globs; the last multiplier that matches wins."""
     params = dict(model.named_parameters())
     exempt = {id(params[name]) for name in select(params, no_decay, "optimizer.no_decay")}
-    for part in no_decay_containing:
-        named = {id(param) for name, param in params.items() if part in name}
-        if not named:
-            log.info(f"optimizer.no_decay_containing: no parameter's name contains {part!r}.")
-        exempt |= named
+    for pattern in no_decay_if_present:
+        if matching(list(params), [pattern, f"{pattern}.*"]):
+            exempt |= {
+                id(params[name]) for name in select(params, [pattern], "optimizer.no_decay_if_present")
+            }
+        else:
+            log.info(f"optimizer.no_decay_if_present: {pattern!r} matches nothing in this model.")
     if not decay_norms_and_biases:
         norms = filter(is_norm_layer, model.modules())
         exempt |= {id(param) for norm in norms for param in norm.parameters(recurse=False)}

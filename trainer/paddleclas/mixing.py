@@ -34,7 +34,7 @@ def _sampled(sampler: Section) -> Mix:
     alphas, shares = {}, {}
     for name in sampler.values:
         settings = sampler.child(name)
-        if share := settings.get("prob", Fraction, 0.0):
+        if (share := settings.get("prob", Fraction, 0.0)) or name not in _DEFAULT_ALPHAS:
             alphas[name], shares[name] = _alpha(name, settings), share
         else:
             settings.no_effect(None, "its probability is 0")
@@ -45,7 +45,7 @@ def _sampled(sampler: Section) -> Mix:
         mixup_alpha=alphas.get("MixupOperator", 0.0),
         cutmix_alpha=alphas.get("CutmixOperator", 0.0),
         p=min(1.0, total or 1.0),
-        cutmix_share=round(shares.get("CutmixOperator", 0) / total, 9) if len(shares) > 1 else 0.5,
+        cutmix_share=round(shares.get("CutmixOperator", 0) / total, 9) if len(shares) > 1 and total else 0.5,
     )
 
 

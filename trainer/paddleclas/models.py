@@ -30,11 +30,16 @@ class Replacement:
 
 @dataclass
 class Model:
-    """`architecture` is PaddleClas's name, or empty if the model is not its counterpart."""
+    """`architecture` is PaddleClas's name, or empty if the model is not its counterpart.
+
+    `matching_args` make the library's model that architecture, and `args` come from the config.
+    """
 
     architecture: str = ""
     source: str = "timm"
     name: str = "unknown"
+    matching_args: dict[str, Any] = field(default_factory=dict)
+    no_l2: tuple[str, ...] = ()
     args: dict[str, Any] = field(default_factory=dict)
     lr_multipliers: tuple[tuple[str, float], ...] = ()
     classes: int | None = None
@@ -77,14 +82,16 @@ def convert_model(section: Section, replacement: Replacement | None) -> Model:
         model = Model("", replacement.source, replacement.name)
         section.approximate("name", f"{replacement.name} replaces {name}, as you asked")
     elif counterpart:
-        model = Model(name, counterpart.source, counterpart.name, dict(counterpart.args))
+        model = Model(name, counterpart.source, counterpart.name, counterpart.args, counterpart.no_l2)
+        model.lr_multipliers = counterpart.lr_multipliers
         if counterpart.difference:
             near = f"{counterpart.source}'s {counterpart.name} is a near match for {name}"
             section.approximate("name", f"{near}. {counterpart.difference.removesuffix('.')}")
     else:
         model = Model()
         if name:
-            typo = suggest(name, architectures.names(), cutoff=0.94)
+            # Names that differ by a digit are other models, so only another case counts as a slip.
+            typo = suggest(name, (each for each in architectures.names() if each.lower() == name.lower()), 0)
             way_out = f"{typo} Name a replacement, such as model=timm:resnet50"
             note = f"{name} has no counterpart in timm or torchvision.{way_out}"
             section.refuse("name", note, cause="an architecture with no counterpart")
@@ -137,6 +144,8 @@ def write_model(model: Model, draft: Draft) -> None:
     draft.choose("model", model.source)
     if model.source in _LIBRARIES:
         draft.set("model", name=model.name, args=model.args)
+        if matching := {key: value for key, value in model.matching_args.items() if key not in model.args}:
+            draft.set("model", args_for={model.name: matching})
 
 
 def takes_one_size(model: Model) -> bool:

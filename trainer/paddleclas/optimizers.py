@@ -1,13 +1,12 @@
 """Converts the Optimizer section, apart from its schedule."""
 
+import glob
+
 from trainer.config.schema import BelowOne, NonNegative, Positive
 from trainer.paddleclas import architectures
 from trainer.paddleclas.draft import Draft
 from trainer.paddleclas.ledger import Section
 from trainer.paddleclas.models import Model
-
-# These families give their batch norms a regularizer of 0, which overrides the optimizer's L2.
-_UNDECAYED_NORMS = ("MobileNetV3", "PPLCNet", "PPHGNet", "GhostNet", "ResNeSt")
 
 
 def convert_optimizer(section: Section, model: Model, draft: Draft) -> None:
@@ -68,14 +67,12 @@ def _weight_decay(section: Section, name: str) -> float:
 
 def _exemptions(section: Section, name: str, model: Model, draft: Draft) -> None:
     exempt = section.get("one_dim_param_no_weight_decay", bool, False)
-    if not exempt and name != "AdamW" and model.architecture.startswith(_UNDECAYED_NORMS):
-        exempt = True
-        note = f"{model.architecture} exempts its batch norms from the decay; here its biases are exempt too"
-        section.approximate(None, note, minor=True)
-    parts = [
-        part
-        for word in section.get("no_weight_decay_name", str, "").split()
-        for part in architectures.parameter_name_parts(model.architecture, word) or [word]
-        if not (exempt and part == ".bias")
-    ]
-    draft.set("optimizer", decay_norms_and_biases=not exempt, no_decay_containing=list(dict.fromkeys(parts)))
+    # A model's own regularizers override the optimizer's L2, but not AdamW's decoupled decay.
+    patterns = [] if name == "AdamW" else list(model.no_l2)
+    for word in section.get("no_weight_decay_name", str, "").split():
+        if not (exempt and word == ".bias"):
+            parts = architectures.parameter_name_parts(model.architecture, word)
+            patterns += [f"*{glob.escape(part)}*" for part in parts]
+    draft.set(
+        "optimizer", decay_norms_and_biases=not exempt, no_decay_if_present=list(dict.fromkeys(patterns))
+    )

@@ -13,7 +13,7 @@ from trainer.errors import UserError
 from trainer.paddleclas import report
 from trainer.paddleclas.conversion import Conversion
 
-_WIDTH = 108
+_WIDTH = 110
 # With the package and the rooted names below, the file also works as `--config-name sub/name`.
 _OPENING = "# @package _global_\n# Imported from the PaddleClas config "
 

@@ -49,9 +49,15 @@ def convert_global(section: Section, draft: Draft) -> None:
     _paddle_weights(section, "checkpoints", "The run starts anew; resume=RUN continues a run of ours")
 
     if (mode := section.get("eval_mode", str, "classification")) != "classification":
-        section.refuse("eval_mode", f"{mode} is not classification, which is all that is trained here")
+        section.refuse(
+            "eval_mode",
+            f"{mode} is not classification, which is all that is trained here",
+            cause=f"eval_mode {mode}",
+        )
     if mode := section.get("train_mode", str):
-        section.refuse("train_mode", f"the training loop {mode!r} has no counterpart")
+        section.refuse(
+            "train_mode", f"the training loop {mode!r} has no counterpart", cause=f"train_mode {mode}"
+        )
     if section.get("iter_per_epoch", Natural):
         section.refuse("iter_per_epoch", "an epoch here is one pass over the data; see train.max_steps")
 

@@ -5,6 +5,7 @@ import math
 from trainer.config.schema import NonNegative, Positive
 from trainer.paddleclas.draft import Draft
 from trainer.paddleclas.ledger import Section
+from trainer.paddleclas.source import literal
 
 _EPOCHS_BETWEEN_DROPS = 30
 
@@ -56,7 +57,7 @@ def _floor(section: Section, key: str, lr: float) -> float:
 
 def _warm_up(section: Section, name: str, draft: Draft) -> None:
     epochs, by_epoch = section.get("warmup_epoch", NonNegative, 0), section.get("by_epoch", bool, False)
-    draft.set("schedule", warmup_epochs=epochs, by_epoch=by_epoch)
+    draft.set("schedule", warmup_epochs=literal(epochs), by_epoch=by_epoch)
     if not epochs:
         section.no_effect("warmup_start_lr", "there is no warm-up")
         return
@@ -94,7 +95,7 @@ def _piecewise(section: Section, draft: Draft) -> float:
         reached = [milestone for milestone in milestones if milestone < epochs]
         if reached != list(drops[: len(reached) + 1]) or not _is_geometric(factors[: len(reached)], 0.1):
             section.approximate("learning_rate", f"{rule}. This config follows decay_epochs and values")
-    draft.set("schedule", milestones=milestones)
+    draft.set("schedule", milestones=literal(milestones))
     if factors and factors[0] and _is_geometric(factors, factors[0]):
         draft.set("schedule", gamma=factors[0])
     elif factors:
