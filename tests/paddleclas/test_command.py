@@ -56,12 +56,12 @@ def test_hydra_composes_what_was_checked(tmp_path):
 
 
 def test_the_output_holds_only_differences_and_takes_another_model_or_data(tmp_path):
-    run(f"input={saved(tmp_path / 'theirs.yaml', {'Arch.name': 'ResNet50'})}", f"output={tmp_path}/ours.yaml")
+    run(f"input={saved(tmp_path / 'theirs.yaml')}", f"output={tmp_path}/ours.yaml")
     written = yaml.safe_load((tmp_path / "ours.yaml").read_text())
     assert written["optimizer"] == {"lr": 0.02, "momentum": 0.8, "weight_decay": 0}
     assert not {"loss", "schedule", "eval", "distributed"} & set(written)
-    assert parse_train_config(composed(tmp_path, "ours")).model.args == {"zero_init_last": False}
-    values = composed(tmp_path, "ours", "model.name=lcnet_050", "data=digits")
+    assert parse_train_config(composed(tmp_path, "ours")).model.args == {"drop_rate": 0.2}
+    values = composed(tmp_path, "ours", "model.name=resnet18", "data=digits")
     changed = parse_train_config(values | {"data": without_list_keys(values["data"])})
     assert (changed.model.args, changed.data.name, changed.data.image_size) == ({}, "digits", 32)
 

@@ -80,7 +80,7 @@ class Section:
             return default
         try:
             return schema.convert(kind, self.values[key] if kind is str else literal(self.values[key]), "")
-        except (UserError, OverflowError) as error:
+        except UserError as error:
             self.refuse(key, str(error).removeprefix(": ").removesuffix("."), cause="a wrong value")
             return default
 

@@ -84,6 +84,10 @@ def convert_model(section: Section, replacement: Replacement | None) -> Model:
     elif counterpart:
         model = Model(name, counterpart.source, counterpart.name, counterpart.args, counterpart.no_l2)
         model.lr_multipliers = counterpart.lr_multipliers
+        # Without timm's zeros, the first steps at a recipe's full rate overflow float16 on small batches.
+        if model.matching_args.pop("zero_init_last", True) is False:
+            note = "timm starts residual branches at zero; +model.args.zero_init_last=false undoes that"
+            section.approximate("name", note)
         if counterpart.difference:
             near = f"{counterpart.source}'s {counterpart.name} is a near match for {name}"
             section.approximate("name", f"{near}. {counterpart.difference.removesuffix('.')}")

@@ -1,6 +1,7 @@
 """Reads a PaddleClas config and its `-o` overrides. Text that PaddleClas evaluates is only parsed."""
 
 import ast
+import math
 import re
 import warnings
 from collections.abc import Sequence
@@ -40,6 +41,8 @@ def literal(value: Any) -> Any:
         return [literal(item) for item in value]
     if isinstance(value, dict):
         return {key: literal(item) for key, item in value.items()}
+    if isinstance(value, int) and abs(value) >= 2**63:
+        return math.inf  # No key takes it, and arithmetic on it would overflow.
     if isinstance(value, float):
         return int(value) if value.is_integer() and abs(value) < 2**53 else value
     if not isinstance(value, str) or len(value) > _LONGEST_LITERAL:
