@@ -68,3 +68,21 @@ class WithSpareLayer(Plain):
     def __init__(self, num_classes, in_chans):
         super().__init__(num_classes, in_chans, hidden=1)
         self.spare = nn.Linear(2, 2)
+
+
+class Greedy(Plain):
+    def forward(self, x):
+        return super().forward(x) + torch.empty(2**50 if self.training else 0).sum()
+
+
+class Measuring(nn.Module):
+    """It adds up the heights and widths of its training images."""
+
+    def __init__(self, num_classes, in_chans):
+        super().__init__()
+        self.head = nn.Linear(in_chans, num_classes)
+        self.register_buffer("seen", torch.zeros(1, dtype=torch.int64))
+
+    def forward(self, x):
+        self.seen += self.training * len(x) * sum(x.shape[2:])
+        return self.head(x.mean((2, 3)))

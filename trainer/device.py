@@ -9,6 +9,7 @@ import sys
 import torch
 
 from trainer.errors import UserError
+from trainer.errors import is_out_of_memory as is_out_of_memory
 
 _COLLECTIVES = {"cuda": "nccl", "xpu": "xccl"}  # ROCm goes by the names of CUDA.
 
@@ -144,7 +145,3 @@ def peak_memory_bytes(device: torch.device) -> int:
 
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     return peak if sys.platform == "darwin" else peak * 1024
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)

@@ -1,13 +1,18 @@
 """Errors that the user can mend, and the wording that they share."""
 
 import difflib
+import errno
 import functools
 import importlib.util
+import json
 import logging
 import os
+import re
 import shlex
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
+
+LISTED_PROBLEMS = 10
 
 
 class UserError(ValueError):
@@ -20,6 +25,13 @@ def suggest(word: str, known: Iterable[str], cutoff: float = 0.6) -> str:
     likeness = {near: difflib.SequenceMatcher(None, word, near).ratio() for near in nearest}
     nearest = [near for near in nearest if likeness[near] > likeness[nearest[0]] - 0.05]
     return f" Did you mean {' or '.join(map(repr, nearest))}?" if nearest else ""
+
+
+def listing(problems: Sequence[str], count: int | None = None) -> str:
+    """The first few of `count` problems, a line each."""
+    shown = list(problems[:LISTED_PROBLEMS])
+    more = (len(problems) if count is None else count) - len(shown)
+    return "\n".join(shown + [f"... and {more} more."] * (more > 0))
 
 
 def first_line(error: BaseException) -> str:
@@ -35,6 +47,49 @@ def command_line(command: str, arguments: Iterable[str]) -> str:
         ["python", str(script)] if started_by.suffix == ".py" and script.is_file() else ["ampclas", command]
     )
     return shlex.join([*program, *arguments])
+
+
+def resume_command(folder: Path) -> str | None:
+    """The command line that started this run, changed to continue it. None if ours did not start it."""
+    if "AMPCLAS_ARGUMENTS" not in os.environ or "TORCHELASTIC_RUN_ID" in os.environ:
+        return None
+    arguments = json.loads(os.environ["AMPCLAS_ARGUMENTS"])
+    kept = [
+        each for each in arguments if not re.match(r"\+*(resume|output_dir|hydra\.(run|sweep)\.dir)=", each)
+    ]
+    folder = Path(os.environ.get("AMPCLAS_SWEEP_DIR") or folder)
+    place = json.dumps(str(folder), ensure_ascii=False) if re.search(r"[^\w/.-]", str(folder)) else folder
+    # Hydra takes its overrides only as one unbroken run of arguments.
+    end = 1 + max((index for index, each in enumerate(kept) if re.match(r"[^-].*=", each)), default=-1)
+    return command_line("train", [*kept[:end], f"output_dir={place}", "resume=auto", *kept[end:]])
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """torch's CPU allocator raises a plain RuntimeError, and a loader's worker passes on only the text."""
+    signs = ("can't allocate memory", "Cannot allocate memory", "Unable to allocate", "std::bad_alloc")
+    return (
+        isinstance(error, MemoryError)
+        or type(error).__name__ == "OutOfMemoryError"
+        or any(
+            sign in str(error) for sign in (*signs, "out of memory", "Storage size calculation overflowed")
+        )
+    )
+
+
+def exhausted(error: BaseException, advice: str) -> UserError | None:
+    """A message for an error that comes of too little memory or disk space. `advice` is for memory."""
+    text = str(error)
+    if "DataLoader worker" in text and ("killed by signal" in text or "exited unexpectedly" in text):
+        return UserError(
+            f"A loader worker was killed, most likely for lack of memory. Lower data.workers. {advice}"
+        )
+    if "shared memory" in text or "</torch_" in text:
+        return UserError("data.workers: shared memory (/dev/shm) is full. Enlarge it, or use fewer workers.")
+    if is_out_of_memory(error):
+        return UserError(f"Out of memory. {advice}")
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        return UserError(f"The disk is full ({first_line(error)}). Free some space.")
+    return None
 
 
 @functools.cache

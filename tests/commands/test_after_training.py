@@ -1,5 +1,6 @@
 import csv
 import json
+import math
 import shutil
 from pathlib import Path
 
@@ -152,3 +153,19 @@ def test_bfloat16_exports_as_pt2_only(run, tmp_path):
         "model.json"
     )
     assert description["op_stats"]["conv2d"]["bfloat16"] == 5
+
+
+def test_a_loss_weighted_by_rarity_uses_each_splits_labels_and_eval_repeats_it(tmp_path, colours):
+    overrides = ["data=list", f"data.root={colours}", "data.multilabel=true", "data.image_size=8", "loss=bce"]
+    overrides += [
+        "data.train_list=train_multi.txt",
+        "data.val_list=val_multi.txt",
+        "loss.weight_by_rarity=true",
+    ]
+    weighted = ampclas("train", tmp_path / "run", *overrides, "train.max_steps=1")
+    scored = ampclas("eval", tmp_path / "eval", f"checkpoint={weighted}")
+    plain = ampclas("train", tmp_path / "plain", *overrides[:-1], "train.max_steps=1")
+    assert scored.summary["val"] == weighted.summary["val"]
+    # Shares of one half would weigh every label alike.
+    ratio = weighted.metrics("train")[0]["loss"] / plain.metrics("train")[0]["loss"]
+    assert ratio != pytest.approx(math.exp(0.5), rel=1e-3)

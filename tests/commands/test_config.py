@@ -6,6 +6,7 @@ from hydra import compose, initialize_config_dir
 from omegaconf import OmegaConf
 
 from tests.support import ROOT, ampclas, refusal
+from trainer.commands import cli
 from trainer.config.schema import parse, to_plain
 from trainer.config.train import TrainConfig, parse_train_config
 
@@ -68,6 +69,11 @@ def test_every_shipped_config_composes_and_round_trips(choice):
             "'top1' is no metric for multi-label",
         ),
         ("data=list data.root=x data.multilabel=true loss=cross_entropy", "Use loss=bce"),
+        ("data.image_size=3000000", "Out of memory. Lower train.batch_size or data.image_size"),
+        (
+            "model=custom model._target_=tests.models.Plain data.multi_scale=[8,12]",
+            "data.multi_scale: the model",
+        ),
         ("resume=/no/such/run", "resume: /no/such/run does not exist"),
     ],
 )
@@ -95,3 +101,59 @@ def test_a_users_own_config_builds_on_ours(tmp_path):
     )
     run = ampclas("train", tmp_path / "données (2)", "--config-dir", str(tmp_path), "--config-name", "mine")
     assert (run.summary["amp"]["level"], run.summary["steps"]) == ("O1", 1)
+
+
+MINE = "# @package _global_\ndefaults:\n  - train\n  - _self_\n# für 猫\namp:\n  level: O1\n"
+BOMB = "a0: &a0 [x, x, x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for n in range(12))
+
+
+def composed(folder, content, name="mine.yaml"):
+    (folder / name).write_bytes(content)
+    cli.run(
+        "train", ["--config-dir", str(folder), "--config-name", "mine", "--cfg", "job", "amp.dtype=float16"]
+    )
+
+
+@pytest.mark.parametrize(
+    ("content", "name"),
+    [
+        (MINE.replace("\n", "\r\n").encode("utf-8-sig"), "mine.yaml"),
+        (MINE.replace("\n", " \r\n\r\n").encode("utf-16"), "mine.yaml"),
+        (MINE.replace("  ", "\u00a0\u00a0").encode(), "mine.yaml"),
+        (f"---\n{MINE}...\n".encode(), "mine.yml"),
+    ],
+    ids=["notepad", "powershell", "pasted", "yml"],
+)
+def test_a_config_means_the_same_however_it_is_saved(tmp_path, capsys, content, name):
+    composed(tmp_path, MINE.encode())
+    plain = capsys.readouterr().out
+    (tmp_path / "mine.yaml").unlink()
+    composed(tmp_path, content, name)
+    assert capsys.readouterr().out == plain
+    assert "level: O1" in plain
+
+
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        (MINE.replace("  level", "\tlevel").encode(), r", line 7: .* Use spaces, not tabs"),
+        (f'{MINE}output_dir: "C:\\Users\\me"'.encode(), r", line 8: .* 'single quotes'"),
+        (f"{MINE}amp: {{}}".encode(), ", line 8: found duplicate key amp"),
+        ("seed: 1 # é".encode("cp1252"), ": this is not UTF-8 text"),
+        (b"- seed: 1", ": a config holds keys and values"),
+        (BOMB.encode(), ", line 6: a config may hold 50,000 values"),
+        (b"a: &a [*a]", r", line 1: \*a stands inside"),
+        (b"a: " + b"[" * 50 + b"]" * 50, ", line 1: a config may be nested 40 deep"),
+        (b"#" * 1_000_001, ": a config may have 1,000,000 bytes"),
+        (b"a: !!python/object/apply:os.getpid []", ", line 1: could not determine a constructor"),
+    ],
+    ids=range(10),
+)
+def test_a_config_that_cannot_be_read_is_named_with_its_line(tmp_path, content, expected):
+    with pytest.raises(SystemExit, match=rf"^Error: \S+/mine\.yaml{expected}"):
+        composed(tmp_path, content)
+
+
+def test_running_out_of_memory_in_a_step_names_the_key(tmp_path):
+    message = refusal("train", tmp_path, "model=custom", "model._target_=tests.models.Greedy")
+    assert message.startswith("Error: Out of memory. Lower train.batch_size")

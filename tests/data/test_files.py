@@ -2,13 +2,16 @@ import shutil
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 
-from tests.support import refusal
+from tests.support import Output, ampclas, refusal
 from trainer.config.data import FolderData, ListData
 from trainer.data import datasets, lists
+from trainer.data.batches import Batch, Request, without_unreadable
 from trainer.data.images import read_image
 from trainer.errors import UserError
+from trainer.reporting.run_report import write_per_class
 
 
 def load(kind, root, **settings):
@@ -107,12 +110,16 @@ def test_a_class_name_file_with_a_gap_is_refused(tmp_path):
         (Image.new("L", (2, 2), 100).convert("P"), "a.gif", 100),
         (Image.fromarray(np.full((2, 2), 100 * 257, np.uint16)), "a.png", 100),
         (Image.new("RGBA", (2, 2), (9, 9, 9, 0)), "a.png", 255),
+        (Image.fromarray(np.full((2, 2), 100 / 255, np.float32)), "a.tif", 100),
+        (Image.new("LA", (2, 2), (100, 255)), "a.png", 100),
+        (Image.new("RGB", (2, 2), (100,) * 3), "a.webp", 100),
         (Image.new("CMYK", (2, 2), (0, 0, 0, 155)), "a.tif", 100),
     ],
 )
 def test_every_kind_of_image_reads_as_a_viewer_shows_it(tmp_path, image, name, colour):
-    image.save(tmp_path / name)
-    assert read_image(str(tmp_path / name), 3).getpixel((0, 0)) == (colour,) * 3
+    image.save(tmp_path / name, lossless=True)
+    misnamed = (tmp_path / name).rename(tmp_path / "a.jpg")
+    assert read_image(str(misnamed), 3).getpixel((0, 0)) == (colour,) * 3
 
 
 def test_exif_rotation_is_applied(tmp_path):
@@ -135,3 +142,90 @@ def test_an_unreadable_image_is_named_and_never_replaced(tmp_path, colours, work
     assert refusal("train", tmp_path / "run", *overrides).startswith(
         f"Error: {broken}: cannot read this image"
     )
+    # The epoch is not lost, and is scored once the image is mended.
+    shutil.copy(colours / "val/red/1.png", broken)
+    resumed = ampclas("train", tmp_path / "run", *overrides, "train.epochs=1", "resume=auto")
+    assert "Resuming after step 1 of 1" in resumed.log
+    assert resumed.summary["val"]["samples"] == 6
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_unreadable_training_images_are_skipped_and_counted_up_to_a_share(
+    tmp_path, colours, on_colours, workers
+):
+    root = shutil.copytree(colours, tmp_path / "data")
+    for name in ("train/red/1.png", "train/blue/2.png"):
+        (root / name).write_text("not an image")
+    overrides = [*on_colours, f"data.root={root}", f"data.workers={workers}", "train.epochs=2", "resume=auto"]
+    message = refusal("train", tmp_path / "run", *overrides, "data.max_unreadable=0.05")
+    assert all(text in message for text in ("red/1.png", "blue/2.png", "2 of 24", "data.max_unreadable"))
+    assert f"Step {Output(tmp_path / 'run').summary['steps']} is saved" in message
+    shutil.copy(colours / "train/red/1.png", root / "train/red/1.png")
+    run = ampclas("train", tmp_path / "run", *overrides, "data.max_unreadable=0.05")
+    assert (run.summary["status"], run.summary["skipped_images"]) == ("completed", 1)
+
+
+def test_a_skipped_image_leaves_its_batch_and_nothing_takes_its_place():
+    batch = Batch(torch.arange(3), torch.arange(3), Request([7, 8, 9], [0] * 3), {8: "bad"})
+    assert without_unreadable(batch).pixels.tolist() == without_unreadable(batch).labels.tolist() == [0, 2]
+    assert without_unreadable(batch._replace(unreadable=dict.fromkeys([7, 8, 9], "bad"))).request.weight == 0
+
+
+def test_a_list_with_windows_habits_a_bad_label_and_a_truncated_jpeg(tmp_path):
+    noise = Image.fromarray(np.random.default_rng(0).integers(256, size=(64, 64, 3), dtype=np.uint8))
+    for name in ("a.jpg", "my photo.jpg", "cut.jpg"):
+        noise.save(tmp_path / name)
+    (tmp_path / "cut.jpg").write_bytes((tmp_path / "cut.jpg").read_bytes()[:1500])
+    good = "a.jpg 0\r\nmy photo.jpg 1\r\n"
+    for name, more in (("good", ""), ("label", "a.jpg one\r\n"), ("cut", "cut.jpg 1\r\n")):
+        (tmp_path / name).write_bytes(f"{good}{more}\r\n".encode())
+    shared = ["data=list", f"data.root={tmp_path}", "data.image_size=8", "model.width=2", "train.epochs=1"]
+    for train, val, expected in (
+        ("label", "good", "label, line 3: label 'one'"),
+        ("cut", "good", "cut.jpg: cannot read this image"),
+        ("good", "cut", "cut.jpg: cannot read this image"),
+    ):
+        lists = [f"data.train_list={train}", f"data.val_list={val}"]
+        assert expected in refusal("train", tmp_path / f"{train}-{val}", *shared, *lists)
+    run = ampclas("train", tmp_path / "run", *shared, "data.train_list=good", "data.val_list=good")
+    assert run.summary["val"]["samples"] == 2
+
+
+@pytest.mark.parametrize("batch_size", [23, 100])
+def test_a_last_batch_of_one_a_set_smaller_than_a_batch_and_top5_of_three_classes(
+    tmp_path, on_colours, batch_size
+):
+    sizes = ["data.image_size=2", f"train.batch_size={batch_size}", "eval.batch_size=5", "train.epochs=1"]
+    summary = ampclas("train", tmp_path, *on_colours, *sizes, "eval.metrics=[top5]").summary
+    assert (summary["steps"], summary["val"]["top5"], summary["val"]["samples"]) == (1, 1, 6)
+
+
+def test_an_image_past_the_pixel_limit_is_refused_from_its_header(tmp_path):
+    (tmp_path / "huge.png").write_bytes(b"P5 20000 20000 255 ")
+    with pytest.raises(UserError, match=r"huge\.png: .*more than 178,956,970 pixels"):
+        read_image(str(tmp_path / "huge.png"), 3)
+
+
+def test_links_and_accents_move_no_image_to_another_class(tmp_path, colours, caplog):
+    root = shutil.copytree(colours, tmp_path / "data")
+    (root / "train/red/up").symlink_to(root)
+    (root / "train/green").rename(tmp_path / "elsewhere")
+    (root / "train/gr\u00fcn").symlink_to(tmp_path / "elsewhere")
+    (root / "val/green").rename(root / "val/gru\u0308n")
+    (root / "train/red/phone.HEIC").touch()
+    data = load(FolderData, root)
+    assert (data.train.labels.bincount().tolist(), data.val.labels.tolist()) == ([8] * 3, [0, 0, 1, 1, 2, 2])
+    assert "phone.HEIC" in caplog.text
+    (root / "val/blue").rename(root / "val/Blue")
+    with pytest.raises(UserError, match=r"'Blue' is not one of the training classes\. Did you mean 'blue'"):
+        load(FolderData, root)
+    shutil.rmtree(tmp_path / "elsewhere")
+    with pytest.raises(UserError, match="link to a folder that is missing"):
+        load(FolderData, root)
+
+
+def test_class_names_stay_text_in_a_spreadsheet(tmp_path):
+    names = ["=1+1", "@x", "-inf", "+1", "007", "3-4", "1e5", "12", "a=b"]
+    write_per_class(tmp_path, names, {"samples": [-1] * len(names)})
+    cells = [line.split(",") for line in (tmp_path / "per_class.csv").read_text().splitlines()[1:]]
+    assert cells == [[f"'{name}", "-1"] for name in names[:-2]] + [["12", "-1"], ["a=b", "-1"]]

@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import importlib.metadata
+import json
 import os
 import re
 import sys
@@ -18,8 +19,8 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
-from trainer.commands import hydra_errors, sweep
-from trainer.errors import UserError, first_line
+from trainer.commands import config_files, hydra_errors, sweep
+from trainer.errors import UserError, exhausted, first_line
 
 COMMANDS = {
     "train": "train a classifier; with -m, a sweep",
@@ -52,17 +53,18 @@ def main() -> None:
 def run(command: str, arguments: Sequence[str] | None = None) -> None:
     arguments = sys.argv[1:] if arguments is None else arguments
     if command == "import_paddleclas":  # Its -o overrides are PaddleClas's, which Hydra would refuse.
-        with exit_on_user_error(), _as_command_line(list(arguments)):
+        with exit_on_user_error(), _as_command_line(list(arguments), arguments):
             importlib.import_module(f"trainer.commands.{command}").main(arguments)
         return
     from_checkpoint = any(argument.startswith("checkpoint=") for argument in arguments)
-    arguments = [_for_hydra(command, argument, from_checkpoint) for argument in arguments]
+    typed, arguments = arguments, [_for_hydra(command, argument, from_checkpoint) for argument in arguments]
+    config_files.install()
 
     def task(config: DictConfig) -> float | None:
-        with exit_on_user_error():
+        with exit_on_user_error(command):
             return _run_job(command, config)
 
-    with exit_on_user_error(), _as_command_line(arguments):
+    with exit_on_user_error(command), _as_command_line(arguments, typed):
         try:
             hydra.main(config_path=str(CONFIG_DIR), config_name=command, version_base="1.3")(task)()
         except (HydraException, OmegaConfBaseException, yaml.YAMLError, UnicodeError) as error:
@@ -70,25 +72,39 @@ def run(command: str, arguments: Sequence[str] | None = None) -> None:
 
 
 @contextlib.contextmanager
-def exit_on_user_error() -> Iterator[None]:
+def exit_on_user_error(command: str = "train") -> Iterator[None]:
     try:
         yield
     except UserError as error:
         sys.exit(f"Error: {error}")
     except KeyboardInterrupt:
         sys.exit(130)
+    except BrokenPipeError:  # as under `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(141)
+    except Exception as error:
+        batch_size = {"eval": "eval.batch_size", "infer": "batch_size"}.get(command, "train.batch_size")
+        if explained := exhausted(
+            error, f"Lower {batch_size} or data.image_size, or choose a smaller model."
+        ):
+            sys.exit(f"Error: {explained}")
+        if isinstance(error, OSError) and error.filename:
+            sys.exit(f"Error: {error.filename}: {error.strerror}.")
+        raise
 
 
 @contextlib.contextmanager
-def _as_command_line(arguments: list[str]) -> Iterator[None]:
+def _as_command_line(arguments: list[str], typed: Sequence[str]) -> Iterator[None]:
     argv, sys.argv = sys.argv, [sys.argv[0], *arguments]
     # Hydra then raises its errors instead of printing them.
     os.environ["HYDRA_FULL_ERROR"] = "1"
-    os.environ["AMPCLAS_STARTED_BY"] = argv[0]  # The jobs of a sweep inherit it.
+    os.environ["AMPCLAS_STARTED_BY"] = argv[0]  # The jobs of a sweep inherit these.
+    os.environ["AMPCLAS_ARGUMENTS"] = json.dumps(list(typed))
     try:
         yield
     finally:
         sys.argv = argv
+        os.environ.pop("AMPCLAS_ARGUMENTS", None)
 
 
 def _for_hydra(command: str, argument: str, from_checkpoint: bool) -> str:
@@ -123,7 +139,7 @@ def _run_job(command: str, config: DictConfig) -> float | None:
     if command == "diagnose":
         values["overridden"] = [override.partition("=")[0].lstrip("+~") for override in overrides]
     if sweeping:
-        return sweep.run_job(command, values, overrides, folder, state.job.num)
+        return sweep.run_job(command, values, overrides, folder, state.job.num, str(state.sweep.dir))
     if values.get("output_dir") is None and folder != Path.cwd():
         values["output_dir"] = str(folder)  # The user set hydra.run.dir.
     importlib.import_module(f"trainer.commands.{command}").main(values)

@@ -41,7 +41,8 @@ def main(values: dict[str, Any]) -> dict[str, Any]:
         model = classifier.restore(run, device, request.model._target_, "model._target_")
         policy = classifier.make_policy(config.amp, device)
         amp.decorate(model.model, policy)
-        scores = evaluate(model, images, parts.build_loss(config.loss, len(run.classes)).to(device), config)
+        loss = parts.build_loss(config.loss, len(run.classes), images.labels).to(device)
+        scores = evaluate(model, images, loss, config)
 
         folder = folders.make(request.output_dir, "eval")
         summary = {

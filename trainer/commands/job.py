@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 from trainer.commands.cli import exit_on_user_error
+from trainer.commands.folders import FolderInUseError
 from trainer.errors import first_line
 from trainer.reporting.files import write_json
 
@@ -13,7 +14,7 @@ from trainer.reporting.files import write_json
 def main() -> None:
     job = json.load(sys.stdin)
     run = importlib.import_module(f"trainer.commands.{job['command']}").main
-    with exit_on_user_error():
+    with exit_on_user_error(job["command"]):
         if len(sys.argv) == 1:
             run(job["values"])
             return
@@ -24,7 +25,8 @@ def main() -> None:
             status = "interrupted" if isinstance(error, KeyboardInterrupt) else "failed"
             outcome = {"status": status, "error": first_line(error)}
             write_json(outcome_path, outcome)
-            if not (summary_path := outcome_path.with_name("summary.json")).exists():
+            summary_path = outcome_path.with_name("summary.json")
+            if not summary_path.exists() and not isinstance(error, FolderInUseError):
                 write_json(summary_path, outcome)
             raise
         write_json(outcome_path, summary)

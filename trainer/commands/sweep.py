@@ -1,5 +1,6 @@
 """Sweeps. Each job runs in a process of its own, so no state or peak-memory figure reaches the next."""
 
+import contextlib
 import json
 import math
 import subprocess
@@ -10,12 +11,15 @@ from typing import Any
 from hydra.experimental.callback import Callback
 from omegaconf import DictConfig, OmegaConf
 
+from trainer.commands import folders
 from trainer.engine.interrupts import stop_on_signals
+from trainer.errors import UserError
 from trainer.processes import child_environment, launched_ranks
 from trainer.reporting import sweep_table
 from trainer.reporting.files import write_json
 
 _REPORTED = ("status", "error", "skipped_steps", "train_images_per_s", "peak_memory_bytes")
+_held = contextlib.ExitStack()  # the lock, kept out of the callback because launchers pickle that
 
 # A sweep's folder is output_dir if that is given.
 OmegaConf.register_new_resolver("first_set", lambda *values: next(filter(None, values)), replace=True)
@@ -28,24 +32,31 @@ class Report(Callback):
         if (launched_ranks() or 1) > 1:
             sys.exit("Error: a sweep cannot run under torchrun. Start it alone, with distributed.nproc=N.")
         folder = Path(config.hydra.sweep.dir)
+        try:
+            _held.enter_context(folders.locked(folders.make(str(folder), "sweep"), "hydra.sweep.dir"))
+        except UserError as error:
+            sys.exit(f"Error: {error}")  # Hydra turns an exception in a callback into a warning.
         resuming = any(override.startswith("resume=") for override in config.hydra.overrides.task)
         if not resuming and any(folder.glob(f"*/{sweep_table.JOB_FILE}")):
-            # Hydra turns an exception in a callback into a warning.
             sys.exit(f"Error: hydra.sweep.dir: {folder} holds a sweep. Choose another, or add resume=auto.")
 
     def on_multirun_end(self, config: DictConfig, **kwargs: Any) -> None:
+        _held.close()
         if failures := sweep_table.report(Path(config.hydra.sweep.dir)):
             sys.exit(f"Error: {failures} of the sweep's jobs did not complete. sweep.csv says why.")
 
 
-def run_job(command: str, values: dict[str, Any], overrides: list[str], folder: Path, number: int) -> float:
+def run_job(
+    command: str, values: dict[str, Any], overrides: list[str], folder: Path, number: int, sweep_dir: str = ""
+) -> float:
     """Returns the monitored metric for an optimizing sweeper, or NaN if the job failed."""
     print(f"Job {number}: {' '.join(overrides)}", flush=True)
     outcome_path = folder / ".outcome.json"
     job = json.dumps({"command": command, "values": {**values, "output_dir": str(folder)}})
     arguments = [sys.executable, "-m", "trainer.commands.job", str(outcome_path)]
+    environment = child_environment() | {"AMPCLAS_SWEEP_DIR": sweep_dir}
     with (
-        subprocess.Popen(arguments, stdin=subprocess.PIPE, env=child_environment(), text=True) as process,
+        subprocess.Popen(arguments, stdin=subprocess.PIPE, env=environment, text=True) as process,
         stop_on_signals(forward_to=[process]) as stop,
     ):
         process.communicate(job)

@@ -1,5 +1,6 @@
 """`ampclas train`."""
 
+import contextlib
 import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -20,9 +21,13 @@ def main(values: dict[str, Any]) -> dict[str, Any]:
     config = parse_train_config(values)
     if config.train.tensorboard:
         require_extra("tensorboard", "train.tensorboard", "tensorboard")
+    ranks = launched_ranks()
+    # The leader checks both again under its lock. Here, a refusal need not wait for torch to load.
+    if ranks is None and (target := _existing(config.output_dir)) and (target / folders.LOCK_FILE).exists():
+        with folders.locked(target):
+            pass
     output_dir, resume = _folders(config.output_dir, config.resume)
 
-    ranks = launched_ranks()
     if ranks is None and config.distributed.nproc > 1:
         from trainer.distributed.launcher import launch
 
@@ -41,41 +46,59 @@ def main(values: dict[str, Any]) -> dict[str, Any]:
 def train_as(
     world: "World", config: TrainConfig, device: "torch.device", output_dir: str | None, resume: str | None
 ) -> dict[str, Any]:
-    from trainer.engine import checkpoint, run
+    from trainer.engine import checkpoint, run, run_folder
     from trainer.engine.training import Training
 
-    with logging_to_console(silent=not world.leads) as logs:
-        resumed = checkpoint.load(resume, "resume", "last", ("model", "optimizer", "ema")) if resume else None
+    with logging_to_console(silent=not world.leads) as logs, contextlib.ExitStack() as held:
+        # A new folder is made only once the config has proved sound.
+        existing = _existing(output_dir) if world.leads else None
+        if existing:
+            held.enter_context(folders.locked(existing))
+            resume = _folders(output_dir, "auto" if config.resume == "auto" else resume)[1]
+        resume = world.gather(resume)[0]
+        resumed, damaged = (
+            checkpoint.load_to_resume(resume, config.resume == "auto") if resume else (None, None)
+        )
         training = Training(config, device, resumed, world)
-        if (
-            len(
-                set(world.gather((training.progress.steps, len(training.data.train), len(training.data.val))))
-            )
-            > 1
-        ):
+        seen = (training.progress.steps, len(training.data.train), len(training.data.val))
+        if len(set(world.gather(seen))) > 1:
             raise UserError("The ranks see different data or checkpoints. Every node needs the same files.")
         folder = world.gather(folders.make(output_dir, "train") if world.leads else None)[0]
         if world.leads:
+            if not existing:
+                held.enter_context(folders.locked(folder))
+                _folders(str(folder), None)  # Another run may have come and gone meanwhile.
             if world.watchdog:
                 world.watchdog.reports_to(folder)
-            if resumed:
-                run.carry_over(resumed.path, folder)
+            run_folder.prepare(folder, resumed.path if resumed else None, damaged)
             logs.write_to(folder / "train.log")
         del resumed
         return run.train(training, config, folder)
 
 
+def _existing(output_dir: str | None) -> Path | None:
+    folder = None if output_dir is None else Path(output_dir).expanduser()
+    return folder if folder and folder.is_dir() else None
+
+
 def _folders(output_dir: str | None, resume: str | None) -> tuple[str | None, str | None]:
     """The folder to write to, and the run to continue."""
-    target = None if output_dir is None else Path(output_dir).expanduser()
-    occupied = target is not None and folders.holds_a_run(target)
+    target = _existing(output_dir)
     if resume == "auto":
-        return output_dir, output_dir if target and any(target.glob("checkpoints/last.*")) else None
+        if target and any(
+            any(target.glob(f"checkpoints/{name}.safetensors")) for name in ("last", "previous")
+        ):
+            return output_dir, output_dir
+        if target and (target / "weights.safetensors").exists():
+            raise UserError(
+                f"resume: {target} holds a finished run, but no checkpoint. Choose a new output_dir."
+            )
+        return output_dir, None
     source = None if resume is None else Path(resume).expanduser()
     if source is not None and not (source / "checkpoints").is_dir():
         source = next(
             (parent.parent for parent in (source, source.parent) if parent.name == "checkpoints"), None
         )
-    if occupied and target and not (source and source.resolve() == target.resolve()):
+    if target and folders.holds_a_run(target) and not (source and source.resolve() == target.resolve()):
         raise UserError(f"output_dir: {target} holds another run. Choose a new folder, or add resume=auto.")
     return output_dir if output_dir is not None or source is None else str(source), resume

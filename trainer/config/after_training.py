@@ -51,7 +51,14 @@ class ExportConfig(_FromCheckpoint):
 
 # What a model must be given whatever data set it reads.
 _PREPROCESSING = ("image_size", "mean", "std", "workers", "eval_transforms")
-_TRAINING_ONLY = ("amp.master_grad", "amp.loss_scale", "data.train_transforms", "data.mix", "eval.every")
+_TRAINING_ONLY: tuple[str, ...] = (
+    "amp.master_grad",
+    "amp.loss_scale",
+    "data.train_transforms",
+    "data.mix",
+    "eval.every",
+)
+_TRAINING_ONLY += ("data.multi_scale", "data.max_unreadable")
 _CASTING = ("dtype", "use_promote", "custom_white_list", "custom_black_list", "fp32_modules")
 
 
@@ -63,6 +70,7 @@ def overridden(trained: TrainConfig, **sections: dict[str, Any]) -> TrainConfig:
         values["data"] = {key: values["data"][key] for key in _PREPROCESSING}
         values["data"] |= {"channels": len(values["data"]["mean"])} if files else {}
     elif "root" in data:
+        values["data"].pop("val_root", None)
         # List files that lay under the old root are looked for under the new one.
         for key in ("train_list", "val_list"):
             if (path := values["data"].get(key)) and Path(path).is_relative_to(values["data"]["root"]):

@@ -55,7 +55,7 @@ class _Files(_Data):
     channels: int = 3
     val_fraction: Between = 0.1
     split_seed: Natural = 0
-    max_unreadable: BelowOne = 0.001
+    max_unreadable: BelowOne = 0.01
 
     def __post_init__(self) -> None:
         super().__post_init__()

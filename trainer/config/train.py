@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 
 from trainer.config import recipe
 from trainer.config.amp import AmpConfig
-from trainer.config.data import DataConfig, is_multilabel
+from trainer.config.data import DataConfig, is_multilabel, without_list_keys
 from trainer.config.model import CustomModel, Distill, ModelConfig
 from trainer.config.schema import Between, Bound, Count, Positive, parse
 from trainer.errors import UserError
@@ -114,7 +114,7 @@ class TrainConfig:
 
 
 def parse_train_config(values: dict[str, Any]) -> TrainConfig:
-    values = dict(values)
+    values = {key: without_list_keys(value) if key == "data" else value for key, value in values.items()}
     loss, data, model = (values.get(key) for key in ("loss", "data", "model"))
     if isinstance(loss, dict) and loss.get("name") == "auto":
         multilabel = isinstance(data, dict) and data.get("multilabel")

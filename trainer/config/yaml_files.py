@@ -1,5 +1,6 @@
 """Reads YAML files that may be wrong, or built to exhaust a parser."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +31,8 @@ def checked_text(path: Path) -> str:
             raise UserError(f"{path}: a config may have {MAX_BYTES:,} bytes at most. Is this the right file?")
         with open_text(path) as file:
             text = file.read()
+        # Text pasted from a web page is indented with no-break spaces, which YAML takes as part of a key.
+        text = re.sub(r"(?m)^[ \u00a0]+|(?<=:)\u00a0+", lambda found: " " * len(found[0]), text)
         _check_expansion(text, path)
     except OSError as error:
         raise UserError(f"{path}: cannot read this file ({error.strerror}).") from None

@@ -1,33 +1,26 @@
-"""Which images each batch holds, and the loader that fetches them."""
+"""The loader that fetches batches, in this process or in workers."""
 
-import itertools
+import dataclasses
+import multiprocessing
 import os
 import signal
-from collections.abc import Generator, Iterable, Iterator
-from dataclasses import dataclass
+import threading
+from collections.abc import Generator, Iterable
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
 from trainer import device as hardware
+from trainer.data.order import Request, Size, TrainingOrder, in_order
 from trainer.data.pipeline import Pipeline
 from trainer.data.sources import Images
 from trainer.errors import UserError
+from trainer.processes import STOP_SIGNALS, stop_signals_held
 
-
-class Request(NamedTuple):
-    indices: list[int]
-    seeds: list[int]
-    weight: float = 1.0  # this batch's share of the images in its optimizer step
-    ends_step: bool = True
-
-    @property
-    def seed(self) -> int:
-        """For what is drawn once a batch. It is apart from the seed of any image."""
-        return self.seeds[0] // 2 + 1
+__all__ = ["Batch", "Request", "TrainingOrder", "in_order", "load_batches", "without_unreadable"]
 
 
 class Batch(NamedTuple):
@@ -37,74 +30,52 @@ class Batch(NamedTuple):
     unreadable: dict[int, str]
 
 
-@dataclass(frozen=True)
-class TrainingOrder:
-    """The batches of any step follow from the seed alone, so a run can continue anywhere."""
-
-    images: int
-    batch_size: int
-    accumulate: int
-    drop_last: bool
-    seed: int
-    rank: int = 0
-    ranks: int = 1
-
-    def _edges(self) -> list[int]:
-        """Where each batch of an epoch starts, and where the last one ends."""
-        edges = list(range(0, self.images + 1, self.batch_size * self.ranks))
-        left_over = self.images - edges[-1]
-        if len(edges) == 1:
-            return [0, self.images]
-        if self.drop_last or not left_over:
-            return edges
-        # Batch norm cannot train on one image, so a single one joins the batch before it.
-        return [*(edges[:-1] if left_over == 1 else edges), self.images]
-
-    @property
-    def steps_per_epoch(self) -> int:
-        return -(-(len(self._edges()) - 1) // self.accumulate)
-
-    def requests(self, first_step: int, total_steps: int) -> Iterator[Request]:
-        edges, steps_per_epoch = self._edges(), self.steps_per_epoch
-        for step in range(first_step, total_steps):
-            epoch, within = divmod(step, steps_per_epoch)
-            if step == first_step or within == 0:
-                generator = np.random.RandomState([self.seed, epoch])
-                order, seeds = generator.permutation(self.images), generator.randint(2**63, size=self.images)
-            bounds = edges[within * self.accumulate : (within + 1) * self.accumulate + 1]
-            for start, end in itertools.pairwise(bounds):
-                own = np.array_split(np.arange(start, end), self.ranks)[self.rank]
-                # Gradients are averaged over the ranks, whose shares of a short batch differ.
-                weight = self.ranks * len(own) / (bounds[-1] - bounds[0])
-                if self.ranks > 1 and len(own) < min(2, self.batch_size):
-                    # Every rank must take part, and batch norm needs two images. Repeats change no mean.
-                    own = np.repeat(own if len(own) else start, 2)
-                yield Request(order[own].tolist(), seeds[own].tolist(), weight, end == bounds[-1])
-
-
-def in_order(images: int, batch_size: int, rank: int = 0, ranks: int = 1) -> Iterator[Request]:
-    """Ranks take whole batches in turn, so the batches are those of one process."""
-    for start in range(rank * batch_size, images, ranks * batch_size):
-        indices = list(range(start, min(start + batch_size, images)))
-        yield Request(indices, [0] * len(indices))
+def without_unreadable(batch: Batch) -> Batch:
+    """The images that could be read. No other image takes the place of one that could not."""
+    if not batch.unreadable:
+        return batch
+    kept = [row for row, index in enumerate(batch.request.indices) if index not in batch.unreadable]
+    if not kept:
+        return batch._replace(request=batch.request._replace(weight=0.0))
+    kept *= 2 if len(kept) == 1 else 1  # Batch norm needs two images. Repeats change no mean.
+    return batch._replace(pixels=batch.pixels[kept], labels=batch.labels[kept])
 
 
 @dataclass
 class _Fetcher(torch.utils.data.Dataset):
     images: Images
     pipeline: Pipeline
+    resized: dict[Size, Pipeline] = field(default_factory=dict)
 
     def __getitem__(self, request: Request) -> Batch:
-        pixels, unreadable = self.pipeline(self.images, request.indices, request.seeds)
+        pixels, unreadable = self._at(request.size)(self.images, request.indices, request.seeds)
         return Batch(pixels, self.images.labels[request.indices], request, unreadable)
+
+    def _at(self, size: Size | None) -> Pipeline:
+        if size is None:
+            return self.pipeline
+        if size not in self.resized:
+            wanted = dataclasses.replace(self.pipeline.wanted, size=size)
+            self.resized[size] = Pipeline(self.pipeline.steps, wanted)
+        return self.resized[size]
 
 
 def _as_is(item: Any) -> Any:
     return item
 
 
-def _leave_interrupts_to_the_parent(_worker: int) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+def _follow_the_parent(_worker: int) -> None:
+    # Terminals and schedulers signal every process of a job, but the run needs its batch in order to save.
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+    # torch's own watch misses a parent that is killed while the worker starts.
+    threading.Thread(target=_end_with_the_parent, daemon=True).start()
+
+
+def _end_with_the_parent() -> None:
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)
 
 
 def load_batches(
@@ -125,14 +96,21 @@ def load_batches(
         num_workers=workers,
         collate_fn=_as_is,
         pin_memory=hardware.can_pin_memory(device),
-        worker_init_fn=_leave_interrupts_to_the_parent,
+        worker_init_fn=_follow_the_parent,
         generator=torch.Generator(),
     )
-    for batch in loader:
-        # Raised in a worker, the error would come back wrapped in a traceback.
-        if strict and batch.unreadable:
-            raise UserError("\n".join(batch.unreadable.values()))
-        yield batch
+    with stop_signals_held():
+        batches = iter(loader)
+    try:
+        for batch in batches:
+            # Raised in a worker, the error would come back wrapped in a traceback.
+            if strict and batch.unreadable:
+                raise UserError("\n".join(batch.unreadable.values()))
+            yield batch
+    finally:
+        # A traceback that keeps this frame would keep the workers, and Python waits for them at exit.
+        if workers:
+            batches._shutdown_workers()  # type: ignore[attr-defined]
 
 
 def _default_workers(device: torch.device) -> int:

@@ -1,14 +1,15 @@
 """Images in one folder per class."""
 
 import logging
+import unicodedata
 from pathlib import Path
 
 import torch
 
 from trainer.config.data import FolderData
-from trainer.data.images import find_images, is_clutter
-from trainer.data.sources import Dataset, FileImages, Images, split
-from trainer.errors import UserError, suggest
+from trainer.data.images import find_images, has_image_extension, visible_entries
+from trainer.data.sources import Dataset, FileImages, Images, PathBlock, split
+from trainer.errors import UserError, listing, suggest
 
 log = logging.getLogger(__name__)
 
@@ -60,22 +61,40 @@ def _split_folders(config: FolderData) -> tuple[Path | None, Path | None]:
 
 
 def _class_folders(folder: Path) -> list[str]:
-    return sorted(entry.name for entry in folder.iterdir() if entry.is_dir() and not is_clutter(entry.name))
+    entries = visible_entries(folder)
+    for entry in entries:
+        if entry.is_symlink() and not Path(entry).exists() and not Path(entry).suffix:
+            # Passing over it would shift the index of every class after it.
+            raise UserError(f"{entry.path} is a link to a folder that is missing. Mend or remove it.")
+    return [entry.name for entry in entries if entry.is_dir()]
 
 
 def _index(folder: Path, classes: list[str], channels: int) -> FileImages:
     """Labels go by name, so a split that lacks a class keeps the others' indices."""
-    label_of = {name: label for label, name in enumerate(classes)}
-    paths: list[str] = []
-    labels: list[int] = []
+    # macOS and other systems encode accents differently.
+    label_of = {unicodedata.normalize("NFC", name): label for label, name in enumerate(classes)}
+    label_of |= {name: label for label, name in enumerate(classes)}
+    paths, labels, strangers = PathBlock(), [], []
+    left_out = [entry.path for entry in visible_entries(folder) if has_image_extension(entry.name)]
+    left_out = [path for path in left_out if Path(path).is_file()]
+    above = frozenset([folder.resolve(), *folder.resolve().parents])
     for name in _class_folders(folder):
-        found = list(find_images(folder / name))
-        if found and name not in label_of:
-            raise UserError(
-                f"{folder / name}: {name!r} is not one of the training classes.{suggest(name, classes)}"
-            )
-        paths += found
-        labels += [label_of[name] for _ in found]
-    if not paths:
+        label = label_of.get(name, label_of.get(unicodedata.normalize("NFC", name)))
+        for path in find_images(folder / name, above, left_out.append):
+            if label is None:
+                strangers.append(
+                    f"{folder / name}: {name!r} is not one of the training classes.{suggest(name, classes)}"
+                )
+                break
+            paths.append(path)
+            labels.append(label)
+    if strangers:
+        raise UserError(listing(strangers))
+    if left_out:
+        log.warning(
+            f"{len(left_out)} image(s) are left out, being in no class folder or in a format that cannot be "
+            f"read. The first is {left_out[0]}"
+        )
+    if not labels:
         raise UserError(f"data.root: {folder} has no class folders with images in them.")
     return FileImages("", paths, torch.tensor(labels), channels)

@@ -1,137 +1,107 @@
-"""Images named in list files, in PaddleClas's formats."""
+"""Images named in list files: PaddleClas's formats, and what spreadsheets and scripts make of them."""
 
-import codecs
+import collections
 import logging
-import os
-import re
-from collections.abc import Iterator
+import unicodedata
 from pathlib import Path
 
-import torch
-from torch import Tensor
-
 from trainer.config.data import ListData
+from trainer.data.class_names import read_class_names as read_class_names
+from trainer.data.list_index import MAX_CLASSES, ListIndex, as_name, as_number, is_one_name
 from trainer.data.sources import Dataset, FileImages, Images, split
-from trainer.errors import UserError
+from trainer.errors import UserError, listing
 
 log = logging.getLogger(__name__)
 
-_PROBLEMS_SHOWN = 10
-
 
 def load(config: ListData) -> Dataset:
-    names = read_class_names(Path(config.class_names)) if config.class_names else None
-    if names and config.num_classes not in (None, len(names)):
+    lists = [ListIndex(config, key) for key in ("train_list", "val_list") if getattr(config, key)]
+    names, named = _classes(config, lists)
+    # Classes that a list of names implies have no numbers that a label could refer to.
+    numbers = bool(config.class_names) or not named
+    parts: list[Images] = list(_labelled(lists, names, named, numbers))
+    if len(names) < 2 and not config.multilabel:
         raise UserError(
-            f"data.num_classes is {config.num_classes}, but {config.class_names} has {len(names)}."
+            f"{config.train_list}: every label is {names[0]}. A classifier needs two classes or more."
         )
-    count = len(names) if names else config.num_classes
-    train: Images = _read_list(config, "train_list", count)
-    count = count or (train.labels.shape[1] if config.multilabel else int(train.labels.max()) + 1)
-    if count < 2 and not config.multilabel:
-        raise UserError(f"{config.train_list}: every label is 0. A classifier needs two classes or more.")
-    val: Images
-    if config.val_list:
-        val = _read_list(config, "val_list", count)
-    else:
-        train, val = split(train, config.val_fraction, config.split_seed)
-        log.info(f"data.val_list is not set, so {len(val)} images are held out.")
-    return Dataset(train, val, names or [str(label) for label in range(count)], config.channels)
+    if not config.multilabel:
+        _warn_of_doubtful_classes(parts[0], names, config.train_list)
+    if not config.val_list:
+        parts = list(split(parts[0], config.val_fraction, config.split_seed))
+        log.info(f"data.val_list is not set, so {len(parts[1])} images are held out.")
+    return Dataset(parts[0], parts[1], names, config.channels)
 
 
 def load_validation(config: ListData, classes: list[str]) -> Images:
-    if config.val_list:
-        return _read_list(config, "val_list", len(classes))
-    return split(_read_list(config, "train_list", len(classes)), config.val_fraction, config.split_seed)[1]
+    index = ListIndex(config, "val_list" if config.val_list else "train_list")
+    (images,) = _labelled([index], classes, named=classes != _numbered(len(classes)), numbers=True)
+    return images if config.val_list else split(images, config.val_fraction, config.split_seed)[1]
 
 
-def _lines(path: Path, key: str) -> Iterator[tuple[int, str]]:
-    """The numbered lines that are not blank, whichever editor saved them."""
-    if not path.is_file():
-        raise UserError(f"data.{key}: there is no file {path}.")
-    with path.open("rb") as file:
-        wide = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-    try:
-        with path.open(encoding="utf-16" if wide else "utf-8-sig") as file:
-            yield from ((number, text) for number, line in enumerate(file, 1) if (text := line.strip()))
-    except UnicodeError:
-        raise UserError(f"{path}: this is not UTF-8 or UTF-16 text. Save it as UTF-8.") from None
+def _numbered(count: int) -> list[str]:
+    return [str(label) for label in range(count)]
 
 
-def read_class_names(path: Path) -> list[str]:
-    """Lines are `0 tench, Tinca tinca` in any order, or one bare name a line."""
-    lines = dict(_lines(path, "class_names"))
-    numbered = {number: re.fullmatch(r"(\d+)\s+(.+)", line) for number, line in lines.items()}
-    if sum(map(bool, numbered.values())) <= len(lines) / 2:
-        names = dict(enumerate(lines.values()))
+def _classes(config: ListData, lists: list[ListIndex]) -> tuple[list[str], bool]:
+    """The names of the classes, and whether they are more than their numbers."""
+    train = lists[0]
+    counts = train.counts()
+    written_as_names = sum(count for text, count in counts.items() if as_number(text) is None)
+    # A stray word among numbers is a mistake, as is a stray number among names.
+    by_name = written_as_names > sum(counts.values()) / 2
+    own = sorted({as_name(text) for text in counts if as_number(text) is None and is_one_name(text)})
+    highest = max(
+        (
+            number
+            for index in lists[: 2 if config.class_names else 1]
+            for number in map(as_number, index.texts)
+            if number is not None and 0 <= number < MAX_CLASSES
+        ),
+        default=0,
+    )
+    used = config.num_classes or train.width or (len(own) if by_name else highest + 1)
+    if config.class_names:
+        names, origin = read_class_names(Path(config.class_names), used), config.class_names
+    elif by_name and own:
+        names, origin = own, config.train_list
+    elif len(train.column_names) == used:
+        names, origin = train.column_names, config.train_list
     else:
-        names = {}
-        for number, found in numbered.items():
-            if not found or int(found[1]) >= len(lines) or int(found[1]) in names:
-                raise UserError(f"{path}, line {number}: expected a new index below {len(lines)} and a name.")
-            names[int(found[1])] = found[2]
-    if not names:
-        raise UserError(f"data.class_names: {path} is empty.")
-    return [names[index] for index in range(len(names))]
+        return _numbered(max(1, used)), False
+    if config.num_classes not in (None, len(names)):
+        raise UserError(f"data.num_classes is {config.num_classes}, but {origin} has {len(names)}.")
+    return names, True
 
 
-def _read_list(config: ListData, key: str, classes: int | None) -> FileImages:
-    source = Path(getattr(config, key))
-    delimiter = {"\\t": "\t", "tab": "\t"}.get(config.delimiter or "", config.delimiter)
-    paths, labels, problems = [], [], []
-    for number, line in _lines(source, key):
-        try:
-            path, text = _split_line(line, delimiter, config.multilabel)
-            label = _targets(text, classes) if config.multilabel else _label(text, classes)
-            if isinstance(label, list):
-                classes = len(label)
-            if not os.path.isfile(os.path.join(config.root, path)):  # noqa: PTH113, PTH118
-                raise ValueError(f"there is no file {path!r} under data.root")
-        except ValueError as error:
-            problems.append(f"{source}, line {number}: {error}.")
-        else:
-            paths.append(path)
-            labels.append(label)
+def _labelled(lists: list[ListIndex], names: list[str], named: bool, numbers: bool) -> list[FileImages]:
+    """Reports what is wrong with all the lists at once."""
+    by_name = collections.defaultdict(list)
+    for label, name in enumerate(names if named else ()):
+        by_name[unicodedata.normalize("NFC", name)].append(label)
+    labelled, problems = [], []
+    for index in lists:
+        # Beside labels that can only be names, one such as `007` is a name too, if a class has it.
+        words = [text for text in index.texts if as_number(text) is None]
+        all_names = bool(words) and all(as_name(text) in by_name for text in index.texts)
+        labelled.append(index.label(len(names), by_name or None, numbers and not all_names))
+        if index.column_names != names and sorted(index.column_names) == sorted(names):
+            problems.append(f"{index.source}: its header has the classes in another order than {names}.")
+        lines = [
+            f"{index.source}, line {number}: {reason}{'.' * (not reason.endswith('?'))}"
+            for number, reason in sorted(index.problems)
+        ]
+        problems += [listing(lines, index.problem_count)] * bool(lines)
     if problems:
-        more = [f"... and {len(problems) - _PROBLEMS_SHOWN} more."] * (len(problems) > _PROBLEMS_SHOWN)
-        raise UserError("\n".join(problems[:_PROBLEMS_SHOWN] + more))
-    if not paths:
-        raise UserError(f"data.{key}: {source} is empty.")
-    targets: Tensor = torch.tensor(labels, dtype=torch.float32 if config.multilabel else torch.int64)
-    return FileImages(config.root, paths, targets, config.channels)
+        raise UserError("\n".join(dict.fromkeys(problems)))
+    return labelled
 
 
-def _split_line(line: str, delimiter: str | None, multilabel: bool) -> tuple[str, str]:
-    """The label is last, so a path may hold spaces or the delimiter."""
-    if multilabel and delimiter == ",":
-        parts = line.split(",", 1)
-    else:
-        parts = line.rsplit(delimiter or ("\t" if "\t" in line else None), 1)
-    if len(parts) != 2:
-        between = f"{delimiter!r}" if delimiter else "a space or tab (or set data.delimiter)"
-        raise ValueError(f"expected a path and a label with {between} between them")
-    return parts[0].strip().replace("\\", "/"), parts[1].strip()
-
-
-def _label(text: str, classes: int | None) -> int:
-    if not text.removeprefix("-").isdecimal():
-        hint = "; for several labels an image, set data.multilabel=true" if "," in text else ""
-        raise ValueError(f"label {text!r} is not a whole number{hint}")
-    label = int(text)
-    if classes is not None and not 0 <= label < classes:
-        raise ValueError(f"label {label} is out of range for {classes} classes (0 to {classes - 1})")
-    if not 0 <= label < 10**6:
-        raise ValueError(f"label {label} is no class index; they count from 0")
-    return label
-
-
-def _targets(text: str, classes: int | None) -> list[float]:
-    try:
-        targets = [float(part) for part in text.split(",")]
-    except ValueError:
-        targets = []
-    if not targets or not all(0 <= target <= 1 for target in targets):
-        raise ValueError(f"expected a 0 or 1 for each class, such as 0,1,0, but got {text!r}")
-    if classes not in (None, len(targets)):
-        raise ValueError(f"there are {len(targets)} labels for {classes} classes")
-    return targets
+def _warn_of_doubtful_classes(train: Images, names: list[str], source: str) -> None:
+    empty = (train.labels.bincount(minlength=len(names)) == 0).nonzero()[:, 0].tolist()
+    if empty:
+        hint = " Labels count from 0." * (empty == [0])
+        shown = ", ".join(names[label] for label in empty[:5]) + ", ..." * (len(empty) > 5)
+        log.warning(f"{source} has no image for {len(empty)} of the {len(names)} classes: {shown}.{hint}")
+    spellings = {name.casefold(): name for name in names}
+    if twin := next((name for name in names if len(name) > 1 and spellings[name.casefold()] != name), None):
+        log.warning(f"{source}: {twin!r} and {spellings[twin.casefold()]!r} are two classes.")

@@ -1,6 +1,7 @@
 """Labelled images, in memory or in files."""
 
 import os
+from array import array
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -32,29 +33,38 @@ class ArrayImages:
         return ArrayImages(self.pixels[indices], self.labels[indices])
 
 
-class FileImages:
-    """Paths are kept in one block of bytes, which forked workers share where a list would be copied."""
+class PathBlock:
+    """Paths in one block of bytes, which forked workers share where a list would be copied."""
 
-    def __init__(self, root: str, paths: Iterable[str], labels: Tensor, channels: int) -> None:
+    def __init__(self, paths: Iterable[str] = ()) -> None:
+        self._bytes, self._starts = bytearray(), array("q", [0])
+        for path in paths:
+            self.append(path)
+
+    def append(self, path: str) -> None:
+        self._bytes += path.encode("utf-8", "surrogateescape")
+        self._starts.append(len(self._bytes))
+
+    def __getitem__(self, index: int) -> str:
+        return self._bytes[self._starts[index] : self._starts[index + 1]].decode("utf-8", "surrogateescape")
+
+
+class FileImages:
+    def __init__(self, root: str, paths: Iterable[str] | PathBlock, labels: Tensor, channels: int) -> None:
         self.root, self.labels, self.channels = root, labels, channels
-        encoded = [os.fsencode(path) for path in paths]
-        self._block = b"".join(encoded)
-        self._starts = np.cumsum([0, *map(len, encoded)])
+        self._paths = paths if isinstance(paths, PathBlock) else PathBlock(paths)
 
     def __len__(self) -> int:
         return len(self.labels)
 
-    def _relative_path(self, index: int) -> str:
-        return os.fsdecode(self._block[self._starts[index] : self._starts[index + 1]])
-
     def path(self, index: int) -> str:
-        return os.path.join(self.root, self._relative_path(index))  # noqa: PTH118
+        return os.path.join(self.root, self._paths[index])  # noqa: PTH118
 
     def image(self, index: int) -> Image.Image:
         return read_image(self.path(index), self.channels)
 
     def subset(self, indices: Tensor) -> "FileImages":
-        paths = map(self._relative_path, indices.tolist())
+        paths = (self._paths[index] for index in indices.numpy())
         return FileImages(self.root, paths, self.labels[indices], self.channels)
 
 

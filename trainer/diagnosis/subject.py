@@ -14,7 +14,7 @@ from trainer import amp
 from trainer import device as hardware
 from trainer.config.train import TrainConfig
 from trainer.data import datasets
-from trainer.data.batches import TrainingOrder, load_batches
+from trainer.data.batches import TrainingOrder, load_batches, without_unreadable
 from trainer.data.device_stage import Augment
 from trainer.data.pipeline import Pipeline
 from trainer.engine import classifier, parts
@@ -75,8 +75,10 @@ def prepare(
             len(data.train), config.train.batch_size, 1, config.train.drop_last, config.seed
         )
         pipeline, started = Pipeline(config.data.train_transforms, student.preprocessing), time.perf_counter()
-        loaded = load_batches(data.train, pipeline, order.requests(0, count), 0, device)
-        batches = [(batch.pixels, batch.labels, batch.request.seed) for batch in loaded]
+        loaded = load_batches(data.train, pipeline, order.requests(0, count), 0, device, strict=False)
+        batches = [
+            (batch.pixels, batch.labels, batch.request.seed) for batch in map(without_unreadable, loaded)
+        ]
         seconds = (time.perf_counter() - started) / count
     elif replayed:
         indices = itertools.takewhile(lambda index: f"{index}/seed" in replayed, itertools.count())
@@ -94,4 +96,5 @@ def prepare(
         still += [module for module in student.model.modules() if isinstance(module, nn.Dropout)]
     for module in still:
         module.eval()
-    return Subject(student.model, parts.build_loss(config.loss, len(classes)).to(device), samples, seconds)
+    loss = parts.build_loss(config.loss, len(classes), data.train.labels if data else None)
+    return Subject(student.model, loss.to(device), samples, seconds)

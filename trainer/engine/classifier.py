@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from trainer import amp
 from trainer import device as hardware
 from trainer.config.amp import AmpConfig
 from trainer.config.data import DataConfig
-from trainer.config.model import CustomModel, ModelConfig
+from trainer.config.model import CustomModel, LibraryModel, ModelConfig
 from trainer.config.schema import to_plain
 from trainer.config.train import TrainConfig
 from trainer.data.device_stage import Normalize
@@ -26,6 +27,7 @@ from trainer.models.factory import build_model, logits_of, place
 log = logging.getLogger(__name__)
 
 _SIZE_ERRORS = (RuntimeError, ValueError, AssertionError)
+_WEIGHT_ARGUMENTS = ("pretrained", "checkpoint_path")
 
 
 @dataclass
@@ -94,6 +96,10 @@ def restore(
         config = dataclasses.replace(config, _target_=target)
     elif target is not None:
         log.warning(f"{key} has no effect: {checkpoint.path} holds no custom model.")
+    if isinstance(config, LibraryModel):
+        # The weights are in the checkpoint, which may not have further files fetched or unpickled.
+        args = {name: value for name, value in config.args.items() if name not in _WEIGHT_ARGUMENTS}
+        config = dataclasses.replace(config, args=args)
     model = build_model(config, len(checkpoint.classes), wanted.channels, wanted.size)
     try:
         model.load_state_dict(checkpoint.tensors["model"])
@@ -113,6 +119,18 @@ def require_probabilities(classifier: Classifier) -> None:
             "loss=bce_probability needs a model that ends in a sigmoid, but this one gives values outside "
             "[0, 1]. Use loss=bce, which takes logits."
         )
+
+
+@torch.no_grad()
+def require_sizes(classifier: Classifier, sizes: Sequence[tuple[int, int]]) -> None:
+    for size in sizes:
+        try:
+            classifier(torch.zeros(2, classifier.preprocessing.channels, *size, dtype=torch.uint8))
+        except _SIZE_ERRORS as error:
+            raise UserError(
+                f"data.multi_scale: the model fails on images of size {list(size)} ({first_line(error)}). "
+                "Leave that size out, or set data.multi_scale=[]."
+            ) from None
 
 
 def _find_weights(
@@ -151,6 +169,8 @@ def _check_output(model: nn.Module, shape: tuple[int, ...], classes: int) -> Non
     except UserError:
         raise
     except _SIZE_ERRORS as error:
+        if hardware.is_out_of_memory(error):
+            raise
         raise UserError(
             f"model: it fails on images of shape {list(shape)} ({first_line(error)}). Check data.image_size."
         ) from None

@@ -1,6 +1,7 @@
 """Runs a classifier over images and scores its answers."""
 
-from collections.abc import Iterator
+import contextlib
+from collections.abc import Generator
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +14,8 @@ from trainer.data.pipeline import Pipeline
 from trainer.data.sources import Images
 from trainer.distributed.world import ALONE, World
 from trainer.engine.classifier import Classifier
+from trainer.engine.interrupts import StopRequest
+from trainer.errors import UserError, listing
 
 THRESHOLD = 0.5  # the score from which a multi-label class counts as predicted
 _LARGEST_CONFUSION_MATRIX = 2000
@@ -34,7 +37,7 @@ def predict(
     workers: int | None,
     strict: bool = True,
     world: World = ALONE,
-) -> Iterator[tuple[Batch, Tensor]]:
+) -> Generator[tuple[Batch, Tensor], None, None]:
     """Each batch in order, with the model's output in fp32."""
     classifier.model.eval()
     pipeline = Pipeline(config.data.eval_transforms, classifier.preprocessing)
@@ -63,12 +66,31 @@ def ranked(outputs: Tensor) -> Tensor:
 
 
 def evaluate(
-    classifier: Classifier, images: Images, loss: nn.Module, config: TrainConfig, world: World = ALONE
+    classifier: Classifier,
+    images: Images,
+    loss: nn.Module,
+    config: TrainConfig,
+    world: World = ALONE,
+    stop: StopRequest | None = None,
 ) -> Scores:
+    """Every image is scored, or all that cannot be read are named. `stop` ends it in KeyboardInterrupt."""
     batch_size = config.eval.batch_size or config.train.batch_size
-    batches = predict(classifier, images, config, batch_size, config.data.workers, world=world)
-    own = {batch.request.indices[0]: output.cpu() for batch, output in batches}
-    by_start = {start: output for part in world.gather(own) for start, output in part.items()}
+    own, unreadable = {}, {}
+    batches = predict(classifier, images, config, batch_size, config.data.workers, False, world)
+    with contextlib.closing(batches):
+        for batch, output in batches:
+            own[batch.request.indices[0]] = output.cpu()
+            unreadable |= batch.unreadable
+            if stop and stop.requested:
+                break
+    by_start: dict[int, Tensor] = {}
+    for theirs, their_unreadable in world.gather((own, unreadable)):
+        by_start |= theirs
+        unreadable |= their_unreadable
+    if sum(map(len, by_start.values())) < len(images):
+        raise KeyboardInterrupt
+    if unreadable:
+        raise UserError(listing([unreadable[index] for index in sorted(unreadable)]))
     outputs = torch.cat([by_start[start] for start in sorted(by_start)])
     names = dict.fromkeys([*config.metrics(outputs.shape[1]), config.monitor])
     if config.multilabel:

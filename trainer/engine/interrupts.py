@@ -1,4 +1,4 @@
-"""Turns Ctrl-C and SIGTERM into a request that the loop honours between steps."""
+"""Turns Ctrl-C, SIGTERM and a closed terminal into a request that the loop honours between steps."""
 
 import contextlib
 import signal
@@ -6,6 +6,8 @@ import subprocess
 import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+
+from trainer.processes import STOP_SIGNALS
 
 
 @dataclass
@@ -26,7 +28,9 @@ def stop_on_signals(forward_to: Sequence[subprocess.Popen[str]] = ()) -> Iterato
         for process in forward_to:
             process.terminate()
 
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    numbers = STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ()
+    # Under nohup, a closed terminal is to be ignored.
+    numbers = tuple(n for n in numbers if n.name != "SIGHUP" or signal.getsignal(n) is not signal.SIG_IGN)
     previous = {number: signal.signal(number, handle) for number in numbers}
     try:
         yield stop

@@ -15,11 +15,12 @@ from torch import Tensor
 from trainer import amp
 from trainer import device as hardware
 from trainer.config.schema import to_plain
-from trainer.data.batches import Batch, load_batches
+from trainer.data.batches import Batch, load_batches, without_unreadable
 from trainer.engine import checkpoint
 from trainer.engine.evaluation import Scores, evaluate
 from trainer.engine.interrupts import StopRequest
 from trainer.engine.training import Training
+from trainer.errors import UserError
 from trainer.reporting.run_report import Report
 
 log = logging.getLogger(__name__)
@@ -40,8 +41,11 @@ class Loop:
     def __init__(self, training: Training, report: Report) -> None:
         self.training, self.report, self.world = training, report, training.world
         self.config, self.step, self.progress = training.config, training.step, training.progress
-        self.stopped_early = False
-        self.promote_decided: int | None = None
+        self.stopped_early = self._has_stalled()
+        self.saved_step = self.progress.steps
+        self._stop = StopRequest()
+        self._unreadable: dict[int, str] = {}
+        self.promote_decided = self.progress.promote_decided
         self._first_step = self.progress.steps
         self._window = _Window()
         # Images and seconds: of the last step that was warming up, and of all the steps after it.
@@ -51,20 +55,23 @@ class Loop:
 
     def run(self, stop: StopRequest) -> bool:
         """Returns False if it was asked to stop before the end. The last checkpoint is current either way."""
-        training, progress = self.training, self.progress
+        training, progress, self._stop = self.training, self.progress, stop
+        if progress.evaluation_due:
+            self._evaluate_and_save()
         requests = training.order.requests(progress.steps, training.total_steps)
-        device = self.step.classifier.device
+        device, self._window = self.step.classifier.device, _Window()
         loader = load_batches(
-            training.data.train, training.pipeline, requests, self.config.data.workers, device
+            training.data.train, training.pipeline, requests, self.config.data.workers, device, strict=False
         )
         with contextlib.closing(loader):
             batches = self._timed(loader)
             self.step.enter_training_mode()
             while progress.steps < training.total_steps and not self.stopped_early:
                 self._take_step(batches)
-                stopping = self.world.any(stop.requested)
+                stopping = self._must_stop()
                 self._after_step(stopping)
-                if stopping and progress.steps < training.total_steps:
+                training.skipped_images.check()
+                if stopping and (progress.steps < training.total_steps or progress.evaluation_due):
                     return False
         weights = training.weights()
         if self.world.leads:
@@ -74,15 +81,30 @@ class Loop:
     def save(self, state: checkpoint.Checkpoint, which: str) -> Path:
         path = checkpoint.path_in(self.report.folder, which)
         if self.world.leads:
-            state.save(path)
+            state.save(path, checkpoint.path_in(self.report.folder, "previous") if which == "last" else None)
         self.world.any(False)  # No rank may end the job while the leader writes.
         return path
+
+    def _save_last(self) -> None:
+        self.progress.images_per_s, self.progress.promote_decided = self._speed(), self.promote_decided
+        self.save(self.training.last_checkpoint(), "last")
+        self.saved_step = self.progress.steps
+
+    def _must_stop(self) -> bool:
+        """Every rank gets the same answer, and learns of the images that the others skipped."""
+        if not self.world.any(self._stop.requested or bool(self._unreadable)):
+            return False
+        news, self._unreadable = self.world.gather((self._stop.requested, self._unreadable)), {}
+        for _, unreadable in news:
+            self.training.skipped_images.add(unreadable)
+        return any(requested for requested, _ in news) or self.training.skipped_images.too_many
 
     def _timed(self, batches: Iterator[Batch]) -> Iterator[Batch]:
         asked = time.perf_counter()
         for batch in batches:
             self._window.data_seconds += time.perf_counter() - asked
-            yield batch
+            self._unreadable |= batch.unreadable
+            yield without_unreadable(batch)
             asked = time.perf_counter()
 
     def _take_step(self, batches: Iterator[Batch]) -> None:
@@ -118,11 +140,25 @@ class Loop:
         self._log_window()
         # A run shorter than the scaler's patience fails too, if not one of its steps could be taken.
         self.step.scaler.check(min(self.step.policy.loss_scale.patience, self.training.total_steps))
-        if evaluating:
-            self._evaluate()
-        if saving:
-            self.save(self.training.last_checkpoint(), "last")
+        self.progress.evaluation_due = evaluating
+        if evaluating and not stopping:
+            self._evaluate_and_save()
+        elif saving:
+            self._save_last()
         self._window = _Window()
+
+    def _evaluate_and_save(self) -> None:
+        try:
+            results = {"raw": self._score("raw")} | ({"ema": self._score("ema")} if self.step.ema else {})
+        except (Exception, KeyboardInterrupt) as error:
+            # The epoch is kept, and a resumed run starts with this evaluation. Saving needs every rank.
+            on_every_rank = self.world.size == 1 or isinstance(error, UserError | KeyboardInterrupt)
+            if on_every_rank and self.saved_step < self.progress.steps:
+                self._save_last()
+            raise
+        self.step.enter_training_mode()
+        self._record(results)
+        self._save_last()
 
     def _position(self) -> dict[str, int]:
         return {
@@ -154,10 +190,9 @@ class Loop:
             }
         )
 
-    def _evaluate(self) -> None:
+    def _record(self, results: dict[str, Scores]) -> None:
         progress, monitor = self.progress, self.config.monitor
-        results = {"raw": self._score("raw")} | ({"ema": self._score("ema")} if self.step.ema else {})
-        self.step.enter_training_mode()
+        progress.evaluation_due = False
         progress.last = {which: scores.metrics for which, scores in results.items()}
         which = max(results, key=lambda name: _merit(progress.last[name], monitor))
         merit = _merit(progress.last[which], monitor)
@@ -171,34 +206,49 @@ class Loop:
             self.save(self.training.best_checkpoint(which), "best")
             self.report.best_scores(results[which].per_class, results[which].confusion)
         self.report.evaluation_line(self._position(), progress.last)
-        patience = self.config.train.early_stopping
+        self.stopped_early = self._has_stalled()
+
+    def _has_stalled(self) -> bool:
+        progress, patience = self.progress, self.config.train.early_stopping
         if (
-            patience
-            and progress.evaluations_since_best >= patience
-            and progress.steps < self.training.total_steps
+            not patience
+            or progress.evaluations_since_best < patience
+            or progress.steps == self.training.total_steps
         ):
-            log.info(f"Stopping early: {monitor} has not improved in {patience} evaluations.")
-            self.stopped_early = True
+            return False
+        log.info(f"Stopping early: {self.config.monitor} has not improved in {patience} evaluations.")
+        return True
+
+    def _speed(self) -> float:
+        images, seconds = self._steady if self._steady[0] else self._warm_up
+        return images / seconds or self.progress.images_per_s
 
     def _score(self, which: str) -> Scores:
         model = self.step.replica.for_evaluation(lambda: self.training.weights(which), current=which == "raw")
         classifier = dataclasses.replace(self.step.classifier, model=model)
-        return evaluate(classifier, self.training.data.val, self.step.loss, self.config, self.world)
+        return evaluate(
+            classifier,
+            self.training.data.val,
+            self.training.validation_loss,
+            self.config,
+            self.world,
+            self._stop,
+        )
 
     def summary(self, status: str) -> dict[str, Any]:
         best = dict(self.progress.best or {})
-        images, seconds = self._steady if self._steady[0] else self._warm_up
         return {
             "status": status,
             "steps": self.progress.steps,
             "skipped_steps": self.step.scaler.skipped_steps,
+            "skipped_images": len(self.training.skipped_images.reasons),
             "stopped_early": self.stopped_early,
             "classes": self.training.data.classes,
             "monitor": self.config.monitor,
             "val": best.pop("val", None),
             "best": best or None,
             "last": self.progress.last,
-            "train_images_per_s": images / seconds,
+            "train_images_per_s": self._speed(),
             "peak_memory_bytes": hardware.peak_memory_bytes(self.step.classifier.device),
             "ranks": self.world.size,
             "amp": to_plain(self.config.amp),

@@ -1,8 +1,8 @@
 """One training run from start to end: what it announces, and the summary that it always leaves."""
 
+import contextlib
 import dataclasses
 import logging
-import shutil
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +14,11 @@ from trainer import device as hardware
 from trainer.config.idle_keys import idle_keys
 from trainer.config.schema import to_plain
 from trainer.config.train import TrainConfig
-from trainer.engine import checkpoint
 from trainer.engine.interrupts import stop_on_signals
 from trainer.engine.loop import Loop
+from trainer.engine.run_folder import carry_over as carry_over
 from trainer.engine.training import Training
-from trainer.errors import UserError, command_line, first_line
+from trainer.errors import UserError, command_line, exhausted, first_line, resume_command
 from trainer.reporting.files import replacing, write_json
 from trainer.reporting.run_report import Report, RunReport, describe_metrics
 
@@ -34,7 +34,9 @@ def train(training: Training, given: TrainConfig, folder: Path) -> dict[str, Any
             scratch.write_text(OmegaConf.to_yaml(to_plain(config)), encoding="utf-8")
         _announce(training, given, folder)
         steps = (training.resumed_step, training.progress.steps, training.total_steps)
-        report = RunReport(folder, training.data.classes, *steps, config.train.tensorboard)
+        report = RunReport(
+            folder, training.data.classes, *steps, config.train.tensorboard, training.progress.evaluation_due
+        )
     loop, status, failure = Loop(training, report), "failed", {}
     try:
         with stop_on_signals() as stop:
@@ -45,32 +47,32 @@ def train(training: Training, given: TrainConfig, folder: Path) -> dict[str, Any
         explained = _explain(error, loop)
         failure = {"error": first_line(explained or error)}
         log.error(explained or error, exc_info=explained is None, extra={"console": False})
-        if explained:
-            raise explained from None
-        raise
+        if explained is None:
+            raise
+        if loop.saved_step and not isinstance(error, amp.PersistentOverflowError):
+            explained = UserError(f"{explained}\n{_how_to_resume(loop, folder)}")
+        raise explained from None
     finally:
         summary = loop.summary(status) | failure
-        if leads:
-            write_json(folder / "summary.json", summary)
-        report.close()
+        # On a full disk these fail too, which must not hide the first error.
+        with contextlib.suppress(UserError, OSError) if failure else contextlib.nullcontext():
+            try:
+                if leads:
+                    write_json(folder / "summary.json", summary)
+            finally:
+                report.close()
     if status == "interrupted":
-        log.warning(
-            f"Interrupted at step {summary['steps']}. To go on, repeat the command with resume={folder}"
-        )
+        log.warning(f"Interrupted at step {summary['steps']}. {_how_to_resume(loop, folder)}")
         raise KeyboardInterrupt
     _conclude(summary, training, folder)
     return summary
 
 
-def carry_over(resumed: Path, folder: Path) -> None:
-    """A run that continues in a new folder brings its history and its best weights."""
-    source = resumed.parent.parent
-    if resumed.parent.name == "checkpoints" and not source.samefile(folder):
-        kept = [str(checkpoint.path_in(Path(), which)) for which in ("best", "last")]
-        for name in (*kept, "metrics.jsonl", "op_stats.json", "per_class.csv", "confusion_matrix.png"):
-            if (source / name).is_file():
-                with replacing(folder / name) as scratch:
-                    shutil.copyfile(source / name, scratch)
+def _how_to_resume(loop: Loop, folder: Path) -> str:
+    saved = f"Step {loop.saved_step} is saved." if loop.saved_step else "No step is saved."
+    if command := resume_command(folder):
+        return f"{saved} To go on, run:\n  {command}"
+    return f"{saved} To go on, repeat the command with output_dir={folder} resume=auto"
 
 
 def _announce(training: Training, given: TrainConfig, folder: Path) -> None:
@@ -100,6 +102,10 @@ def _conclude(summary: dict[str, Any], training: Training, folder: Path) -> None
         f"Done: {summary['steps']} steps, {summary['skipped_steps']} skipped, loss scale "
         f"{training.step.scaler.get_scale():g}, {summary['train_images_per_s']:.0f} img/s."
     )
+    if summary["skipped_images"]:
+        log.warning(
+            f"{summary['skipped_images']} unreadable training image(s) were skipped. train.log names them."
+        )
     if best := summary["best"]:
         scores = describe_metrics(summary["val"])
         log.info(
@@ -123,8 +129,7 @@ def _explain(error: Exception, loop: Loop) -> UserError | None:
         return UserError(
             f"train.compile: compiling failed ({first_line(error.inner_exception)}). Set it to false."
         )
-    if hardware.is_out_of_memory(error):
-        return UserError(
-            "Out of memory. Lower train.batch_size, and raise train.accumulate to make up for it."
-        )
-    return None
+    if "Expected more than 1 value per channel" in str(error):
+        return UserError("train.batch_size: this model's batch norm needs at least 2 images in a batch.")
+    advice = "Lower train.batch_size, and raise train.accumulate to make up for it."
+    return exhausted(error, "Lower eval.batch_size." if loop.progress.evaluation_due else advice)

@@ -14,12 +14,13 @@ from trainer import amp, optim
 from trainer.config.schema import to_plain
 from trainer.config.train import TrainConfig
 from trainer.data import datasets
-from trainer.data.batches import TrainingOrder, load_batches
+from trainer.data.batches import TrainingOrder, load_batches, without_unreadable
 from trainer.data.device_stage import Augment
 from trainer.data.pipeline import Pipeline
+from trainer.data.unreadable import SkippedImages
 from trainer.distributed.strategies import distribute
 from trainer.distributed.world import ALONE, World
-from trainer.engine import classifier, parts
+from trainer.engine import classifier, parts, resuming
 from trainer.engine.checkpoint import Checkpoint
 from trainer.engine.step import TrainingStep
 from trainer.engine.teacher import Teacher
@@ -38,6 +39,10 @@ class Progress:
     best: dict[str, Any] | None = None
     last: dict[str, Any] = field(default_factory=dict)
     evaluations_since_best: int = 0
+    evaluation_due: bool = False  # that of the latest step was cut short
+    # For the summary of a resumed run that has no step left to take:
+    images_per_s: float = 0.0
+    promote_decided: int | None = None
 
 
 class Training:
@@ -57,7 +62,7 @@ class Training:
         np.random.seed(config.seed)
         torch.manual_seed(config.seed)
         if resumed:
-            _require_same_run(resumed, config, data.classes)
+            resuming.require_same_run(resumed, config, data.classes)
             target = getattr(config.model, "_target_", None)
             student = classifier.restore(resumed, device, target, "model._target_")
         else:
@@ -72,6 +77,8 @@ class Training:
         if config.outputs_probabilities:
             classifier.require_probabilities(student)
         self.pipeline = Pipeline(config.data.train_transforms, wanted)
+        sizes = tuple((size, size) if isinstance(size, int) else size for size in config.data.multi_scale)
+        classifier.require_sizes(student, sizes)
         self.order = TrainingOrder(
             len(data.train),
             loop.batch_size,
@@ -80,10 +87,16 @@ class Training:
             config.seed,
             world.rank,
             world.size,
+            sizes,
         )
         self.steps_per_epoch = self.order.steps_per_epoch
         self.total_steps = loop.max_steps or loop.epochs * self.steps_per_epoch
         self.progress = Progress()
+        self.skipped_images = SkippedImages(
+            data.train,
+            getattr(config.data, "max_unreadable", 0.0),
+            resumed.state.get("unreadable", ()) if resumed else (),
+        )
         self.resumed_step = 0  # as the checkpoint numbered it
 
         freeze(student.model, config.model.freeze)
@@ -101,7 +114,7 @@ class Training:
             frozen_norms=frozen_norms(student.model) if config.model.freeze else [],
             augment=Augment(config.data, len(data.classes)),
             policy=policy,
-            loss=parts.build_loss(config.loss, len(data.classes)).to(device),
+            loss=parts.build_loss(config.loss, len(data.classes), data.train.labels).to(device),
             teacher=Teacher(config, data, student, policy) if config.distill.enabled else None,
             optimizer=optimizer,
             schedule=parts.build_schedule(
@@ -110,6 +123,7 @@ class Training:
             scaler=amp.LossScaler(policy),
             ema=optim.EMA(replica.owned, loop.ema_decay, loop.ema_warmup) if loop.ema_decay else None,
         )
+        self.validation_loss = parts.build_loss(config.loss, len(data.classes), data.val.labels).to(device)
         if loop.ema_decay and not loop.ema_warmup and (stale := loop.ema_decay**self.total_steps) > 0.05:
             log.warning(
                 f"After this run's {self.total_steps} steps the EMA is still {stale:.0%} initial weights. "
@@ -117,6 +131,7 @@ class Training:
             )
         if resumed:
             self._restore(resumed)
+            resuming.warn_of_changes(resumed, self.config)
         if self.progress.steps > self.total_steps:
             raise UserError(
                 f"resume: the run has taken {self.progress.steps} steps, but these settings end it after "
@@ -149,6 +164,7 @@ class Training:
             "weights": "raw",
             "scaler": step.scaler.state_dict(),
             "steps_per_epoch": self.steps_per_epoch,
+            "unreadable": list(self.skipped_images.reasons),
         }
         state |= to_plain(self.progress)
         averages = step.ema.state_dict().items() if step.ema else ()
@@ -160,9 +176,8 @@ class Training:
         orders = (dataclasses.replace(self.order, rank=rank) for rank in range(self.world.size))
         requests = [request for order in orders for request in order.requests(step, step + 1)]
         batches: dict[str, Tensor] = {}
-        for index, batch in enumerate(
-            load_batches(self.data.train, self.pipeline, requests, 0, torch.device("cpu"))
-        ):
+        loaded = load_batches(self.data.train, self.pipeline, requests, 0, torch.device("cpu"), strict=False)
+        for index, batch in enumerate(map(without_unreadable, loaded)):
             batches |= {f"{index}/pixels": batch.pixels, f"{index}/labels": batch.labels}
             batches[f"{index}/seed"] = torch.tensor(batch.request.seed)
         return self._checkpoint(
@@ -185,7 +200,8 @@ class Training:
                 {key: step.replica.part(key.removeprefix("weights/"), value) for key, value in saved}
             )
         step.scaler.load_state_dict({**state["scaler"], "incurable_steps": 0})
-        self.progress = Progress(**{each.name: state[each.name] for each in dataclasses.fields(Progress)})
+        names = {each.name for each in dataclasses.fields(Progress)}
+        self.progress = Progress(**{name: value for name, value in state.items() if name in names})
         self.resumed_step = self.progress.steps
         before = state.get("steps_per_epoch", self.steps_per_epoch)
         if before != self.steps_per_epoch and not self.config.train.max_steps:
@@ -193,28 +209,3 @@ class Training:
             log.info(
                 f"An epoch now has {self.steps_per_epoch} steps, not {before}, so the steps are renumbered."
             )
-
-
-def _require_same_run(checkpoint: Checkpoint, config: TrainConfig, classes: list[str]) -> None:
-    if "scaler" not in checkpoint.state:
-        raise UserError(f"resume: {checkpoint.path} holds only weights. Give the run folder instead.")
-    if classes != checkpoint.classes:
-        changed = sorted(set(classes) ^ set(checkpoint.classes))[:10] or "their order"
-        raise UserError(f"resume: the classes differ from those of {checkpoint.path} in {changed}.")
-
-    def fixed(run: TrainConfig) -> dict[str, Any]:
-        model = {f"model.{k}": v for k, v in to_plain(run.model).items() if k not in ("pretrained", "freeze")}
-        return {**model, "optimizer": run.optimizer.name, "eval.monitor": run.monitor}
-
-    before, now = fixed(checkpoint.config), fixed(config)
-    for key in ("image_size", "mean", "std"):
-        if (given := getattr(config.data, key)) is not None:
-            saved = getattr(checkpoint.config.data, key)
-            given = (given,) if isinstance(given, int) else given
-            before[f"data.{key}"], now[f"data.{key}"] = saved, given * (len(saved) // len(given))
-    if changes := [
-        f"{k} was {before.get(k)} and is {now.get(k)}" for k in before | now if before.get(k) != now.get(k)
-    ]:
-        raise UserError(
-            f"resume: {'; '.join(changes)}. Repeat the overrides that {checkpoint.path} was trained with."
-        )

@@ -19,9 +19,21 @@ class _Console(logging.Handler):
         if getattr(record, "console", True):
             warning = record.levelno >= logging.WARNING
             stream = sys.stderr if warning else sys.stdout
-            with contextlib.suppress(BrokenPipeError):  # A closed pipe is no reason to lose a run.
+            with contextlib.suppress(OSError, UnicodeError):  # A closed terminal is no reason to lose a run.
                 tqdm.write(("Warning: " if warning else "") + record.getMessage(), file=stream)
                 stream.flush()
+
+
+class _File(logging.FileHandler):
+    """A full disk is reported once, by the save that fails, and not by a traceback for each line."""
+
+    def handleError(self, record: logging.LogRecord) -> None:
+        if not isinstance(sys.exc_info()[1], OSError):
+            super().handleError(record)
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):
+            super().close()
 
 
 class Logs:
@@ -32,7 +44,7 @@ class Logs:
         self.handlers: list[logging.Handler] = [_Console(), self._early]
 
     def write_to(self, path: Path) -> None:
-        file = logging.FileHandler(path, encoding="utf-8", errors="backslashreplace")
+        file = _File(path, encoding="utf-8", errors="backslashreplace")
         file.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S"))
         self._early.setTarget(file)
         self._early.flush()

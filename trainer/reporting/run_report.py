@@ -1,8 +1,10 @@
 """What a training run shows while it works, and the files that it leaves."""
 
+import contextlib
 import json
 import logging
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +14,12 @@ from tqdm import tqdm
 from trainer import amp
 from trainer.config import op_names
 from trainer.reporting import plots
-from trainer.reporting.files import replacing, to_json, write_csv, write_json
+from trainer.reporting.files import as_text, cannot_write, replacing, to_json, write_csv, write_json
 
 log = logging.getLogger(__name__)
 
 _SECONDS_BETWEEN_PLOTS = 120
+_PLOTTED_LINES = 4000
 
 
 class Report:
@@ -47,12 +50,13 @@ class RunReport(Report):
         first_step: int,
         total_steps: int,
         tensorboard: bool,
+        evaluation_due: bool = False,
     ) -> None:
         """`resumed_step` is `first_step` as the earlier records number it."""
         self.folder, self.classes, self.total_steps = folder, classes, total_steps
         self._metrics_path = folder / "metrics.jsonl"
-        self._records = self._keep_records_until(resumed_step, first_step)
-        self._skipped = next((r["skipped_steps"] for r in reversed(self._records) if "skipped_steps" in r), 0)
+        self._skipped = self._lines = 0
+        self._keep_records_until(resumed_step, first_step, evaluation_due)
         self._plotted = time.monotonic()
         self._confusion: Tensor | None = None
         self._bar = tqdm(
@@ -64,18 +68,22 @@ class RunReport(Report):
 
             self._board = SummaryWriter(str(folder / "tensorboard"), purge_step=first_step + 1)
 
-    def _keep_records_until(self, step: int, renumbered: int) -> list[dict[str, Any]]:
-        """Drop what a run wrote after its last checkpoint, since those steps are taken again."""
-        lines = (
-            self._metrics_path.read_text(encoding="utf-8").split("\n")[:-1]
-            if self._metrics_path.exists()
-            else []
-        )
-        records = [record for record in map(json.loads, lines) if record["step"] <= step]
-        records = [{**record, "step": record["step"] * renumbered // step} for record in records]
-        with replacing(self._metrics_path) as scratch:
-            scratch.write_text("".join(map(to_json, records)), encoding="utf-8")
-        return records
+    def _records(self) -> Iterator[dict[str, Any]]:
+        """From the file, so that a long run holds none. A crash may have left lines that are not whole."""
+        with contextlib.suppress(FileNotFoundError), self._metrics_path.open("rb") as file:
+            for line in file:
+                with contextlib.suppress(ValueError):
+                    if isinstance(record := json.loads(line), dict) and "step" in record:
+                        yield record
+
+    def _keep_records_until(self, step: int, renumbered: int, evaluation_due: bool) -> None:
+        """Drop what a run wrote after its last checkpoint, since that work is done again."""
+        with replacing(self._metrics_path) as scratch, scratch.open("w", encoding="utf-8") as file:
+            for record in self._records():
+                if record["step"] + (evaluation_due and record["split"] == "val") <= step:
+                    file.write(to_json({**record, "step": record["step"] * renumbered // step}))
+                    self._skipped = record.get("skipped_steps", self._skipped)
+                    self._lines += 1
 
     def operators(self, stats: amp.OperatorStats, policy: amp.Policy) -> None:
         write_json(self.folder / "op_stats.json", stats.counts)
@@ -131,15 +139,20 @@ class RunReport(Report):
         self._confusion = confusion
 
     def _append(self, split: str, record: dict[str, Any], scalars: dict[str, float]) -> None:
-        self._records.append({"split": split, **record})
-        with self._metrics_path.open("a", encoding="utf-8") as file:
-            file.write(to_json(self._records[-1]))
+        try:
+            with self._metrics_path.open("a", encoding="utf-8") as file:
+                file.write(to_json({"split": split, **record}))
+        except OSError as error:
+            raise cannot_write(self._metrics_path, error) from None
+        self._lines += 1
         for name, value in scalars.items() if self._board else ():
             if not name.endswith(("/step", "/samples")):
                 self._board.add_scalar(name, value, record["step"])
 
     def _plot(self) -> None:
-        plots.curves(self._records, self.folder / "curves.png")
+        stride = 1 + self._lines // _PLOTTED_LINES
+        records = [r for index, r in enumerate(self._records()) if index % stride == 0 or r["split"] == "val"]
+        plots.curves(records, self.folder / "curves.png")
         if self._confusion is not None:
             plots.confusion_matrix(
                 self._confusion.numpy(), self.classes, self.folder / "confusion_matrix.png"
@@ -150,7 +163,7 @@ class RunReport(Report):
         self._bar.close()
         if self._board:
             self._board.close()
-        if self._records:
+        if self._lines:
             self._plot()
 
 
@@ -159,4 +172,5 @@ def describe_metrics(metrics: dict[str, Any]) -> str:
 
 
 def write_per_class(folder: Path, classes: list[str], columns: dict[str, list[float]]) -> None:
-    write_csv(folder / "per_class.csv", ["class", *columns], zip(classes, *columns.values(), strict=True))
+    rows = zip(map(as_text, classes), *columns.values(), strict=True)
+    write_csv(folder / "per_class.csv", ["class", *columns], rows)

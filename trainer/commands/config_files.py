@@ -1,0 +1,42 @@
+"""Makes Hydra read config files through `yaml_files`, which knows encodings, limits and line numbers."""
+
+import io
+from pathlib import Path
+
+import yaml
+from hydra._internal.core_plugins.file_config_source import FileConfigSource as _HydraSource
+from hydra._internal.sources_registry import SourcesRegistry
+from hydra.plugins.config_source import ConfigResult
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from trainer.config import yaml_files
+from trainer.errors import UserError
+
+
+# Hydra lets a source stand for its own only if the class has the same name.
+class FileConfigSource(_HydraSource):
+    def _file(self, config_path: str) -> Path:
+        stem = Path(self.path, config_path)
+        named = stem if stem.suffix.lower() in (".yaml", ".yml") else stem.with_name(f"{stem.name}.yaml")
+        return named if named.is_file() or named == stem else named.with_suffix(".yml")
+
+    def is_config(self, config_path: str) -> bool:
+        return self._file(config_path).is_file()
+
+    def load_config(self, config_path: str) -> ConfigResult:
+        path = self._file(config_path)
+        if not path.is_file():
+            return super().load_config(config_path)
+        text = yaml_files.checked_text(path)
+        try:
+            config = OmegaConf.load(io.StringIO(text))
+        except (yaml.YAMLError, OmegaConfBaseException, OSError, ValueError) as error:
+            raise UserError(yaml_files.describe(error, path, text)) from None
+        if not isinstance(config, DictConfig) and "/" not in config_path:
+            raise UserError(f"{path}: a config holds keys and values, but this is a list.")
+        return ConfigResult(self.provider, self.full_path(), config, self._get_header_dict(text[:512]))
+
+
+def install() -> None:
+    SourcesRegistry.instance().types[FileConfigSource.scheme()] = FileConfigSource

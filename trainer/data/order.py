@@ -1,0 +1,100 @@
+"""Which images each batch holds."""
+
+import functools
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+Size = tuple[int, int]
+
+
+class Request(NamedTuple):
+    indices: list[int]
+    seeds: list[int]
+    weight: float = 1.0  # this batch's share of the images in its optimizer step
+    ends_step: bool = True
+    size: Size | None = None  # None: the pipeline's own
+
+    @property
+    def seed(self) -> int:
+        """For what is drawn once a batch. It is apart from the seed of any image."""
+        return self.seeds[0] // 2 + 1
+
+
+@dataclass(frozen=True)
+class TrainingOrder:
+    """The batches of any step follow from the seed alone, so a run can continue anywhere.
+
+    With `sizes`, each batch takes one of them. `batch_size` is for the first, and the others hold as many
+    pixels.
+    """
+
+    images: int
+    batch_size: int
+    accumulate: int
+    drop_last: bool
+    seed: int
+    rank: int = 0
+    ranks: int = 1
+    sizes: tuple[Size, ...] = ()
+
+    def _length_at(self, size: Size | None) -> int:
+        if size is None:
+            return self.batch_size * self.ranks
+        height, width = self.sizes[0]
+        fitting = self.batch_size * height * width // (size[0] * size[1])
+        return max(fitting, min(2, self.batch_size)) * self.ranks
+
+    @functools.cached_property
+    def _batches(self) -> list[tuple[int, Size | None]]:
+        """The length and image size of each batch of an epoch. Every epoch has the same, in its own order."""
+        batches: list[tuple[int, Size | None]] = []
+        left = self.images
+        for full in itertools.cycle([(self._length_at(size), size) for size in self.sizes or (None,)]):
+            if full[0] > left:
+                break
+            batches.append(full)
+            left -= full[0]
+        if batches and (self.drop_last or not left):
+            return batches
+        if batches and left == 1:
+            # Batch norm cannot train on one image, so a single one joins the batch before it.
+            return [*batches[:-1], (batches[-1][0] + 1, batches[-1][1])]
+        return [*batches, (left, full[1])]
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return -(-len(self._batches) // self.accumulate)
+
+    def requests(self, first_step: int, total_steps: int) -> Iterator[Request]:
+        for step in range(first_step, total_steps):
+            epoch, within = divmod(step, self.steps_per_epoch)
+            if step == first_step or within == 0:
+                generator = np.random.RandomState([self.seed, epoch])
+                order, seeds = generator.permutation(self.images), generator.randint(2**63, size=self.images)
+                batches = self._batches
+                if self.sizes:
+                    batches = [batches[index] for index in generator.permutation(len(batches))]
+                edges = [0, *itertools.accumulate(length for length, _ in batches)]
+            first = within * self.accumulate
+            bounds = edges[first : first + self.accumulate + 1]
+            for index, (start, end) in enumerate(itertools.pairwise(bounds), first):
+                own = np.array_split(np.arange(start, end), self.ranks)[self.rank]
+                # Gradients are averaged over the ranks, whose shares of a short batch differ.
+                weight = self.ranks * len(own) / (bounds[-1] - bounds[0])
+                if self.ranks > 1 and len(own) < min(2, self.batch_size):
+                    # Every rank must take part, and batch norm needs two images. Repeats change no mean.
+                    own = np.repeat(own if len(own) else start, 2)
+                yield Request(
+                    order[own].tolist(), seeds[own].tolist(), weight, end == bounds[-1], batches[index][1]
+                )
+
+
+def in_order(images: int, batch_size: int, rank: int = 0, ranks: int = 1) -> Iterator[Request]:
+    """Ranks take whole batches in turn, so the batches are those of one process."""
+    for start in range(rank * batch_size, images, ranks * batch_size):
+        indices = list(range(start, min(start + batch_size, images)))
+        yield Request(indices, [0] * len(indices))
