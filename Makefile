@@ -16,10 +16,8 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-bench: .venv/.runtime
-	$(BIN)/python -m benchmarks.optimizer
-	$(BIN)/python -m benchmarks.cpu_step
-	$(BIN)/python -m benchmarks.sharding
+bench: .venv/.bench
+	$(BIN)/python -m benchmarks $(ARGS)
 
 zoo: .venv/.runtime
 	$(BIN)/python -m benchmarks.zoo $(ARGS)
@@ -31,6 +29,10 @@ $(BIN)/python:
 	$(BIN)/python -m pip install --quiet --editable .
 	touch $@
 
+.venv/.bench: requirements.txt pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable ".[bench]"
+	touch $@ .venv/.runtime
+
 .venv/.dev: requirements.txt pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable ".[dev]"
-	touch $@ .venv/.runtime
+	touch $@ .venv/.runtime .venv/.bench

@@ -9,18 +9,32 @@ import torch
 from trainer import device as hardware
 
 
+def sample_seconds(
+    contenders: Mapping[str, Callable[[], object]],
+    rounds: int,
+    device: torch.device,
+    warmup: int = 2,
+    repeats: int = 1,
+) -> dict[str, list[float]]:
+    """The time of one call in each round. `repeats` calls run between two waits for the device."""
+    samples: dict[str, list[float]] = {name: [] for name in contenders}
+    for turn in range(warmup + rounds):
+        # No contender always follows the same other one, whose data would fill the caches.
+        for name in list(contenders)[:: -1 if turn % 2 else 1]:
+            hardware.synchronize(device)
+            start = time.perf_counter()
+            for _ in range(repeats):
+                contenders[name]()
+            hardware.synchronize(device)
+            samples[name].append((time.perf_counter() - start) / repeats)
+    return {name: seconds[warmup:] for name, seconds in samples.items()}
+
+
 def median_seconds(
     contenders: Mapping[str, Callable[[], object]], rounds: int, device: torch.device, warmup: int = 2
 ) -> dict[str, float]:
-    samples: dict[str, list[float]] = {name: [] for name in contenders}
-    for _ in range(warmup + rounds):
-        for name, work in contenders.items():
-            hardware.synchronize(device)
-            start = time.perf_counter()
-            work()
-            hardware.synchronize(device)
-            samples[name].append(time.perf_counter() - start)
-    return {name: statistics.median(seconds[warmup:]) for name, seconds in samples.items()}
+    samples = sample_seconds(contenders, rounds, device, warmup)
+    return {name: statistics.median(seconds) for name, seconds in samples.items()}
 
 
 def print_machine(device: torch.device) -> None:

@@ -13,6 +13,7 @@ seed: 0
 device: auto
 output_dir: null          # null: a new folder under outputs/
 resume: null              # a run folder, or auto: continue output_dir if it holds a checkpoint
+profile: false            # true, or a number of steps: write a trace, and print where a step's time goes
 
 train:
   epochs: 10
@@ -26,6 +27,8 @@ train:
   ema_warmup: true
   early_stopping: null    # evaluations without a better eval.monitor
   channels_last: true
+  autotune: true          # on a GPU, let cuDNN time its convolutions and take the fastest
+  tf32: null              # on a GPU, fp32 products with 10-bit mantissas; null: torch's choice, convolutions only
   compile: false
   activation_checkpointing: false  # true, or the names or globs of the blocks to recompute
   tensorboard: false

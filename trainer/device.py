@@ -1,17 +1,20 @@
 """The only module that asks what hardware this is and what it supports."""
 
+import ctypes
 import functools
 import importlib.util
+import logging
 import os
 import platform
 import sys
 
 import torch
 
-from trainer.errors import UserError
+from trainer.errors import UserError, log_once
 from trainer.errors import is_out_of_memory as is_out_of_memory
 
 _COLLECTIVES = {"cuda": "nccl", "xpu": "xccl"}  # ROCm goes by the names of CUDA.
+_CPU_VECTORS = torch.backends.cpu.get_cpu_capability()
 
 
 def accelerator() -> torch.device | None:
@@ -108,6 +111,40 @@ def kernel_backend(device: torch.device) -> str:
 @functools.cache
 def _has_triton() -> bool:
     return importlib.util.find_spec("triton") is not None
+
+
+def resizes_bytes_quickly() -> bool:
+    """Whether torch has its vector kernel for resizing uint8 images."""
+    return _CPU_VECTORS in ("AVX2", "AVX512")
+
+
+def cpu_has_only_avx2() -> bool:
+    """With wider vectors, torch's own fp32 products outrun a kernel that is written for AVX2."""
+    return _CPU_VECTORS == "AVX2"
+
+
+def tune(device: torch.device, autotune: bool, tf32: bool | None) -> None:
+    """Settings of the whole process, so they are a command's to make and not a library's."""
+    if device.type == "cpu":
+        keep_freed_memory()
+    elif device.type == "cuda":
+        torch.backends.cudnn.benchmark = autotune
+        if tf32 is not None:
+            torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = tf32
+    elif tf32 is not None or not autotune:
+        log_once(f"train.autotune and train.tf32 have no effect on {device.type}.", logging.INFO)
+
+
+def keep_freed_memory() -> None:
+    """Have glibc reuse what this process frees, unless the user has tuned it.
+
+    It hands large blocks back to the system, so every step on a CPU would fault its tensors in anew.
+    """
+    tuned = any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ)
+    if sys.platform == "linux" and not tuned and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
+        trim_threshold, mmap_max = -1, -4
+        mallopt(trim_threshold, -1)
+        mallopt(mmap_max, 0)
 
 
 def can_pin_memory(device: torch.device) -> bool:

@@ -1,12 +1,19 @@
+import copy
+
 import pytest
+import timm
 import torch
 import torch.nn.functional as F
 import torchvision
+from hypothesis import given
+from hypothesis import strategies as st
 
 from benchmarks.cpu_step import saved_activation_bytes
 from tests.support import LOW_DTYPES, assert_matches
 from trainer import amp
-from trainer.amp import execute
+from trainer import device as hardware
+from trainer.amp import execute, fp32_convolution
+from trainer.kernels import first_use, pointwise_cpu, single_position
 
 CALLS = {
     "conv2d": (lambda x, w, b: F.conv2d(x, w, b, 2, (1, 0)), [(2, 3, 7, 7), (4, 3, 3, 3), (4,)]),
@@ -21,6 +28,10 @@ CALLS = {
     "broadcast matmul": (torch.matmul, [(2, 1, 5, 70), (3, 70, 4)]),
     "matrix by vector": (torch.matmul, [(5, 70), (70,)]),
     "einsum": (lambda a, b: torch.einsum("ij,kj->ik", a, b), [(5, 70), (4, 70)]),
+    "causal attention": (
+        lambda *x: F.scaled_dot_product_attention(*x, is_causal=True, scale=0.3),
+        [(2, 2, 5, 8)] * 3,
+    ),
     "attention": (F.scaled_dot_product_attention, [(2, 2, 5, 8)] * 3),
 }
 NORMS = {
@@ -62,15 +73,92 @@ def test_norms_take_a_low_input_with_fp32_weights(name, dtype):
     assert_rounds_once(NORMS[name], operands[: 2 if name == "rms_norm" else 3], dtype)
 
 
+def channels_last(shapes, dtype):
+    operands = [torch.randn(shape).to(dtype) for shape in shapes]
+    return [each.to(memory_format=torch.channels_last) if each.dim() == 4 else each for each in operands]
+
+
+def spy_on(monkeypatch, function):
+    calls, forward = [], function.forward
+    monkeypatch.setattr(function, "forward", staticmethod(lambda *args: calls.append(1) or forward(*args)))
+    return calls
+
+
+@pytest.mark.parametrize("dtype", LOW_DTYPES)
+@pytest.mark.parametrize(
+    ("pixels", "kernel", "stride", "padding"),
+    [((1, 1), (3, 3), 1, 1), ((2, 2), (3, 3), 2, 1), ((2, 1), (1, 5), 2, (0, 2)), ((5, 4), (4, 3), 2, 0)],
+)
+def test_a_convolution_with_one_output_position(monkeypatch, pixels, kernel, stride, padding, dtype):
+    calls = spy_on(monkeypatch, single_position.Convolution)
+    operands = channels_last([(3, 70, *pixels), (60, 70, *kernel), (60,)], dtype)
+    assert_rounds_once(lambda *x: F.conv2d(*x, stride, padding).mul_(1), operands, dtype)
+    assert calls
+
+
+def test_the_fp32_trainer_gets_that_convolution_whether_or_not_calls_are_counted(monkeypatch):
+    calls, plain = spy_on(monkeypatch, single_position.Convolution), torch.nn.Conv2d(70, 60, 3, 2, 1)
+    fast, x = copy.deepcopy(plain), torch.randn(3, 70, 2, 2)
+    fp32_convolution.install(fast)
+    with amp.collect_operator_stats() as stats:
+        counted = fast(x)
+    assert torch.equal(counted, fast(x))
+    assert (len(calls), list(stats.counts), stats.counts["conv2d"]["float32"]) == (2, ["conv2d"], 1)
+    with torch.no_grad():
+        assert torch.equal(fast(x), plain(x))
+    assert_matches(counted, plain.double()(x.double()))
+
+
+needs_avx2 = pytest.mark.skipif(not hardware.cpu_has_only_avx2(), reason="the kernel is for AVX2 alone")
+
+
+@needs_avx2
+@pytest.mark.parametrize("dtype", LOW_DTYPES)
+def test_a_pointwise_convolution(monkeypatch, dtype):
+    monkeypatch.setattr(first_use, "verdicts", {})
+    operands = channels_last([(3, 41, 23, 25), (67, 41, 1, 1), (67,)], dtype)
+    assert_rounds_once(lambda *x: F.conv2d(*x).mul_(1), operands, dtype)
+    assert first_use.verdicts == {("matmul", dtype): True}
+
+
+SIDES = st.one_of(st.integers(1, 20), st.sampled_from([255, 265, 401, 530, 1100]))
+
+
+@needs_avx2
+@given(SIDES, SIDES, SIDES, st.booleans(), st.booleans(), st.sampled_from(LOW_DTYPES))
+def test_its_product_is_exact_on_whole_numbers_for_any_shape_and_layout(m, n, k, turn_a, turn_b, dtype):
+    a, b, bias = (torch.randint(-3, 4, shape).to(dtype) for shape in ((m, k), (k, n), (n,)))
+    expected = (a.float() @ b.float() + bias).to(dtype)
+    a, b = (each.mT.contiguous().mT if turn else each for each, turn in ((a, turn_a), (b, turn_b)))
+    pointwise_cpu._native(a * torch.nan, b * torch.nan, None)  # Nothing that it leaves behind may show.
+    assert torch.equal(pointwise_cpu._native(a, b, bias), expected)
+
+
+@needs_avx2
+def test_its_product_does_not_depend_on_the_threads():
+    a, b, threads, results = (
+        torch.randn(3000, 300).half(),
+        torch.randn(3000, 50).half(),
+        torch.get_num_threads(),
+        [],
+    )
+    for count in (1, 3, threads):
+        torch.set_num_threads(count)
+        results.append(pointwise_cpu.matmul(a.mT, b, None))
+    assert torch.equal(results[0], results[1])
+
+
 def test_a_result_past_the_range_overflows_as_on_a_gpu():
     with amp.auto_cast(amp.Policy("O1", "float16")):
         assert F.linear(torch.full((1, 2), 200.0), torch.full((1, 2), 200.0)).isinf()
 
 
-def test_o2_saves_about_half_the_activation_bytes():
+@pytest.mark.parametrize(
+    "build", [torchvision.models.resnet18, lambda: timm.create_model("test_vit", img_size=64)]
+)
+def test_o2_saves_about_half_the_activation_bytes(build):
     images = torch.randn(4, 3, 64, 64)
     fp32, low = (
-        saved_activation_bytes(amp.decorate(torchvision.models.resnet18(), amp.Policy(level)), images)
-        for level in ("O0", "O2")
+        saved_activation_bytes(amp.decorate(build(), amp.Policy(level)), images) for level in ("O0", "O2")
     )
     assert 0.5 <= low / fp32 <= 0.55

@@ -1,6 +1,6 @@
 """Runs `train` again and again with resume=auto, and kills it at seeded moments until it finishes.
 
-Each attempt is a fork, which saves importing torch every time. It prints the checkpoint's step after each kill.
+Each attempt is a fork, which saves starting up every time. It prints the saved step after each kill.
 """
 
 import os
@@ -12,6 +12,7 @@ from pathlib import Path
 
 from trainer.commands import cli
 from trainer.engine import checkpoint, run  # noqa: F401
+from trainer.kernels import native
 
 
 def lines_in(path):
@@ -19,6 +20,7 @@ def lines_in(path):
 
 
 def main(seed, folder, overrides):
+    native.library("update_cpu")
     moments, step = random.Random(seed), 0
     while True:
         child = os.fork()

@@ -86,6 +86,6 @@ def test_a_bad_optimizer_kernel_never_touches_the_weights(unchecked_triton_devic
 
 def test_the_cpu_optimizer_works_without_a_compiler(monkeypatch, tmp_path):
     monkeypatch.setattr(first_use, "verdicts", {})
-    monkeypatch.setattr(update_cpu, "_library", update_cpu._library.__wrapped__)
+    monkeypatch.setattr(update_cpu, "library", update_cpu.library.__wrapped__)
     monkeypatch.setenv("CC", str(tmp_path / "missing"))
     assert_falls_back(torch.device("cpu"), "no C compiler")

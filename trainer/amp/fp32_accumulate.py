@@ -12,6 +12,7 @@ from torch import Tensor
 
 from trainer.amp import tracing
 from trainer.amp.operands import cast
+from trainer.kernels import pointwise_cpu, single_position
 
 aten = torch.ops.aten
 
@@ -99,6 +100,25 @@ class _LayerNorm(torch.autograd.Function):
         return for_x.to(x.dtype) if needed[0] else None, *others, None, None
 
 
+class _Attention(torch.autograd.Function):
+    """Backward needs the result as it was before rounding, so it computes that again."""
+
+    @staticmethod
+    def forward(ctx: Any, options: dict[str, Any], *operands: Tensor) -> Tensor:
+        ctx.save_for_backward(*operands)
+        ctx.options = options
+        return F.scaled_dot_product_attention(*map(_wide, operands), **options).to(operands[0].dtype)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        twice = torch.is_grad_enabled()
+        with torch.enable_grad():
+            wide = [operand.float().requires_grad_() for operand in ctx.saved_tensors]
+            result = F.scaled_dot_product_attention(*wide, **ctx.options)
+        grads = torch.autograd.grad(result, wide, grad.float(), create_graph=twice)
+        return None, *[each.to(grad.dtype) for each in grads]
+
+
 # Each of these returns None for a rare form of its call, which then takes the general route.
 
 
@@ -117,6 +137,10 @@ def _convolution(
         list(value) if isinstance(value, list | tuple) else [value] * (weight.dim() - 2)
         for value in (stride, padding, dilation, 0)
     )
+    if groups == 1 and single_position.applies(input, weight, stride, padding, dilation):
+        return single_position.Convolution.apply(input, weight, bias, padding)
+    if groups == max(stride) == 1 and not any(padding) and pointwise_cpu.applies(input, weight):
+        return pointwise_cpu.Convolution.apply(input, weight, bias)
     return _Convolution.apply(input, weight, bias, stride, padding, dilation, False, no_padding, groups)
 
 
@@ -128,6 +152,21 @@ def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
 def _matmul(*operands: Tensor, **named: Any) -> Tensor | None:
     usual = len(operands) == 2 and not named and operands[0].dtype == operands[1].dtype
     return _MatMul.apply(*operands) if usual and all(operand.dim() >= 2 for operand in operands) else None
+
+
+def _attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    *rest: Any,
+    **options: Any,
+) -> Tensor | None:
+    # A compiler chooses for itself what to save.
+    if attn_mask is not None or dropout_p or rest or torch.compiler.is_compiling():
+        return None
+    return _Attention.apply(options, query, key, value) if query.dtype == key.dtype == value.dtype else None
 
 
 def _layer_norm(
@@ -144,5 +183,6 @@ _LEAN: dict[Any, Callable[..., Tensor | None]] = {
     **dict.fromkeys((F.conv1d, F.conv2d, F.conv3d), _convolution),
     **dict.fromkeys((torch.matmul, Tensor.matmul, Tensor.__matmul__, torch.bmm, Tensor.bmm), _matmul),
     F.linear: _linear,
+    F.scaled_dot_product_attention: _attention,
     F.layer_norm: _layer_norm,
 }

@@ -68,6 +68,9 @@ class CastMode(TorchFunctionMode):
             op = op_named(library_op(str(func))) if isinstance(func, _LIBRARY_OPS) else None
             if op is None:
                 return func(*args, **kwargs)
+        untouched = op.kind is Kind.IN_PLACE and op.name not in NEED_ONE_DTYPE
+        if untouched and not (self.listeners or torch.compiler.is_compiling()):
+            return func(*args, **kwargs)
         if not compiling and tracing.called_by_compiled_graph():
             return func(*args, **kwargs)
         operands = (*args, *kwargs.values())

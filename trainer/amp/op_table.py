@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from trainer import losses
+from trainer.amp import fp32_convolution
 from trainer.config import op_names
 
 
@@ -80,6 +81,7 @@ def _build() -> dict[Any, Op]:
     table[torch.Tensor.__setitem__] = Op("index_put", Kind.IN_PLACE)
     table |= {getattr(torch.Tensor, name): Op("cast", Kind.CAST) for name in _CASTS}
     table[as_one_batch_norm] = Op("batch_norm", Kind.NORM)
+    table[fp32_convolution.conv2d] = table[F.conv2d]
     for name, ours in LOSSES.items():
         table[ours] = table[getattr(F, name)] = Op(name, Kind.LOSS)
     return table

@@ -118,6 +118,8 @@ def _for_hydra(command: str, argument: str, from_checkpoint: bool) -> str:
         and "," not in value
     ):
         value = '"' + value.replace('"', '\\"') + '"'
+    if command == "train" and key.lstrip("+") == "train.profile":
+        key = "profile"
     if command in ("eval", "infer", "export") and re.fullmatch(r"\+*data", key):
         key = "data.name"
     if command != "train" and from_checkpoint and re.match(r"\w+\.", key) and not key.startswith("hydra."):

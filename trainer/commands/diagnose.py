@@ -35,7 +35,10 @@ def main(values: dict[str, Any]) -> dict[str, Any]:
                     log.info(f"{key} has no effect: the model is the checkpoint's.")
         if config.distill.enabled:
             log.info("distill has no effect: a diagnosis covers the student and its loss on the labels.")
+        if values.get("profile"):
+            log.info("profile has no effect: it is for train.")
         device = hardware.resolve(config.device)
+        hardware.tune(device, config.train.autotune, config.train.tf32)
         policy = classifier.make_policy(config.amp, device)
         bench = Bench(subject.prepare(config, run, target, effort.batches, device))
         found, cured = findings.examine(bench, policy, effort.trials)

@@ -35,6 +35,7 @@ def main(values: dict[str, Any]) -> dict[str, Any]:
         config = dataclasses.replace(config, data=datasets.with_absolute_paths(config.data))
         for note in idle_after_training(config, amp=request.amp, data=request.data, eval=request.eval):
             log.info(note)
+        hardware.tune(device, config.train.autotune, config.train.tf32)
         trained_on = getattr(config.data, "root", None) == getattr(run.config.data, "root", None)
         images = datasets.load_validation(config.data, run.classes, trained_on)
         run.preprocessing = classifier.preprocessing_for(config.data, run.preprocessing)

@@ -46,10 +46,12 @@ def main(values: dict[str, Any]) -> dict[str, Any]:
 def train_as(
     world: "World", config: TrainConfig, device: "torch.device", output_dir: str | None, resume: str | None
 ) -> dict[str, Any]:
+    from trainer import device as hardware
     from trainer.engine import checkpoint, run, run_folder
     from trainer.engine.training import Training
 
     with logging_to_console(silent=not world.leads) as logs, contextlib.ExitStack() as held:
+        hardware.tune(device, config.train.autotune, config.train.tf32)
         # A new folder is made only once the config has proved sound.
         existing = _existing(output_dir) if world.leads else None
         if existing:

@@ -56,6 +56,7 @@ class _Files(_Data):
     val_fraction: Between = 0.1
     split_seed: Natural = 0
     max_unreadable: BelowOne = 0.01
+    fast_decode: bool = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -93,6 +94,10 @@ def without_list_keys(section: Any) -> Any:
                 log_once(f"{', '.join(dropped)}: no effect with data={name}.")
             return {key: value for key, value in section.items() if key not in foreign}
     return section
+
+
+def decodes_fast(data: DataConfig) -> bool:
+    return isinstance(data, _Files) and data.fast_decode
 
 
 def is_multilabel(data: DataConfig) -> bool:

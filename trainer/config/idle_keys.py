@@ -8,6 +8,7 @@ from trainer.config import recipe
 from trainer.config.amp import AmpConfig
 from trainer.config.data import ListData
 from trainer.config.train import TrainConfig
+from trainer.config.transforms import RandomResizedCrop
 
 
 def _changed(section: Any, key: str, names: str, reason: str) -> Iterator[str]:
@@ -47,6 +48,11 @@ def idle_keys(config: TrainConfig, low: str, ranks: int, on_cpu: bool) -> Iterat
         yield from _changed(spread, "distributed", "nproc", f"the launcher started {ranks}")
     yield from idle_amp_keys(config.amp, low)
     train, schedule, mix = config.train, config.schedule, config.data.mix
+    if on_cpu:
+        yield from _changed(train, "train", "autotune tf32", "it is for a GPU")
+    first = config.data.train_transforms[:1]
+    if not (first and isinstance(first[0], RandomResizedCrop)):
+        yield from _changed(config.data, "data", "fast_decode", "the first step is no random_resized_crop")
     if train.max_steps:
         yield "train.epochs has no effect: train.max_steps sets the length of the run."
     if train.ema_decay is None:

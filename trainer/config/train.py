@@ -28,6 +28,8 @@ class Loop:
     ema_warmup: bool = True
     early_stopping: Count | None = None
     channels_last: bool = True
+    autotune: bool = True
+    tf32: bool | None = None
     compile: bool = False
     activation_checkpointing: bool | tuple[str, ...] = False
     tensorboard: bool = False
@@ -61,6 +63,7 @@ class TrainConfig:
     device: str = "auto"
     output_dir: str | None = None
     resume: str | None = None
+    profile: bool | Count = False
     train: Loop = field(default_factory=Loop)
     eval: Evaluation = field(default_factory=Evaluation)
     distributed: Distributed = field(default_factory=Distributed)

@@ -57,9 +57,10 @@ def describe(error: Exception, path: Path, text: str = "") -> str:
 
 def _check_expansion(text: str, path: Path) -> None:
     """Count the values from the parser's events, so that nothing is built before it is known to be small."""
-    sizes: dict[str, int] = {}
+    sizes: dict[str | None, int] = {}
     opened: list[tuple[str | None, int]] = []
     total = 0
+    event: Any
     for event in yaml.parse(text, _Loader):
         problem = None
         if isinstance(event, yaml.AliasEvent):

@@ -56,7 +56,7 @@ class _Fetcher(torch.utils.data.Dataset):
             return self.pipeline
         if size not in self.resized:
             wanted = dataclasses.replace(self.pipeline.wanted, size=size)
-            self.resized[size] = Pipeline(self.pipeline.steps, wanted)
+            self.resized[size] = Pipeline(self.pipeline.steps, wanted, self.pipeline.fast_decode)
         return self.resized[size]
 
 

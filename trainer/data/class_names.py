@@ -80,7 +80,8 @@ def _bare(path: Path, lines: Lines, expected: int | None) -> list[str]:
         return names[headings:]
     if spare > 0 and _is_heading(names[0]):
         raise UserError(
-            f"{path}, line {numbers[0]}: {names[0]!r} may be a heading or class 0. Remove it, or number the lines."
+            f"{path}, line {numbers[0]}: {names[0]!r} may be a heading or class 0. "
+            "Remove it, or number the lines."
         )
     if spare > 0:
         log.warning(

@@ -8,9 +8,11 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageOps
 
 from trainer.errors import UserError, first_line
+
+Spare = Callable[[int, int], float]
 
 MAX_PIXELS = 178_956_970  # Pillow's own limit
 EXTENSIONS = tuple(".jpg .jpeg .jpe .jfif .png .bmp .gif .webp .avif .tif .tiff .ppm .pgm .pbm .pnm".split())
@@ -60,15 +62,25 @@ def _formats() -> list[str]:
     return list(dict.fromkeys(["JPEG", "PNG", *(name for name in Image.ID if name != "EPS")]))
 
 
-def read_image(path: str, channels: int) -> Image.Image:
-    """The picture as a viewer shows it: upright, in 8 bits, and on white where it is transparent."""
+def read_image(path: str, channels: int, spare: Spare | None = None) -> Image.Image:
+    """The picture as a viewer shows it: upright, in 8 bits, and on white where it is transparent.
+
+    `spare` is told its width and height, and says by what factor it may be smaller. A JPEG then may be.
+    """
     try:
         with Image.open(path, formats=_formats()) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
+            if spare and image.format in ("JPEG", "MPO"):
+                factor = spare(*image.size[:: -1 if _lies_on_its_side(image) else 1])
+                if (shrunk := next((each for each in (8, 4, 2) if each <= factor), 1)) > 1:
+                    image.draft(None, (image.width // shrunk, image.height // shrunk))
+                spare = None
             image.load()
             with contextlib.suppress(Exception):  # Whatever is wrong with its EXIF, the picture is whole.
                 ImageOps.exif_transpose(image, in_place=True)
+        if spare:
+            spare(*image.size)
         return _in_8_bits(image, "L" if channels == 1 else "RGB")
     except Image.DecompressionBombError:
         reason = f"it has more than {MAX_PIXELS:,} pixels"
@@ -79,6 +91,12 @@ def read_image(path: str, channels: int) -> Image.Image:
     except Exception as error:  # Each decoder fails in its own ways.
         reason = getattr(error, "strerror", None) or first_line(error)
     raise UserError(f"{path}: cannot read this image ({reason}). Mend or remove it.")
+
+
+def _lies_on_its_side(image: Image.Image) -> bool:
+    with contextlib.suppress(Exception):
+        return image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+    return False
 
 
 def _in_8_bits(image: Image.Image, mode: str) -> Image.Image:

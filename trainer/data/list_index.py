@@ -122,7 +122,8 @@ class ListIndex:
                 self._note([(self._numbers[0], reason)], 1)
             labels = torch.from_numpy(np.asarray(self._targets)).reshape(-1, self.width or 1)
         else:
-            meanings, reasons = np.full(len(self.texts), -1), {}
+            meanings = np.full(len(self.texts), -1)
+            reasons: dict[int, str] = {}
             for text_id, text in enumerate(self.texts):
                 try:
                     meanings[text_id] = _meaning(
@@ -182,9 +183,7 @@ def _meaning(
             f"label {shown} is the name of classes {indices[0]} and {indices[1]}. Write the number"
         )
     if re.fullmatch(r"[01]([,; ]+[01])+", name):
-        raise ValueError(
-            f"label {shown} is not a whole number; for several labels an image, set data.multilabel=true"
-        )
+        raise ValueError(f"label {shown} is not a whole number; for several labels, set data.multilabel=true")
     if not is_one_name(text):
         raise ValueError(
             f"label {shown} is not one whole number or name. Quote a name, or name the columns path and label "

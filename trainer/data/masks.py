@@ -8,16 +8,15 @@ import torch
 from torch import Tensor
 from torchvision.transforms import v2
 
+from trainer import device as hardware
 from trainer.config import transforms as steps
 
 
 def build_mask(step: steps.Masking) -> Callable[[Tensor], object]:
     match step:
-        case steps.RandomErasing(fill="colour"):
-            return functools.partial(_erase_in_one_colour, step)
         case steps.RandomErasing():
             value = "random" if step.fill == "noise" else 0
-            return v2.RandomErasing(step.p, step.scale, step.ratio, value, inplace=True)
+            return functools.partial(_erase, step, v2.RandomErasing(step.p, step.scale, step.ratio, value))
         case steps.Cutout():
             return functools.partial(_cutout, step)
         case steps.GridMask():
@@ -26,9 +25,13 @@ def build_mask(step: steps.Masking) -> Callable[[Tensor], object]:
             return functools.partial(_hide_and_seek, step)
 
 
-def _erase_in_one_colour(step: steps.RandomErasing, image: Tensor) -> None:
-    colour = [random.gauss(0, 1) for _ in range(len(image))]
-    v2.RandomErasing(step.p, step.scale, step.ratio, colour, inplace=True)(image)
+def _erase(step: steps.RandomErasing, drawer: v2.RandomErasing, image: Tensor) -> None:
+    """torchvision draws the patch, but would copy it to the device in a way that waits for that."""
+    if torch.rand(1) >= step.p or (patch := drawer.make_params([image]))["v"] is None:
+        return
+    fill = torch.randn(len(image), 1, 1) if step.fill == "colour" else patch["v"]
+    top, left = patch["i"], patch["j"]
+    image[:, top : top + patch["h"], left : left + patch["w"]] = hardware.upload(fill, image.device)
 
 
 def _cutout(step: steps.Cutout, image: Tensor) -> None:

@@ -14,8 +14,11 @@ from torch import Tensor
 from torchvision.transforms import InterpolationMode, v2
 
 from trainer.config import transforms as steps
-from trainer.data.sources import ArrayImages, Images
+from trainer.data.fast_crop import FastCrop
+from trainer.data.sources import ArrayImages, FileImages, Images
 from trainer.errors import UserError
+
+_LONGEST_ASPECT = 200
 
 
 @dataclass(frozen=True)
@@ -31,13 +34,19 @@ class Preprocessing:
 class Pipeline:
     """Every random choice follows from an image's own seed, whichever process makes it."""
 
-    def __init__(self, listed: Sequence[steps.Transform], wanted: Preprocessing) -> None:
-        self.wanted = wanted
+    def __init__(
+        self, listed: Sequence[steps.Transform], wanted: Preprocessing, fast_decode: bool = False
+    ) -> None:
+        self.wanted, self.fast_decode = wanted, fast_decode
         self.steps = [step for step in listed if not isinstance(step, steps.Masking)]
         sized = any(isinstance(step, steps.Sizing) for step in self.steps)
         # Listed steps act on the image as it is stored; it is brought to size after them if none does that.
         self._per_image = [_build(step, wanted) for step in self.steps + [steps.Resize()] * (not sized)]
         self._random = not all(isinstance(step, steps.Resize | steps.CenterCrop) for step in self.steps)
+        first = self.steps[0] if self.steps else None
+        fast = fast_decode and isinstance(first, steps.RandomResizedCrop)
+        self._fast_crop = FastCrop(first, wanted.size) if fast else None  # type: ignore[arg-type]
+        self._only_flips_follow = all(isinstance(step, steps.Flip) for step in self.steps[1:])
 
     def works_on_batches(self, images: Images) -> bool:
         """Shifts and flips of in-memory images are far cheaper for a whole batch at once."""
@@ -54,21 +63,38 @@ class Pipeline:
         if isinstance(images, ArrayImages) and self.works_on_batches(images):
             return self._on_batch(images.pixels[list(indices)], seeds), {}
         results, unreadable = [], {}
-        mode = "L" if self.wanted.channels == 1 else "RGB"
         for index, seed in zip(indices, seeds, strict=True):
             if self._random:
                 random.seed(seed)
                 np.random.seed(seed % 2**32)
                 torch.default_generator.manual_seed(seed)
             try:
-                image = images.image(index)
+                image, remaining = self._open(images, index)
             except UserError as error:
-                image, unreadable[index] = Image.new("RGB", self.wanted.size), str(error)
-            image = image.convert(mode) if image.mode != mode else image
-            for transform in self._per_image:
+                image, remaining = Image.new(self._mode, self.wanted.size[::-1]), []
+                unreadable[index] = str(error)
+            for transform in remaining:
                 image = transform(image)
-            results.append(np.atleast_3d(np.asarray(image)))
+            results.append(
+                image.permute(1, 2, 0).numpy()
+                if isinstance(image, Tensor)
+                else np.atleast_3d(np.asarray(image))
+            )
         return torch.from_numpy(np.stack(results)).permute(0, 3, 1, 2), unreadable
+
+    @property
+    def _mode(self) -> str:
+        return "L" if self.wanted.channels == 1 else "RGB"
+
+    def _open(self, images: Images, index: int) -> tuple[Any, Sequence[Callable[[Any], Any]]]:
+        """The image, and the steps that are left for it."""
+        if self._fast_crop and isinstance(images, FileImages) and images.channels == self.wanted.channels:
+            image = self._fast_crop(images, index)
+            if isinstance(image, Tensor) and not self._only_flips_follow:
+                image = Image.fromarray(image.permute(1, 2, 0).squeeze(2).numpy())
+            return image, self._per_image[1:]
+        image = images.image(index)
+        return image if image.mode == self._mode else image.convert(self._mode), self._per_image
 
     def _on_batch(self, pixels: Tensor, seeds: Sequence[int]) -> Tensor:
         draws = np.array(seeds, dtype=np.uint64)
@@ -105,6 +131,11 @@ class _CenterCrop:
         return v2.functional.center_crop(self._resized(image), self.size)
 
     def _resized(self, image: Image.Image) -> Image.Image:
+        if max(image.size) > _LONGEST_ASPECT * min(image.size):
+            # Enlarged whole, a strip that is a pixel wide would take gigabytes.
+            image = v2.functional.center_crop(
+                image, [min(side, _LONGEST_ASPECT * min(image.size)) for side in image.size[::-1]]
+            )
         # The margin keeps a quotient such as 224 / (224 / 232) from being floored to 231.
         height, width = (int(side / self.fraction + 1e-3) for side in self.size)
         if height * image.width >= width * image.height:

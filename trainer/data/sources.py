@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from trainer.data.images import read_image
+from trainer.data.images import Spare, read_image
 from trainer.errors import UserError
 
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -60,8 +60,8 @@ class FileImages:
     def path(self, index: int) -> str:
         return os.path.join(self.root, self._paths[index])  # noqa: PTH118
 
-    def image(self, index: int) -> Image.Image:
-        return read_image(self.path(index), self.channels)
+    def image(self, index: int, spare: Spare | None = None) -> Image.Image:
+        return read_image(self.path(index), self.channels, spare)
 
     def subset(self, indices: Tensor) -> "FileImages":
         paths = (self._paths[index] for index in indices.numpy())

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from trainer import amp
 from trainer import device as hardware
+from trainer.config.data import decodes_fast
 from trainer.config.train import TrainConfig
 from trainer.data import datasets
 from trainer.data.batches import TrainingOrder, load_batches, without_unreadable
@@ -74,7 +75,8 @@ def prepare(
         order = TrainingOrder(
             len(data.train), config.train.batch_size, 1, config.train.drop_last, config.seed
         )
-        pipeline, started = Pipeline(config.data.train_transforms, student.preprocessing), time.perf_counter()
+        pipeline = Pipeline(config.data.train_transforms, student.preprocessing, decodes_fast(config.data))
+        started = time.perf_counter()
         loaded = load_batches(data.train, pipeline, order.requests(0, count), 0, device, strict=False)
         batches = [
             (batch.pixels, batch.labels, batch.request.seed) for batch in map(without_unreadable, loaded)

@@ -8,9 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from trainer import device as hardware
 from trainer.config.train import TrainConfig
 from trainer.data.batches import Batch, in_order, load_batches
 from trainer.data.pipeline import Pipeline
+from trainer.data.prefetch import on_device
 from trainer.data.sources import Images
 from trainer.distributed.world import ALONE, World
 from trainer.engine.classifier import Classifier
@@ -41,15 +43,17 @@ def predict(
     """Each batch in order, with the model's output in fp32."""
     classifier.model.eval()
     pipeline = Pipeline(config.data.eval_transforms, classifier.preprocessing)
-    for batch in load_batches(
+    loaded = load_batches(
         images,
         pipeline,
         in_order(len(images), batch_size, world.rank, world.size),
         workers,
         classifier.device,
         strict,
-    ):
-        yield batch, classifier(batch.pixels).float()
+    )
+    with contextlib.closing(loaded):
+        for batch in on_device(loaded, classifier.device):
+            yield batch, classifier(batch.pixels).float()
 
 
 def probabilities(outputs: Tensor, config: TrainConfig) -> Tensor:
@@ -75,14 +79,18 @@ def evaluate(
 ) -> Scores:
     """Every image is scored, or all that cannot be read are named. `stop` ends it in KeyboardInterrupt."""
     batch_size = config.eval.batch_size or config.train.batch_size
-    own, unreadable = {}, {}
+    own: dict[int, Tensor] = {}
+    unreadable: dict[int, str] = {}
     batches = predict(classifier, images, config, batch_size, config.data.workers, False, world)
     with contextlib.closing(batches):
         for batch, output in batches:
-            own[batch.request.indices[0]] = output.cpu()
+            own[batch.request.indices[0]] = output.to(
+                "cpu", non_blocking=hardware.can_pin_memory(output.device)
+            )
             unreadable |= batch.unreadable
             if stop and stop.requested:
                 break
+    hardware.synchronize(classifier.device)
     by_start: dict[int, Tensor] = {}
     for theirs, their_unreadable in world.gather((own, unreadable)):
         by_start |= theirs

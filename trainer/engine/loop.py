@@ -16,7 +16,8 @@ from trainer import amp
 from trainer import device as hardware
 from trainer.config.schema import to_plain
 from trainer.data.batches import Batch, load_batches, without_unreadable
-from trainer.engine import checkpoint
+from trainer.data.prefetch import on_device
+from trainer.engine import checkpoint, profiling
 from trainer.engine.evaluation import Scores, evaluate
 from trainer.engine.interrupts import StopRequest
 from trainer.engine.training import Training
@@ -51,6 +52,12 @@ class Loop:
         # Images and seconds: of the last step that was warming up, and of all the steps after it.
         self._warm_up, self._steady = (0, 1.0), (0, 0.0)
         self._warm_steps = self._first_step + 1 + self.config.train.compile
+        # Profiled steps follow those that warm up, if the run is long enough, and stay out of the speed too.
+        count = profiling.DEFAULT_STEPS if self.config.profile is True else int(self.config.profile)
+        start = min(self._warm_steps, training.total_steps - 1)
+        self._profiled = range(start, start + count)
+        self._warm_steps += count
+        self._profile: profiling.Profile | None = None
         self.last_skipped_step = 0
 
     def run(self, stop: StopRequest) -> bool:
@@ -63,8 +70,9 @@ class Loop:
         loader = load_batches(
             training.data.train, training.pipeline, requests, self.config.data.workers, device, strict=False
         )
-        with contextlib.closing(loader):
-            batches = self._timed(loader)
+        with contextlib.closing(loader), contextlib.ExitStack() as cleanup:
+            cleanup.callback(self._end_profile)
+            batches = self._timed(on_device(map(without_unreadable, loader), device))
             self.step.enter_training_mode()
             while progress.steps < training.total_steps and not self.stopped_early:
                 self._take_step(batches)
@@ -104,11 +112,14 @@ class Loop:
         for batch in batches:
             self._window.data_seconds += time.perf_counter() - asked
             self._unreadable |= batch.unreadable
-            yield without_unreadable(batch)
+            yield batch
             asked = time.perf_counter()
 
     def _take_step(self, batches: Iterator[Batch]) -> None:
         first = self.progress.steps == self._first_step
+        if self.progress.steps in self._profiled and self.world.leads and not self._profile:
+            self._profile = profiling.Profile(self.step.classifier.device)
+            self.step.phase = self._profile.phase
         with amp.collect_operator_stats() if first else contextlib.nullcontext() as stats:
             loss, images = self.step(self.progress.steps, batches)
         if stats:
@@ -122,6 +133,15 @@ class Loop:
         self._window.images += images * self.world.size
         self.progress.steps += 1
         self.report.advance()
+        if self._profile:
+            self._profile.steps += 1
+            if self.progress.steps in (self._profiled.stop, self.training.total_steps):
+                self._end_profile()
+
+    def _end_profile(self) -> None:
+        profile, self._profile, self.step.phase = self._profile, None, profiling.untimed
+        if profile:
+            profile.finish(self.report.folder)
 
     def _after_step(self, stopping: bool) -> None:
         loop, steps = self.config.train, self.progress.steps

@@ -12,7 +12,7 @@ log = logging.getLogger(__name__)
 
 # These change where and how fast a run goes, or how it began, but not what it learns from here on.
 _HARMLESS = (
-    *("output_dir", "resume", "device", "model.pretrained", "distributed.timeout"),
+    *("output_dir", "resume", "profile", "device", "model.pretrained", "distributed.timeout"),
     *(
         "data.workers",
         "data.max_unreadable",
@@ -29,7 +29,8 @@ def require_same_run(checkpoint: Checkpoint, config: TrainConfig, classes: list[
     if classes != checkpoint.classes:
         raise UserError(
             f"resume: the classes differ from those of {checkpoint.path}: "
-            f"{_class_difference(checkpoint.classes, classes)}. To start from its weights, use model.pretrained."
+            f"{_class_difference(checkpoint.classes, classes)}. "
+            "To start from its weights, use model.pretrained."
         )
 
     def fixed(run: TrainConfig) -> dict[str, Any]:

@@ -1,16 +1,18 @@
 """One optimizer step. Nothing here waits for the device."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
 from trainer import amp, optim
-from trainer.data.batches import Batch
+from trainer.data.batches import Batch, Request
 from trainer.data.device_stage import Augment
 from trainer.distributed.replica import Replica
 from trainer.engine.classifier import Classifier
+from trainer.engine.profiling import untimed
 from trainer.engine.teacher import Teacher
 from trainer.models.factory import logits_of
 
@@ -31,6 +33,7 @@ class TrainingStep:
 
     def __post_init__(self) -> None:
         self._forward = self._compute_loss
+        self.phase: Callable[[str], AbstractContextManager[None]] = untimed
 
     def compile(self) -> None:
         # Inductor would otherwise drop each cast down and back up, and with it any overflow.
@@ -43,30 +46,37 @@ class TrainingStep:
 
     def __call__(self, index: int, batches: Iterator[Batch]) -> tuple[Tensor, int]:
         """Take step `index` with as many batches as it needs. Returns its loss and its count of images."""
-        losses, images = [], 0
-        for batch in batches:
-            losses.append(self._backward(batch))
-            images += len(batch.labels)
+        losses, count = [], 0
+        while True:
+            with self.phase("data"), _outside_statistics():
+                if (batch := next(batches, None)) is None:
+                    break
+                labels = batch.labels.to(self.classifier.device, non_blocking=True)
+                images, labels = self.augment(
+                    self.classifier.normalize(batch.pixels), labels, batch.request.seed
+                )
+            losses.append(self._backward(images, labels, batch.request))
+            count += len(batch.labels)
             if batch.request.ends_step:
                 break
-        self.schedule.apply(self.optimizer, index)
-        with _outside_statistics():
-            loss = torch.stack(losses).sum()
-        loss = self.replica.update(self.optimizer, self.scaler, loss)
-        self.scaler.update()
-        if self.ema:
-            self.ema.update(self.scaler.skipped)
-        return loss, images
-
-    def _backward(self, batch: Batch) -> Tensor:
-        with _outside_statistics():
-            labels = batch.labels.to(self.classifier.device, non_blocking=True)
-            images, labels = self.augment(self.classifier.normalize(batch.pixels), labels, batch.request.seed)
-        with self.replica.batch(batch.request.ends_step):
-            loss = self._forward(images, labels)
+        with self.phase("optimizer"):
+            self.schedule.apply(self.optimizer, index)
             with _outside_statistics():
-                loss = loss * batch.request.weight
-            self.scaler.scale(loss).backward()
+                loss = torch.stack(losses).sum()
+            loss = self.replica.update(self.optimizer, self.scaler, loss)
+            self.scaler.update()
+            if self.ema:
+                self.ema.update(self.scaler.skipped)
+        return loss, count
+
+    def _backward(self, images: Tensor, labels: Tensor, request: Request) -> Tensor:
+        with self.replica.batch(request.ends_step):
+            with self.phase("forward"):
+                loss = self._forward(images, labels)
+            with _outside_statistics():
+                loss = loss * request.weight
+            with self.phase("backward"):
+                self.scaler.scale(loss).backward()
         return loss.detach()
 
     def _compute_loss(self, images: Tensor, labels: Tensor) -> Tensor:

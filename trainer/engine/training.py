@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 
 from trainer import amp, optim
+from trainer.amp import fp32_convolution
+from trainer.config.data import decodes_fast
 from trainer.config.schema import to_plain
 from trainer.config.train import TrainConfig
 from trainer.data import datasets
@@ -76,7 +78,7 @@ class Training:
         )
         if config.outputs_probabilities:
             classifier.require_probabilities(student)
-        self.pipeline = Pipeline(config.data.train_transforms, wanted)
+        self.pipeline = Pipeline(config.data.train_transforms, wanted, decodes_fast(config.data))
         sizes = tuple((size, size) if isinstance(size, int) else size for size in config.data.multi_scale)
         classifier.require_sizes(student, sizes)
         self.order = TrainingOrder(
@@ -101,6 +103,8 @@ class Training:
 
         freeze(student.model, config.model.freeze)
         example = student.normalize(torch.zeros(2, wanted.channels, *wanted.size, dtype=torch.uint8))
+        if policy.level == "O0" and device.type == "cpu" and not loop.compile:
+            fp32_convolution.install(student.model)
         replica = distribute(student.model, policy, config, world, example)
         student.model, owned = replica.model, replica.owned_parameters() if world.size > 1 else None
         optimizer = parts.build_optimizer(config.optimizer, student.model, owned)

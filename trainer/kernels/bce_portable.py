@@ -15,8 +15,9 @@ def loss_terms(x: Tensor, pos_weight: Tensor | None, logits: bool) -> tuple[Tens
     x = widen(x)
     if not logits:
         return x.neg().log1p_().clamp_(min=-100).neg_(), x.log().clamp_(min=-100).neg_()
-    if_one = F.logsigmoid(x).neg_()
-    return F.logsigmoid(-x).neg_(), if_one if pos_weight is None else if_one.mul_(pos_weight)
+    tail = F.logsigmoid(x.abs())
+    if_one = x.clamp(max=0).add_(tail).neg_()
+    return x.clamp(min=0).sub_(tail), if_one if pos_weight is None else if_one.mul_(pos_weight)
 
 
 def forward(

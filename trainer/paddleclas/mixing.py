@@ -8,7 +8,7 @@ _DEFAULT_ALPHAS = {"MixupOperator": 1.0, "CutmixOperator": 0.2}
 
 
 def convert_mix(dataset: Section) -> Mix:
-    mixes = []
+    mixes: list[Mix] = []
     for name, settings in dataset.operators("batch_transform_ops"):
         if mixes:
             settings.refuse(None, "a batch is mixed once here. Choose among operators with an OpSampler")

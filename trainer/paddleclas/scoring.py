@@ -14,7 +14,8 @@ _PLAIN_OUTPUTS = ("Topk", "MultiLabelThreshOutput", "DistillationPostProcess")
 
 def convert_metrics(section: Section, draft: Draft) -> None:
     section.no_effect("Train", "training reports its loss, and evaluation the metrics")
-    multilabel, ranks = draft.get("data", "multilabel"), []
+    multilabel = draft.get("data", "multilabel")
+    ranks: list[int] = []
     for index, (name, settings) in enumerate(section.operators("Eval")):
         if name in _TOP_K and not multilabel:
             listed = settings.get("topk", Count | tuple[Count, ...], (1, 5))

@@ -1,0 +1,59 @@
+"""The time and memory that reading a list of ImageNet's length takes, each size in a new process."""
+
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import torch
+
+from benchmarks.report import Bench
+from trainer import device as hardware
+from trainer.config.data import ListData
+from trainer.data import datasets
+
+LINES, CLASSES = 1_300_000, 1000
+
+
+def run(bench: Bench) -> None:
+    root, lines, classes = bench.scratch / "listed", bench.size(LINES, 40), bench.size(CLASSES, 2)
+    records = []
+    for index in range(lines):
+        label = index % classes
+        first, path = (f"train/n{label:08}/n{label:08}_{number}.JPEG" for number in (0, index // classes))
+        if path == first:
+            (root / first).parent.mkdir(parents=True)
+            (root / first).touch()
+        else:
+            os.link(f"{root}/{first}", f"{root}/{path}")
+        records.append(f"{path} {label}\n")
+    print("\nIndexing a list, with the check that each file exists")
+    for count in (lines // 4, lines // 2, lines):
+        (root / "train_list.txt").write_text("".join(records[:count]))
+        command = [sys.executable, "-m", "benchmarks.indexing", str(root)]
+        seconds, megabytes = map(
+            float, subprocess.check_output(command, cwd=Path(__file__).parent.parent).split()
+        )
+        print(f"{count:>10,} lines {seconds:6.1f} s {megabytes:6.0f} MB")
+    bench.target("indexing 1.3 million lines: seconds", seconds, at_most=15)
+    bench.target("indexing 1.3 million lines: MB", megabytes, at_most=300)
+
+
+def _peak_bytes() -> int:
+    """Linux passes a parent's peak on to its child in getrusage, but not here."""
+    status = Path("/proc/self/status")
+    if not status.exists():
+        return hardware.peak_memory_bytes(torch.device("cpu"))
+    return 1024 * int(status.read_text().partition("VmHWM:")[2].split()[0])
+
+
+def main() -> None:
+    config = datasets.with_absolute_paths(ListData(root=sys.argv[1]))
+    before, started = _peak_bytes(), time.perf_counter()
+    datasets.load(config)
+    print(time.perf_counter() - started, (_peak_bytes() - before) / 1e6)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,176 @@
+"""The loop as it runs for a GPU. Meta tensors stand in: they are not on the host, and have no values to read."""
+
+import contextlib
+import itertools
+import types
+
+import pytest
+import torch
+from hydra import compose, initialize_config_dir
+from omegaconf import OmegaConf
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from tests.conftest import AlwaysTrusted
+from tests.support import ROOT, ampclas, assert_identical
+from trainer import device as hardware
+from trainer.config.train import parse_train_config
+from trainer.data import prefetch
+from trainer.data.batches import Batch
+from trainer.engine.interrupts import StopRequest
+from trainer.engine.loop import Loop
+from trainer.engine.training import Training
+from trainer.kernels import first_use
+from trainer.reporting.run_report import Report
+
+aten = torch.ops.aten
+META = torch.device("meta")
+EVERYTHING = [
+    *("amp.dtype=float16", "optimizer.clip_norm=1", "train.ema_decay=0.9", "train.accumulate=2"),
+    *("data.mix.mixup_alpha=0.2", "data.mix.cutmix_alpha=1", "train.batch_size=4", "train.log_every=4"),
+    "data.train_transforms=[flip,{name:random_erasing,p:1},cutout,grid_mask,hide_and_seek]",
+]
+
+
+class Waits(TorchDispatchMode):
+    """Lists each op that would make the host wait for the device, and answers it with zeros."""
+
+    def __init__(self):
+        super().__init__()
+        self.ops = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        if func in (aten._to_copy.default, aten.copy_.default):
+            source = args[func is aten.copy_.default]
+            target = args[0].device if func is aten.copy_.default else kwargs.get("device") or source.device
+            queued = kwargs.get("non_blocking") or args[2:] == (True,)
+            if source.is_meta and target != META:
+                self.ops.append(func)
+                return torch.zeros(source.shape, dtype=kwargs.get("dtype") or source.dtype)
+            if target == META and not source.is_meta and not queued:
+                self.ops.append(func)
+        elif {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(func.tags) and args[
+            0
+        ].is_meta:
+            self.ops.append(func)
+            return func(torch.zeros_like(args[0], device="cpu"), *args[1:], **kwargs)
+        return func(*args, **kwargs)
+
+
+class EnoughError(Exception):
+    pass
+
+
+class StepCounter(Report):
+    def __init__(self, folder, count, steps):
+        super().__init__(folder)
+        self.count, self.steps, self.counts = count, steps, []
+
+    def advance(self):
+        self.counts.append(self.count())
+        if len(self.counts) == self.steps:
+            raise EnoughError
+
+
+def training_on(device, *overrides):
+    with initialize_config_dir(str(ROOT / "configs"), version_base="1.3"):
+        return Training(parse_train_config(OmegaConf.to_container(compose("train", overrides))), device)
+
+
+@pytest.mark.parametrize("more", ["loss=bce", "amp.master_grad=true", "amp.level=O1"])
+def test_the_host_never_waits_between_log_lines(tmp_path, monkeypatch, more):
+    """Nothing is read, so the same ops run whether or not a step is skipped."""
+    triton = pytest.importorskip("triton", reason="Triton has no build here")
+    launched = []
+    for kind in (
+        triton.runtime.JITFunction,
+        pytest.importorskip("triton.runtime.interpreter").InterpretedFunction,
+    ):
+        monkeypatch.setattr(kind, "run", lambda kernel, *_, **__: launched.append(kernel.fn.__name__))
+    monkeypatch.setattr(first_use, "verdicts", AlwaysTrusted())
+    monkeypatch.setattr(hardware, "kernel_backend", lambda device: "triton")
+    monkeypatch.setattr(hardware, "upload", lambda tensor, device: tensor.to(device, non_blocking=True))
+    monkeypatch.setattr(hardware, "seed", lambda value, device: torch.default_generator.manual_seed(value))
+    monkeypatch.setattr("trainer.amp.LossScaler.check", lambda *_: None)  # The scale that it reads is 0.
+    with Waits() as waits, pytest.raises(EnoughError):
+        report = StepCounter(tmp_path, lambda: len(waits.ops), steps=9)
+        Loop(training_on(META, *EVERYTHING, more), report).run(StopRequest())
+    waited = [after > before for before, after in itertools.pairwise(report.counts)]
+    assert [step for step, did in enumerate(waited, 1) if did] == [1, 4, 8], waits.ops
+    assert {"norm_kernel", "update_kernel"} <= set(launched)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("scale", [1, 1e30])
+def test_cuda_agrees_that_it_never_waits(tmp_path, scale):
+    training = training_on(
+        hardware.resolve("cuda"), *EVERYTHING, "train.log_every=99", f"amp.loss_scale.init={scale}"
+    )
+    # The kernels' first-use checks read their results, so the watch starts after a few steps.
+    report = StepCounter(tmp_path, lambda: torch.cuda.set_sync_debug_mode(2 * (len(report.counts) >= 4)), 12)
+    training.step.scaler.scale(torch.zeros((), device="cuda"))
+    if scale > 1:  # A kernel is checked on its first finite result, so let it have one.
+        ampclas("train", tmp_path, "device=cuda", *EVERYTHING, "amp.loss_scale.init=1", "train.max_steps=9")
+    try:
+        with pytest.raises(EnoughError):
+            Loop(training, report).run(StopRequest())
+    finally:
+        torch.cuda.set_sync_debug_mode(0)
+    assert training.step.scaler.skipped_steps == 12 * (scale > 1)
+
+
+def test_a_batch_is_copied_on_a_side_stream_that_the_main_one_waits_for(monkeypatch):
+    events = []
+
+    @contextlib.contextmanager
+    def stream(which):
+        events.append(f"enter {which}")
+        yield
+        events.append("leave")
+
+    def upload(tensor, device):
+        events.append(f"copy {tensor}")
+        return types.SimpleNamespace(
+            record_stream=lambda used: events.append(f"keep {tensor} for {used.name}")
+        )
+
+    main = types.SimpleNamespace(
+        name="main", wait_stream=lambda other: events.append(f"main waits for {other}")
+    )
+    streams = types.SimpleNamespace(Stream=lambda _: "side", stream=stream, current_stream=lambda _: main)
+    monkeypatch.setattr(torch, "get_device_module", lambda device: streams)
+    monkeypatch.setattr(hardware, "upload", upload)
+    next(prefetch.on_device([Batch("x", "y", None, {})], torch.device("cuda")))
+    expected = "enter side, copy x, copy y, leave, main waits for side, keep x for main, keep y for main"
+    assert ", ".join(events) == expected
+
+
+def test_autotuning_and_tf32_reach_torch(monkeypatch):
+    cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
+    for owner, name in ((cudnn, "benchmark"), (cudnn, "allow_tf32"), (matmul, "allow_tf32")):
+        monkeypatch.setattr(owner, name, getattr(owner, name))
+    for autotune, tf32, expected in (
+        (True, None, (True, False)),
+        (False, True, (True, True)),
+        (True, False, (False,) * 2),
+    ):
+        hardware.tune(torch.device("cuda"), autotune, tf32)
+        assert (cudnn.benchmark, (cudnn.allow_tf32, matmul.allow_tf32)) == (autotune, expected)
+
+
+@pytest.mark.parametrize(
+    ("override", "steps", "profiled"), [("profile=2", 4, 2), ("train.profile=true", 1, 1)]
+)
+def test_profile_writes_a_trace_and_the_split_and_changes_no_result(
+    tmp_path, capfd, override, steps, profiled
+):
+    shared = ["model.width=2", f"train.max_steps={steps}", "train.accumulate=2", "device=cpu"]
+    run = ampclas("train", tmp_path / "profiled", *shared, override)
+    printed, phases = capfd.readouterr().out, {"data": 2, "forward": 2, "backward": 2, "optimizer": 1}
+    events = [event["name"] for event in run.json("trace.json")["traceEvents"]]
+    assert {name: events.count(name) / profiled for name in phases} == phases
+    assert "aten::convolution" in events
+    for name, milliseconds in run.json("profile.json")["ms_per_step"].items():
+        assert milliseconds > 0
+        assert f"{name} {milliseconds:.1f} ms" in " ".join(printed.split())
+    assert_identical(run.tensors(), ampclas("train", tmp_path / "plain", *shared).tensors())

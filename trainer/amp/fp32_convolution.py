@@ -1,0 +1,29 @@
+"""Gives a model that trains in fp32 on a CPU the faster convolution that the 16-bit levels get."""
+
+import functools
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import handle_torch_function, has_torch_function
+
+from trainer.kernels import single_position
+
+
+def conv2d(input: Tensor, weight: Tensor, bias: Tensor | None, **geometry: Any) -> Tensor:
+    """A mode sees it as one convolution, so counting calls changes no result."""
+    if has_torch_function((input,)):
+        return handle_torch_function(conv2d, (input,), input, weight, bias, **geometry)
+    in_fp32 = input.dtype is weight.dtype is torch.float32 and not torch.is_autocast_enabled("cpu")
+    if in_fp32 and single_position.applies(input, weight, **geometry):
+        return single_position.Convolution.apply(input, weight, bias, geometry["padding"])
+    return F.conv2d(input, weight, bias, **geometry)
+
+
+def install(model: nn.Module) -> None:
+    for module in model.modules():
+        plain = type(module) is nn.Conv2d and module.groups == 1 and module.padding_mode == "zeros"
+        if plain and not isinstance(module.padding, str):
+            geometry = {name: getattr(module, name) for name in ("stride", "padding", "dilation")}
+            module._conv_forward = functools.partial(conv2d, **geometry)  # type: ignore[assignment]
