@@ -9,6 +9,7 @@ from hypothesis import settings
 from PIL import Image
 
 from trainer.kernels import first_use
+from trainer.reporting import plots
 
 HAS_GPU = torch.cuda.is_available()
 HAS_TRITON = importlib.util.find_spec("triton") is not None
@@ -33,6 +34,12 @@ def pytest_collection_modifyitems(config, items):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def unrendered(monkeypatch):
+    """Plots are built but not rendered, which is most of a tiny run's time."""
+    monkeypatch.setattr(plots, "_save", lambda figure, path: None)
 
 
 class AlwaysTrusted(dict):

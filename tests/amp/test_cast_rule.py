@@ -19,7 +19,7 @@ OPS = {
     "add": (lambda a, b: a + b, None),
     "concat": (lambda a, b: torch.cat([a, b]), None),
     "maximum": (lambda a, b: torch.maximum(a, other=b), None),
-    "cosine_similarity": (F.cosine_similarity, "black at O1"),
+    "pow": (torch.pow, "black at O1"),
 }
 FLOATS = st.sampled_from([*LOW_DTYPES, torch.float32])
 

@@ -1,7 +1,9 @@
-"""The loop as it runs for a GPU. Meta tensors stand in: they are not on the host, and have no values to read."""
+"""The loop as it runs for a GPU. Meta tensors stand in: they are not on the host, and cannot be read."""
 
 import contextlib
+import functools
 import itertools
+import traceback
 import types
 
 import pytest
@@ -22,6 +24,8 @@ from trainer.engine.training import Training
 from trainer.kernels import first_use
 from trainer.reporting.run_report import Report
 
+pytestmark = pytest.mark.usefixtures("unrendered")
+
 aten = torch.ops.aten
 META = torch.device("meta")
 EVERYTHING = [
@@ -31,12 +35,22 @@ EVERYTHING = [
 ]
 
 
+def needs_values(func, args):
+    if func in (aten.index.Tensor, aten.index_put_.default):
+        return any(index is not None and index.dtype is torch.bool for index in args[1])
+    return {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(func.tags)
+
+
 class Waits(TorchDispatchMode):
-    """Lists each op that would make the host wait for the device, and answers it with zeros."""
+    """Lists each line that would make the host wait for the device, and answers it with ones."""
 
     def __init__(self):
         super().__init__()
         self.ops = []
+
+    def note(self):
+        ours = [frame for frame in traceback.extract_stack() if "/trainer/" in frame.filename]
+        self.ops.append(ours[-1].line)
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         kwargs = kwargs or {}
@@ -45,15 +59,15 @@ class Waits(TorchDispatchMode):
             target = args[0].device if func is aten.copy_.default else kwargs.get("device") or source.device
             queued = kwargs.get("non_blocking") or args[2:] == (True,)
             if source.is_meta and target != META:
-                self.ops.append(func)
-                return torch.zeros(source.shape, dtype=kwargs.get("dtype") or source.dtype)
+                self.note()
+                return torch.ones(source.shape, dtype=kwargs.get("dtype") or source.dtype)
             if target == META and not source.is_meta and not queued:
-                self.ops.append(func)
-        elif {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(func.tags) and args[
-            0
-        ].is_meta:
-            self.ops.append(func)
-            return func(torch.zeros_like(args[0], device="cpu"), *args[1:], **kwargs)
+                self.note()
+        elif needs_values(func, args) and args[0].is_meta:
+            self.note()
+            return func(torch.ones_like(args[0], device="cpu"), *args[1:], **kwargs)
+        elif func is aten.lift_fresh.default and args[0].is_meta:  # torch.tensor(..., device=device)
+            self.note()
         return func(*args, **kwargs)
 
 
@@ -91,12 +105,13 @@ def test_the_host_never_waits_between_log_lines(tmp_path, monkeypatch, more):
     monkeypatch.setattr(hardware, "kernel_backend", lambda device: "triton")
     monkeypatch.setattr(hardware, "upload", lambda tensor, device: tensor.to(device, non_blocking=True))
     monkeypatch.setattr(hardware, "seed", lambda value, device: torch.default_generator.manual_seed(value))
-    monkeypatch.setattr("trainer.amp.LossScaler.check", lambda *_: None)  # The scale that it reads is 0.
     with Waits() as waits, pytest.raises(EnoughError):
         report = StepCounter(tmp_path, lambda: len(waits.ops), steps=9)
         Loop(training_on(META, *EVERYTHING, more), report).run(StopRequest())
     waited = [after > before for before, after in itertools.pairwise(report.counts)]
-    assert [step for step, did in enumerate(waited, 1) if did] == [1, 4, 8], waits.ops
+    assert [step for step, did in enumerate(waited, 1) if did] == [1, 4, 8], set(
+        waits.ops[report.counts[4] : report.counts[6]]
+    )
     assert {"norm_kernel", "update_kernel"} <= set(launched)
 
 
@@ -145,10 +160,10 @@ def test_a_batch_is_copied_on_a_side_stream_that_the_main_one_waits_for(monkeypa
     assert ", ".join(events) == expected
 
 
-def test_autotuning_and_tf32_reach_torch(monkeypatch):
+def test_autotuning_and_tf32_reach_torch(request):
     cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
     for owner, name in ((cudnn, "benchmark"), (cudnn, "allow_tf32"), (matmul, "allow_tf32")):
-        monkeypatch.setattr(owner, name, getattr(owner, name))
+        request.addfinalizer(functools.partial(setattr, owner, name, getattr(owner, name)))
     for autotune, tf32, expected in (
         (True, None, (True, False)),
         (False, True, (True, True)),

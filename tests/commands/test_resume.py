@@ -19,6 +19,8 @@ from trainer.commands import cli, folders
 from trainer.data import sources
 from trainer.engine import checkpoint
 
+pytestmark = pytest.mark.usefixtures("unrendered")
+
 LAST = "checkpoints/last.safetensors"
 TINY = ["model.width=2", "device=cpu"]
 # Everything that has state or draws random numbers.

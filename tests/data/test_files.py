@@ -13,6 +13,8 @@ from trainer.data.images import read_image
 from trainer.errors import UserError
 from trainer.reporting.run_report import write_per_class
 
+pytestmark = pytest.mark.usefixtures("unrendered")
+
 
 def load(kind, root, **settings):
     return datasets.load(datasets.with_absolute_paths(kind(root=str(root), **settings)))

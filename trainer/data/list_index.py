@@ -186,8 +186,8 @@ def _meaning(
         raise ValueError(f"label {shown} is not a whole number; for several labels, set data.multilabel=true")
     if not is_one_name(text):
         raise ValueError(
-            f"label {shown} is not one whole number or name. Quote a name, or name the columns path and label "
-            "in a header"
+            f"label {shown} is not one whole number or name. Quote a name, or name the columns path and "
+            "label in a header"
         )
     if by_name is None:
         raise ValueError(
