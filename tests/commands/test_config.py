@@ -154,6 +154,13 @@ def test_a_config_that_cannot_be_read_is_named_with_its_line(tmp_path, content, 
         composed(tmp_path, content)
 
 
+def test_a_config_without_our_defaults_is_told_to_start_with_them(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "mine.yaml").write_text("amp: {level: O1}")
+    with pytest.raises(SystemExit, match=r"starts with defaults: \[train, _self_\]"):
+        cli.run("train", ["--config-dir", str(tmp_path), "--config-name", "mine"])
+
+
 def test_running_out_of_memory_in_a_step_names_the_key(tmp_path):
     message = refusal("train", tmp_path, "model=custom", "model._target_=tests.models.Greedy")
     assert message.startswith("Error: Out of memory. Lower train.batch_size")

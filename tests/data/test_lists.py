@@ -127,6 +127,7 @@ def test_any_text_is_read_or_refused_with_its_file(root, pieces, multilabel, del
     [
         ",image,width,label\n0,a.png,9,1\n1,bare name,9,0\n",
         "Label;File\n1;a.png\n0;bare name\n",
+        "a.png 1.000e+00\nbare name 0.000e+00\n",
         '"a.png 1"\n"bare name 0"\n',
         "2\na.png 1.0\nbare name\t0.0\n\x1a",
         "path,label\na.png,1\n\ufeffpath,label\nbare name,0\n",
@@ -194,12 +195,14 @@ def test_a_multi_label_header_names_the_classes(root):
     [
         ("name\ncat\ndog\n", ["cat", "dog"]),
         ("My pets\n\ncat;\ndog;\n", ["cat", "dog"]),
+        ("name,images,id\ndog,9,1\ncat,7,0\n", ["cat", "dog"]),
+        ("0.0,cat\n1.0,dog\n", ["cat", "dog"]),
         ("label\nlogo\n", ["label", "logo"]),
         ("class 0\nclass 1\n", ["class 0", "class 1"]),
         (",\n;\n", [",", ";"]),
     ],
 )
-def test_a_heading_above_bare_class_names_is_told_by_the_labels(root, names, expected):
+def test_headings_and_columns_are_told_from_class_names(root, names, expected):
     (root / "n.txt").write_text(names)
     assert read(root, "a.png 0\nb.png 1\n", class_names="n.txt").classes == expected
 

@@ -4,14 +4,16 @@ import logging
 import re
 from pathlib import Path
 
-from trainer.data.list_lines import LABEL_HEADING, SEPARATORS, numbered_lines, unquoted
+from trainer.data.list_lines import LABEL_HEADING, SEPARATORS, cells, numbered_lines, unquoted
 from trainer.errors import UserError
 
 log = logging.getLogger(__name__)
 
-_INDEX_FIRST = re.compile(rf'"?(?P<index>\d{{1,9}})"?:?[\s{SEPARATORS}]+(?P<name>.+)')
+_INDEX_FIRST = re.compile(rf'"?(?P<index>\d{{1,9}})(\.0*)?"?:?[\s{SEPARATORS}]+(?P<name>.+)')
 _INDEX_LAST = re.compile(rf'(?P<name>.*[^\s{SEPARATORS}])[\s{SEPARATORS}]+"?(?P<index>\d{{1,9}})"?')
 _HEADING = re.compile(rf"(?i:names?|sep=.?)|#\s.*|.+:|{LABEL_HEADING.pattern.removeprefix('(?i)')}", re.I)
+
+_INDEX_HEADING = re.compile(r"(?i)((class|label)[ _-]?)?(id|idx|index|number)")
 
 Lines = dict[int, str]
 
@@ -28,7 +30,20 @@ def read_class_names(path: Path, expected: int | None = None) -> list[str]:
         lines = trimmed
     if not lines:
         raise UserError(f"data.class_names: {path} is empty.")
-    return _indexed(path, trimmed) or _bare(path, lines, expected)
+    return _indexed(path, _two_columns(trimmed)) or _bare(path, lines, expected)
+
+
+def _two_columns(lines: Lines) -> Lines:
+    """Of a table whose header has more, the index and the name."""
+    for number, header in list(lines.items())[:5]:
+        between = max(",;\t|", key=header.count)
+        titles = cells(header, between)
+        index = next((column for column, title in enumerate(titles) if _INDEX_HEADING.fullmatch(title)), None)
+        names = [column for column, title in enumerate(titles) if _is_heading(title) and column != index]
+        if len(titles) > 2 and index is not None and names:
+            rows = {later: cells(line, between) + [""] * len(titles) for later, line in lines.items() if later > number}
+            return {later: f"{row[index]} {row[names[0]]}" for later, row in rows.items()}
+    return lines
 
 
 def _indexed(path: Path, lines: Lines) -> list[str] | None:
@@ -47,7 +62,8 @@ def _indexed(path: Path, lines: Lines) -> list[str] | None:
             complete = not spaced or (len(set(names.values())) == len(names) and headed)
         if complete and len(body) >= len(lines) / 3:
             return [names[index] for index in range(len(names))]
-        if pattern is _INDEX_FIRST and len(entries) > len(lines) / 2:
+        counts_from_0 = {0, 1} <= set(names) and len(entries) > len(body) / 2
+        if pattern is _INDEX_FIRST and (counts_from_0 or len(entries) > len(lines) / 2):
             seen: set[int] = set()
             for number in body:
                 if number not in entries or entries[number][0] >= len(body) or entries[number][0] in seen:

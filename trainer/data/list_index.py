@@ -21,7 +21,7 @@ from trainer.errors import LISTED_PROBLEMS, UserError, suggest
 
 MAX_CLASSES = 1_000_000
 _WORTH_LISTING = 32  # files of one folder, from which reading it beats asking for each
-_WHOLE_NUMBER = re.compile(r"[+-]?\d{1,18}(\.0*)?")
+_NUMBER = re.compile(r"[+-]?\d+(\.\d*([eE][+-]\d+)?)?")
 _BETWEEN_TARGETS = re.compile(rf"[{SEPARATORS}\"'\[\]]+")
 
 
@@ -145,9 +145,9 @@ def _spellings(path: str) -> dict[str, None]:
 
 
 def as_number(text: str) -> int | None:
-    """pandas writes whole numbers as 3.0 when a column has gaps."""
+    """pandas writes 3.0 when a column has gaps, and numpy writes 3.000e+00."""
     text = unquoted(text).strip()
-    return int(text.partition(".")[0]) if _WHOLE_NUMBER.fullmatch(text) else None
+    return int(float(text)) if _NUMBER.fullmatch(text) and float(text).is_integer() else None
 
 
 def as_name(text: str) -> str:

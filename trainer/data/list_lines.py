@@ -83,8 +83,8 @@ class ListLines:
         """The path, and the label with its quotes. Raises ValueError if the line has not both."""
         if self._columns:
             between, *wanted = self._columns
-            cells = _cells(line, between)
-            path, label = (cells[index] if index < len(cells) else "" for index in wanted)
+            row = cells(line, between)
+            path, label = (row[index] if index < len(row) else "" for index in wanted)
             label = label and '"' + label.replace('"', '""') + '"'
         else:
             path, label = self._split_freely(line.rstrip(self._padding))
@@ -161,7 +161,7 @@ class ListLines:
         between = self.delimiter or max(",;\t|", key=header.count)
         if len(between) != 1 or between not in header:
             return
-        names = _cells(header.lstrip("# ").rstrip(self._padding), between)
+        names = cells(header.lstrip("# ").rstrip(self._padding), between)
         paths, labels = (
             [index for index, name in enumerate(names) if heading.fullmatch(name)]
             for heading in (_PATH_HEADING, LABEL_HEADING)
@@ -172,7 +172,7 @@ class ListLines:
             self.column_names = names[1:]
 
 
-def _cells(line: str, between: str) -> list[str]:
+def cells(line: str, between: str) -> list[str]:
     try:
         return [cell.strip() for cell in next(csv.reader([line], delimiter=between, skipinitialspace=True))]
     except csv.Error:

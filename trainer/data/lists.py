@@ -102,6 +102,9 @@ def _warn_of_doubtful_classes(train: Images, names: list[str], source: str) -> N
         hint = " Labels count from 0." * (empty == [0])
         shown = ", ".join(names[label] for label in empty[:5]) + ", ..." * (len(empty) > 5)
         log.warning(f"{source} has no image for {len(empty)} of the {len(names)} classes: {shown}.{hint}")
-    spellings = {name.casefold(): name for name in names}
-    if twin := next((name for name in names if len(name) > 1 and spellings[name.casefold()] != name), None):
-        log.warning(f"{source}: {twin!r} and {spellings[twin.casefold()]!r} are two classes.")
+    first_spellings: dict[str, str] = {}
+    for name in names:
+        plain = unicodedata.normalize("NFKC", name).casefold().strip(" .")
+        if len(plain) > 1 and first_spellings.setdefault(plain, name) != name:
+            log.warning(f"{source}: {first_spellings[plain]!r} and {name!r} are taken as two classes.")
+            return
