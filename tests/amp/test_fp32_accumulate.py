@@ -9,11 +9,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from benchmarks.cpu_step import saved_activation_bytes
-from tests.support import LOW_DTYPES, assert_matches
+from tests.support import LOW_DTYPES, assert_identical, assert_matches
 from trainer import amp
 from trainer import device as hardware
 from trainer.amp import execute, fp32_convolution
-from trainer.kernels import first_use, pointwise_cpu, single_position
+from trainer.kernels import depthwise_cpu, first_use, native, pointwise_cpu, single_position
 
 CALLS = {
     "conv2d": (lambda x, w, b: F.conv2d(x, w, b, 2, (1, 0)), [(2, 3, 7, 7), (4, 3, 3, 3), (4,)]),
@@ -118,7 +118,56 @@ def test_a_pointwise_convolution(monkeypatch, dtype):
     monkeypatch.setattr(first_use, "verdicts", {})
     operands = channels_last([(3, 41, 23, 25), (67, 41, 1, 1), (67,)], dtype)
     assert_rounds_once(lambda *x: F.conv2d(*x).mul_(1), operands, dtype)
-    assert first_use.verdicts == {("matmul", dtype): True}
+    assert first_use.verdicts == {("1x1 convolution", dtype): True}
+
+
+@needs_avx2
+@pytest.mark.parametrize("dtype", LOW_DTYPES)
+def test_a_depthwise_convolution(monkeypatch, dtype):
+    monkeypatch.setattr(first_use, "verdicts", {})
+    operands = channels_last([(3, 24, 23, 25), (24, 1, 5, 5), (24,)], dtype)
+    assert_rounds_once(lambda *x: F.conv2d(*x, 2, 2, 1, 24).mul_(1), operands, dtype)
+    assert first_use.verdicts == {("depthwise convolution", dtype): True}
+
+
+AXES = st.tuples(st.integers(1, 12), st.integers(1, 9), st.integers(1, 2), st.integers(0, 5))
+AXES = AXES.filter(lambda axis: axis[0] + 2 * axis[3] >= axis[1])
+
+
+@needs_avx2
+@given(AXES, AXES, st.sampled_from([8, 40]), st.sampled_from(LOW_DTYPES))
+def test_it_is_exact_on_whole_numbers_for_any_size_kernel_stride_and_padding(down, across, channels, dtype):
+    size, kernel, stride, padding = map(list, zip(down, across, strict=True))
+    x, weight = (
+        torch.randint(-3, 4, shape).to(dtype) for shape in ((2, channels, *size), (channels, 1, *kernel))
+    )
+    x = x.contiguous(memory_format=torch.channels_last)
+    result = depthwise_cpu._native_forward(x, weight, None, stride, padding)
+    assert torch.equal(result, depthwise_cpu._portable_forward(x, weight, None, stride, padding))
+    operands = (torch.randint(-3, 4, result.shape).to(dtype), x, weight, stride, padding)
+    assert_identical(depthwise_cpu._native_backward(*operands), depthwise_cpu._portable_backward(*operands))
+
+
+@needs_avx2
+def test_these_convolutions_compile_to_the_same_bits_and_work_without_a_compiler(monkeypatch):
+    layers = [torch.nn.Conv2d(64, 64, 3, groups=64), torch.nn.Conv2d(64, 96, 1), torch.nn.Conv2d(96, 8, 18)]
+    model = amp.decorate(torch.nn.Sequential(*layers), amp.Policy("O2", "float16"))
+    (x,) = channels_last([(4, 64, 20, 20)], torch.float16)
+
+    def gradients(forward):
+        return torch.autograd.grad(forward(x).float().square().sum(), list(model.parameters()))
+
+    eager = gradients(model)
+    assert_identical(gradients(torch.compile(model, backend="aot_eager", fullgraph=True)), eager)
+    monkeypatch.setattr(first_use, "verdicts", {})
+    monkeypatch.setattr(native, "library", native.library.__wrapped__)
+    monkeypatch.setattr(pointwise_cpu, "_kernel", pointwise_cpu._kernel.__wrapped__)
+    monkeypatch.setenv("CC", "no-such-compiler")
+    with pytest.warns(first_use.KernelFallbackWarning, match="no C compiler"):
+        portable = gradients(model)
+    assert list(first_use.verdicts.values()) == [False, False]
+    for ours, theirs in zip(eager, portable, strict=True):
+        assert (ours - theirs).float().norm() <= torch.finfo(torch.float16).eps * theirs.float().norm()
 
 
 SIDES = st.one_of(st.integers(1, 20), st.sampled_from([255, 265, 401, 530, 1100]))

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from trainer.amp import tracing
 from trainer.amp.operands import cast
-from trainer.kernels import pointwise_cpu, single_position
+from trainer.kernels import depthwise_cpu, pointwise_cpu, single_position
 
 aten = torch.ops.aten
 
@@ -141,6 +141,8 @@ def _convolution(
         return single_position.Convolution.apply(input, weight, bias, padding)
     if groups == max(stride) == 1 and not any(padding) and pointwise_cpu.applies(input, weight):
         return pointwise_cpu.Convolution.apply(input, weight, bias)
+    if depthwise_cpu.applies(input, weight, stride, padding, dilation, groups):
+        return depthwise_cpu.Convolution.apply(input, weight, bias, stride, padding)
     return _Convolution.apply(input, weight, bias, stride, padding, dilation, False, no_padding, groups)
 
 

@@ -118,9 +118,11 @@ class TrainConfig:
 
 def parse_train_config(values: dict[str, Any]) -> TrainConfig:
     values = {key: without_list_keys(value) if key == "data" else value for key, value in values.items()}
-    if missing := [group for group in ("data", "model", "loss", "optimizer", "schedule") if group not in values]:
+    if missing := [
+        group for group in ("data", "model", "loss", "optimizer", "schedule") if group not in values
+    ]:
         raise UserError(
-            f"{missing[0]}: this key is required. A config file of your own starts with defaults: [train, _self_]"
+            f"{missing[0]}: this key is required. Your config file starts with defaults: [train, _self_]"
         )
     loss, data, model = (values.get(key) for key in ("loss", "data", "model"))
     if isinstance(loss, dict) and loss.get("name") == "auto":

@@ -41,7 +41,11 @@ def _two_columns(lines: Lines) -> Lines:
         index = next((column for column, title in enumerate(titles) if _INDEX_HEADING.fullmatch(title)), None)
         names = [column for column, title in enumerate(titles) if _is_heading(title) and column != index]
         if len(titles) > 2 and index is not None and names:
-            rows = {later: cells(line, between) + [""] * len(titles) for later, line in lines.items() if later > number}
+            rows = {
+                later: cells(line, between) + [""] * len(titles)
+                for later, line in lines.items()
+                if later > number
+            }
             return {later: f"{row[index]} {row[names[0]]}" for later, row in rows.items()}
     return lines
 

@@ -7,6 +7,17 @@
 
 enum { FLOAT32, FLOAT16, BFLOAT16 };
 
+/* So that each dtype and layout gets loops of its own. */
+#define INLINE static inline __attribute__((always_inline))
+
+#if defined(__AVX2__) && defined(__F16C__)
+static inline __m256 load8(const uint16_t *source, int dtype) {
+    const __m128i bits = _mm_loadu_si128((const __m128i *)source);
+    if (dtype == FLOAT16) return _mm256_cvtph_ps(bits);
+    return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu16_epi32(bits), 16));
+}
+#endif
+
 #ifdef __F16C__
 static inline float from_half(uint16_t bits) { return _cvtsh_ss(bits); }
 static inline uint16_t to_half(float value) { return _cvtss_sh(value, _MM_FROUND_TO_NEAREST_INT); }

@@ -2,7 +2,7 @@
 
 import logging
 import warnings
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 import torch
 from torch import Tensor
@@ -23,6 +23,20 @@ def backend_for(device: torch.device) -> str:
     if backend == "portable":
         log_once(f"Losses and optimizers use the slower, portable path on {device.type}.", logging.INFO)
     return backend
+
+
+def passes_rehearsal(
+    name: str, dtype: torch.dtype, results: Callable[[], tuple[list[Tensor], list[Tensor]]]
+) -> bool:
+    """For a CPU kernel. `results` gives its own and the portable path's, on made-up tensors."""
+    key, device = (name, dtype), torch.device("cpu")
+    if key not in verdicts and hardware.kernel_backend(device) != "portable":
+        try:
+            require_agreement(*results())
+            verdicts[key] = True
+        except Exception as error:
+            reject(key, name, device, error)
+    return verdicts.get(key, False)
 
 
 def reject(key: Hashable, name: str, device: torch.device, error: Exception) -> None:

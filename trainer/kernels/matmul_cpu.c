@@ -1,17 +1,12 @@
 /* A product of 16-bit matrices that accumulates in fp32 and rounds once, for processors with AVX2.
    Blocks are widened into the cache as they are needed, so no fp32 copy of a matrix ever reaches memory.
    The order of the sums follows from the shapes alone, whatever the number of threads. */
-#include <stdlib.h>
-
 #include "convert_cpu.h"
 
 enum { ROWS = 6, COLUMNS = 16 };                    /* of the result, held in registers */
 enum { HEIGHT = 264, WIDTH = 400, DEPTH = 256 };    /* of the blocks, which stay in the cache */
 enum { PITCH = DEPTH + 24 };                        /* at least HEIGHT; a power of two would thrash the cache */
 enum { SCRATCH = PITCH * PITCH + PITCH * WIDTH + HEIGHT * WIDTH };
-
-/* So that each dtype and layout gets loops of its own. */
-#define INLINE static inline __attribute__((always_inline))
 
 typedef struct {
     const uint16_t *a, *b;
@@ -21,12 +16,6 @@ typedef struct {
 
 static inline int64_t least(int64_t x, int64_t y) { return x < y ? x : y; }
 static inline int64_t parts_of(int64_t size, int64_t part) { return (size + part - 1) / part; }
-
-static inline __m256 load8(const uint16_t *source, int dtype) {
-    const __m128i bits = _mm_loadu_si128((const __m128i *)source);
-    if (dtype == FLOAT16) return _mm256_cvtph_ps(bits);
-    return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu16_epi32(bits), 16));
-}
 
 INLINE void widen_row(float *target, const uint16_t *source, int dtype, int count) {
     int i = 0;

@@ -1,4 +1,4 @@
-"""Builds the C kernels with the system's compiler."""
+"""Builds the C kernels with the system's compiler, and holds what their callers share."""
 
 import ctypes
 import functools
@@ -10,6 +10,9 @@ import tempfile
 from pathlib import Path
 
 import torch
+from torch import Tensor
+
+from trainer import device as hardware
 
 DTYPE_CODES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
 
@@ -36,3 +39,14 @@ def library(name: str) -> ctypes.CDLL:
             if build.returncode == 0:
                 return ctypes.CDLL(str(target))
     raise OSError(f"{compiler[0]} could not build it: {build.stderr}")
+
+
+def serves_convolution(x: Tensor, weight: Tensor) -> bool:
+    """Only in training, so that a trained model's scores stay those of torch's own convolution."""
+    trains = weight.requires_grad and torch.is_grad_enabled() and weight.is_cpu
+    return trains and x.is_contiguous(memory_format=torch.channels_last) and hardware.cpu_has_only_avx2()
+
+
+def made_up(dtype: torch.dtype, *shapes: tuple[int, ...]) -> list[Tensor]:
+    generator = torch.Generator().manual_seed(0)
+    return [torch.randn(shape, generator=generator, device="cpu").to(dtype) for shape in shapes]

@@ -12,9 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainer import device as hardware
-from trainer.kernels import first_use
-from trainer.kernels.native import DTYPE_CODES, library
+from trainer.kernels import first_use, native
 
 _SMALLEST = 2**22  # multiplications, below which the copies cost next to nothing
 _MOST_SLICES, _MOST_PARTIAL_SUMS, _SHORTEST_SLICE = 16, 600_000, 512
@@ -22,11 +20,8 @@ _per_thread = threading.local()
 
 
 def applies(x: Tensor, weight: Tensor) -> bool:
-    """Only in training, so that a trained model's scores stay those of torch's own convolution."""
-    if x.dim() != 4 or weight.shape[1:] != (x.shape[1], 1, 1) or x.numel() * len(weight) < _SMALLEST:
-        return False
-    trains = weight.requires_grad and torch.is_grad_enabled()
-    return trains and x.is_contiguous(memory_format=torch.channels_last) and hardware.cpu_has_only_avx2()
+    fits = x.dim() == 4 and weight.shape[1:] == (x.shape[1], 1, 1) and x.numel() * len(weight) >= _SMALLEST
+    return fits and native.serves_convolution(x, weight)
 
 
 class Convolution(torch.autograd.Function):
@@ -60,14 +55,10 @@ def _as_images(rows: Tensor, like: Tensor) -> Tensor:
 @torch.library.custom_op("ampclas::matmul", mutates_args=())
 def matmul(a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
     """a @ b + bias, summed in fp32 and rounded once. A transposed view costs no copy."""
-    key = ("matmul", a.dtype)
-    if key not in first_use.verdicts and hardware.kernel_backend(a.device) != "portable":
-        try:
-            first_use.require_agreement(_rehearse(_native, a.dtype), _rehearse(_portable, a.dtype))
-            first_use.verdicts[key] = True
-        except Exception as error:
-            first_use.reject(key, "1x1 convolution", a.device, error)
-    return (_native if first_use.verdicts.get(key) else _portable)(a, b, bias)
+    trusted = first_use.passes_rehearsal(
+        "1x1 convolution", a.dtype, lambda: (_rehearse(_native, a.dtype), _rehearse(_portable, a.dtype))
+    )
+    return (_native if trusted else _portable)(a, b, bias)
 
 
 @matmul.register_fake
@@ -82,17 +73,14 @@ def _portable(a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
 
 def _rehearse(multiply: Callable[..., Tensor], dtype: torch.dtype) -> list[Tensor]:
     """Ragged edges, with and without transposing and slicing."""
-    generator = torch.Generator().manual_seed(0)
-    a, b = (
-        torch.randn(shape, generator=generator, device="cpu").to(dtype) for shape in ((19, 1101), (1101, 27))
-    )
+    a, b = native.made_up(dtype, (19, 1101), (1101, 27))
     operands = ((a, b, b[0]), (b[:, :21], a[:13, :21].contiguous().mT, None), (b.mT, b, None))
     return [multiply(*each) for each in operands]
 
 
 @functools.cache
 def _kernel() -> tuple[Any, int]:
-    built = library("matmul_cpu")
+    built = native.library("matmul_cpu")
     built.matmul.argtypes = [ctypes.c_void_p] * 6 + [ctypes.c_int64] * 4 + [ctypes.c_int] * 4
     return built.matmul, built.scratch_floats()
 
@@ -119,7 +107,7 @@ def _native(a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
         slices,
         not a.is_contiguous(),
         not b.is_contiguous(),
-        DTYPE_CODES[a.dtype],
+        native.DTYPE_CODES[a.dtype],
         threads,
     )
     return out
