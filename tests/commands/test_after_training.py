@@ -122,8 +122,9 @@ def test_files_that_are_no_usable_checkpoint_are_named(run, tmp_path, monkeypatc
     assert "Upgrade ampclas" in refusal("eval", tmp_path, f"checkpoint={run}")
 
 
-def test_a_run_folder_of_format_1_still_opens(tmp_path):
-    kept = Path(__file__).parent / "format_1"
+@pytest.mark.parametrize("version", range(1, checkpoint.FORMAT_VERSION + 1))
+def test_a_run_folder_of_each_format_still_opens(tmp_path, version):
+    kept = Path(__file__).parent / f"format_{version}"
     summary = json.loads((kept / "summary.json").read_text())
     scored = ampclas("eval", tmp_path / "eval", f"checkpoint={kept}", "device=cpu").summary["val"]
     assert scored == pytest.approx(summary["val"], rel=1e-5)

@@ -31,13 +31,14 @@ STATEFUL = [
 ]
 
 
-@pytest.fixture(autouse=True)
-def one_thread(monkeypatch):
+@pytest.fixture(autouse=True, scope="module")
+def one_thread():
     """Bits are the same only at the same thread count."""
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
-    monkeypatch.setenv("OMP_NUM_THREADS", "1")
-    yield
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("OMP_NUM_THREADS", "1")
+        yield
     torch.set_num_threads(threads)
 
 
@@ -191,6 +192,19 @@ def test_a_damaged_checkpoint_is_named_and_auto_falls_back(finished, copy, damag
     assert_identical(resumed.tensors(LAST), finished.tensors(LAST))
     assert resumed.metrics("val") == finished.metrics("val")
     assert checkpoint.load(str(copy), "resume", "previous").state["steps"] == 3
+
+
+def test_going_back_to_the_previous_checkpoint_sets_the_last_one_aside(finished, copy):
+    ampclas(
+        "train",
+        copy,
+        *TINY,
+        "train.max_steps=4",
+        "train.batch_size=500",
+        f"resume={copy}/checkpoints/previous",
+    )
+    assert checkpoint.load(str(copy), "resume", "previous").state["steps"] == 3
+    assert (copy / "checkpoints/last.superseded").read_bytes() == (finished.folder / LAST).read_bytes()
 
 
 def test_no_flipped_bit_goes_unnoticed(copy):

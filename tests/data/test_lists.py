@@ -173,6 +173,12 @@ def test_both_lists_are_reported_together_and_briefly(root):
     ]
 
 
+def test_a_missing_file_is_found_in_a_folder_that_is_read_whole(root):
+    assert refused(root, "a.png 0\nb.png 1\n" * 30 + "gone.png 1\n").endswith(
+        "line 61: there is no file 'gone.png' under data.root."
+    )
+
+
 def test_names_keep_their_indices_in_every_split(root):
     (root / "v.txt").write_text("a.png dog\n")
     assert read(root, "a.png dog\nb.png cat\n", val_list="v.txt").val.labels.tolist() == [1]

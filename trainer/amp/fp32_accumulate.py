@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend
 
 from trainer.amp import tracing
 from trainer.amp.operands import cast
@@ -101,22 +102,28 @@ class _LayerNorm(torch.autograd.Function):
 
 
 class _Attention(torch.autograd.Function):
-    """Backward needs the result as it was before rounding, so it computes that again."""
+    """Backward needs the result as it was before rounding, so the 16 bits that rounding took are saved too."""
 
     @staticmethod
-    def forward(ctx: Any, options: dict[str, Any], *operands: Tensor) -> Tensor:
-        ctx.save_for_backward(*operands)
-        ctx.options = options
-        return F.scaled_dot_product_attention(*map(_wide, operands), **options).to(operands[0].dtype)
+    def forward(ctx: Any, causal: bool, scale: float | None, *operands: Tensor) -> Tensor:
+        wide, log_sums = aten._scaled_dot_product_flash_attention_for_cpu(
+            *map(_wide, operands), 0.0, causal, scale=scale
+        )
+        result = wide.to(operands[0].dtype)
+        # Only below float16's normal range can they be more, and then they are worth next to nothing.
+        taken = wide.view(torch.int32).sub_(result.float().view(torch.int32)).clamp_(-(2**15), 2**15 - 1)
+        ctx.save_for_backward(*operands, result, taken.to(torch.int16), log_sums)
+        ctx.causal, ctx.scale = causal, scale
+        return result
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        twice = torch.is_grad_enabled()
-        with torch.enable_grad():
-            wide = [operand.float().requires_grad_() for operand in ctx.saved_tensors]
-            result = F.scaled_dot_product_attention(*wide, **ctx.options)
-        grads = torch.autograd.grad(result, wide, grad.float(), create_graph=twice)
-        return None, *[each.to(grad.dtype) for each in grads]
+        *operands, result, taken, log_sums = ctx.saved_tensors
+        wide = result.float().view(torch.int32).add_(taken).view(torch.float32)
+        grads = aten._scaled_dot_product_flash_attention_for_cpu_backward(
+            grad.float(), *map(_wide, operands), wide, log_sums, 0.0, ctx.causal, scale=ctx.scale
+        )
+        return None, None, *[each.to(grad.dtype) for each in grads]
 
 
 # Each of these returns None for a rare form of its call, which then takes the general route.
@@ -162,13 +169,17 @@ def _attention(
     value: Tensor,
     attn_mask: Tensor | None = None,
     dropout_p: float = 0.0,
-    *rest: Any,
-    **options: Any,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
 ) -> Tensor | None:
     # A compiler chooses for itself what to save.
-    if attn_mask is not None or dropout_p or rest or torch.compiler.is_compiling():
+    if attn_mask is not None or dropout_p or enable_gqa or torch.compiler.is_compiling():
         return None
-    return _Attention.apply(options, query, key, value) if query.dtype == key.dtype == value.dtype else None
+    trains = torch.is_grad_enabled() and query.dtype == key.dtype == value.dtype and query.numel() > 0
+    if not trains or torch._fused_sdp_choice(query, key, value) != int(SDPBackend.FLASH_ATTENTION):
+        return None
+    return _Attention.apply(is_causal, scale, query, key, value)
 
 
 def _layer_norm(

@@ -2,9 +2,11 @@
 
 import collections
 import contextlib
+import itertools
 import math
 import os
 import re
+import sys
 import unicodedata
 from array import array
 from collections.abc import Iterator, Mapping
@@ -64,8 +66,9 @@ class ListIndex:
             hashes.append(hash(path))
             folders[path[: path.rfind("/") + 1]] += 1
         # On a network drive, a question for each of a million files would take many minutes.
-        present = array("q", map(hash, self._files_in(folders)))
-        unlisted = np.flatnonzero(~np.isin(np.asarray(hashes), np.asarray(present), kind="sort"))
+        present = np.fromiter(itertools.chain(map(hash, self._files_in(folders)), [sys.maxsize]), np.int64)
+        present.sort()
+        unlisted = np.flatnonzero(present[present.searchsorted(hashes)] != hashes)
         missing = array("q", (row for row in map(int, unlisted) if not self._is_file(self._paths[row])))
         shown = missing[:LISTED_PROBLEMS]
         self._note(

@@ -61,6 +61,7 @@ class ListLines:
     ) -> None:
         self.delimiter, self.multilabel, self.exists = delimiter, multilabel, exists
         self._padding = SEPARATORS + (delimiter if delimiter and len(delimiter) == 1 else "")
+        self._known_labels = {""}  # so that a list of names does not ask the disk about every line
         self._columns: tuple[str, int, int] | None = None
         self.column_names: list[str] = []  # from a multi-label list's header
         lines = (entry for entry in numbered_lines(path, key) if entry[1].strip(self._padding + '"'))
@@ -113,7 +114,10 @@ class ListLines:
         if found := _UP_TO_EXTENSION.match(line):
             path, label = found[0], line[found.end() :].lstrip(self._padding)
             # What follows an extension may still be part of the path, as in `a.jpg (copy) 3`.
-            if label.isdecimal() or not label or self.exists(path.replace("\\", "/")):
+            if label.isdecimal() or label in self._known_labels:
+                return path, label
+            if self.exists(path.replace("\\", "/")):
+                self._known_labels.add(label)
                 return path, label
             at_end = self._split_at_end(line)
             return at_end if self.exists(at_end[0].replace("\\", "/")) else (path, label)

@@ -15,9 +15,10 @@ def prepare(folder: Path, resumed: Path | None, damaged: Path | None) -> None:
     for pattern in (".partial-*", "checkpoints/.partial-*", ".tmp??????", "checkpoints/.tmp??????"):
         for path in filter(Path.is_file, folder.glob(pattern)):
             path.unlink()
-    if damaged:
+    last = checkpoint.path_in(folder, "last")
+    if resumed and last.exists() and resumed.parent.samefile(last.parent) and not resumed.samefile(last):
         # Left in place, it would become the previous checkpoint at the next save.
-        damaged.replace(damaged.with_suffix(".damaged"))
+        last.replace(last.with_suffix(".damaged" if damaged else ".superseded"))
     config = folder / "config.yaml"
     if config.exists() and not resumed and not (folder / "train.log").exists():
         config.replace(kept := folder / "config.original.yaml")
