@@ -102,7 +102,7 @@ class _LayerNorm(torch.autograd.Function):
 
 
 class _Attention(torch.autograd.Function):
-    """Backward needs the result as it was before rounding, so the 16 bits that rounding took are saved too."""
+    """Backward needs the result as it was before rounding, so the bits that rounding took are saved too."""
 
     @staticmethod
     def forward(ctx: Any, causal: bool, scale: float | None, *operands: Tensor) -> Tensor:
