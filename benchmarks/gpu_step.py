@@ -1,5 +1,6 @@
 """A training step at O2 on synthetic images, against torch.autocast with a fused optimizer."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -13,8 +14,15 @@ from benchmarks.timing import sample_seconds
 from trainer import amp, losses, optim
 from trainer import device as hardware
 
-MODELS = {"resnet50": 256, "vit_base_patch16_224": 128}  # and their batch sizes, which need about 20 GB
+MODELS = {"resnet50": 256, "vit_base_patch16_224": 128}  # and their batch sizes
 CLASSES = 1000
+
+
+def _step(forward: Callable[[], Tensor], scaler: Any, optimizer: torch.optim.Optimizer) -> None:
+    scaler.scale(forward()).backward()
+    scaler.step(optimizer)
+    scaler.update()
+    optimizer.zero_grad()
 
 
 def _ours(model: nn.Module, images: Tensor, labels: Tensor, compiler: Any) -> Callable[[], None]:
@@ -26,15 +34,7 @@ def _ours(model: nn.Module, images: Tensor, labels: Tensor, compiler: Any) -> Ca
     def loss() -> Tensor:
         return losses.cross_entropy(model(images), labels)
 
-    forward = compiler(loss, {"emulate_precision_casts": True})
-
-    def step() -> None:
-        scaler.scale(forward()).backward()
-        scaler.step(optimizer)
-        scaler.update()
-        optimizer.zero_grad()
-
-    return step
+    return functools.partial(_step, compiler(loss, {"emulate_precision_casts": True}), scaler, optimizer)
 
 
 def _autocast(model: nn.Module, images: Tensor, labels: Tensor, compiler: Any) -> Callable[[], None]:
@@ -46,15 +46,7 @@ def _autocast(model: nn.Module, images: Tensor, labels: Tensor, compiler: Any) -
         with torch.autocast(kind, dtype):
             return F.cross_entropy(model(images), labels)
 
-    forward = compiler(loss, {})
-
-    def step() -> None:
-        scaler.scale(forward()).backward()
-        scaler.step(optimizer)
-        scaler.update()
-        optimizer.zero_grad()
-
-    return step
+    return functools.partial(_step, compiler(loss, {}), scaler, optimizer)
 
 
 def _compare(bench: Bench, how: str, compiler: Any) -> None:

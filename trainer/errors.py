@@ -79,12 +79,12 @@ def is_out_of_memory(error: BaseException) -> bool:
 def exhausted(error: BaseException, advice: str) -> UserError | None:
     """A message for an error that comes of too little memory or disk space. `advice` is for memory."""
     text = str(error)
+    if "insufficient shared memory" in text or "out of shared memory" in text or "</torch_" in text:
+        return UserError("data.workers: shared memory (/dev/shm) is full. Enlarge it, or use fewer workers.")
     if "DataLoader worker" in text and ("killed by signal" in text or "exited unexpectedly" in text):
         return UserError(
             f"A loader worker was killed, most likely for lack of memory. Lower data.workers. {advice}"
         )
-    if "shared memory" in text or "</torch_" in text:
-        return UserError("data.workers: shared memory (/dev/shm) is full. Enlarge it, or use fewer workers.")
     if is_out_of_memory(error):
         return UserError(f"Out of memory. {advice}")
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):

@@ -177,7 +177,7 @@ def _attention(
     if attn_mask is not None or dropout_p or enable_gqa or torch.compiler.is_compiling():
         return None
     trains = torch.is_grad_enabled() and query.dtype == key.dtype == value.dtype and query.numel() > 0
-    if not trains or torch._fused_sdp_choice(query, key, value) != int(SDPBackend.FLASH_ATTENTION):
+    if not trains or torch._fused_sdp_choice(query, key, value) != SDPBackend.FLASH_ATTENTION.value:
         return None
     return _Attention.apply(is_causal, scale, query, key, value)
 
