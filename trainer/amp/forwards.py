@@ -33,8 +33,8 @@ _LEAVES: dict[type, tuple[str, ...]] = {
 class PolicyForward:
     """A closure would not survive `deepcopy` or pickling.
 
-    Every submodule has one, because activation checkpointing recomputes them outside the model's
-    own forward, and because users call parts of a model.
+    Every submodule that computes has one, because activation checkpointing recomputes them outside the
+    model's own forward, and because users call parts of a model.
     """
 
     def __init__(self, module: nn.Module, policy: Policy, fp32: bool, rollback: BufferRollback) -> None:

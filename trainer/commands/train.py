@@ -88,7 +88,7 @@ def _folders(output_dir: str | None, resume: str | None) -> tuple[str | None, st
     target = _existing(output_dir)
     if resume == "auto":
         if target and any(
-            any(target.glob(f"checkpoints/{name}.safetensors")) for name in ("last", "previous")
+            (target / f"checkpoints/{name}.safetensors").exists() for name in ("last", "previous")
         ):
             return output_dir, output_dir
         if target and (target / "weights.safetensors").exists():
