@@ -8,7 +8,17 @@ import traceback
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from benchmarks import cpu_step, end_to_end, gpu_step, indexing, loader, loss_kernels, optimizer, overheads
+from benchmarks import (
+    counts,
+    cpu_step,
+    end_to_end,
+    gpu_step,
+    indexing,
+    loader,
+    loss_kernels,
+    optimizer,
+    overheads,
+)
 from benchmarks.report import Bench
 from benchmarks.timing import print_machine
 from trainer import device as hardware
@@ -20,7 +30,7 @@ SUITES: dict[str, dict[str, Callable[[Bench], None]]] = {
         "end_to_end": end_to_end.run,
         "step": cpu_step.run,
         "optimizer": optimizer.run,
-        "policy": overheads.policy,
+        "counts": counts.run,
         "engine": overheads.engine,
         "losses": loss_kernels.run,
         "loader": loader.run,
@@ -32,7 +42,7 @@ SUITES: dict[str, dict[str, Callable[[Bench], None]]] = {
         "eager": gpu_step.eager,
         "optimizer": optimizer.run,
         "losses": loss_kernels.run_on_accelerator,
-        "policy": overheads.policy,
+        "counts": counts.run,
         "compiled": gpu_step.compiled,
     },
 }

@@ -8,6 +8,7 @@ import torch
 from hypothesis import settings
 from PIL import Image
 
+from trainer import device as hardware
 from trainer.kernels import first_use
 from trainer.reporting import plots
 
@@ -17,7 +18,7 @@ HAS_TRITON = importlib.util.find_spec("triton") is not None
 if HAS_TRITON and not HAS_GPU:
     # Triton reads this when kernels are defined, its own included. Only `kernels` below sets it again.
     os.environ["TRITON_INTERPRET"] = "1"
-    for module in ("bce", "cross_entropy", "update"):
+    for module in ("bce", "cross_entropy", "update", "bookkeeping", "norms.batch_norm"):
         importlib.import_module(f"trainer.kernels.{module}_triton")
     del os.environ["TRITON_INTERPRET"]
 
@@ -25,10 +26,16 @@ settings.register_profile("seeded", derandomize=True, max_examples=100, deadline
 settings.load_profile("seeded")
 
 
-def pytest_collection_modifyitems(config, items):
-    if not HAS_GPU:
-        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("gpu")])
-        items[:] = [item for item in items if not item.get_closest_marker("gpu")]
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """Only marked tests see a GPU. The others compare results at a CPU's tolerances."""
+    with pytest.MonkeyPatch.context() as patch:
+        if not item.get_closest_marker("gpu"):
+            patch.setattr(hardware, "accelerator", lambda: None)
+            patch.setenv("CUDA_VISIBLE_DEVICES", "")
+        elif not HAS_GPU:
+            item.add_marker(pytest.mark.skip(reason="there is no GPU"))
+        return (yield)
 
 
 @pytest.fixture(autouse=True)
@@ -80,8 +87,14 @@ def optimizer_device(request):
         yield device
 
 
-@pytest.fixture(params=["portable", *TRITON])
+@pytest.fixture(params=["portable", "cpu", *TRITON])
 def loss_device(request):
+    with kernels(request.param, AlwaysTrusted()) as device:
+        yield device
+
+
+@pytest.fixture(params=TRITON)
+def norm_device(request):
     with kernels(request.param, AlwaysTrusted()) as device:
         yield device
 

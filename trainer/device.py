@@ -7,10 +7,11 @@ import logging
 import os
 import platform
 import sys
+from pathlib import Path
 
 import torch
 
-from trainer.errors import UserError, log_once
+from trainer.errors import UserError, first_line, log_once
 from trainer.errors import is_out_of_memory as is_out_of_memory
 
 _COLLECTIVES = {"cuda": "nccl", "xpu": "xccl"}  # ROCm goes by the names of CUDA.
@@ -24,6 +25,10 @@ def accelerator() -> torch.device | None:
 def resolve(name: str, local_rank: int | None = None) -> torch.device:
     """The device for the `device` key, made current if it is an accelerator. Each rank gets its own."""
     present = accelerator()
+    if present is None and name != "cpu" and (reason := _why_the_gpu_is_unusable()):
+        if name.startswith("cuda"):
+            raise UserError(f"device: {reason} Or set device=cpu.")
+        log_once(f"Running on the CPU: {reason} device=cpu silences this.")
     if name == "auto":
         name = present.type if present else "cpu"
     choices = "auto, cpu" + (f", {present.type} or {present.type}:N" if present else "")
@@ -45,7 +50,34 @@ def resolve(name: str, local_rank: int | None = None) -> torch.device:
     if present is None or device.type != present.type or index >= torch.accelerator.device_count():
         raise UserError(f"device: this machine has no {name!r}. Choose from {choices}.")
     torch.accelerator.set_device_index(index)
-    return torch.device(device.type, index)
+    return _tried(torch.device(device.type, index))
+
+
+def _why_the_gpu_is_unusable() -> str | None:
+    """For a machine with an NVIDIA card that torch does not offer, unless the user has hidden it."""
+    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    if hidden or not (torch.cuda.device_count() or any(Path("/dev").glob("nvidia[0-9]*"))):
+        return None
+    try:
+        torch.cuda.init()
+    except (RuntimeError, AssertionError) as error:
+        return (
+            f"this machine has a GPU that torch {torch.__version__} cannot use ({first_line(error)}). "
+            "Update the driver, or install a build of torch that suits it."
+        )
+    return None
+
+
+def _tried(device: torch.device) -> torch.device:
+    """A card that is too old for this build of torch shows it only when a kernel runs."""
+    try:
+        torch.ones((), device=device).item()
+    except RuntimeError as error:
+        raise UserError(
+            f"device: torch {torch.__version__} cannot run on {device} ({first_line(error)}). Check that the "
+            "card is free and that this build of torch supports it, or set device=cpu."
+        ) from None
+    return device
 
 
 def collective_backend(device: torch.device) -> str:
@@ -152,8 +184,11 @@ def can_pin_memory(device: torch.device) -> bool:
 
 
 def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """Copy a host tensor to the device without waiting for the work that is queued there."""
-    if can_pin_memory(device):
+    """Copy a host tensor to the device without waiting for the work that is queued there.
+
+    That is safe only from pinned memory, so a device that has none gets a plain copy.
+    """
+    if tensor.is_cpu and can_pin_memory(device):
         return tensor.pin_memory().to(device, non_blocking=True)
     return tensor.to(device)
 

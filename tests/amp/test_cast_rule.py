@@ -84,8 +84,8 @@ def test_layers_that_go_round_the_mode_give_what_the_mode_gives(policy, dtype, n
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(execute, "_NATIVE_ON_CPU", dict.fromkeys(LOW_DTYPES, native))
         with amp.collect_operator_stats():
-            counted = twin(x)
-        assert_identical(model(x), counted)
+            counted = [twin(each) for each in (x, x, x.float())]
+        assert_identical([model(each) for each in (x, x, x.float())], counted)
 
 
 def test_they_do_go_round_it_but_never_round_a_users_mode(monkeypatch):
@@ -95,6 +95,9 @@ def test_they_do_go_round_it_but_never_round_a_users_mode(monkeypatch):
         mode.CastMode, "__torch_function__", lambda self, *call: seen.append(call[0]) or handle(self, *call)
     )
     model, x = amp.decorate(Mixed().conv, amp.Policy("O2", "bfloat16")), torch.randn(4, 2, 3, 3).bfloat16()
+    model(x)
+    assert F.conv2d in seen
+    seen.clear()
     model(x)
     assert seen == []
 

@@ -55,6 +55,24 @@ def test_the_default_job_learns_on_a_gpu(tmp_path, precision):
     assert ampclas("train", tmp_path, "device=cuda", precision).summary["val"]["top1"] >= 0.98
 
 
+@pytest.mark.gpu
+def test_on_a_gpu_a_compiled_run_resumes_and_its_model_can_be_used(tmp_path, colours):
+    shared = [
+        "device=cuda",
+        "data=folder",
+        f"data.root={colours}",
+        "data.image_size=16",
+        "train.batch_size=10",
+    ]
+    shared += ["train.compile=true", "train.ema_decay=0.9", "amp.dtype=float16", "amp.loss_scale.init=64"]
+    ampclas("train", tmp_path / "run", *shared, "train.epochs=3")
+    run = ampclas("train", tmp_path / "run", *shared, "train.epochs=12", "resume=auto")
+    assert (run.summary["steps"], run.summary["val"]["top1"]) == (36, 1)
+    assert ampclas("eval", tmp_path / "eval", f"checkpoint={run}").summary["val"]["top1"] == 1
+    answers = ampclas("infer", tmp_path / "infer", f"checkpoint={run}", f"input={colours}/val/red")
+    assert [line["labels"][0] for line in answers.lines("predictions.jsonl")] == ["red"] * 2
+
+
 def test_use_promote_visibly_matters_in_its_experiment(tmp_path):
     runs = [
         ampclas(

@@ -38,7 +38,7 @@ def test_sound_kernels_pass_their_checks(unchecked_triton_device, dtype):
         loss(x, torch.rand_like(x)).backward()
     for kind in (optim.AdamW, optim.Momentum, optim.RMSProp):
         kind([x]).step()
-    assert list(first_use.verdicts.values()) == [True] * 9
+    assert list(first_use.verdicts.values()) == [True] * 6
 
 
 @pytest.mark.parametrize("fault", [fails_to_build, is_one_percent_off])
@@ -64,10 +64,13 @@ def test_a_bad_loss_kernel_is_replaced_with_one_warning(
     assert [warning.category for warning in warnings].count(KernelFallbackWarning) == 1
 
 
-def test_an_overflowed_first_batch_does_not_vouch_for_a_kernel(unchecked_triton_device):
-    x = torch.full((4,), torch.nan, device=unchecked_triton_device)
-    assert losses.binary_cross_entropy_with_logits(x, torch.ones_like(x)).isnan()
-    assert first_use.verdicts == {}
+@pytest.mark.parametrize("margin", [9, 30, torch.nan], ids=["well-fitted", "certain", "overflowed"])
+def test_the_first_batch_has_no_say_in_a_kernels_verdict(unchecked_triton_device, margin):
+    labels = torch.arange(64, device=unchecked_triton_device) % 10
+    x = (torch.randn(64, 10, device=labels.device) / 4 + F.one_hot(labels) * margin).requires_grad_()
+    losses.cross_entropy(x, labels).backward()
+    losses.binary_cross_entropy_with_logits(x, F.one_hot(labels)).backward()
+    assert list(first_use.verdicts.values()) == [True, True]
 
 
 def assert_falls_back(device, cause):

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from trainer import device as hardware
+from trainer.amp import custom_functions
 from trainer.amp.forwards import PolicyForward, forward_for
 from trainer.amp.operands import CASTABLE
 from trainer.amp.policy import Policy
@@ -46,6 +47,8 @@ def attach_policy(model: nn.Module, policy: Policy) -> None:
         if isinstance(module, nn.RNNBase):
             module.flatten_parameters()
         module.forward = forward_for(module, policy, module in fp32_modules, rollback)
+        vars(module)["_replicate_for_data_parallel"] = _refuse_replicas
+    custom_functions.adopt()
     on_cpu = all(param.is_cpu for param in model.parameters())
     if policy.level != "O0" and on_cpu and not hardware.cpu_has_low_matmul(policy.low):
         log_once(
@@ -53,6 +56,13 @@ def attach_policy(model: nn.Module, policy: Policy) -> None:
             "16 bits save memory here, but seldom time.",
             logging.INFO,
         )
+
+
+def _refuse_replicas() -> None:
+    raise TypeError(
+        "nn.DataParallel cannot run a decorated model: each replica would use the first device's weights. "
+        "Use DistributedDataParallel, or distributed.nproc in the trainer."
+    )
 
 
 def _fp32_modules(model: nn.Module, policy: Policy) -> set[nn.Module]:

@@ -15,6 +15,9 @@ from trainer.amp.op_table import FP32_ONLY, LOSSES, Kind, Op
 from trainer.amp.operands import cast, first_tensor
 from trainer.config import op_names
 from trainer.errors import log_once
+from trainer.kernels.norms import batch_norm
+
+_Adapted = tuple[Callable[..., Any], Sequence[Any], dict[str, Any]]  # the call that is really made
 
 _MATRIX_OPS = (
     op_names.CONVOLUTIONS
@@ -23,6 +26,7 @@ _MATRIX_OPS = (
 )
 _NATIVE_ON_CPU = {dtype: hardware.cpu_has_low_matmul(dtype) for dtype in (torch.float16, torch.bfloat16)}
 
+_TAKE_ONE_DTYPE = frozenset({"layer_norm", "group_norm", "rms_norm"})
 _HAVE_AN_EPSILON = frozenset({"normalize", "cosine_similarity"})
 _TAKE_A_CONSTANT = frozenset("masked_fill index_fill where clamp pad threshold hardtanh scatter".split())
 _NO_LOW_KERNEL = re.compile(
@@ -65,42 +69,72 @@ def _can_run_in(low: torch.dtype, op: Op, operands: tuple[Any, ...]) -> bool:
 def _call(
     op: Op, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], target: torch.dtype
 ) -> Any:
+    func, args, kwargs = _adapted(op, func, args, kwargs, target)
+    return func(*args, **kwargs)
+
+
+def runs_as_given(
+    op: Op, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], target: torch.dtype
+) -> bool:
+    """Whether `call` makes just the call that it is given."""
+    used, used_args, used_kwargs = _adapted(op, func, args, kwargs, target)
+    pairs = zip((*args, *kwargs.values()), (*used_args, *used_kwargs.values()), strict=False)
+    return used is func and all(given is passed for given, passed in pairs)
+
+
+def _adapted(
+    op: Op, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], target: torch.dtype
+) -> _Adapted:
     if op.kind is Kind.NORM:
         return _norm(op, func, args, kwargs, target)
     if op.kind is Kind.LOSS:
         func = LOSSES[op.name]
         if target is torch.float32:
-            return func(*args, **kwargs)  # It widens its operands itself.
+            return func, args, kwargs  # It widens its operands itself.
     args = [cast(arg, target) for arg in args]
     if kwargs:
         kwargs = cast(kwargs, target)
     if op.name in _HAVE_AN_EPSILON and target is not torch.float32:
         # The usual 1e-12 is zero in float16, and the gradient of a zero vector is divided by it.
         eps = max(kwargs.get("eps", 0.0), torch.finfo(target).smallest_normal)
-        return fp32_accumulate.run(func, args, {**kwargs, "eps": eps} if "eps" in kwargs else kwargs, target)
+        return (
+            fp32_accumulate.run,
+            (func, args, {**kwargs, "eps": eps} if "eps" in kwargs else kwargs, target),
+            {},
+        )
     if op.name in _MATRIX_OPS and _is_slow_on_cpu(first_tensor((*args, *kwargs.values())), target):
-        return fp32_accumulate.run(func, args, kwargs, target)
-    return func(*args, **kwargs)
+        return fp32_accumulate.run, (func, args, kwargs, target), {}
+    return func, args, kwargs
+
+
+def _on_host(operand: torch.Tensor) -> bool:
+    return operand.is_cpu
 
 
 def _is_slow_on_cpu(operand: torch.Tensor, target: torch.dtype) -> bool:
     # An exported graph may run anywhere, so it gets the 16-bit op itself.
-    emulated = target is not torch.float32 and operand.is_cpu and not _NATIVE_ON_CPU[target]
+    emulated = target is not torch.float32 and _on_host(operand) and not _NATIVE_ON_CPU[target]
     return emulated and not tracing.is_exporting()
 
 
 def _norm(
     op: Op, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], target: torch.dtype
-) -> Any:
+) -> _Adapted:
     if not args:
         kwargs = dict(kwargs)
         args = [kwargs.pop("input")]
-    # Parameters go no lower than fp32. Running statistics are updated in place, so they must not be copied.
+    # The ONNX exporter would fold a mixed batch norm's fp32 weights into a 16-bit convolution.
+    low = target is not torch.float32 and not tracing.is_exporting()
+    if low and op.name in _TAKE_ONE_DTYPE and not _on_host(args[0]):
+        # These kernels compute in fp32, but refuse mixed operands. Rounding the weights spares two copies.
+        return func, [cast(arg, target) for arg in args], cast(kwargs, target)
+    # Running statistics are updated in place, so they must not be copied.
     statistics = first_tensor((*args[1:3], kwargs.get("running_mean"))) if func is F.batch_norm else None
     wide = torch.float32 if statistics is None else statistics.dtype
-    args, kwargs = [cast(args[0], target), *cast(args[1:], wide)], cast(kwargs, wide)
-    # The ONNX exporter would fold a mixed batch norm's fp32 weights into a 16-bit convolution.
-    if target is torch.float32 or (op.name == "batch_norm" and not tracing.is_exporting()):
-        return func(*args, **kwargs)
-    # With a low input and fp32 weights, CUDA refuses these and the CPU's bias gradient is far off.
-    return fp32_accumulate.run(func, args, kwargs, target)
+    args, kwargs = [cast(args[0], target), *[cast(arg, wide) for arg in args[1:]]], cast(kwargs, wide)
+    if low and func is F.batch_norm and (backend := batch_norm.backend_for(*args, **kwargs)):
+        return batch_norm.run, [backend, *args], kwargs
+    if target is torch.float32 or (low and op.name == "batch_norm"):
+        return func, args, kwargs
+    # The CPU's own 16-bit kernels sum the bias's gradient in 16 bits, and are far off.
+    return fp32_accumulate.run, (func, args, kwargs, target), {}

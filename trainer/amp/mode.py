@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
+from torch.compiler import is_dynamo_compiling
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.overrides import TorchFunctionMode
 
@@ -51,13 +52,13 @@ class CastMode(TorchFunctionMode):
         super().__init__()
         self.scope = Scope()
         self.listeners: list[Listener] = []
+        self.as_given: list[bool] | None = None  # if set, it learns whether each call ran unchanged
 
     def __torch_function__(
         self, func: Any, _types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        compiling = torch.compiler.is_dynamo_compiling()
-        if compiling:
+        if compiling := is_dynamo_compiling():
             func, op = tracing.look_up(func)
         else:
             op = TABLE.get(func)
@@ -86,7 +87,7 @@ class CastMode(TorchFunctionMode):
     def _run(
         self, op: Op, func: Any, args: Sequence[Any], kwargs: dict[str, Any], operands: tuple[Any, ...]
     ) -> tuple[Any, Call | None]:
-        """The result, and the `Call` unless it was a cast that changed nothing."""
+        """The result, and the `Call` unless it was a cast that changed nothing, or nobody asks."""
         if op.kind is Kind.CAST:
             result = func(*args, **kwargs)
             changed = isinstance(result, torch.Tensor) and result.dtype != args[0].dtype
@@ -98,20 +99,24 @@ class CastMode(TorchFunctionMode):
 
     def _by_policy(
         self, op: Op, func: Any, args: Sequence[Any], kwargs: dict[str, Any], operands: tuple[Any, ...]
-    ) -> tuple[Any, Call]:
+    ) -> tuple[Any, Call | None]:
         dtypes = castable_dtypes(operands[:1] if op.kind is Kind.NORM else operands)
         policy, any_fp32 = self.scope.policy, torch.float32 in dtypes
         target = policy.target(op.name, any_fp32) if policy is not None and dtypes else None
         if policy is None or target is None:
             own = torch.float32 if any_fp32 else dtypes[0] if dtypes else None
             return func(*args, **kwargs), Call(op.name, own)
-        free = not self._in_fp32_region()
+        free = not self.in_fp32_region()
         result, used = execute.call(op, func, args, kwargs, target if free else torch.float32)
+        if self.as_given is not None:
+            self.as_given.append(execute.runs_as_given(op, func, args, kwargs, used))
+        if not (self.listeners or torch.compiler.is_compiling()):
+            return result, None
         widens_itself = op.kind is Kind.LOSS and used is torch.float32
         casts = () if widens_itself else tuple([dtype for dtype in dtypes if dtype != used])
         return result, Call(op.name, used, casts, free, free and policy.promote_decides(op.name, any_fp32))
 
-    def _in_fp32_region(self) -> bool:
+    def in_fp32_region(self) -> bool:
         """Models mark code that needs fp32 with `torch.autocast(enabled=False)`."""
         return self.scope.fp32 or (
             tracing.autocast_depth() > self.scope.autocast_depth and not tracing.autocast_is_on()
@@ -149,7 +154,7 @@ def _mode() -> Iterator[CastMode]:
 
 
 @contextlib.contextmanager
-def enter_scope(policy: Policy, fp32: bool, model: object) -> Iterator[None]:
+def enter_scope(policy: Policy | None, fp32: bool, model: object) -> Iterator[None]:
     with _mode() as mode:
         outer = mode.scope
         mode.scope = Scope(policy, fp32, outer.model if model is None else model, tracing.autocast_depth())
@@ -166,6 +171,10 @@ def enter_scope(policy: Policy, fp32: bool, model: object) -> Iterator[None]:
 
 def auto_cast(policy: Policy) -> contextlib.AbstractContextManager[None]:
     """Apply a policy to code outside a decorated model. In nested blocks the innermost policy holds."""
+    if not torch.compiler.is_compiling():
+        from trainer.amp import custom_functions
+
+        custom_functions.adopt_new()
     return enter_scope(policy, False, None)
 
 

@@ -1,5 +1,6 @@
 """Loss scaling and step skipping, with all of its state on the device."""
 
+import functools
 from typing import Any
 
 import torch
@@ -7,9 +8,8 @@ from torch import Tensor
 
 from trainer.amp.policy import Policy
 from trainer.config.amp import MIN_LOSS_SCALE
+from trainer.kernels.bookkeeping import COUNTERS, count_step
 from trainer.optim import MultiPrecisionOptimizer, rollback
-
-_COUNTERS = ("good_steps", "bad_steps", "skipped_steps", "incurable_steps")
 
 
 class PersistentOverflowError(FloatingPointError):
@@ -28,18 +28,18 @@ class LossScaler:
         self.enabled = policy.scales_loss
         self.dynamic = self.enabled and self.settings.dynamic
         self._scale = torch.tensor(self.settings.init if self.enabled else 1.0, dtype=torch.float32)
-        self._counters = {name: torch.tensor(0) for name in _COUNTERS}
+        self._counters = {name: torch.tensor(0) for name in COUNTERS}
         self._last_skipped = torch.tensor(False)
         self._begin_step()
 
     def _begin_step(self) -> None:
-        self._bad_loss = torch.zeros_like(self._scale, dtype=torch.bool)
+        self._bad_loss: Tensor | None = None
         self._outcomes: dict[int, Tensor] = {}
         self._unscaled: set[int] = set()
 
     @property
     def loss_scale(self) -> Tensor:
-        return self._scale
+        return self._scale.clone()
 
     def scale(self, loss: Tensor) -> Tensor:
         self.note_loss(loss)
@@ -50,9 +50,11 @@ class LossScaler:
         """Skip this step if the loss, which may be that of other ranks, is not finite."""
         with torch._C.DisableTorchFunction():
             if self._scale.device != loss.device:
-                self._scale, self._bad_loss = self._scale.to(loss.device), self._bad_loss.to(loss.device)
+                self._scale = self._scale.to(loss.device)
                 self._counters = {name: count.to(loss.device) for name, count in self._counters.items()}
-            self._bad_loss = self._bad_loss | ~loss.detach().isfinite().all()
+            with torch.no_grad():
+                bad = (loss * 0).isnan()  # `isfinite` is four ops.
+            self._bad_loss = _either(self._bad_loss, bad.any() if bad.dim() else bad)
 
     def unscale_(self, optimizer: torch.optim.Optimizer) -> None:
         """Leave true fp32 gradients in `.grad`, for code that reads or clips them before `step`."""
@@ -71,17 +73,17 @@ class LossScaler:
     def step(self, optimizer: torch.optim.Optimizer, skip: Tensor | None = None) -> None:
         """`skip` is a further reason to skip the step, such as an overflow on another rank."""
         with torch._C.DisableTorchFunction():
-            skip = self._bad_loss if skip is None else self._bad_loss | skip
+            skip = _either(self._bad_loss, skip)
         if id(optimizer) in self._outcomes:
             raise RuntimeError("step() was already called for this optimizer. Call update() first.")
         if isinstance(optimizer, MultiPrecisionOptimizer):
-            loss_scale = None if id(optimizer) in self._unscaled else self._scale
+            loss_scale = self._scale if self.enabled and id(optimizer) not in self._unscaled else None
             optimizer.step(loss_scale=loss_scale, skip=skip)
             self._outcomes[id(optimizer)] = optimizer.skipped
         else:
             self._outcomes[id(optimizer)] = self._step_stock_optimizer(optimizer, skip)
 
-    def _step_stock_optimizer(self, optimizer: torch.optim.Optimizer, skip: Tensor) -> Tensor:
+    def _step_stock_optimizer(self, optimizer: torch.optim.Optimizer, skip: Tensor | None) -> Tensor:
         params = _with_gradients(optimizer)
         if any(param.dtype.itemsize < 4 for param in params):
             raise TypeError("16-bit parameters need fp32 masters. Use an optimizer from trainer.optim.")
@@ -89,7 +91,7 @@ class LossScaler:
             self.unscale_(optimizer)
         with torch._C.DisableTorchFunction():
             finite = [param.grad.to_dense().isfinite().all().to(self._scale.device) for param in params]
-            skipped = ~torch.stack([~skip, *finite]).all()
+            skipped = _either(skip, ~torch.stack([self._scale.isfinite(), *finite]).all())
             rollback.end_step(params, skipped)
             if skipped:
                 # A torch scheduler would otherwise warn that it was stepped before its optimizer.
@@ -103,24 +105,12 @@ class LossScaler:
         if not self._outcomes:
             raise RuntimeError("update() comes after step().")
         with torch._C.DisableTorchFunction():
-            skipped = torch.stack([flag.to(self._scale.device) for flag in self._outcomes.values()]).any()
-            counters = self._counters
-            incurable = self._bad_loss | (self._scale <= 1) | (not self.dynamic)
-            counters["incurable_steps"] = (counters["incurable_steps"] + incurable) * skipped
-            counters["skipped_steps"] = counters["skipped_steps"] + skipped
-            if self.dynamic:
-                self._adapt_scale(skipped)
+            skipped = functools.reduce(_either, self._outcomes.values()).to(self._scale.device)
+            bad_loss = torch.zeros_like(skipped) if self._bad_loss is None else self._bad_loss
+            counters = [self._counters[name] for name in COUNTERS]
+            count_step(self._scale, counters, skipped, bad_loss, self.settings, self.dynamic)
             self._last_skipped = skipped
             self._begin_step()
-
-    def _adapt_scale(self, skipped: Tensor) -> None:
-        settings, counters = self.settings, self._counters
-        good, bad = (counters["good_steps"] + 1) * ~skipped, (counters["bad_steps"] + 1) * skipped
-        grow, back_off = good >= settings.growth_interval, bad >= settings.backoff_after
-        grown = self._scale * settings.growth_factor
-        lowered = (self._scale * settings.backoff_factor).clamp(min=MIN_LOSS_SCALE)
-        self._scale = torch.where(grow & grown.isfinite(), grown, torch.where(back_off, lowered, self._scale))
-        counters["good_steps"], counters["bad_steps"] = good * ~grow, bad * ~back_off
 
     @property
     def skipped(self) -> Tensor:
@@ -162,7 +152,13 @@ class LossScaler:
         """Continue from `state`. Its scale is taken only if both scalers are dynamic."""
         if self.dynamic and state["dynamic"]:
             self._scale = self._scale.new_tensor(state["scale"])
-        self._counters = {name: torch.tensor(state[name], device=self._scale.device) for name in _COUNTERS}
+        self._counters = {name: torch.tensor(state[name], device=self._scale.device) for name in COUNTERS}
+
+
+def _either(first: Tensor | None, second: Any) -> Any:
+    if first is None or second is None:
+        return second if first is None else first
+    return first.to(second.device) | second
 
 
 def _with_gradients(optimizer: torch.optim.Optimizer) -> list[Any]:

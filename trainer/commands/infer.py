@@ -29,6 +29,7 @@ def main(values: dict[str, Any]) -> dict[str, Any]:
         config = for_inference(run.config, request.amp)
         for note in idle_after_training(config, amp=request.amp):
             log.info(note)
+        hardware.tune(device, config.train.autotune, config.train.tf32)
         model = classifier.restore(run, device, request.model._target_, "model._target_")
         amp.decorate(model.model, classifier.make_policy(config.amp, device))
 

@@ -23,7 +23,7 @@ class Normalize:
         )
 
     def __call__(self, pixels: Tensor) -> Tensor:
-        pixels = pixels.to(self.device, non_blocking=True)
+        pixels = hardware.upload(pixels, self.device)
         # `empty` gives even a one-channel batch the strides by which convolutions choose their layout.
         images = torch.empty(pixels.shape, device=self.device, memory_format=self.layout).copy_(pixels)
         return images.div_(255).sub_(self.mean).div_(self.std)

@@ -69,6 +69,12 @@ class TrainingOrder:
     def steps_per_epoch(self) -> int:
         return -(-len(self._batches) // self.accumulate)
 
+    @functools.cached_property
+    def usual_lengths(self) -> dict[Size | None, int]:
+        """This rank's share of a full batch at each size, or of the only batch if that is short."""
+        first = {size: length for length, size in reversed(self._batches)}
+        return {size: len(range(self.rank, length, self.ranks)) for size, length in first.items()}
+
     def requests(self, first_step: int, total_steps: int) -> Iterator[Request]:
         for step in range(first_step, total_steps):
             epoch, within = divmod(step, self.steps_per_epoch)

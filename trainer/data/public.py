@@ -2,7 +2,6 @@
 
 import gzip
 import math
-import os
 import struct
 import tempfile
 import zlib
@@ -16,6 +15,7 @@ from torchvision.datasets.utils import check_md5, download_url, extract_archive
 from trainer.config.data import PublicData
 from trainer.data.sources import ArrayImages, Dataset, split
 from trainer.errors import UserError, first_line
+from trainer.runtime.storage import cache_folder
 
 _SYSTEM_FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")  # Debian's dataset-fashion-mnist
 _CIFAR = {
@@ -37,7 +37,7 @@ def _root(config: PublicData) -> Path:
         return Path(config.root)
     if config.name == "fashion_mnist" and _SYSTEM_FASHION_MNIST.is_dir():
         return _SYSTEM_FASHION_MNIST
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "ampclas" / config.name
+    return cache_folder() / config.name
 
 
 def _download(config: PublicData, default_url: str, md5: str, target: Path) -> Path:

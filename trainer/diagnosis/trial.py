@@ -203,6 +203,8 @@ def _damped_blocks(model: nn.Module) -> tuple[str, ...]:
 
 
 def _shorten(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    if tensor.is_mps:  # It has no frexp.
+        return _shorten(tensor.cpu(), dtype).to(tensor.device)
     mantissa, exponent = torch.frexp(tensor)
     return torch.ldexp(mantissa.to(dtype).to(tensor.dtype), exponent)
 

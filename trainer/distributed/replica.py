@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from trainer import amp, optim
 from trainer.amp.decoration import attach_policy, low_parameters
 from trainer.distributed.world import World
-from trainer.optim import rollback
+from trainer.optim import masters
 
 
 class Replica:
@@ -60,6 +60,19 @@ class Replica:
         model.load_state_dict(weights())
         return model
 
+    def release(self, model: nn.Module) -> None:
+        """Free a model from `for_evaluation` now. Its forwards form cycles, which Python collects late."""
+        if model is not self.model:
+            for param in model.parameters():
+                param.data = param.new_empty(0)
+                masters.link(param, None)
+            for module in model.modules():
+                vars(module).pop("forward", None)
+
+    def parts_to_compile(self) -> list[nn.Module]:
+        """None, where the model and its loss can be one graph."""
+        return []
+
 
 class Ranked(Replica):
     """What every strategy does between the backward pass and the update."""
@@ -71,6 +84,14 @@ class Ranked(Replica):
     ) -> None:
         super().__init__(model, policy)
         self.world, self.clips = world, clips
+        self._optimizer: optim.MultiPrecisionOptimizer | None = None
+        self._shapes: list[torch.Size] = []
+        self._buffer_slots = [
+            (module._buffers, name)
+            for module in model.modules()
+            for name in module._buffers
+            if name not in module._non_persistent_buffers_set
+        ]
         for tensor in model.state_dict().values():
             # A factory may draw from a generator that `seed` does not reach.
             if isinstance(tensor, Tensor):
@@ -91,55 +112,54 @@ class Ranked(Replica):
         )
         return amp.decorate(model, self.policy)
 
+    def parts_to_compile(self) -> list[nn.Module]:
+        return [self.model]
+
     def _mark_arrivals(self) -> None:
         """Ranks may wait for each other in any layer, so each one is a point that tells who is behind."""
+
+        def arrive(*_: object) -> None:
+            if not torch.compiler.is_compiling():
+                self.world.arrive()
+
         for module in self.model.modules():
-            module.register_forward_pre_hook(lambda *_: self.world.arrive(), prepend=True)
-        self.model.register_forward_hook(lambda *_: self.world.arrive())
+            module.register_forward_pre_hook(arrive, prepend=True)
+        self.model.register_forward_hook(arrive)
 
     def update(
         self, optimizer: optim.MultiPrecisionOptimizer, scaler: amp.LossScaler, loss: Tensor
     ) -> Tensor:
+        if optimizer is not self._optimizer:
+            self._optimizer = optimizer
+            optimizer.clip_norm, optimizer.clip_tensor_norm = self.clips
+            self._share_norms(optimizer)
         with torch._C.DisableTorchFunction(), torch.no_grad():
-            grads = [param.grad for param in self.owned_parameters().values() if param.grad is not None]
-            # In float64 the norm does not depend on how the gradients are split, so neither does the result.
-            squares = torch.stack(torch._foreach_norm(grads, 2, dtype=torch.float64)).square().to(loss.device)
-            loss, squares = self._exchange(
-                loss, squares if self.holds_shards or self.world.leads else squares * 0
-            )
-            squares = (squares / scaler.loss_scale.double().square()).float()
-            self.grad_norm = squares.sum().sqrt()
-            if any(self.clips):
-                factors = optim.clip_factors(squares, *self.clips).to(grads[0].device)
-                torch._foreach_mul_(grads, list(factors.unbind()))
-            scaler.note_loss(loss)
-            skip = ~self.grad_norm.isfinite()
-        scaler.step(optimizer, skip)
-        with torch._C.DisableTorchFunction():
-            rollback.end_step(self.model.parameters(), optimizer.skipped)
-        optimizer.zero_grad()
-        self.model.zero_grad()
-        return loss
+            buffers = [table[name] for table, name in self._buffer_slots]
+            statistics = [each for each in buffers if each is not None and each.is_floating_point()]
+            self._average([loss, *statistics, *self._local_gradients()])
+        scaler.note_loss(loss)
+        return super().update(optimizer, scaler, loss)
 
-    def _exchange(self, loss: Tensor, squares: Tensor) -> tuple[Tensor, Tensor]:
-        """One all-reduce for the mean loss, the squared norms and the mean of the norm statistics."""
-        state = self.model.state_dict(keep_vars=True).values()
-        buffers = [
-            t
-            for t in state
-            if isinstance(t, Tensor) and t.is_floating_point() and not isinstance(t, nn.Parameter)
-        ]
-        pieces = [squares, loss, *buffers]
-        flat = torch.cat([piece.reshape(-1).double() for piece in pieces])
+    def _share_norms(self, optimizer: optim.MultiPrecisionOptimizer) -> None:
+        optimizer.share_norms()
+
+    def _local_gradients(self) -> list[Tensor]:
+        """Those that the backward pass has not averaged."""
+        return []
+
+    def _average(self, tensors: list[Tensor]) -> None:
+        """In place, with one all-reduce. In float64, a value that all ranks share stays as it is."""
+        if (shapes := [tensor.shape for tensor in tensors]) != self._shapes:
+            sizes = [shape.numel() for shape in shapes]
+            self._shapes, self._flat = shapes, tensors[0].new_empty(sum(sizes), dtype=torch.float64)
+            self._views = [
+                part.view(shape) for part, shape in zip(self._flat.split(sizes), shapes, strict=True)
+            ]
+        torch._foreach_copy_(self._views, tensors)
         self.world.arrive(meeting=True)
-        dist.all_reduce(flat)
-        flat[len(squares) :] /= self.world.size
-        squares, mean_loss, *means = flat.split([piece.numel() for piece in pieces])
-        if buffers:
-            torch._foreach_copy_(
-                buffers, [mean.view(buffer.shape) for mean, buffer in zip(means, buffers, strict=True)]
-            )
-        return mean_loss[0].float(), squares
+        dist.all_reduce(self._flat)
+        self._flat /= self.world.size
+        torch._foreach_copy_(tensors, self._views)
 
 
 class DataParallel(Ranked):

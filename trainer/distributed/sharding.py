@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
@@ -19,6 +20,8 @@ from trainer.distributed.replica import Ranked
 from trainer.distributed.world import World
 from trainer.errors import UserError
 from trainer.models.recompute import repeated_blocks
+from trainer.optim import rollback
+from trainer.optim.groups import is_norm_layer
 
 
 class _Owned(nn.Module):
@@ -26,6 +29,7 @@ class _Owned(nn.Module):
 
     def __init__(self, model: nn.Module, shards: dict[int, nn.Parameter]) -> None:
         super().__init__()
+        self.model = model
         self._state = lambda: {k: shards.get(id(v), v) for k, v in model.state_dict(keep_vars=True).items()}
 
     def state_dict(self, *args: Any, **kwargs: Any) -> dict[str, Any]:  # type: ignore[override]
@@ -58,9 +62,18 @@ class Sharded(Ranked):
         offload = (
             CPUOffloadPolicy(hardware.can_pin_memory(self._device)) if config.offload else OffloadPolicy()
         )
+        # Every rank keeps the norm layers whole. They are tiny, and at O2 each would need its own messages.
+        norms = filter(is_norm_layer, model.modules())
+        self._whole = list({id(p): p for norm in norms for p in norm.parameters(recurse=False)}.values())
         low = {id(param) for param in low_parameters(model, policy)}
-        blocks = set() if config.strategy == "stage1" else _units(model)
-        for module, is_low in list(_groups("", model, None, low, blocks)):
+        is_low_by_id = {id(param): id(param) in low for param in model.parameters()}
+        for param in self._whole:
+            del is_low_by_id[id(param)]
+        units = [] if config.strategy == "stage1" else _units(model)
+        self._units = [
+            unit for unit in units if any(id(param) in is_low_by_id for param in unit.parameters())
+        ]
+        for module, is_low in list(_groups("", model, None, is_low_by_id, set(self._units))):
             dtype = policy.low if is_low else torch.float32
             reduced = torch.float32 if policy.master_grad else dtype
             precision = MixedPrecisionPolicy(dtype, reduced, cast_forward_inputs=False)
@@ -71,10 +84,12 @@ class Sharded(Ranked):
                     reshard_after_forward=self._frees_parameters,
                     mp_policy=precision,
                     offload_policy=offload,
+                    ignored_params=set(self._whole),
                 )
         attach_policy(model, policy)
         self._mark_arrivals()
-        self._sharded: dict[str, Any] = dict(model.named_parameters(remove_duplicate=False))
+        self._params: dict[str, Any] = dict(model.named_parameters(remove_duplicate=False))
+        self._sharded = {name: param for name, param in self._params.items() if isinstance(param, DTensor)}
         # The optimizer's kernels take plain tensors, so it gets aliases of the local shards.
         self._shards = {
             id(p): nn.Parameter(p._local_tensor.detach(), p.requires_grad) for p in self._sharded.values()
@@ -82,7 +97,10 @@ class Sharded(Ranked):
         self.owned = _Owned(model, self._shards)
 
     def owned_parameters(self) -> dict[str, Tensor]:
-        return {name: self._shards[id(param)] for name, param in self.model.named_parameters()}
+        return {name: self._shards.get(id(param), param) for name, param in self.model.named_parameters()}
+
+    def parts_to_compile(self) -> list[nn.Module]:
+        return self._units or [self.model]
 
     @contextlib.contextmanager
     def batch(self, ends_step: bool) -> Iterator[None]:
@@ -96,9 +114,21 @@ class Sharded(Ranked):
     ) -> Tensor:
         for param in self._sharded.values():
             shard = self._shards[id(param)]
-            shard.data = param._local_tensor.detach()  # FSDP may move a shard when it first runs.
-            shard.grad = None if param.grad is None else param.grad._local_tensor.detach()
-        return super().update(optimizer, scaler, loss)
+            with torch._C.DisableTorchFunction():
+                if shard.data_ptr() != param._local_tensor.data_ptr():  # FSDP may move it when it first runs.
+                    shard.data = param._local_tensor.detach()
+                shard.grad, param.grad = None if param.grad is None else param.grad._local_tensor, None
+        loss = super().update(optimizer, scaler, loss)
+        if not any(param.requires_grad for param in self._whole):  # The optimizer knows only the aliases.
+            with torch._C.DisableTorchFunction():
+                rollback.end_step(self._params.values(), optimizer.skipped)
+        return loss
+
+    def _share_norms(self, optimizer: optim.MultiPrecisionOptimizer) -> None:
+        optimizer.share_norms(dist.all_reduce, () if self.world.leads else self._whole)
+
+    def _local_gradients(self) -> list[Tensor]:
+        return [param.grad for param in self._whole if param.grad is not None]
 
     def whole(self, name: str, owned: Tensor) -> Tensor:
         if (like := self._sharded.get(name)) is None or owned.dim() == 0:
@@ -120,20 +150,23 @@ def _can_be_called(module: nn.Module) -> bool:
     return not isinstance(module, nn.ModuleList | nn.ModuleDict | nn.ParameterList | nn.ParameterDict)
 
 
-def _units(model: nn.Module) -> set[nn.Module]:
+def _units(model: nn.Module) -> list[nn.Module]:
     """The repeated blocks, and each layer of a flat sequence."""
-    units: set[nn.Module] = set()
+    units: list[nn.Module] = []
     for block in repeated_blocks(model):
-        units.update(block.children() if isinstance(block, nn.Sequential) else [block])
-    return {unit for unit in units if _can_be_called(unit) and list(unit.parameters())}
+        units += block.children() if isinstance(block, nn.Sequential) else [block]
+    return list(filter(_can_be_called, dict.fromkeys(units)))
 
 
 def _groups(
-    name: str, module: nn.Module, outer: bool | None, low: set[int], blocks: set[nn.Module]
+    name: str, module: nn.Module, outer: bool | None, low: dict[int, bool], blocks: set[nn.Module]
 ) -> Iterator[tuple[nn.Module, bool]]:
-    """The modules to shard, innermost first, and whether each is low. A group has one dtype."""
-    own = {id(param) in low for param in module.parameters(recurse=False)}
-    below = {id(param) in low for param in module.parameters()}
+    """The modules to shard, innermost first, and whether each is low. A group has one dtype.
+
+    `low` has the id of each parameter that is to be sharded.
+    """
+    own = {low[id(param)] for param in module.parameters(recurse=False) if id(param) in low}
+    below = {low[id(param)] for param in module.parameters() if id(param) in low}
     starts_group = outer is None or module in blocks or bool(own - {outer})
     if len(own) > 1 or (starts_group and not _can_be_called(module)):
         raise UserError(

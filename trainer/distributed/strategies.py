@@ -20,8 +20,6 @@ def distribute(
     if world.size == 1:
         return Replica(amp.decorate(model, policy), policy)
     settings, clips = config.distributed, (config.optimizer.clip_norm, config.optimizer.clip_tensor_norm)
-    if config.train.compile:
-        raise UserError("train.compile works with one process only. Set it to false, or distributed.nproc=1.")
     if settings.sync_batch_norm:
         if not hardware.has_sync_batch_norm(example.device):
             raise UserError(
@@ -29,12 +27,11 @@ def distribute(
             )
         from timm.layers import convert_sync_batchnorm
 
-        model = convert_sync_batchnorm(model)
-    # FSDP takes only contiguous weights, and every strategy must pick the same kernels.
-    place(model, example.device, channels_last=False)
+        model = convert_sync_batchnorm(model).to(example.device)
     if settings.strategy != "ddp":
         from trainer.distributed.sharding import Sharded
 
+        place(model, example.device, channels_last=False)  # FSDP takes only contiguous weights.
         return Sharded(model, policy, world, clips, settings)
     unused = settings.find_unused_parameters
     return DataParallel(

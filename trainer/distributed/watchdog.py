@@ -63,12 +63,13 @@ class Watchdog:
             return
         if isinstance(error, UserError):
             self._end(f"Rank {self.rank}: {error}")
-        if any(sign in str(error) for sign in ("gloo", "NCCL", "Connection")):
-            # This is how another rank's end shows here. Let the one who knows the cause speak first.
-            time.sleep(2)
-            self._end(f"Rank {self.rank} lost contact with another rank, which died or hangs.")
         details = "".join(traceback.format_exception(error)).rstrip()
-        self._end(f"Rank {self.rank} raised {type(error).__name__}: {first_line(error)}\n{details}")
+        cause = f"Rank {self.rank} raised {type(error).__name__}: {first_line(error)}"
+        if any(sign in str(error) for sign in ("gloo", "NCCL", "Connection")):
+            # This may be how another rank's end shows here. Let one who knows the cause speak first.
+            time.sleep(2)
+            cause += "\nThe ranks could not communicate. Another may have died, if this names no other cause."
+        self._end(f"{cause}\n{details}")
 
     def _watch(self) -> None:
         pulse, seen = 0, (-1, 0)

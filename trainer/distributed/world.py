@@ -2,8 +2,9 @@
 
 import contextlib
 import os
+from collections import deque
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any
 
@@ -21,6 +22,7 @@ class World:
     rank: int = 0
     size: int = 1
     watchdog: Watchdog | None = None
+    _polls: deque[tuple[Any, torch.Tensor]] = field(default_factory=deque, compare=False, repr=False)
 
     @property
     def leads(self) -> bool:
@@ -45,12 +47,21 @@ class World:
         return values
 
     def any(self, flag: bool) -> bool:
+        return self.any_earlier(flag, 0)
+
+    def any_earlier(self, flag: bool, lag: int) -> bool:
+        """Whether any rank's flag was set `lag` calls ago. By now that answer has come, so nobody waits."""
         if self.size == 1:
             return flag
         self.arrive(meeting=True)
         count = torch.tensor(int(flag))  # On the host, so that no device is waited for.
-        dist.all_reduce(count)
-        return bool(count)
+        self._polls.append((dist.all_reduce(count, async_op=True), count))
+        answer = False
+        while len(self._polls) > lag:
+            exchange, count = self._polls.popleft()
+            exchange.wait()
+            answer = bool(count.numpy())
+        return answer
 
 
 ALONE = World()

@@ -20,7 +20,7 @@ from trainer.data.device_stage import Normalize
 from trainer.data.pipeline import Preprocessing
 from trainer.data.sources import Dataset
 from trainer.engine import checkpoint as checkpoints
-from trainer.errors import UserError, first_line
+from trainer.errors import UserError, first_line, log_once
 from trainer.models import pretrained
 from trainer.models.factory import build_model, logits_of, place
 
@@ -50,6 +50,11 @@ class Classifier:
 
 def make_policy(config: AmpConfig, device: torch.device) -> amp.Policy:
     dtype = hardware.default_low_dtype(device) if config.dtype == "auto" else config.dtype
+    if config.level != "O0" and dtype == "bfloat16" != hardware.default_low_dtype(device):
+        log_once(
+            f"{hardware.describe(device)} has no bfloat16 arithmetic, so torch emulates it slowly, or fails. "
+            "Set amp.dtype=float16, or amp.level=O0."
+        )
     return amp.Policy(**{**to_plain(config), "dtype": dtype})
 
 

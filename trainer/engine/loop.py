@@ -59,6 +59,7 @@ class Loop:
         self._warm_steps += count
         self._profile: profiling.Profile | None = None
         self.last_skipped_step = 0
+        self._skipped_steps = self.step.scaler.skipped_steps
 
     def run(self, stop: StopRequest) -> bool:
         """Returns False if it was asked to stop before the end. The last checkpoint is current either way."""
@@ -100,7 +101,10 @@ class Loop:
 
     def _must_stop(self) -> bool:
         """Every rank gets the same answer, and learns of the images that the others skipped."""
-        if not self.world.any(self._stop.requested or bool(self._unreadable)):
+        has_news = self._stop.requested or bool(self._unreadable)
+        # A host runs ahead of its accelerator, so the others may be a few steps away.
+        lag = 1 if self.step.classifier.device.type == "cpu" else 3
+        if not (self.world.any(has_news) if any(self._due()) else self.world.any_earlier(has_news, lag)):
             return False
         news, self._unreadable = self.world.gather((self._stop.requested, self._unreadable)), {}
         for _, unreadable in news:
@@ -127,7 +131,8 @@ class Loop:
             self.report.operators(stats, self.step.policy)
             if self.config.train.compile:
                 log.info("The calls above were counted in an eager step. Compiling the rest.")
-                self.step.compile()
+                usual = self.training.order.usual_lengths
+                self.step.compile(lambda batch: len(batch.labels) == usual[batch.request.size])
         self._window.losses.append(loss)
         self._window.skips.append(self.step.scaler.skipped)
         self._window.images += images * self.world.size
@@ -143,19 +148,20 @@ class Loop:
         if profile:
             profile.finish(self.report.folder)
 
-    def _after_step(self, stopping: bool) -> None:
+    def _due(self) -> tuple[bool, bool, bool]:
+        """Whether a log line, a checkpoint and an evaluation follow the latest step."""
         loop, steps = self.config.train, self.progress.steps
         epoch, within = divmod(steps, self.training.steps_per_epoch)
         last = steps == self.training.total_steps
-        evaluating = last or (within == 0 and epoch % self.config.eval.every == 0)
-        saving = (
-            last
-            or stopping
-            or within == 0
-            or bool(loop.checkpoint_every and steps % loop.checkpoint_every == 0)
-        )
         # A step that warms up gets a line of its own, which keeps it out of the speed.
-        if not (saving or steps % loop.log_every == 0 or steps <= self._warm_steps):
+        line = steps % loop.log_every == 0 or steps <= self._warm_steps
+        saving = last or within == 0 or bool(loop.checkpoint_every and steps % loop.checkpoint_every == 0)
+        return line, saving, last or (within == 0 and epoch % self.config.eval.every == 0)
+
+    def _after_step(self, stopping: bool) -> None:
+        line, saving, evaluating = self._due()
+        saving |= stopping
+        if not (line or saving):
             return
         self._log_window()
         # A run shorter than the scaler's patience fails too, if not one of its steps could be taken.
@@ -196,14 +202,14 @@ class Loop:
             self._steady = self._steady[0] + window.images, self._steady[1] + seconds
         for index in torch.stack(window.skips).nonzero()[-1:].tolist():
             self.last_skipped_step = self.progress.steps - len(window.skips) + index[0]
-        skipped = scaler.skipped_steps
+        self._skipped_steps = scaler.skipped_steps
         self.report.training_line(
             {
                 **self._position(),
                 "loss": float(losses[losses.isfinite()].mean()),
                 "lr": self.step.schedule(self.progress.steps - 1),
                 "loss_scale": scaler.get_scale(),
-                "skipped_steps": skipped,
+                "skipped_steps": self._skipped_steps,
                 "grad_norm": float(self.step.replica.grad_norm),
                 "images_per_s": window.images / seconds,
                 "data_wait": window.data_seconds / seconds,
@@ -246,21 +252,21 @@ class Loop:
     def _score(self, which: str) -> Scores:
         model = self.step.replica.for_evaluation(lambda: self.training.weights(which), current=which == "raw")
         classifier = dataclasses.replace(self.step.classifier, model=model)
-        return evaluate(
-            classifier,
-            self.training.data.val,
-            self.training.validation_loss,
-            self.config,
-            self.world,
-            self._stop,
-        )
+        images, loss = self.training.data.val, self.training.validation_loss
+        try:
+            return evaluate(classifier, images, loss, self.config, self.world, self._stop)
+        finally:
+            self.step.replica.release(model)
 
     def summary(self, status: str) -> dict[str, Any]:
-        best = dict(self.progress.best or {})
+        best, peak_memory = dict(self.progress.best or {}), None
+        with contextlib.suppress(RuntimeError):  # After some errors, a GPU answers no call.
+            peak_memory = hardware.peak_memory_bytes(self.step.classifier.device)
+            self._skipped_steps = self.step.scaler.skipped_steps
         return {
             "status": status,
             "steps": self.progress.steps,
-            "skipped_steps": self.step.scaler.skipped_steps,
+            "skipped_steps": self._skipped_steps,
             "skipped_images": len(self.training.skipped_images.reasons),
             "stopped_early": self.stopped_early,
             "classes": self.training.data.classes,
@@ -269,7 +275,7 @@ class Loop:
             "best": best or None,
             "last": self.progress.last,
             "train_images_per_s": self._speed(),
-            "peak_memory_bytes": hardware.peak_memory_bytes(self.step.classifier.device),
+            "peak_memory_bytes": peak_memory,
             "ranks": self.world.size,
             "amp": to_plain(self.config.amp),
             "promote_decided_calls": self.promote_decided,

@@ -1,17 +1,19 @@
 """One optimizer step. Nothing here waits for the device."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
 from trainer import amp, optim
-from trainer.data.batches import Batch, Request
+from trainer import device as hardware
+from trainer.data.batches import Batch
 from trainer.data.device_stage import Augment
 from trainer.distributed.replica import Replica
 from trainer.engine.classifier import Classifier
+from trainer.engine.compiling import Compiler
 from trainer.engine.profiling import untimed
 from trainer.engine.teacher import Teacher
 from trainer.models.factory import logits_of
@@ -32,12 +34,14 @@ class TrainingStep:
     ema: optim.EMA | None
 
     def __post_init__(self) -> None:
-        self._forward = self._compute_loss
+        self._compiler: Compiler | None = None
+        self._is_usual: Callable[[Batch], bool] = bool
         self.phase: Callable[[str], AbstractContextManager[None]] = untimed
 
-    def compile(self) -> None:
-        # Inductor would otherwise drop each cast down and back up, and with it any overflow.
-        self._forward = torch.compile(self._compute_loss, options={"emulate_precision_casts": True})
+    def compile(self, is_usual: Callable[[Batch], bool] = bool) -> None:
+        """Batches that are not usual, such as a short last one, stay eager."""
+        self._compiler = Compiler(self._compute_loss, self.replica.model, self.replica.parts_to_compile())
+        self._is_usual = is_usual
 
     def enter_training_mode(self) -> None:
         self.replica.model.train()
@@ -51,30 +55,32 @@ class TrainingStep:
             with self.phase("data"), _outside_statistics():
                 if (batch := next(batches, None)) is None:
                     break
-                labels = batch.labels.to(self.classifier.device, non_blocking=True)
+                labels = hardware.upload(batch.labels, self.classifier.device)
                 images, labels = self.augment(
                     self.classifier.normalize(batch.pixels), labels, batch.request.seed
                 )
-            losses.append(self._backward(images, labels, batch.request))
+            losses.append(self._backward(images, labels, batch))
             count += len(batch.labels)
             if batch.request.ends_step:
                 break
         with self.phase("optimizer"):
             self.schedule.apply(self.optimizer, index)
             with _outside_statistics():
-                loss = torch.stack(losses).sum()
+                loss = torch.stack(losses).sum() if losses[1:] else losses[0]
             loss = self.replica.update(self.optimizer, self.scaler, loss)
             self.scaler.update()
             if self.ema:
                 self.ema.update(self.scaler.skipped)
         return loss, count
 
-    def _backward(self, images: Tensor, labels: Tensor, request: Request) -> Tensor:
-        with self.replica.batch(request.ends_step):
+    def _backward(self, images: Tensor, labels: Tensor, batch: Batch) -> Tensor:
+        request, compiler = batch.request, self._compiler
+        way = compiler.batch(self._is_usual(batch)) if compiler else nullcontext(self._compute_loss)
+        with self.replica.batch(request.ends_step), way as forward:
             with self.phase("forward"):
-                loss = self._forward(images, labels)
+                loss = forward(images, labels)
             with _outside_statistics():
-                loss = loss * request.weight
+                loss = loss if request.weight == 1 else loss * request.weight
             with self.phase("backward"):
                 self.scaler.scale(loss).backward()
         return loss.detach()

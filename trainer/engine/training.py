@@ -125,7 +125,9 @@ class Training:
                 config.schedule, config.optimizer.lr, self.total_steps, self.steps_per_epoch
             ),
             scaler=amp.LossScaler(policy),
-            ema=optim.EMA(replica.owned, loop.ema_decay, loop.ema_warmup) if loop.ema_decay else None,
+            ema=optim.EMA(replica.owned, loop.ema_decay, loop.ema_warmup, optimizer)
+            if loop.ema_decay
+            else None,
         )
         self.validation_loss = parts.build_loss(config.loss, len(data.classes), data.val.labels).to(device)
         if loop.ema_decay and not loop.ema_warmup and (stale := loop.ema_decay**self.total_steps) > 0.05:
@@ -157,13 +159,12 @@ class Training:
         """The masters are saved once, as the model, so a run can resume at any level."""
         step = self.step
         params, moments = step.replica.owned_parameters(), {}
-        # A rank whose shard of a parameter is empty has no state for it. The leader's never is.
-        stepped = [name for name, param in params.items() if "step" in step.optimizer.state.get(param, {})]
-        for name in self.world.gather(stepped)[0]:
-            own = step.optimizer.state.get(params[name], {})
-            moments[f"{name}/step"] = own.get("step", torch.tensor(0))
-            for key in step.optimizer.moments:
-                moments[f"{name}/{key}"] = step.replica.whole(name, own.get(key, params[name].detach()))
+        for name, param in params.items():
+            if "step" in (own := step.optimizer.state.get(param, {})):
+                moments[f"{name}/step"] = own["step"]
+                moments |= {
+                    f"{name}/{key}": step.replica.whole(name, own[key]) for key in step.optimizer.moments
+                }
         state = {
             "weights": "raw",
             "scaler": step.scaler.state_dict(),

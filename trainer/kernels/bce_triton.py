@@ -69,12 +69,12 @@ def _block(
     BLOCK: tl.constexpr,
     MASKED: tl.constexpr,
 ) -> None:
-    out, inputs, targets, weights, weight_period, positives, positive_period, upstream = operands
+    out, inputs, targets, weights, weight_period, positives, positive_period, upstream, factor = operands
     offsets = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     inside = offsets < count
     x = load(inputs + offsets, inside, MASKED)
     y = load(targets + offsets, inside, MASKED)
-    weight = _factor(weights, weight_period, offsets, inside, WEIGHT, MASKED)
+    weight = _factor(weights, weight_period, offsets, inside, WEIGHT, MASKED) * factor
     positive = _factor(positives, positive_period, offsets, inside, POSITIVE, MASKED)
     if BACKWARD:
         weight = weight * _factor(upstream, count, offsets, inside, UPSTREAM, MASKED)
@@ -97,6 +97,7 @@ def bce_kernel(
     positives: tl.tensor,
     positive_period: tl.tensor,
     upstream: tl.tensor,
+    factor: tl.tensor,
     count: tl.tensor,
     LOGITS: tl.constexpr,
     BACKWARD: tl.constexpr,
@@ -106,7 +107,7 @@ def bce_kernel(
     UPSTREAM: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    operands = (out, inputs, targets, weights, weight_period, positives, positive_period, upstream)
+    operands = (out, inputs, targets, weights, weight_period, positives, positive_period, upstream, factor)
     # Only unmasked loads are 128 bits wide for every count.
     if (tl.program_id(0).to(tl.int64) + 1) * BLOCK <= count:
         _block(operands, count, LOGITS, BACKWARD, REDUCE, WEIGHT, POSITIVE, UPSTREAM, BLOCK, False)
@@ -114,15 +115,15 @@ def bce_kernel(
         _block(operands, count, LOGITS, BACKWARD, REDUCE, WEIGHT, POSITIVE, UPSTREAM, BLOCK, True)
 
 
-def _line_up(factor: Tensor | None, like: Tensor) -> tuple[Tensor, int]:
-    """A factor's values and layout. Broadcasting over leading dimensions needs no copy."""
+def _line_up(factor: Tensor | None, like: Tensor) -> tuple[Tensor | None, int, int]:
+    """A factor's values, their count and their layout. Broadcasting over leading dimensions needs no copy."""
     if factor is None:
-        return like, ABSENT.value
+        return None, 1, ABSENT.value
     if factor.numel() == 1:
-        return factor, SCALAR.value
+        return factor, 1, SCALAR.value
     if factor.numel() < like.numel() and factor.shape == like.shape[-factor.dim() :]:
-        return factor.contiguous(), REPEATED.value
-    return factor.expand_as(like).contiguous(), FULL.value
+        return factor.contiguous(), factor.numel(), REPEATED.value
+    return factor.expand_as(like).contiguous(), 1, FULL.value
 
 
 def _launch(
@@ -132,45 +133,43 @@ def _launch(
     weight: Tensor | None,
     pos_weight: Tensor | None,
     upstream: Tensor | None,
+    factor: float,
     logits: bool,
     reduce: bool,
 ) -> None:
-    x = x.contiguous()
-    weights, weight_layout = _line_up(weight, x)
-    positives, positive_layout = _line_up(pos_weight, x)
-    upstreams, upstream_layout = _line_up(upstream, x)
+    *weights, weight_layout = _line_up(weight, x)
+    *positives, positive_layout = _line_up(pos_weight, x)
+    upstream, _, upstream_layout = _line_up(upstream, x)
     with launching_on(x.device):
-        bce_kernel[(triton.cdiv(x.numel(), BLOCK),)](
-            out,
-            x,
-            y.contiguous(),
-            weights,
-            weights.numel(),
-            positives,
-            positives.numel(),
-            upstreams,
-            x.numel(),
-            LOGITS=logits,
-            BACKWARD=upstream is not None,
-            REDUCE=reduce,
-            WEIGHT=weight_layout,
-            POSITIVE=positive_layout,
-            UPSTREAM=upstream_layout,
-            BLOCK=BLOCK,
+        bce_kernel[(-(-x.numel() // BLOCK),)](
+            *(out, x.contiguous(), y.contiguous(), *weights, *positives, upstream, factor, x.numel()),
+            *(logits, upstream is not None, reduce, weight_layout, positive_layout, upstream_layout, BLOCK),
         )
 
 
 def forward(
-    x: Tensor, y: Tensor, weight: Tensor | None, pos_weight: Tensor | None, logits: bool, reduce: bool
+    x: Tensor,
+    y: Tensor,
+    weight: Tensor | None,
+    pos_weight: Tensor | None,
+    logits: bool,
+    reduce: bool,
+    factor: float = 1.0,
 ) -> tuple[Tensor]:
-    out = x.new_empty((triton.cdiv(x.numel(), BLOCK),) if reduce else x.shape, dtype=torch.float32)
-    _launch(out, x, y, weight, pos_weight, None, logits, reduce)
+    out = x.new_empty(-(-x.numel() // BLOCK) if reduce else x.shape, dtype=torch.float32)
+    _launch(out, x, y, weight, pos_weight, None, factor, logits, reduce)
     return (out.sum() if reduce else out,)
 
 
 def backward(
-    x: Tensor, y: Tensor, weight: Tensor | None, pos_weight: Tensor | None, logits: bool, upstream: Tensor
+    x: Tensor,
+    y: Tensor,
+    weight: Tensor | None,
+    pos_weight: Tensor | None,
+    logits: bool,
+    upstream: Tensor,
+    factor: float = 1.0,
 ) -> tuple[Tensor]:
-    grad = x.new_empty(x.shape)
-    _launch(grad, x, y, weight, pos_weight, upstream, logits, False)
+    grad = torch.empty_like(x, memory_format=torch.contiguous_format)
+    _launch(grad, x, y, weight, pos_weight, upstream, factor, logits, False)
     return (grad,)

@@ -2,7 +2,9 @@
 
 import enum
 import functools
+import itertools
 from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -26,12 +28,23 @@ class Rule(enum.IntEnum):
 COEFFICIENTS = 8
 
 
+class Settings(NamedTuple):
+    """What a step's coefficients follow from. `groups` holds each tensor's row of `by_group`."""
+
+    rule: Rule
+    by_group: Tensor
+    groups: Tensor
+    clip_norm: float | None
+    clip_tensor_norm: float | None
+
+
 @dataclass
 class Bundle:
     """Dense tensors on one device, with one parameter dtype and one gradient dtype.
 
     The tensors at one position have the same strides, so a kernel walks them as flat memory.
-    An fp32 parameter is its own master. A rule with one moment has no `second`.
+    An fp32 parameter is its own master. A rule with one moment has no `second`. `averages` are an
+    EMA's. In float64, `norm_dtype` makes a norm the same however its gradient is split between ranks.
     """
 
     params: list[Tensor]
@@ -39,6 +52,9 @@ class Bundle:
     first: list[Tensor]
     second: list[Tensor]
     grads: list[Tensor] = field(default_factory=list)
+    averages: list[Tensor] = field(default_factory=list)
+    norm_dtype: torch.dtype = torch.float32
+    workspace: Any = None  # for the backend to keep what it needs again
     _grad_addresses: list[int] = field(default_factory=list)
     _grad_table: Tensor | None = None
 
@@ -48,8 +64,9 @@ class Bundle:
 
     @functools.cached_property
     def state_table(self) -> Tensor:
-        """A row per tensor: the addresses of its parameter, master and two moments."""
-        rows = zip(self.params, self.masters, self.first, self.second or self.first, strict=True)
+        """A row per tensor: the addresses of its parameter, master, two moments and average."""
+        columns = (self.params, self.masters, self.first, self.second, self.averages)
+        rows = zip(*(column or self.first for column in columns), strict=True)
         return self._upload([[tensor.data_ptr() for tensor in row] for row in rows])
 
     @property
@@ -70,12 +87,17 @@ class Bundle:
                 for index, size in enumerate(sizes)
                 for start in range(0, size, CHUNK)
             ]
-        )
+        ).view(-1, 3)
+
+    @functools.cached_property
+    def chunk_bounds(self) -> Tensor:
+        """Each tensor's first chunk, and then the count of chunks."""
+        counts = (-(-param.numel() // CHUNK) for param in self.params)
+        return self._upload(list(itertools.accumulate(counts, initial=0)))
 
     def sum_by_tensor(self, per_chunk: Tensor) -> Tensor:
-        # A GPU adds these in no fixed order. In float64 that does not show in the fp32 result.
         totals = per_chunk.new_zeros(len(self.params), dtype=torch.float64)
-        return totals.index_add_(0, self.chunk_table[:, 0], per_chunk.double()).float()
+        return totals.index_add_(0, self.chunk_table[:, 0], per_chunk.double()).to(self.norm_dtype)
 
     def _upload(self, values: list[int] | list[list[int]]) -> Tensor:
         return hardware.upload(torch.tensor(values, dtype=torch.int64, device="cpu"), self.device)

@@ -1,5 +1,8 @@
 """Softmax cross-entropy as Triton kernels. `cross_entropy_portable` states the same maths plainly."""
 
+import functools
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
@@ -34,7 +37,7 @@ def _shares(
 
 # The class count is a constant so that rows are known to be aligned, and because the interpreter
 # of Triton 3.6 cannot loop to a run-time bound.
-@triton.jit
+@triton.jit(do_not_specialize=["row_count"])
 def forward_kernel(
     losses: tl.tensor,
     statistics: tl.tensor,
@@ -92,12 +95,28 @@ def forward_kernel(
     tl.store(statistics + rows * 4 + 3, mass, mask=present)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["row_count"])
+def mean_kernel(
+    mean: tl.tensor, losses: tl.tensor, statistics: tl.tensor, row_count: tl.tensor, BLOCK: tl.constexpr
+) -> None:
+    """The divisor is left after the rows' statistics."""
+    total, divisor = tl.zeros((BLOCK,), tl.float64), tl.zeros((BLOCK,), tl.float64)
+    start = row_count.to(tl.int64) * 0
+    while start < row_count:
+        rows = start + tl.arange(0, BLOCK)
+        total += load(losses + rows, rows < row_count, True).to(tl.float64)
+        divisor += load(statistics + rows * 4, rows < row_count, True).to(tl.float64)
+        start += BLOCK
+    tl.store(statistics + row_count.to(tl.int64) * 4, tl.sum(divisor).to(tl.float32))
+    tl.store(mean, (tl.sum(total) / tl.sum(divisor)).to(tl.float32))
+
+
+@triton.jit(do_not_specialize=["row_count"])
 def backward_kernel(
     grads: tl.tensor,
     statistics: tl.tensor,
     upstream: tl.tensor,
-    upstream_stride: tl.tensor,
+    MEAN: tl.constexpr,
     logits: tl.tensor,
     targets: tl.tensor,
     weights: tl.tensor,
@@ -117,7 +136,10 @@ def backward_kernel(
     peak = load(statistics + rows * 4 + 1, present, True)[:, None]
     log_sum = load(statistics + rows * 4 + 2, present, True)[:, None]
     mass = load(statistics + rows * 4 + 3, present, True)[:, None]
-    factor = load(upstream + rows * upstream_stride, present, True)[:, None]
+    if MEAN:
+        factor = tl.div_rn(tl.load(upstream), tl.load(statistics + row_count.to(tl.int64) * 4))
+    else:
+        factor = load(upstream + rows, present, True)[:, None]
 
     for start in range(0, CLASSES, COLUMNS):
         columns = start + tl.arange(0, COLUMNS)
@@ -130,6 +152,7 @@ def backward_kernel(
         store(grads + offsets, grad, inside, True)
 
 
+@functools.cache
 def tiling(classes: int) -> dict[str, int]:
     columns = min(TILE, triton.next_power_of_2(classes))
     return {"CLASSES": classes, "ROWS": min(TILE // columns, 128), "COLUMNS": columns}
@@ -147,17 +170,15 @@ def _launch(
     rows, classes = logits.shape
     tiles = tiling(classes)
     with launching_on(logits.device):
-        kernel[(triton.cdiv(rows, tiles["ROWS"]),)](
+        kernel[(-(-rows // tiles["ROWS"]),)](
             *leading,
             logits.contiguous(),
             target.contiguous(),
-            logits if weight is None else weight.contiguous(),
+            None if weight is None else weight.contiguous(),
             rows,
             smoothing,
             ignore_index,
-            SOFT=target.is_floating_point(),
-            WEIGHTED=weight is not None,
-            **tiles,
+            *(classes, target.is_floating_point(), weight is not None, tiles["ROWS"], tiles["COLUMNS"]),
         )
 
 
@@ -170,6 +191,17 @@ def forward(
     return losses, statistics
 
 
+def mean(logits: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    """The mean, and statistics that `backward` takes with the mean's own gradient."""
+    rows = logits.shape[0]
+    losses = logits.new_empty(rows, dtype=torch.float32)
+    result, statistics = losses.new_empty(()), losses.new_empty(rows * 4 + 1)
+    _launch(forward_kernel, (losses, statistics), logits, *rest)
+    with launching_on(logits.device):
+        mean_kernel[(1,)](result, losses, statistics, rows, TILE)
+    return result, statistics
+
+
 def backward(
     logits: Tensor,
     target: Tensor,
@@ -179,7 +211,7 @@ def backward(
     statistics: Tensor,
     upstream: Tensor,
 ) -> tuple[Tensor]:
-    grads = logits.new_empty(logits.shape)
-    leading = (grads, statistics, upstream, upstream.stride(0))
+    grads = torch.empty_like(logits, memory_format=torch.contiguous_format)
+    leading = (grads, statistics, upstream.contiguous(), upstream.dim() == 0)
     _launch(backward_kernel, leading, logits, target, weight, smoothing, ignore_index)
     return (grads,)

@@ -10,6 +10,9 @@ from torch import Tensor
 from trainer import device as hardware
 from trainer.errors import first_line, log_once
 
+Rehearsal = Callable[[], tuple[Sequence[Tensor], Sequence[Tensor]]]
+_CPU = torch.device("cpu")
+
 # Whether each variant of a kernel passed its check. One that is absent has not been checked yet.
 verdicts: dict[Hashable, bool] = {}
 
@@ -25,18 +28,35 @@ def backend_for(device: torch.device) -> str:
     return backend
 
 
-def passes_rehearsal(
-    name: str, dtype: torch.dtype, results: Callable[[], tuple[list[Tensor], list[Tensor]]]
-) -> bool:
-    """For a CPU kernel. `results` gives its own and the portable path's, on made-up tensors."""
-    key, device = (name, dtype), torch.device("cpu")
-    if key not in verdicts and hardware.kernel_backend(device) != "portable":
+def is_trusted(key: Hashable, name: str, device: torch.device, results: Rehearsal) -> bool:
+    """Whether a kernel may run. The first time, `results` gives its own and the portable path's.
+
+    They are for made-up tensors, since real ones may overflow, or be too near zero to judge by.
+    """
+    if key not in verdicts:
         try:
-            require_agreement(*results())
+            with torch.no_grad():
+                require_agreement(*results())
             verdicts[key] = True
         except Exception as error:
             reject(key, name, device, error)
-    return verdicts.get(key, False)
+    return verdicts[key]
+
+
+def passes_rehearsal(name: str, dtype: torch.dtype, results: Rehearsal) -> bool:
+    """`is_trusted`, for a C kernel."""
+    return hardware.kernel_backend(_CPU) != "portable" and is_trusted((name, dtype), name, _CPU, results)
+
+
+def is_concrete(tensor: Tensor) -> bool:
+    """Whether a kernel may be called on it directly. A tracer must be shown an op instead."""
+    plain = type(tensor) is Tensor or type(tensor) is torch.nn.Parameter
+    return plain and not torch.compiler.is_compiling() and not torch._C._are_functorch_transforms_active()
+
+
+def made_up(dtype: torch.dtype, *shapes: tuple[int, ...], device: torch.device = _CPU) -> list[Tensor]:
+    generator = torch.Generator().manual_seed(0)
+    return [torch.randn(shape, generator=generator, device="cpu").to(device, dtype) for shape in shapes]
 
 
 def reject(key: Hashable, name: str, device: torch.device, error: Exception) -> None:

@@ -1,48 +1,37 @@
-"""The loss kernels as `torch.library` ops, with their gradients and the choice of backend."""
+"""The losses as `torch.library` ops with their gradients, and the shorter way that an eager mean takes."""
 
-import importlib
+import math
+from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from trainer.kernels import bce_portable, cross_entropy_portable, first_use
+from trainer.kernels import bce_portable, first_use, loss_backends
 from trainer.kernels.bce_portable import widen
 
-_PORTABLE = {"bce": bce_portable, "cross_entropy": cross_entropy_portable}
+
+def _run(loss: str, direction: str, *operands: Any) -> tuple[Tensor, ...]:
+    backend = loss_backends.fast(loss, *operands[:5]) or loss_backends.PORTABLE[loss]
+    return getattr(backend, direction)(*operands)
 
 
-def _run(loss: str, direction: str, x: Tensor, *rest: Any) -> tuple[Tensor, ...]:
-    portable = getattr(_PORTABLE[loss], direction)
-    if first_use.backend_for(x.device) != "triton" or x.dtype is torch.float64 or x.numel() == 0:
-        return portable(x, *rest)
-    variant = ((arg.dtype, arg.dim()) if isinstance(arg, Tensor) else arg is True for arg in (x, *rest))
-    key = (loss, direction, x.device, *variant)
-    verdict = first_use.verdicts.get(key)
-    if verdict is False:
-        return portable(x, *rest)
-    expected = None if verdict else portable(x, *rest)
-    if expected is not None and not _finite_with_room(expected[0]):
-        return expected
-    try:
-        actual = getattr(importlib.import_module(f"trainer.kernels.{loss}_triton"), direction)(x, *rest)
-        if expected is not None:
-            first_use.require_agreement(_comparable(actual), _comparable(expected))
-            first_use.verdicts[key] = True
-    except Exception as error:
-        first_use.reject(key, f"{loss} {direction}", x.device, error)
-        return portable(x, *rest)
-    return actual
+def _require_probabilities(x: Tensor) -> None:
+    # Overflow is left to give NaN, so that the step is skipped. Other devices would have to sync.
+    if x.is_cpu and x.numel():
+        lowest, highest = (float(bound) for bound in x.aminmax())
+        if -torch.inf < lowest < 0 or 1 < highest < torch.inf:
+            raise ValueError(
+                f"binary_cross_entropy takes probabilities in [0, 1], but got {lowest:.3g} to {highest:.3g}."
+            )
 
 
-def _finite_with_room(result: Tensor) -> bool:
-    """Whether a result can judge a kernel: one at the edge of overflow may round either way."""
-    return bool((result * 2).isfinite().all())
-
-
-def _comparable(results: tuple[Tensor, ...]) -> list[Tensor]:
-    # The statistics of an ignored row may be anything.
-    return [results[0], *(result.nan_to_num(0, 0, 0) for result in results[1:])]
+def _require_known_labels(target: Tensor, classes: int, ignore_index: int) -> None:
+    # Other devices would have to sync, so there such a label gives NaN.
+    if target.is_cpu and not target.is_floating_point():
+        stray = target[((target < 0) | (target >= classes)) & (target != ignore_index)]
+        if len(stray):
+            raise IndexError(f"label {int(stray[0])} is out of range for {classes} classes.")
 
 
 @torch.library.custom_op("ampclas::bce", mutates_args=())
@@ -50,13 +39,8 @@ def bce(
     x: Tensor, y: Tensor, weight: Tensor | None, pos_weight: Tensor | None, logits: bool, reduce: bool
 ) -> Tensor:
     """The loss of each element, or their sum."""
-    if not logits and x.is_cpu and x.numel():
-        # Overflow is left to give NaN, so that the step is skipped. Other devices would have to sync.
-        lowest, highest = (float(bound) for bound in x.aminmax())
-        if -torch.inf < lowest < 0 or 1 < highest < torch.inf:
-            raise ValueError(
-                f"binary_cross_entropy takes probabilities in [0, 1], but got {lowest:.3g} to {highest:.3g}."
-            )
+    if not logits:
+        _require_probabilities(x)
     return _run("bce", "forward", x, y, weight, pos_weight, logits, reduce)[0]
 
 
@@ -72,12 +56,7 @@ def cross_entropy(
     logits: Tensor, target: Tensor, weight: Tensor | None, smoothing: float, ignore_index: int
 ) -> tuple[Tensor, Tensor]:
     """The loss of each row, and the statistics that `cross_entropy_portable` describes."""
-    if target.is_cpu and not target.is_floating_point():
-        # Other devices would have to sync, so there such a label gives NaN.
-        classes = logits.shape[1]
-        stray = target[((target < 0) | (target >= classes)) & (target != ignore_index)]
-        if len(stray):
-            raise IndexError(f"label {int(stray[0])} is out of range for {classes} classes.")
+    _require_known_labels(target, logits.shape[1], ignore_index)
     losses, statistics = _run("cross_entropy", "forward", logits, target, weight, smoothing, ignore_index)
     return losses, statistics
 
@@ -149,3 +128,77 @@ def _cross_entropy_gradients(ctx: Any, upstream: Tensor, _: Tensor) -> tuple[Ten
 
 bce.register_autograd(_bce_gradients, setup_context=_save_bce)
 cross_entropy.register_autograd(_cross_entropy_gradients, setup_context=_save_cross_entropy)
+
+
+# A classifier's loss is so small that the host's time is all that counts, and a library op doubles that.
+
+
+def mean_bce(x: Tensor, y: Tensor, weight: Tensor | None, pos_weight: Tensor | None, logits: bool) -> Tensor:
+    operands = (x, y, weight, pos_weight, logits)
+    if first_use.is_concrete(x) and not y.requires_grad and (backend := loss_backends.fast("bce", *operands)):
+        return _MeanBCE.apply(*operands, backend)
+    return bce(*operands, True) / x.numel()
+
+
+def mean_cross_entropy(
+    logits: Tensor, target: Tensor, weight: Tensor | None, smoothing: float, ignore_index: int
+) -> Tensor:
+    operands = (logits, target, weight, smoothing, ignore_index)
+    direct = first_use.is_concrete(logits) and not target.requires_grad
+    if direct and (backend := loss_backends.fast("cross_entropy", *operands)):
+        return _MeanCrossEntropy.apply(*operands, backend)
+    losses, statistics = cross_entropy(*operands)
+    return losses.sum() / statistics[:, 0].sum()
+
+
+class _MeanBCE(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, y: Tensor, weight: Any, pos_weight: Any, logits: bool, backend: ModuleType
+    ) -> Tensor:
+        ctx.save_for_backward(x, y, weight, pos_weight)
+        ctx.logits, ctx.backend = logits, backend
+        (loss,) = backend.forward(x, y, weight, pos_weight, logits, True, 1 / x.numel())
+        if not logits and x.is_cpu and math.isnan(loss.item()):
+            _require_probabilities(x)
+        return loss
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        operands = (*ctx.saved_tensors, ctx.logits)
+        share = 1 / operands[0].numel()
+        if torch.is_grad_enabled():  # The op refuses a second derivative, where this would give zero.
+            grad = bce_backward(*operands, upstream * share)
+        else:
+            (grad,) = ctx.backend.backward(*operands, upstream, share)
+        return grad, None, None, None, None, None
+
+
+class _MeanCrossEntropy(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        logits: Tensor,
+        target: Tensor,
+        weight: Any,
+        smoothing: float,
+        ignored: int,
+        backend: ModuleType,
+    ) -> Tensor:
+        loss, ctx.statistics = backend.mean(logits, target, weight, smoothing, ignored)
+        if logits.is_cpu and math.isnan(loss.item()):
+            _require_known_labels(target, logits.shape[1], ignored)
+        ctx.save_for_backward(logits, target, weight)
+        ctx.settings, ctx.backend = (smoothing, ignored), backend
+        return loss
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        # The op refuses a second derivative, where the kernel would give zero.
+        operands = (*ctx.saved_tensors, *ctx.settings, ctx.statistics, upstream)
+        grad = (
+            cross_entropy_backward(*operands)
+            if torch.is_grad_enabled()
+            else ctx.backend.backward(*operands)[0]
+        )
+        return grad, None, None, None, None, None

@@ -1,18 +1,26 @@
 """Builds the C kernels with the system's compiler, and holds what their callers share."""
 
+import contextlib
 import ctypes
 import functools
+import hashlib
 import os
+import platform
 import shlex
+import shutil
 import subprocess
 import sys
 import tempfile
+import uuid
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from trainer import device as hardware
+from trainer.kernels.first_use import made_up as made_up
+from trainer.runtime.storage import cache_folder
 
 DTYPE_CODES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
 
@@ -22,31 +30,64 @@ _FLAGS = ["-O3", "-shared", "-fPIC", "-fno-math-errno", "-ffp-contract=off"]
 _OPENMP = ["-fopenmp"] if sys.platform == "linux" else []
 _TUNINGS: tuple[list[str], ...] = (["-march=native", *_OPENMP], ["-march=native"], [])
 
+_FOLDER = Path(__file__).parent
+_functions: dict[tuple[str, str], Any] = {}
+
 
 @functools.cache
 def library(name: str) -> ctypes.CDLL:
-    """Built anew by each process, since a cached build may meet another processor on a shared disk."""
     compiler = shlex.split(os.environ.get("CC", "cc"))
-    source = Path(__file__).with_name(f"{name}.c")
+    source = _FOLDER / f"{name}.c"
+    for tuning in _TUNINGS:
+        try:
+            return _built([*compiler, *_FLAGS, *tuning], source)
+        except FileNotFoundError:
+            raise OSError(f"there is no C compiler {compiler[0]!r}; install one or set CC") from None
+        except subprocess.CalledProcessError as error:
+            complaint = error.stderr.decode(errors="replace")
+    raise OSError(f"{compiler[0]} could not build it: {complaint}")
+
+
+def _built(command: list[str], source: Path) -> ctypes.CDLL:
+    """A build is kept under a hash of all that goes into it, since a shared disk serves many processors."""
+    # The compiler's own macros name its version and each feature of this processor.
+    macros = subprocess.run([*command, "-dM", "-E", "-x", "c", os.devnull], capture_output=True, check=True)
+    parts = [str(command).encode(), str(platform.libc_ver()).encode(), *sorted(macros.stdout.splitlines())]
+    parts += [path.read_bytes() for path in (source, *sorted(_FOLDER.rglob("*.h")))]
+    digest = hashlib.sha256(b"|".join(parts)).hexdigest()[:32]
+    kept = cache_folder() / "kernels" / f"{source.stem}-{digest}.so"
+    with contextlib.suppress(OSError):
+        return ctypes.CDLL(str(kept))
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        target = Path(folder) / f"{name}.so"
-        for tuning in _TUNINGS:
-            command = [*compiler, *_FLAGS, *tuning, str(source), "-o", str(target), "-lm"]
-            try:
-                build = subprocess.run(command, capture_output=True, text=True, check=False)
-            except FileNotFoundError:
-                raise OSError(f"there is no C compiler {compiler[0]!r}; install one or set CC") from None
-            if build.returncode == 0:
-                return ctypes.CDLL(str(target))
-    raise OSError(f"{compiler[0]} could not build it: {build.stderr}")
+        target = Path(folder) / kept.name
+        subprocess.run([*command, str(source), "-o", str(target), "-lm"], capture_output=True, check=True)
+        with contextlib.suppress(OSError):  # The folder may be read-only.
+            kept.parent.mkdir(parents=True, exist_ok=True)
+            Path(shutil.copyfile(target, kept.with_suffix(f".{uuid.uuid4().hex}"))).replace(kept)
+        return ctypes.CDLL(str(target))
+
+
+def call(source: str, function: str, *arguments: Tensor | float | None) -> float:
+    """Call a C function that takes pointers, doubles and 64-bit integers, and last the count of threads."""
+    raw = [each.data_ptr() if isinstance(each, Tensor) else each for each in arguments]
+    if (kernel := _functions.get((source, function))) is None:
+        kernel = _functions[source, function] = getattr(library(source), function)
+        kernel.argtypes = [_c_type(each) for each in (*arguments, 0)]
+        kernel.restype = ctypes.c_double
+    return kernel(*raw, torch.get_num_threads())
+
+
+def _c_type(value: object) -> type:
+    return (
+        ctypes.c_int64
+        if isinstance(value, int)
+        else ctypes.c_double
+        if isinstance(value, float)
+        else ctypes.c_void_p
+    )
 
 
 def serves_convolution(x: Tensor, weight: Tensor) -> bool:
     """Only in training, so that a trained model's scores stay those of torch's own convolution."""
     trains = weight.requires_grad and torch.is_grad_enabled() and weight.is_cpu
     return trains and x.is_contiguous(memory_format=torch.channels_last) and hardware.cpu_has_only_avx2()
-
-
-def made_up(dtype: torch.dtype, *shapes: tuple[int, ...]) -> list[Tensor]:
-    generator = torch.Generator().manual_seed(0)
-    return [torch.randn(shape, generator=generator, device="cpu").to(dtype) for shape in shapes]

@@ -1,7 +1,7 @@
 """Loads, stores and scalar maths that behave the same compiled and in Triton's interpreter."""
 
 import contextlib
-from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,11 +13,9 @@ INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 DTYPES = {torch.float16: tl.float16, torch.bfloat16: tl.bfloat16, torch.float32: tl.float32}
 
 
-@contextlib.contextmanager
-def launching_on(device: torch.device) -> Iterator[None]:
+def launching_on(device: torch.device) -> contextlib.AbstractContextManager[Any]:
     """Triton launches on the current device; its interpreter warns about every inf and NaN."""
-    with np.errstate(all="ignore") if device.type == "cpu" else torch.accelerator.device_index(device.index):
-        yield
+    return np.errstate(all="ignore") if device.type == "cpu" else torch.accelerator.device_index(device.index)
 
 
 @triton.jit

@@ -1,17 +1,22 @@
-"""The optimizers' two passes as multi-tensor Triton kernels: one launch each for a whole bundle."""
+"""The optimizers' passes as multi-tensor Triton kernels: one launch each for a whole bundle.
+
+Loops of unknown length are written with `while`, which Triton 3.6 can interpret.
+"""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from trainer.kernels.bundle import CHUNK, COEFFICIENTS, Bundle, Rule
+from trainer.kernels.bundle import CHUNK, COEFFICIENTS, Bundle, Rule, Settings
 from trainer.kernels.triton_math import DTYPES, launching_on, load, store
 
 UPDATE_BLOCK = 1024
 NORM_WARPS = 8
+SMALL_BLOCK = 128  # chunks or tensors at a time, in the kernels between the passes
 
 _ADAMW, _MOMENTUM = tl.constexpr(int(Rule.ADAMW)), tl.constexpr(int(Rule.MOMENTUM))
+_NO_LIMIT = 1e38
 _COEFFICIENTS = tl.constexpr(COEFFICIENTS)
 
 
@@ -39,24 +44,90 @@ def norm_kernel(
     offsets = tl.arange(0, CHUNK)
     if (length == CHUNK) & (address % 16 == 0):
         grad = load(_pointer(address, start, GRAD, True) + offsets, offsets < length, False)
-        grad *= tl.load(inverse_scale)
-        total = tl.sum(grad * grad)
+        wide = (grad * tl.load(inverse_scale)).to(partial_sums.dtype.element_ty)
+        total = tl.sum(wide * wide)
     else:
         grad = load(_pointer(address, start, GRAD, False) + offsets, offsets < length, True)
-        grad *= tl.load(inverse_scale)
-        total = tl.sum(grad * grad)
+        wide = (grad * tl.load(inverse_scale)).to(partial_sums.dtype.element_ty)
+        total = tl.sum(wide * wide)
     tl.store(partial_sums + tl.program_id(0), total)
+
+
+@triton.jit
+def total_kernel(squares: tl.tensor, partial_sums: tl.tensor, bounds: tl.tensor, BLOCK: tl.constexpr) -> None:
+    start, end = tl.load(bounds + tl.program_id(0)), tl.load(bounds + tl.program_id(0) + 1)
+    total = tl.zeros((BLOCK,), tl.float64)
+    while start < end:
+        chunks = start + tl.arange(0, BLOCK)
+        total += tl.load(partial_sums + chunks, mask=chunks < end, other=0.0).to(tl.float64)
+        start += BLOCK
+    tl.store(squares + tl.program_id(0), tl.sum(total).to(squares.dtype.element_ty))
+
+
+@triton.jit
+def _clip(limit: tl.tensor, square: tl.tensor) -> tl.tensor:
+    norm = tl.sqrt_rn(square)
+    return tl.where(norm > limit, tl.div_rn(tl.zeros_like(norm) + limit, norm), 1.0)
+
+
+@triton.jit(do_not_specialize=["count"])
+def decide_kernel(
+    skipped: tl.tensor,
+    norm: tl.tensor,
+    rows: tl.tensor,
+    steps: tl.tensor,
+    squares: tl.tensor,
+    inverse_scale: tl.tensor,
+    skip: tl.tensor,
+    by_group: tl.tensor,
+    groups: tl.tensor,
+    count: tl.tensor,
+    clip_norm: tl.tensor,
+    clip_tensor_norm: tl.tensor,
+    RULE: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Every program adds up all of the squares, and then serves its own tensors."""
+    total, clipped, start = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.float32), count * 0
+    while start < count:
+        some = start + tl.arange(0, BLOCK)
+        square = load(squares + some, some < count, True)
+        factor = _clip(clip_tensor_norm, square)
+        total += square
+        clipped += square * (factor * factor)
+        start += BLOCK
+    whole = tl.sqrt_rn(tl.sum(total))
+    applied = (tl.load(skip) == 0) & (whole < float("inf"))
+    if tl.program_id(0) == 0:
+        tl.store(skipped, applied == 0)
+        tl.store(norm, whole)
+
+    own, column = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), tl.arange(0, _COEFFICIENTS)[None, :]
+    present = own < count
+    factor = _clip(clip_tensor_norm, load(squares + own, present, True)) * _clip(clip_norm, tl.sum(clipped))
+    group = by_group + tl.load(groups + own, mask=present, other=0)[:, None] * _COEFFICIENTS
+    row = tl.where(column == 0, (tl.load(inverse_scale) * factor)[:, None], tl.load(group + column))
+    step = tl.load(steps + own, mask=present, other=0) + applied.to(tl.int64)
+    if RULE == _ADAMW:
+        beta = 1.0 - tl.load(group + 4 + column % 2).to(tl.float64)
+        correction = 1.0 - tl.exp(tl.log(beta) * step.to(tl.float64)[:, None])
+        row = tl.where(column >= 6, correction.to(tl.float32), row)
+    tl.store(rows + own[:, None] * _COEFFICIENTS + column, row, mask=present[:, None])
+    tl.debug_barrier()  # Every thread has read the counts before they change.
+    tl.store(steps + own, step, mask=present)
 
 
 @triton.jit
 def _update_block(
     addresses: tl.tuple,
     row: tl.tensor,
+    rate: tl.tensor,
     start: tl.tensor,
     length: tl.tensor,
     RULE: tl.constexpr,
     PARAM: tl.constexpr,
     GRAD: tl.constexpr,
+    AVERAGE: tl.constexpr,
     BLOCK: tl.constexpr,
     MASKED: tl.constexpr,
 ) -> None:
@@ -96,6 +167,10 @@ def _update_block(
     store(masters, master, inside, MASKED)
     if tl.float32 != PARAM:
         store(params, master, inside, MASKED)
+    if AVERAGE:
+        averages = _pointer(addresses[5], start, tl.float32, not MASKED) + offsets
+        average = load(averages, inside, MASKED)
+        store(averages, average + (master - average) * tl.load(rate), inside, MASKED)
 
 
 @triton.jit
@@ -105,9 +180,11 @@ def update_kernel(
     grads: tl.tensor,
     coefficients: tl.tensor,
     skip: tl.tensor,
+    rate: tl.tensor,
     RULE: tl.constexpr,
     PARAM: tl.constexpr,
     GRAD: tl.constexpr,
+    AVERAGE: tl.constexpr,
     CHUNK: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
@@ -115,26 +192,39 @@ def update_kernel(
     within = tl.program_id(0) % (CHUNK // BLOCK) * BLOCK
     tensor, start, length = tl.load(chunk), tl.load(chunk + 1) + within, tl.load(chunk + 2) - within
     if (tl.load(skip) == 0) & (length > 0):
-        state = states + tensor * 4
+        state = states + tensor * 5
         param, master, grad = tl.load(state), tl.load(state + 1), tl.load(grads + tensor)
-        first, second = tl.load(state + 2), tl.load(state + 3)
-        addresses = (param, master, first, second, grad)
+        first, second, average = tl.load(state + 2), tl.load(state + 3), tl.load(state + 4)
+        addresses = (param, master, first, second, grad, average)
         row = coefficients + tensor * _COEFFICIENTS
-        if (length >= BLOCK) & ((param | master | first | second | grad) % 16 == 0):
-            _update_block(addresses, row, start, length, RULE, PARAM, GRAD, BLOCK, False)
+        if (length >= BLOCK) & ((param | master | first | second | grad | average) % 16 == 0):
+            _update_block(addresses, row, rate, start, length, RULE, PARAM, GRAD, AVERAGE, BLOCK, False)
         else:
             # Scalar loads need an address each, so a whole block of them would spill registers.
             for done in range(0, BLOCK, BLOCK // 8):
                 _update_block(
-                    addresses, row, start + done, length - done, RULE, PARAM, GRAD, BLOCK // 8, True
+                    addresses,
+                    row,
+                    rate,
+                    start + done,
+                    length - done,
+                    RULE,
+                    PARAM,
+                    GRAD,
+                    AVERAGE,
+                    BLOCK // 8,
+                    True,
                 )
 
 
 def squared_norms(bundle: Bundle, inverse_scale: Tensor) -> Tensor:
-    chunks = bundle.chunk_table
-    partial_sums = chunks.new_empty(len(chunks), dtype=torch.float32)
+    """The next call writes to the same tensor."""
+    chunks, count = bundle.chunk_table, len(bundle.params)
+    if bundle.workspace is None:
+        bundle.workspace = [chunks.new_empty(size, dtype=bundle.norm_dtype) for size in (len(chunks), count)]
+    partial_sums, squares = bundle.workspace
     with launching_on(bundle.device):
-        norm_kernel[(len(chunks),)](
+        norm_kernel[(chunks.shape[0],)](
             partial_sums,
             chunks,
             bundle.grad_table,
@@ -143,21 +233,39 @@ def squared_norms(bundle: Bundle, inverse_scale: Tensor) -> Tensor:
             CHUNK=CHUNK,
             num_warps=NORM_WARPS,
         )
-    return bundle.sum_by_tensor(partial_sums)
+        total_kernel[(count,)](squares, partial_sums, bundle.chunk_bounds, SMALL_BLOCK)
+    return squares
 
 
-def update(bundle: Bundle, rule: Rule, coefficients: Tensor, skip: Tensor) -> None:
+def decide(
+    rows: Tensor, steps: Tensor, squares: Tensor, inverse_scale: Tensor, skip: Tensor, settings: Settings
+) -> tuple[Tensor, Tensor]:
+    skipped, norm, count = torch.empty_like(skip), torch.empty_like(inverse_scale), rows.shape[0]
+    limits = [float(limit or _NO_LIMIT) for limit in (settings.clip_norm, settings.clip_tensor_norm)]
+    with launching_on(rows.device):
+        decide_kernel[(-(-count // SMALL_BLOCK),)](
+            *(skipped, norm, rows, steps, squares, inverse_scale, skip, settings.by_group, settings.groups),
+            *(count, *limits, int(settings.rule), SMALL_BLOCK),
+        )
+    return skipped, norm
+
+
+def update(
+    bundle: Bundle, rule: Rule, coefficients: Tensor, skip: Tensor, average_rate: Tensor | None = None
+) -> None:
     chunks = bundle.chunk_table
     with launching_on(bundle.device):
-        update_kernel[(len(chunks) * (CHUNK // UPDATE_BLOCK),)](
+        update_kernel[(chunks.shape[0] * (CHUNK // UPDATE_BLOCK),)](
             chunks,
             bundle.state_table,
             bundle.grad_table,
             coefficients,
             skip,
+            coefficients if average_rate is None else average_rate,
             RULE=int(rule),
             PARAM=DTYPES[bundle.params[0].dtype],
             GRAD=DTYPES[bundle.grads[0].dtype],
+            AVERAGE=average_rate is not None and bool(bundle.averages),
             CHUNK=CHUNK,
             BLOCK=UPDATE_BLOCK,
         )

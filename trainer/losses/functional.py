@@ -73,7 +73,8 @@ def cross_entropy(
     if not 0 <= label_smoothing <= 1:
         raise ValueError(f"label_smoothing must be between 0 and 1, got {label_smoothing}.")
     class_dim = min(1, input.dim() - 1)
-    logits = input.movedim(class_dim, -1)
+    flat = input.dim() == 2
+    logits = input if flat else input.movedim(class_dim, -1)
     shape, classes = logits.shape[:-1], logits.shape[-1]
     if weight is not None and weight.shape != (classes,):
         raise ValueError(f"weight has shape {tuple(weight.shape)}, but there are {classes} classes.")
@@ -81,16 +82,21 @@ def cross_entropy(
         _check_shape(target, input.shape, "class probabilities")
         if ignore_index >= 0:
             raise ValueError("ignore_index needs class indices, but target holds probabilities.")
-        target = target.movedim(class_dim, -1).reshape(-1, classes)
+        target = target if flat else target.movedim(class_dim, -1).reshape(-1, classes)
     else:
         _check_shape(target, shape, "class indices")
-        target = target.reshape(-1).long()
-    losses, statistics = loss_ops.cross_entropy(
-        logits.reshape(-1, classes), target, weight, float(label_smoothing), ignore_index
+        target = (target if flat else target.reshape(-1)).long()
+    operands = (
+        logits if flat else logits.reshape(-1, classes),
+        target,
+        weight,
+        float(label_smoothing),
+        ignore_index,
     )
-    if reduction == "none":
-        return losses.reshape(shape)
-    return losses.sum() / statistics[:, 0].sum() if reduction == "mean" else losses.sum()
+    if reduction == "mean":
+        return loss_ops.mean_cross_entropy(*operands)
+    losses, _ = loss_ops.cross_entropy(*operands)
+    return losses.reshape(shape) if reduction == "none" else losses.sum()
 
 
 def _bce(
@@ -103,8 +109,9 @@ def _bce(
             raise ValueError(f"{name} of shape {tuple(factor.shape)} does not broadcast to {tuple(x.shape)}.")
     if not target.is_floating_point():
         target = target.to(x.dtype)
-    loss = loss_ops.bce(x, target, weight, pos_weight, logits, reduction != "none")
-    return loss / x.numel() if reduction == "mean" else loss
+    if reduction == "mean":
+        return loss_ops.mean_bce(x, target, weight, pos_weight, logits)
+    return loss_ops.bce(x, target, weight, pos_weight, logits, reduction == "sum")
 
 
 def _reduction(size_average: bool | None, reduce: bool | None, reduction: str) -> str:
@@ -118,12 +125,13 @@ def _reduction(size_average: bool | None, reduce: bool | None, reduction: str) -
 def _check_operands(x: Tensor, target: Tensor, *weights: Tensor | None) -> None:
     if not x.is_floating_point():
         raise TypeError(f"input must be a floating-point tensor, got {x.dtype}.")
-    given = [weight for weight in weights if weight is not None]
-    for operand in (target, *given):
-        if operand.device != x.device:
-            raise ValueError(f"input is on {x.device}, but a target or weight is on {operand.device}.")
-    if torch.is_grad_enabled() and any(weight.requires_grad for weight in given):
-        raise ValueError("A loss has no gradient for its weights. Pass weight.detach().")
+    device = x.device
+    for operand in (target, *weights):
+        if operand is not None and operand.device != device:
+            raise ValueError(f"input is on {device}, but a target or weight is on {operand.device}.")
+    for weight in weights:
+        if weight is not None and weight.requires_grad and torch.is_grad_enabled():
+            raise ValueError("A loss has no gradient for its weights. Pass weight.detach().")
 
 
 def _check_shape(target: Tensor, expected: torch.Size, meaning: str) -> None:

@@ -2,7 +2,26 @@
 
 from collections import OrderedDict
 
-from torch import nn
+import torch
+from torch import Tensor, nn
+
+_GRID = 3
+
+
+class GridPool(nn.AdaptiveAvgPool2d):
+    """MPS pools only where one size divides the other, so there it takes the cells' means one by one."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return cell_means(input, _GRID) if input.is_mps else super().forward(input)
+
+
+def cell_means(x: Tensor, cells: int) -> Tensor:
+    for dim in (-2, -1):
+        edges = [
+            (cell * x.shape[dim] // cells, -(-(cell + 1) * x.shape[dim] // cells)) for cell in range(cells)
+        ]
+        x = torch.stack([x.narrow(dim, start, end - start).mean(dim) for start, end in edges], dim)
+    return x
 
 
 def small_cnn(num_classes: int, in_chans: int, width: int = 32, dropout: float = 0.1) -> nn.Module:
@@ -18,8 +37,8 @@ def small_cnn(num_classes: int, in_chans: int, width: int = 32, dropout: float =
         layers[f"relu{index}"] = nn.ReLU()
         channels = outputs
     # A coarse grid keeps where things are, which a global average would lose.
-    layers["grid"] = nn.AdaptiveAvgPool2d(3)
+    layers["grid"] = GridPool(_GRID)
     layers["flatten"] = nn.Flatten()
     layers["dropout"] = nn.Dropout(dropout)
-    layers["head"] = nn.Linear(9 * channels, num_classes)
+    layers["head"] = nn.Linear(_GRID**2 * channels, num_classes)
     return nn.Sequential(layers)

@@ -2,27 +2,36 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from trainer import device as hardware
-from trainer.kernels.bundle import COEFFICIENTS, Bundle, Rule
+from trainer.kernels.bundle import COEFFICIENTS, Bundle, Rule, Settings
 from trainer.kernels.update import backend_for
+from trainer.kernels.update_portable import clip_factors as clip_factors
 from trainer.optim import masters, rollback
+
+if TYPE_CHECKING:
+    from trainer.optim.ema import EMA
 
 
 @dataclass
-class _Launch:
-    """A bundle, with each tensor's parameter group and count of applied steps."""
+class _Plan:
+    """The bundles of the parameters that have gradients. Its tensors follow the bundles' order."""
 
-    bundle: Bundle
+    launches: list[tuple[ModuleType, Bundle, Tensor]]  # each with its backend and its part of `rows`
+    rows: Tensor  # of coefficients
     groups: Tensor
     steps: Tensor
+    counted: Tensor  # 0 for a gradient whose norm another rank counts
+    one: Tensor
+    no: Tensor
 
 
 class MultiPrecisionOptimizer(torch.optim.Optimizer):
@@ -52,18 +61,34 @@ class MultiPrecisionOptimizer(torch.optim.Optimizer):
     def _reset(self) -> None:
         self.skipped = torch.tensor(False)
         self.grad_norm = torch.tensor(0.0)
-        self._launches: list[_Launch] = []
+        self.averaged: set[int] = set()  # the ids of the parameters whose average the last step updated
+        self._ema: EMA | None = None
+        self._exact_norms = False
+        self._add_up: Callable[[Tensor], object] | None = None
+        self._uncounted: set[int] = set()
+        self._plan: _Plan | None = None
         self._layout: list[tuple[Any, ...]] = []
 
     def _coefficients(self, group: dict[str, Any]) -> list[float]:
         """The group's part of a kernel's coefficient row, which starts after `factor`."""
         raise NotImplementedError
 
-    def _correct_bias(self, coefficients: Tensor, steps: Tensor) -> None:
-        """Fill in the coefficients that depend on the step count."""
+    def update_average(self, ema: "EMA") -> None:
+        """Have each step move the EMA's copies of these parameters, while it has their values at hand."""
+        self._ema, self._layout = ema, []
 
-    def _parameters(self) -> Iterator[Tensor]:
-        return (param for group in self.param_groups for param in group["params"])
+    def share_norms(
+        self, add_up: Callable[[Tensor], object] | None = None, uncounted: Iterable[Tensor] = ()
+    ) -> None:
+        """Make this one of several ranks' optimizers, which clip alike however the gradients are split.
+
+        For shards, `add_up` sums the squared norms over the ranks in place, less those of `uncounted`.
+        """
+        self._exact_norms = bool(self.clip_norm or self.clip_tensor_norm)
+        self._add_up, self._uncounted, self._layout = add_up, set(map(id, uncounted)), []
+
+    def _parameters(self) -> list[Any]:
+        return [param for group in self.param_groups for param in group["params"]]
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         settings = {**self.defaults, **param_group}
@@ -102,84 +127,117 @@ class MultiPrecisionOptimizer(torch.optim.Optimizer):
             loss = None if closure is None else closure()
         with torch._C.DisableTorchFunction(), torch.no_grad():
             self.adopt_masters()
-            launches = self._gather()
-            device = next(self._parameters(), self.skipped).device
-            self.skipped = torch.zeros((), dtype=torch.bool, device=device) if skip is None else skip
-            if launches:
-                self._update(launches, loss_scale)
-            rollback.end_step(self._parameters(), self.skipped)
+            params, self.averaged = self._parameters(), set()
+            if plan := self._gather():
+                self._update(plan, loss_scale, plan.no if skip is None else skip.to(plan.no.device))
+            else:
+                device = (params[0] if params else self.skipped).device
+                self.skipped = torch.zeros((), dtype=torch.bool, device=device) if skip is None else skip
+            rollback.end_step(params, self.skipped)
         return loss
 
-    def _update(self, launches: list[_Launch], loss_scale: Tensor | None) -> None:
-        device = launches[0].bundle.device
-        one = torch.ones((), dtype=torch.float32, device=device)
-        inverse_scale = one if loss_scale is None else one / loss_scale.to(device, torch.float32)
-        backends = [backend_for(launch.bundle, self.rule) for launch in launches]
-        squares = [
-            backend.squared_norms(launch.bundle, inverse_scale.to(launch.bundle.device)).to(device)
-            for backend, launch in zip(backends, launches, strict=True)
+    def _update(self, plan: _Plan, loss_scale: Tensor | None, skip: Tensor) -> None:
+        device = plan.rows.device
+        inverse_scale = plan.one if loss_scale is None else plan.one / loss_scale.to(device, torch.float32)
+        parts = [
+            backend.squared_norms(bundle, inverse_scale.to(bundle.device)).to(device)
+            for backend, bundle, _ in plan.launches
         ]
-        self.grad_norm = torch.cat(squares).sum().sqrt()
-        clipping = clip_factors(torch.cat(squares), self.clip_norm, self.clip_tensor_norm)
-        factors = (inverse_scale * clipping).split([len(part) for part in squares])
-        self.skipped = self.skipped.to(device) | ~self.grad_norm.isfinite()
+        squares = torch.cat(parts) if len(parts) > 1 else parts[0]
+        if self._add_up:
+            self._add_up(squares.mul_(plan.counted))
 
         rows = [[0.0, *map(float, self._coefficients(group))] for group in self.param_groups]
         padded = [row + [0.0] * (COEFFICIENTS - len(row)) for row in rows]
-        by_group = torch.tensor(padded, dtype=torch.float32, device="cpu")
-        for backend, launch, factor in zip(backends, launches, factors, strict=True):
-            bundle = launch.bundle
-            skipped = self.skipped.to(bundle.device)
-            launch.steps += ~skipped
-            coefficients = hardware.upload(by_group[launch.groups], bundle.device)
-            coefficients[:, 0] = factor
-            self._correct_bias(coefficients, launch.steps)
-            backend.update(bundle, self.rule, coefficients, skipped)
+        by_group = hardware.upload(torch.tensor(padded, dtype=torch.float32, device="cpu"), device)
+        settings = Settings(self.rule, by_group, plan.groups, self.clip_norm, self.clip_tensor_norm)
+        decide = plan.launches[0][0].decide
+        self.skipped, self.grad_norm = decide(plan.rows, plan.steps, squares, inverse_scale, skip, settings)
+
+        rate = self._ema.rate if self._ema else plan.one
+        for backend, bundle, coefficients in plan.launches:
+            there = bundle.device
+            backend.update(bundle, self.rule, coefficients.to(there), self.skipped.to(there), rate.to(there))
             # The kernels write through raw addresses, which autograd does not see.
             torch.autograd.graph.increment_version(bundle.params)
-            for param, master in zip(bundle.params, bundle.masters, strict=True):
-                if master is not param:
+            if bundle.masters[0] is not bundle.params[0]:
+                for param, master in zip(bundle.params, bundle.masters, strict=True):
                     masters.link(param, master)
+            self.averaged.update(map(id, bundle.params) if bundle.averages else ())
             bundle.grads = []
 
-    def _gather(self) -> list[_Launch]:
-        """The launches for the parameters that have gradients. Their tables last while nothing moves."""
-        active: list[tuple[int, Any]] = [
-            (index, param)
+    def _gather(self) -> _Plan | None:
+        """The plan for the parameters that have gradients. Its tables last while nothing moves."""
+        active = [
+            (index, param, grad)
             for index, group in enumerate(self.param_groups)
             for param in group["params"]
-            if param.grad is not None and param.numel()
+            if (grad := param.grad) is not None
         ]
-        if self._describe(active) != self._layout:
-            by_kind = defaultdict(list)
-            for index, param in active:
-                by_kind[param.device, param.dtype, param.grad.dtype].append((index, param))
-            self._launches = [self._plan(members) for members in by_kind.values()]
+        if not active:
+            return None
+        if self._plan is None or self._describe(active) != self._layout:
+            self._plan = self._make_plan(active)
             self._layout = self._describe(active)
-        for launch in self._launches:
-            params: list[Any] = launch.bundle.params
-            launch.bundle.grads = [_laid_out_like(p, p.grad, p.grad.dtype) for p in params]
-        return self._launches
+        for _, bundle, _ in self._plan.launches:
+            params: list[Any] = bundle.params
+            bundle.grads = [_gradient_of(param) for param in params]
+        return self._plan
 
-    def _describe(self, active: list[tuple[int, Any]]) -> list[tuple[Any, ...]]:
+    def _describe(self, active: list[tuple[int, Tensor, Tensor]]) -> list[tuple[Any, ...]]:
+        state = self.state
         return [
-            (index, p.data_ptr(), p.dtype, p.stride(), p.grad.dtype, *map(id, self.state[p].values()))
-            for index, p in active
+            (index, p.data_ptr(), p.dtype, p.stride(), grad.dtype, *map(id, state[p].values()))
+            for index, p, grad in active
         ]
 
-    def _plan(self, members: list[tuple[int, Tensor]]) -> _Launch:
-        params = [param for _, param in members]
-        for param in params:
+    def _make_plan(self, active: list[tuple[int, Tensor, Tensor]]) -> _Plan:
+        self._release_idle_state()
+        by_kind = defaultdict(list)
+        for index, param, grad in active:
             self._prepare_state(param)
-        states = [self.state[param] for param in params]
+            averaged = self._ema is not None and self._ema.average_of(param) is not None
+            by_kind[param.device, param.dtype, grad.dtype, averaged].append((index, param))
+        # An accelerator comes first, so that the host need not wait for it to decide.
+        kinds = sorted(by_kind, key=lambda kind: kind[0].type == "cpu")
+        device, members = kinds[0][0], [member for kind in kinds for member in by_kind[kind]]
         # Each count becomes a view of one tensor, so that a single op advances them all.
-        steps = torch.stack([state["step"] for state in states])
-        for state, step in zip(states, steps, strict=True):
-            state["step"] = step
+        steps = torch.stack([self.state[param]["step"].to(device) for _, param in members])
+        for (_, param), step in zip(members, steps, strict=True):
+            self.state[param]["step"] = step
+        rows = torch.empty(len(members), COEFFICIENTS, dtype=torch.float32, device=device)
+        bundles = [self._bundle([param for _, param in by_kind[kind]], kind[-1]) for kind in kinds]
+        parts = rows.split([len(bundle.params) for bundle in bundles])
+        launches = [
+            (backend_for(each, self.rule), each, part) for each, part in zip(bundles, parts, strict=True)
+        ]
+        groups, counted = (
+            hardware.upload(torch.tensor(values, device="cpu"), device)
+            for values in (
+                [index for index, _ in members],
+                [id(p) not in self._uncounted for _, p in members],
+            )
+        )
+        return _Plan(launches, rows, groups, steps, counted, rows.new_ones(()), counted.new_zeros(()))
+
+    def _bundle(self, params: list[Any], averaged: bool) -> Bundle:
+        states = [self.state[param] for param in params]
         first, second = ([state[name] for state in states if name] for name in (*self.moments, "")[:2])
         wide = [state.get("master", param) for state, param in zip(states, params, strict=True)]
-        groups = torch.tensor([index for index, _ in members], device="cpu")
-        return _Launch(Bundle(params, wide, first, second), groups, steps)
+        averages: list[Any] = (
+            [self._ema.average_of(param) for param in params] if self._ema and averaged else []
+        )
+        norm_dtype = torch.float64 if self._exact_norms else torch.float32
+        return Bundle(params, wide, first, second, [param.grad for param in params], averages, norm_dtype)
+
+    def _release_idle_state(self) -> None:
+        """The portable path keeps state in blocks, which a parameter that sits out would keep alive."""
+        for _, bundle, _ in self._plan.launches if self._plan else ():
+            columns = (bundle.masters, bundle.first, bundle.second, bundle.averages)
+            for param, *state in zip(bundle.params, *filter(None, columns), strict=True):
+                for tensor in state if param.grad is None else ():
+                    if tensor is not param and tensor.untyped_storage().nbytes() > tensor.nbytes:
+                        tensor.data = tensor.clone()
 
     def _prepare_state(self, param: Tensor) -> None:
         """Create missing state, and bring all of it to the parameter's device and memory layout."""
@@ -189,11 +247,10 @@ class MultiPrecisionOptimizer(torch.optim.Optimizer):
             raise ValueError("A parameter has gaps or overlaps in memory. Make it from a contiguous tensor.")
         state = self.state[param]
         if "step" not in state:
-            state["step"] = torch.tensor(0)
+            state["step"] = torch.zeros((), dtype=torch.int64, device=param.device)
             if "master" in state:
                 # Initialising through `.data` leaves the version as it was.
                 state["master"] = masters.fp32_value(param)
-        state["step"] = state["step"].to(param.device)
         for name in self.moments:
             if name not in state:
                 state[name] = torch.zeros_like(param, dtype=torch.float32)
@@ -235,20 +292,19 @@ class MultiPrecisionOptimizer(torch.optim.Optimizer):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self._reset()
+        if hasattr(self, "_plan"):  # `load_state_dict` comes this way too.
+            self._plan = None
+        else:
+            self._reset()
         for param, entries in list(self.state.items()):
             if "master" in entries:
                 self._set_master(param, entries["master"])
 
 
-def clip_factors(squares: Tensor, clip_norm: float | None, clip_tensor_norm: float | None) -> Tensor:
-    """What each gradient is to be multiplied by, given all of their squared norms."""
-    factors = torch.ones_like(squares)
-    if clip_tensor_norm is not None:
-        factors = (clip_tensor_norm / squares.sqrt()).clamp(max=1)
-    if clip_norm is not None:
-        factors = factors * (clip_norm / (squares * factors.square()).sum().sqrt()).clamp(max=1)
-    return factors
+def _gradient_of(param: Any) -> Tensor:
+    grad = param.grad
+    usual = not grad.is_sparse and grad.stride() == param.stride()
+    return grad if usual else _laid_out_like(param, grad, grad.dtype)
 
 
 def _same_layout(a: Tensor, b: Tensor) -> bool:

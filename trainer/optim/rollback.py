@@ -1,6 +1,5 @@
 """Puts a model's buffers, such as norm statistics, back when its step is skipped."""
 
-import math
 import weakref
 from collections.abc import Iterable
 from typing import Any
@@ -8,30 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from trainer.kernels.bookkeeping import SavedBuffers
+
 _alive: "weakref.WeakSet[BufferRollback]" = weakref.WeakSet()
-
-
-class _Copy:
-    """Buffers of one dtype in one block, with a view for each, so that a few ops serve any number of them."""
-
-    def __init__(self, buffers: list[Tensor]) -> None:
-        self.shapes = [buffer.shape for buffer in buffers]
-        self.saved = _flat(buffers)
-        self._make_views()
-        # A tensor, so that a compiled forward pass is one graph for the first batch of a step and later ones.
-        self.of_this_step = torch.ones((), dtype=torch.bool, device=self.saved.device)
-
-    def _make_views(self) -> None:
-        self.current = torch.empty_like(self.saved)
-        pieces = self.current.split([math.prod(shape) for shape in self.shapes])
-        self.current_views = [piece.view(shape) for piece, shape in zip(pieces, self.shapes, strict=True)]
-
-    def fits(self, buffers: list[Tensor]) -> bool:
-        return buffers[0].device == self.saved.device and [buffer.shape for buffer in buffers] == self.shapes
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state)
-        self._make_views()  # Plain pickling gives each view a block of its own.
+_Copy = SavedBuffers  # the name in models that were pickled whole
 
 
 class BufferRollback:
@@ -46,19 +25,17 @@ class BufferRollback:
             for name, _ in module._buffers.items()
             if name not in module._non_persistent_buffers_set
         ]
-        self._copies: dict[torch.dtype, _Copy] = {}
+        with torch._C.DisableTorchFunction(), torch.no_grad():
+            self._copies = {dtype: SavedBuffers(buffers) for dtype, buffers in self._buffers().items()}
         self._remembered = False
-        self.remember()
-        self._forget()
         _alive.add(self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update({"_copies": {}, **state})
+        self.__dict__.update({"_copies": {}, **state, "_remembered": False})
         _alive.add(self)
 
     def remember(self) -> None:
-        compiling = torch.compiler.is_compiling()
-        if not compiling:
+        if not torch.compiler.is_compiling():
             if self._remembered:
                 return
             self._remembered = True
@@ -66,18 +43,8 @@ class BufferRollback:
             for dtype, buffers in self._buffers().items():
                 copy = self._copies.get(dtype)
                 if copy is None or not copy.fits(buffers):
-                    self._copies[dtype] = _Copy(buffers)
-                    continue
-                if not compiling:
-                    torch._foreach_copy_(copy.current_views, buffers)
-                current = _flat(buffers) if compiling else copy.current
-                copy.saved.copy_(torch.where(copy.of_this_step, copy.saved, current))
-                copy.of_this_step.fill_(True)
-
-    def _forget(self) -> None:
-        self._remembered = False
-        for copy in self._copies.values():
-            copy.of_this_step.fill_(False)
+                    copy = self._copies[dtype] = SavedBuffers(buffers)
+                copy.save(buffers)
 
     def _buffers(self) -> dict[torch.dtype, list[Tensor]]:
         by_dtype: dict[torch.dtype, list[Tensor]] = {}
@@ -87,24 +54,16 @@ class BufferRollback:
         return by_dtype
 
     def _restore_if(self, skipped: Tensor) -> None:
+        self._remembered = False
         for dtype, buffers in self._buffers().items():
             if (copy := self._copies.get(dtype)) and copy.fits(buffers):
-                torch._foreach_copy_(copy.current_views, buffers)
-                undo = skipped.to(copy.saved.device) & copy.of_this_step
-                torch.where(undo, copy.saved, copy.current, out=copy.current)
-                torch._foreach_copy_(buffers, copy.current_views)
-
-
-def _flat(buffers: list[Tensor]) -> Tensor:
-    return torch.cat([buffer.reshape(-1).to(buffers[0].device) for buffer in buffers])
+                copy.end_step(buffers, skipped)
 
 
 @torch.no_grad()
 def end_step(params: Iterable[Tensor], skipped: Tensor) -> None:
     """Close the step of every model that owns one of these parameters. A device is never waited for."""
-    stepped = {id(param) for param in params}
+    stepped = set(map(id, params))
     for rollback in list(_alive):
-        if any(id(param) in stepped for param in rollback._params):
-            if not skipped.is_cpu or skipped:
-                rollback._restore_if(skipped)
-            rollback._forget()
+        if not stepped.isdisjoint(map(id, rollback._params)):
+            rollback._restore_if(skipped)

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from trainer.kernels.bundle import Rule
@@ -32,10 +31,6 @@ class AdamW(MultiPrecisionOptimizer):
     def _coefficients(self, group: dict[str, Any]) -> list[float]:
         beta1, beta2 = group["betas"]
         return [group["lr"], group["weight_decay"], group["eps"], 1 - beta1, 1 - beta2]
-
-    def _correct_bias(self, coefficients: Tensor, steps: Tensor) -> None:
-        # Written plainly, 1 - beta ** step loses three digits in fp32.
-        coefficients[:, 6:] = -((-coefficients[:, 4:6]).log1p() * steps[:, None]).expm1()
 
 
 class Momentum(MultiPrecisionOptimizer):

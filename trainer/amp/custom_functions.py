@@ -1,0 +1,68 @@
+"""Has `torch.amp.custom_fwd` and `custom_bwd` follow a policy, as they follow `torch.autocast`.
+
+They only ask whether autocast is on, and a mode is not shown an autograd function. So each function that
+carries them is wrapped. Outside a policy the wrappers do nothing.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from trainer.amp.mode import active_mode, enter_scope
+from trainer.amp.operands import cast
+
+_FORWARD = torch.amp.custom_fwd(lambda: None, device_type="cpu").__code__
+_BACKWARD = torch.amp.custom_bwd(lambda: None, device_type="cpu").__code__
+
+
+_newest: type | None = None
+
+
+def adopt_new() -> None:
+    """Wrap the functions that have been defined since the last call."""
+    global _newest
+    if (newest := torch.autograd.Function.__subclasses__()[-1]) is not _newest:
+        _newest = newest
+        adopt()
+
+
+def adopt(base: Any = torch.autograd.Function) -> None:
+    for function in base.__subclasses__():
+        for name, code, wrap in (("forward", _FORWARD, _forward), ("backward", _BACKWARD, _backward)):
+            if (
+                name in vars(function)
+                and getattr(method := getattr(function, name), "__code__", None) is code
+            ):
+                setattr(function, name, staticmethod(functools.wraps(method)(wrap(method))))
+        adopt(function)
+
+
+def _forward(decorated: Any) -> Callable[..., Any]:
+    cast_inputs = inspect.getclosurevars(decorated).nonlocals["cast_inputs"]
+
+    def forward(ctx: Any, *args: Any, **kwargs: Any) -> Any:
+        ctx.ampclas_policy, mode = None, active_mode()
+        if mode is None or (policy := mode.scope.policy) is None or policy.level == "O0":
+            return decorated(ctx, *args, **kwargs)
+        fp32 = mode.in_fp32_region()
+        if cast_inputs is None or fp32:
+            ctx.ampclas_policy = policy, fp32
+            return decorated(ctx, *args, **kwargs)
+        with enter_scope(None, False, None):
+            return decorated(ctx, *cast(args, cast_inputs), **cast(kwargs, cast_inputs))
+
+    return forward
+
+
+def _backward(decorated: Any) -> Callable[..., Any]:
+    def backward(ctx: Any, *grads: Any) -> Any:
+        if (scope := getattr(ctx, "ampclas_policy", None)) is None:
+            return decorated(ctx, *grads)
+        with enter_scope(*scope, None):
+            # The decorator would turn autocast off around it, which a policy takes to mean fp32.
+            return decorated.__wrapped__(ctx, *grads)
+
+    return backward

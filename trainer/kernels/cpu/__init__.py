@@ -1,0 +1,1 @@
+"""C kernels for a CPU, with the code that calls them."""

@@ -1,0 +1,1 @@
+"""Norm layers that read and write 16 bits."""

@@ -1,0 +1,1 @@
+"""What the other packages need of the machine and the process."""
