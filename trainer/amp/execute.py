@@ -15,6 +15,7 @@ from trainer.amp.op_table import FP32_ONLY, LOSSES, Kind, Op
 from trainer.amp.operands import cast, first_tensor
 from trainer.config import op_names
 from trainer.errors import log_once
+from trainer.kernels.cpu import activations
 from trainer.kernels.norms import batch_norm
 
 _Adapted = tuple[Callable[..., Any], Sequence[Any], dict[str, Any]]  # the call that is really made
@@ -26,6 +27,7 @@ _MATRIX_OPS = (
 )
 _NATIVE_ON_CPU = {dtype: hardware.cpu_has_low_matmul(dtype) for dtype in (torch.float16, torch.bfloat16)}
 
+_PASSES = frozenset({"silu", "gelu", "mish", "mean", "adaptive_avg_pool2d"})
 _TAKE_ONE_DTYPE = frozenset({"layer_norm", "group_norm", "rms_norm"})
 _HAVE_AN_EPSILON = frozenset({"normalize", "cosine_similarity"})
 _TAKE_A_CONSTANT = frozenset("masked_fill index_fill where clamp pad threshold hardtanh scatter".split())
@@ -104,6 +106,16 @@ def _adapted(
         )
     if op.name in _MATRIX_OPS and _is_slow_on_cpu(first_tensor((*args, *kwargs.values())), target):
         return fp32_accumulate.run, (func, args, kwargs, target), {}
+    return faster_on_cpu(op, func, args, kwargs, target)
+
+
+def faster_on_cpu(
+    op: Op, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], dtype: torch.dtype
+) -> _Adapted:
+    """A call whose operands have `dtype` already."""
+    if op.name in _PASSES and args and dtype in _NATIVE_ON_CPU and _is_slow_on_cpu(args[0], dtype):
+        faster = None if torch.compiler.is_compiling() else activations.faster_call(func, *args, **kwargs)
+        return (faster, (), {}) if faster else (func, args, kwargs)
     return func, args, kwargs
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, autocast_decrement_nesting, autocast_increment_nesting, nn
+from torch import Tensor, autocast_decrement_nesting, autocast_increment_nesting, is_grad_enabled, nn
 from torch._C import _len_torch_function_stack, _pop_torch_function_stack, _push_on_torch_function_stack
 from torch.compiler import is_dynamo_compiling
 
@@ -102,7 +102,8 @@ class LeafForward(PolicyForward):
                 plain = autocast_decrement_nesting() == autocast_depth and not fp32
                 if plain and policy is self.policy and model is self.rollback:
                     state = self.module.__dict__
-                    kind = (x.dtype, x.is_cpu, x.shape, x.stride(), state["training"], state.get("inplace"))
+                    kind = (x.dtype, x.is_cpu, x.shape, x.stride(), x.requires_grad and is_grad_enabled())
+                    kind += (state["training"], state.get("inplace"))
                     for param in state["_parameters"].values():
                         kind += (param is not None and param.dtype,)
                     if self._unchanged and kind == self._kind:

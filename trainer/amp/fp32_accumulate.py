@@ -14,6 +14,7 @@ from torch.nn.attention import SDPBackend
 from trainer.amp import tracing
 from trainer.amp.operands import cast
 from trainer.kernels import depthwise_cpu, pointwise_cpu, single_position
+from trainer.kernels.cpu import attention, convolution
 
 aten = torch.ops.aten
 
@@ -50,19 +51,30 @@ class _Convolution(torch.autograd.Function):
 
 class _Linear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, own_kernel: bool) -> Tensor:
         ctx.save_for_backward(x, weight)
-        return F.linear(x.float(), weight.float(), _wide(bias)).to(x.dtype)
+        ctx.own_kernel = own_kernel
+        if not own_kernel:
+            return F.linear(x.float(), weight.float(), _wide(bias)).to(x.dtype)
+        rows = pointwise_cpu.matmul(x.reshape(-1, x.shape[-1]), weight.mT, bias)
+        return rows.view(*x.shape[:-1], -1).detach()  # Autograd would forbid changing a view in place.
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
-        rows = grad.float().reshape(-1, weight.shape[0])
-        for_x, for_weight, for_bias = ctx.needs_input_grad
+        rows, (for_x, for_weight, for_bias, _) = grad.reshape(-1, weight.shape[0]), ctx.needs_input_grad
+        # Only torch's own product can be differentiated again.
+        own_kernel = ctx.own_kernel and not torch.is_grad_enabled()
+        rows = rows.contiguous() if own_kernel else rows.float()
+
+        def product(a: Tensor, b: Tensor) -> Tensor:
+            return pointwise_cpu.matmul(a, b, None) if own_kernel else (a @ b.float()).to(b.dtype)
+
         return (
-            (rows @ weight.float()).to(x.dtype).reshape(x.shape) if for_x else None,
-            (rows.mT @ x.float().reshape(-1, weight.shape[1])).to(x.dtype) if for_weight else None,
+            product(rows, weight).reshape(x.shape) if for_x else None,
+            product(rows.mT, x.reshape(-1, weight.shape[1])) if for_weight else None,
             rows.sum(0).to(x.dtype) if for_bias else None,
+            None,
         )
 
 
@@ -150,12 +162,16 @@ def _convolution(
         return pointwise_cpu.Convolution.apply(input, weight, bias)
     if depthwise_cpu.applies(input, weight, stride, padding, dilation, groups):
         return depthwise_cpu.Convolution.apply(input, weight, bias, stride, padding)
+    if groups == 1 and convolution.applies(input, weight, stride, padding, dilation):
+        return convolution.convolve(input, weight, bias, stride, padding, dilation)
     return _Convolution.apply(input, weight, bias, stride, padding, dilation, False, no_padding, groups)
 
 
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
     usual = weight.dim() == 2 and weight.numel() and (bias is None or bias.shape == weight.shape[:1])
-    return _Linear.apply(input, weight, bias) if usual and input.dtype == weight.dtype else None
+    if not usual or input.dtype != weight.dtype:
+        return None
+    return _Linear.apply(input, weight, bias, pointwise_cpu.serves_linear(input, weight))
 
 
 def _matmul(*operands: Tensor, **named: Any) -> Tensor | None:
@@ -177,6 +193,8 @@ def _attention(
     if attn_mask is not None or dropout_p or enable_gqa or torch.compiler.is_compiling():
         return None
     trains = torch.is_grad_enabled() and query.dtype == key.dtype == value.dtype and query.numel() > 0
+    if trains and not is_causal and (scale is None or scale > 0) and attention.applies(query, key, value):
+        return attention.Attention.apply(scale or query.shape[-1] ** -0.5, query, key, value)
     if not trains or torch._fused_sdp_choice(query, key, value) != SDPBackend.FLASH_ATTENTION.value:
         return None
     return _Attention.apply(is_causal, scale, query, key, value)

@@ -1,4 +1,4 @@
-"""Gives a model that trains in fp32 on a CPU the faster convolution that the 16-bit levels get."""
+"""Gives a model that trains in fp32 on a CPU the faster convolutions that the 16-bit levels get."""
 
 import functools
 from typing import Any
@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.overrides import handle_torch_function, has_torch_function
 
 from trainer.kernels import single_position
+from trainer.kernels.cpu import convolution
 
 
 def conv2d(input: Tensor, weight: Tensor, bias: Tensor | None, **geometry: Any) -> Tensor:
@@ -18,6 +19,8 @@ def conv2d(input: Tensor, weight: Tensor, bias: Tensor | None, **geometry: Any) 
     in_fp32 = input.dtype is weight.dtype is torch.float32 and not torch.is_autocast_enabled("cpu")
     if in_fp32 and single_position.applies(input, weight, **geometry):
         return single_position.Convolution.apply(input, weight, bias, geometry["padding"])
+    if in_fp32 and weight.requires_grad and convolution.applies(input, weight, **geometry):
+        return convolution.convolve(input, weight, bias, *geometry.values())
     return F.conv2d(input, weight, bias, **geometry)
 
 

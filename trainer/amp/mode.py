@@ -126,6 +126,11 @@ class CastMode(TorchFunctionMode):
         dtype = first_tensor((kwargs.get("out"), *args, *kwargs.values())).dtype
         if op.name in NEED_ONE_DTYPE and dtype in CASTABLE and self.scope.policy is not None:
             args, kwargs = cast(args, dtype), cast(kwargs, dtype)
+        elif op.name in ("silu", "mish") and self.scope.policy is not None:
+            given = func
+            func, args, kwargs = execute.faster_on_cpu(op, func, args, kwargs, dtype)
+            if self.as_given is not None:
+                self.as_given.append(func is given)
         return func(*args, **kwargs), Call(op.name, dtype)
 
 

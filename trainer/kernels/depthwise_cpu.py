@@ -1,6 +1,5 @@
 """A 16-bit depthwise convolution in channels_last: `depthwise_cpu.c`, which makes no fp32 copies."""
 
-import ctypes
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,9 +9,8 @@ from torch import Tensor
 
 from trainer.kernels import first_use, native
 
-_MOST_TAPS, _MOST_CHANNELS = 81, 8192  # The kernel keeps a pixel's on its stack.
 _SMALLEST = 2**14  # values of the input, below which the copies cost next to nothing
-_ROWS_IN_A_SLICE, _MOST_SLICES = 32, 128
+_ROWS_IN_A_SLICE, _MOST_SLICES, _MOST_SUMS = 32, 128, 2**21
 _LAYOUT = torch.channels_last
 
 
@@ -26,7 +24,7 @@ def applies(
 ) -> bool:
     if not (x.dim() == len(stride) + 2 == len(padding) + 2 == 4 and weight.shape[:2] == (x.shape[1], 1)):
         return False
-    fits = groups == x.shape[1] <= _MOST_CHANNELS and groups % 8 == 0 and weight[0].numel() <= _MOST_TAPS
+    fits = groups == x.shape[1] and groups % 8 == 0
     plain = all(step in (1, 2) for step in stride) and all(gap == 1 for gap in dilation) and min(padding) >= 0
     covers = min(_out_size(x, weight, stride, padding)) > 0 if plain else False
     return fits and covers and x.numel() >= _SMALLEST and native.serves_convolution(x, weight)
@@ -72,7 +70,7 @@ def _empty_result(x: Tensor, weight: Tensor, _bias: Any, stride: list[int], padd
 
 @backward.register_fake
 def _empty_gradients(_grad: Tensor, x: Tensor, weight: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
-    return torch.empty_like(x), torch.empty_like(weight)
+    return torch.empty_like(x, memory_format=_LAYOUT), torch.empty_like(weight)
 
 
 def _out_size(x: Tensor, weight: Tensor, stride: Sequence[int], padding: Sequence[int]) -> list[int]:
@@ -96,7 +94,7 @@ def _portable_backward(
     wide = torch.ops.aten.convolution_backward(
         grad.float(), x.float(), weight.float(), None, *geometry, [True, True, False]
     )
-    return torch.empty_like(x).copy_(wide[0]), torch.empty_like(weight).copy_(wide[1])
+    return wide[0].to(x.dtype, memory_format=_LAYOUT), torch.empty_like(weight).copy_(wide[1])
 
 
 def _is_trusted(dtype: torch.dtype) -> bool:
@@ -115,16 +113,25 @@ def _is_trusted(dtype: torch.dtype) -> bool:
     )
 
 
-def _shape(x: Tensor, weight: Tensor, stride: list[int], padding: list[int]) -> Tensor:
-    axes = zip(
-        x.shape[2:], _out_size(x, weight, stride, padding), weight.shape[2:], stride, padding, strict=True
+def _pass(
+    images: Tensor, source: Tensor, taps: Tensor, axes: Sequence[Sequence[int]], **more: Tensor | None
+) -> None:
+    """`axes` are the strides, the paddings and the spacings. With `partial`, it sums the weight's gradient."""
+    by_axis = zip(source.shape[2:], images.shape[2:], taps.shape[:2], *axes, strict=True)
+    shape = torch.tensor([*source.shape[:2], *(value for axis in by_axis for value in axis)], device="cpu")
+    partial = more.get("partial")
+    slices = torch.get_num_threads() if partial is None else len(partial)
+    operands = (
+        images,
+        source.contiguous(memory_format=_LAYOUT),
+        taps,
+        more.get("bias"),
+        partial,
+        shape,
+        slices,
     )
-    return torch.tensor([*x.shape[:2], *(value for axis in axes for value in axis)], device="cpu")
-
-
-def _call(name: str, dtype: torch.dtype, *arguments: Any) -> None:
-    raw = [ctypes.c_void_p(each.data_ptr()) if isinstance(each, Tensor) else each for each in arguments]
-    getattr(native.library("depthwise_cpu"), name)(*raw, native.DTYPE_CODES[dtype], torch.get_num_threads())
+    if native.call("depthwise_cpu", "depthwise", *operands, native.DTYPE_CODES[source.dtype]):
+        raise MemoryError("There is no memory for a depthwise convolution's rows.")
 
 
 def _taps(weight: Tensor) -> Tensor:
@@ -134,26 +141,26 @@ def _taps(weight: Tensor) -> Tensor:
 def _native_forward(
     x: Tensor, weight: Tensor, bias: Tensor | None, stride: list[int], padding: list[int]
 ) -> Tensor:
-    out, wide_bias = (
-        _empty_result(x, weight, bias, stride, padding),
-        None if bias is None else bias.float().contiguous(),
+    out = _empty_result(x, weight, bias, stride, padding)
+    _pass(
+        out,
+        x,
+        _taps(weight),
+        (stride, padding, (1, 1)),
+        bias=None if bias is None else bias.float().contiguous(),
     )
-    _call("gather", x.dtype, out, x, _taps(weight), wide_bias, _shape(x, weight, stride, padding), 0)
     return out
 
 
 def _native_backward(
     grad: Tensor, x: Tensor, weight: Tensor, stride: list[int], padding: list[int]
 ) -> tuple[Tensor, Tensor]:
-    grad, shape, taps = (
-        grad.contiguous(memory_format=_LAYOUT),
-        _shape(x, weight, stride, padding),
-        _taps(weight),
-    )
+    grad, taps = grad.contiguous(memory_format=_LAYOUT), _taps(weight)
     grad_x, grad_weight = _empty_gradients(grad, x, weight)
-    _call("gather", x.dtype, grad_x, grad, taps, None, shape, 1)
+    reach = [size - 1 - pad for size, pad in zip(weight.shape[2:], padding, strict=True)]
+    _pass(grad_x, grad, taps.flip(0, 1), ((1, 1), reach, stride))
     # The slices follow from the shape alone, so the sums are the same with any number of threads.
-    slices = min(_MOST_SLICES, 2 + len(grad) * grad.shape[2] // _ROWS_IN_A_SLICE // 2 * 2)
-    partial = taps.new_zeros(slices, *taps.shape)
-    _call("weight_gradient", x.dtype, partial, x, grad, shape, ctypes.c_int64(slices))
+    slices = min(_MOST_SLICES, _MOST_SUMS // taps.numel(), len(grad) * grad.shape[2] // _ROWS_IN_A_SLICE)
+    partial = taps.new_zeros(2 + slices // 2 * 2, *taps.shape)
+    _pass(grad, x, taps, (stride, padding, (1, 1)), partial=partial)
     return grad_x, grad_weight.copy_(partial.sum(0).permute(2, 0, 1)[:, None])

@@ -18,7 +18,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainer import device as hardware
 from trainer.kernels.first_use import made_up as made_up
 from trainer.runtime.storage import cache_folder
 
@@ -90,4 +89,4 @@ def _c_type(value: object) -> type:
 def serves_convolution(x: Tensor, weight: Tensor) -> bool:
     """Only in training, so that a trained model's scores stay those of torch's own convolution."""
     trains = weight.requires_grad and torch.is_grad_enabled() and weight.is_cpu
-    return trains and x.is_contiguous(memory_format=torch.channels_last) and hardware.cpu_has_only_avx2()
+    return trains and x.is_contiguous(memory_format=torch.channels_last)

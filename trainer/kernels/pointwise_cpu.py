@@ -1,6 +1,6 @@
-"""A 16-bit 1x1 convolution in channels_last, as the matrix products of `matmul_cpu.c`.
+"""A 16-bit linear layer, or a 1x1 convolution in channels_last, as the matrix products of `matmul_cpu.c`.
 
-It does little arithmetic for each value, so fp32 copies of its operands would cost much of its time.
+They do little arithmetic for each value, so on AVX2 this beats torch's product with its fp32 copies.
 """
 
 import ctypes
@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from trainer import device as hardware
 from trainer.kernels import first_use, native
 
 _SMALLEST = 2**22  # multiplications, below which the copies cost next to nothing
@@ -21,7 +22,13 @@ _per_thread = threading.local()
 
 def applies(x: Tensor, weight: Tensor) -> bool:
     fits = x.dim() == 4 and weight.shape[1:] == (x.shape[1], 1, 1) and x.numel() * len(weight) >= _SMALLEST
-    return fits and native.serves_convolution(x, weight)
+    return fits and native.serves_convolution(x, weight) and hardware.cpu_has_only_avx2()
+
+
+def serves_linear(x: Tensor, weight: Tensor) -> bool:
+    """Only in training, as for convolutions."""
+    fits = x.shape[-1:] == weight.shape[1:] and x.numel() * weight.shape[0] >= _SMALLEST
+    return fits and torch.is_grad_enabled() and hardware.cpu_has_only_avx2()
 
 
 class Convolution(torch.autograd.Function):

@@ -1,0 +1,78 @@
+"""Unmasked attention in training, by `attention.c`, which makes no fp32 copies and saves only its operands."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from trainer import device as hardware
+from trainer.kernels import first_use
+from trainer.kernels.native import DTYPE_CODES, call
+
+_SMALLEST = 2**20  # multiplications, below which there is nothing to gain
+_MOST_KEYS = 2048  # Past that, a head no longer stays in the cache.
+
+
+def applies(query: Tensor, key: Tensor, value: Tensor) -> bool:
+    if not (
+        query.dim() == 4 and key.shape == value.shape == (*query.shape[:2], key.shape[-2], query.shape[3])
+    ):
+        return False
+    sized = key.shape[2] <= _MOST_KEYS and query.numel() * key.shape[2] >= _SMALLEST
+    plain = all(first_use.is_concrete(each) and each.is_cpu for each in (query, key, value))
+    return sized and plain and hardware.cpu_has_only_avx2() and _is_trusted(query.dtype)
+
+
+class Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, scale: float, *operands: Tensor) -> Tensor:
+        ctx.save_for_backward(*operands)
+        ctx.scale = scale
+        return _forward(scale, *operands)
+
+    @staticmethod
+    @once_differentiable  # as torch's own is
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return None, *_backward(ctx.scale, grad, *ctx.saved_tensors)
+
+
+def _by_token(like: Tensor) -> Tensor:
+    """A model puts the heads of a token side by side next, which then needs no copy."""
+    _, heads, tokens, width = like.shape
+    return like.new_empty_strided(like.shape, (tokens * heads * width, width, heads * width, 1))
+
+
+def _attend(scale: float, *tensors: Tensor) -> None:
+    rows = [each if each.stride(3) == 1 else each.contiguous() for each in tensors]
+    query, key = rows[:2]
+    fields = [value for each in rows for value in (each.data_ptr(), *each.stride()[:3])]
+    problem = torch.tensor(
+        [*query.shape[:3], *key.shape[2:], *fields, *[0] * (28 - len(fields))], device="cpu"
+    )
+    if call("cpu/attention", "attend", problem, float(scale), DTYPE_CODES[query.dtype]):
+        raise MemoryError("There is no memory for attention's scores.")
+
+
+def _forward(scale: float, *operands: Tensor) -> Tensor:
+    _attend(scale, *operands, result := _by_token(operands[0]))
+    return result
+
+
+def _backward(scale: float, grad: Tensor, *operands: Tensor) -> list[Tensor]:
+    _attend(scale, *operands, grad, *(grads := [_by_token(each) for each in operands]))
+    return grads
+
+
+def _is_trusted(dtype: torch.dtype) -> bool:
+    def rehearse() -> tuple[list[Tensor], list[Tensor]]:
+        grad, *operands = first_use.made_up(dtype, *[(2, 2, 113, 20)] * 2, *[(2, 2, 19, 20)] * 2)
+        slope, query, key, value = (each.float() for each in (grad, *operands))
+        shares, slopes = (query @ key.mT * 0.3).softmax(-1), slope @ value.mT
+        slopes = (slopes - (slopes * shares).sum(-1, keepdim=True)) * shares * 0.3
+        expected = [shares @ value, slopes @ key, slopes.mT @ query, shares.mT @ slope]
+        return [_forward(0.3, *operands), *_backward(0.3, grad, *operands)], [
+            each.to(dtype) for each in expected
+        ]
+
+    return first_use.passes_rehearsal("attention", dtype, rehearse)
