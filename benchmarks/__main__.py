@@ -28,9 +28,11 @@ from trainer.reporting.tables import text_table
 SUITES: dict[str, dict[str, Callable[[Bench], None]]] = {
     "cpu": {
         "end_to_end": end_to_end.run,
+        "small_images": end_to_end.small_images,
         "step": cpu_step.run,
         "optimizer": optimizer.run,
         "counts": counts.run,
+        "policy": overheads.policy,
         "engine": overheads.engine,
         "losses": loss_kernels.run,
         "loader": loader.run,

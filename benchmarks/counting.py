@@ -55,7 +55,8 @@ class Counts(TorchDispatchMode):
     def __enter__(self) -> "Counts":
         for kind in _kernel_classes():
             self._patches.enter_context(mock.patch.object(kind, "run", self._counted(kind.run)))
-        return super().__enter__()
+        super().__enter__()
+        return self
 
     def __exit__(self, *details: Any) -> None:
         super().__exit__(*details)

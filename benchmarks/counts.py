@@ -15,6 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch._subclasses import FakeTensorMode
 
+from benchmarks import rank_counts
 from benchmarks.counting import Counts, as_on_a_gpu
 from benchmarks.report import Bench, ratio
 from trainer import amp, losses, optim
@@ -178,3 +179,5 @@ def run(bench: Bench) -> None:
         _forward_and_backward(bench)
         _update(bench)
         _losses(bench)
+    if bench.on_cpu and not bench.tiny:
+        rank_counts.run(bench)

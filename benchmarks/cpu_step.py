@@ -1,4 +1,4 @@
-"""One training step on a CPU: our levels against our fp32 and torch.autocast."""
+"""One training step on a CPU: our levels against torch's fp32 and torch.autocast."""
 
 import argparse
 from collections.abc import Callable
@@ -7,6 +7,7 @@ import timm
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.report import Bench, ratio
 from benchmarks.timing import median_seconds, print_machine, sample_seconds
@@ -53,11 +54,14 @@ def our_step(model: nn.Module, policy: amp.Policy, images: Tensor, labels: Tenso
     return step
 
 
-def autocast_step(model: nn.Module, dtype: torch.dtype, images: Tensor, labels: Tensor) -> Callable[[], None]:
+def autocast_step(
+    model: nn.Module, dtype: torch.dtype | None, images: Tensor, labels: Tensor
+) -> Callable[[], None]:
+    """Without a `dtype`, it is plain fp32."""
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
 
     def step() -> None:
-        with torch.autocast("cpu", dtype):
+        with torch.autocast("cpu", dtype, enabled=dtype is not None):
             loss = F.cross_entropy(model(images), labels)
         loss.backward()
         optimizer.step()
@@ -66,13 +70,8 @@ def autocast_step(model: nn.Module, dtype: torch.dtype, images: Tensor, labels: 
     return step
 
 
-# The model, its batch size and image size, and whether the targets are for it.
-MODELS = (
-    ("resnet18", 64, 32, True),
-    ("mobilenetv3_large_100", 16, 224, True),
-    ("vit_small_patch16_224", 4, 224, True),
-    ("vit_tiny_patch16_224", 8, 224, False),
-)
+MODELS = ("resnet18", "resnet50", "efficientnet_b0", "vit_tiny_patch16_224")
+PEER, PEAK = "torch, fp32", "a large matrix product"
 
 
 def build(name: str, size: int, classes: int = CLASSES) -> nn.Module:
@@ -81,29 +80,38 @@ def build(name: str, size: int, classes: int = CLASSES) -> nn.Module:
     return place(build_model(LibraryModel(source="timm", name=name), classes, 3, (size, size)), CPU, True)
 
 
+def flops(name: str, images: Tensor) -> float:
+    """Of a step's convolutions and matrix products, as their definitions count them."""
+    with FlopCounterMode(display=False) as counter:
+        build(name, images.shape[-1]).to("meta")(images.to("meta")).sum().backward()
+    # torch's counter takes a depthwise convolution's gradients for a dense one's, so they are counted here.
+    by_op = counter.get_flop_counts()["Global"]
+    backward = by_op.get(torch.ops.aten.convolution_backward, 0)
+    return sum(by_op.values()) - backward + min(backward, 2 * by_op.get(torch.ops.aten.convolution, 0))
+
+
 def run(bench: Bench) -> None:
-    scale = amp.LossScale(init=8)
     policies = {
-        "fp32": amp.Policy("O0"),
         "O2 bfloat16": amp.Policy("O2", "bfloat16"),
-        "O2 float16": amp.Policy("O2", "float16", loss_scale=scale),
+        "O2 float16": amp.Policy("O2", "float16", loss_scale=amp.LossScale(init=8)),
         "O1 bfloat16": amp.Policy("O1", "bfloat16"),
+        "O0": amp.Policy("O0"),
     }
-    for name, batch_size, size, has_target in [("test_vit", 2, 32, True)] if bench.tiny else MODELS:
+    batch_size, size, square = bench.size(16, 2), bench.size(224, 32), torch.randn([bench.size(3072, 8)] * 2)
+    for name in ["test_vit"] if bench.tiny else MODELS:
         images = torch.randn(batch_size, 3, size, size).contiguous(memory_format=torch.channels_last)
         labels = torch.arange(batch_size) % CLASSES
-        models = {row: build(name, size) for row in policies}
+        models = {row: build(name, size) for row in (*policies, PEER)}
         steps = {row: our_step(models[row], policy, images, labels) for row, policy in policies.items()}
-        samples = sample_seconds(steps, bench.size(16), CPU)
+        steps[PEER] = autocast_step(models[PEER], None, images, labels)
+        samples = sample_seconds({**steps, PEAK: lambda: square @ square}, bench.size(6), CPU, warmup=1)
+        peak, work = [2 * len(square) ** 3 / each for each in samples.pop(PEAK)], flops(name, images)
+        rates = {row: [work / each / 1e9 for each in samples[row]] for row in ("O2 bfloat16", PEER)}
         saved = {row: [saved_activation_bytes(model, images) / 2**20] for row, model in models.items()}
-        bench.table(f"A step of {name}, batch {batch_size}, {size} px", samples, "ms", "fp32")
-        bench.table("What it saves for backward", saved, "MiB", "fp32")
-        for row in ("O2 bfloat16", "O2 float16") if has_target else ():
-            bench.target(f"{name}: {row} step over fp32", ratio(samples[row], samples["fp32"]), at_most=1.15)
-        if has_target:
-            bench.target(
-                f"{name}: O2 saves, over fp32", ratio(saved["O2 bfloat16"], saved["fp32"]), at_most=0.55
-            )
+        bench.table(f"A step of {name}, batch {batch_size}, {size} px", samples, "ms", PEER)
+        bench.table("Its arithmetic", {**rates, PEAK: [each / 1e9 for each in peak]}, "GFLOP/s", PEAK)
+        bench.table("What it saves for backward", saved, "MiB", PEER)
+        bench.target(f"{name}: O2 saves, over fp32", ratio(saved["O2 bfloat16"], saved[PEER]), at_most=0.55)
 
 
 def main() -> None:

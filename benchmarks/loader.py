@@ -1,5 +1,6 @@
 """One loader process alone: training crops of 224 px from JPEG files, against torchvision's ImageFolder."""
 
+import dataclasses
 import functools
 from collections.abc import Iterable
 from pathlib import Path
@@ -16,7 +17,9 @@ from trainer.config import transforms
 from trainer.config.data import FolderData
 from trainer.data import datasets
 from trainer.data.batches import TrainingOrder, load_batches
+from trainer.data.loading.reductions import attach_cache
 from trainer.data.pipeline import Pipeline, Preprocessing
+from trainer.data.sources import Images
 
 CPU = torch.device("cpu")
 CROP = transforms.RandomResizedCrop()
@@ -34,11 +37,9 @@ def _images_per_second(bench: Bench, root: Path, size: int) -> dict[str, list[fl
     order = TrainingOrder(count, 32, 1, False, seed=0)
     starts = iter(range(0, 10**6, order.steps_per_epoch))
 
-    def ours(pipeline: Pipeline) -> None:
+    def ours(pipeline: Pipeline, images: Images = data.train) -> None:
         start = next(starts)
-        _drain(
-            load_batches(data.train, pipeline, order.requests(start, start + order.steps_per_epoch), 0, CPU)
-        )
+        _drain(load_batches(images, pipeline, order.requests(start, start + order.steps_per_epoch), 0, CPU))
 
     def theirs(transform: object) -> None:
         _drain(DataLoader(torchvision.datasets.ImageFolder(root / "train", transform), 32, shuffle=True))
@@ -46,7 +47,13 @@ def _images_per_second(bench: Bench, root: Path, size: int) -> dict[str, list[fl
     usual = tutorial_transform(size, CROP.scale)
     as_bytes = torchvision.transforms.Compose([*usual.transforms[:2], torchvision.transforms.PILToTensor()])
     steps = (CROP, transforms.Flip())
+    cached = dataclasses.replace(data)
+    attach_cache(
+        cached, FolderData(root=str(root), cache=str(root / "cache"), train_transforms=steps), wanted, ()
+    )
+    ours(Pipeline(steps, wanted), cached.train)  # which fills it
     contenders = {
+        "ours, data.cache=true": functools.partial(ours, Pipeline(steps, wanted, True), cached.train),
         "ours": functools.partial(ours, Pipeline(steps, wanted, fast_decode=True)),
         "ours, data.fast_decode=false": functools.partial(ours, Pipeline(steps, wanted)),
         "ImageFolder": functools.partial(theirs, usual),
@@ -69,5 +76,7 @@ def run(bench: Bench) -> None:
             bench.table(f"The loader on JPEG files of {width}x{height}", samples, "img/s", "ImageFolder")
             speed_up = ratio(samples["ours"], samples["ImageFolder"])
             bench.target(f"loader, {width}x{height}: over ImageFolder", speed_up, at_least=1.3)
+        speed_up = ratio(samples["ours, data.cache=true"], samples["ours"])
+        bench.target(f"loader, {width}x{height}: the cache over none", speed_up, at_least=10)
     finally:
         torch.set_num_threads(threads)

@@ -50,8 +50,13 @@ def run(bench: Bench) -> None:
     shape = (4, 3, 2) if bench.tiny else PADDLE_SHAPE
     samples = _compare(bench, "binary_cross_entropy", shape)
     bench.target("fp16 BCE: over torch's", ratio(samples["torch, fp16"], samples["ours, fp16"]), at_least=3)
-    _compare(bench, "binary_cross_entropy_with_logits", shape)
-    _compare(bench, "cross_entropy", (bench.size(256, 4), bench.size(1000, 5)))
+    for rows, classes in ((64, 10), (256, 1000), (256, 21841)):
+        for name in ("binary_cross_entropy", "binary_cross_entropy_with_logits", "cross_entropy"):
+            samples = _compare(bench, name, (bench.size(rows, 4), bench.size(classes, 5)))
+            least = min(
+                ratio(samples[f"torch, {each}"], samples[f"ours, {each}"]) for each in ("fp16", "fp32")
+            )
+            bench.target(f"{name}, {rows}x{classes}: over torch's", least, at_least=0.8)
 
 
 def run_on_accelerator(bench: Bench) -> None:

@@ -1,6 +1,7 @@
-"""Trains ResNet-18 on a folder in one of the usual ways, and prints the images per second.
+"""Trains a model on a folder in one of the usual ways, and prints the images per second.
 
-Nothing of ours is imported. All do the same work: a random resized crop, a flip, cross-entropy and AdamW.
+All do the same work: a random resized crop, a flip, cross-entropy and AdamW. Of ours they get only the
+settings that `train` gives its process.
 """
 
 import argparse
@@ -16,9 +17,15 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 from torchvision import transforms
 
-SIZE, CLASSES = 32, 10
+from trainer import device as hardware
+
+CLASSES = 10
 CROP_SCALE = (0.5, 1.0)
 SETTINGS: dict[str, Any] = {"lr": 0.002, "weight_decay": 0.05}
+
+
+def tune_process() -> None:
+    hardware.tune(torch.device("cpu"), autotune=True, tf32=None)
 
 
 class Clock:
@@ -41,9 +48,13 @@ def tutorial_transform(size: int, scale: tuple[float, float]) -> transforms.Comp
 
 
 def _tutorial_parts(options: argparse.Namespace) -> tuple[nn.Module, DataLoader, torch.optim.Optimizer]:
-    images = torchvision.datasets.ImageFolder(options.root / "train", tutorial_transform(SIZE, CROP_SCALE))
-    loader = DataLoader(images, options.batch_size, shuffle=True, num_workers=0 if options.tuned else 2)
-    model = torchvision.models.resnet18(num_classes=CLASSES).to(memory_format=_layout(options))
+    images = torchvision.datasets.ImageFolder(
+        options.root / "train", tutorial_transform(options.size, CROP_SCALE)
+    )
+    loader = DataLoader(images, options.batch_size, shuffle=True, num_workers=options.workers)
+    model = torchvision.models.get_model(options.model, num_classes=CLASSES).to(
+        memory_format=_layout(options)
+    )
     return model, loader, torch.optim.AdamW(model.parameters(), fused=options.tuned or None, **SETTINGS)
 
 
@@ -70,19 +81,20 @@ def with_timm(options: argparse.Namespace, clock: Clock) -> None:
     import timm.data
     import timm.optim
 
-    model: Any = timm.create_model("resnet18", num_classes=CLASSES)
+    sized: dict[str, Any] = {"img_size": options.size} if "vit" in options.model else {}
+    model: Any = timm.create_model(options.model, num_classes=CLASSES, **sized)
     model.to(memory_format=_layout(options))
     fused: dict[str, Any] = {"fused": True} if options.tuned else {}
     optimizer = timm.optim.create_optimizer_v2(model, "adamw", **SETTINGS, **fused)
     loader = timm.data.create_loader(
         timm.data.create_dataset("", str(options.root), split="train", is_training=True),
-        (3, SIZE, SIZE),
+        (3, options.size, options.size),
         options.batch_size,
         is_training=True,
         scale=CROP_SCALE,
         color_jitter=0.0,
-        num_workers=0 if options.tuned else 4,
-        persistent_workers=not options.tuned,
+        num_workers=options.workers,
+        persistent_workers=options.workers > 0,
         device=torch.device("cpu"),
     )
     _loop(options, clock, model, loader, optimizer)
@@ -119,12 +131,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("peer", choices=PEERS)
     parser.add_argument("root", type=Path)
+    parser.add_argument("--model", default="resnet18")
+    parser.add_argument("--size", type=int, default=32)
+    parser.add_argument("--workers", type=int, default=max(1, hardware.cpu_cores() // 4))
     parser.add_argument("--batch-size", type=int, default=64)
     parser.add_argument("--steps", type=int, default=20)
-    parser.add_argument("--tuned", action="store_true", help="channels_last, fused AdamW and no workers")
+    parser.add_argument("--tuned", action="store_true", help="channels_last and fused AdamW")
     parser.add_argument("--autocast", action="store_true", help="in bfloat16")
     options, clock = parser.parse_args(), Clock()
     warnings.simplefilter("ignore")
+    tune_process()
     PEERS[options.peer](options, clock)
     print(clock.images / (clock.ended - clock.started))
 

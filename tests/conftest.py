@@ -9,7 +9,7 @@ from hypothesis import settings
 from PIL import Image
 
 from trainer import device as hardware
-from trainer.kernels import first_use
+from trainer.kernels import first_use, loss_ops
 from trainer.reporting import plots
 
 HAS_GPU = torch.cuda.is_available()
@@ -73,6 +73,8 @@ TRITON = [
 def kernels(name, verdicts):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(first_use, "verdicts", verdicts)
+        if name != "torch":
+            patch.setattr(loss_ops, "_FEW_LOGITS", -1)
         if name == "portable":
             patch.setenv("AMPCLAS_KERNELS", "portable")
         if name == "interpreter":
@@ -87,8 +89,9 @@ def optimizer_device(request):
         yield device
 
 
-@pytest.fixture(params=["portable", "cpu", *TRITON])
+@pytest.fixture(params=["portable", "cpu", "torch", *TRITON])
 def loss_device(request):
+    """On a CPU, a small cross-entropy goes to torch's own, which only the third leaves in place."""
     with kernels(request.param, AlwaysTrusted()) as device:
         yield device
 

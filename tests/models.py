@@ -86,3 +86,23 @@ class Measuring(nn.Module):
     def forward(self, x):
         self.seen += self.training * len(x) * sum(x.shape[2:])
         return self.head(x.mean((2, 3)))
+
+
+class _Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.linear = nn.LayerNorm(64), nn.Linear(64, 64)
+
+    def forward(self, x):
+        return x + self.linear(self.norm(x)).tanh()
+
+
+class Blocks(nn.Module):
+    """Repeated blocks, with nothing random or batch-dependent."""
+
+    def __init__(self, num_classes, in_chans):
+        super().__init__()
+        self.blocks, self.head = nn.Sequential(_Block(), _Block()), nn.Linear(64, num_classes)
+
+    def forward(self, x):
+        return self.head(self.blocks(x.flatten(1)))

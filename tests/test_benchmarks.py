@@ -12,7 +12,12 @@ from benchmarks.report import Bench, ratio
     [
         (
             ["--suite", "gpu"],
-            ["test_vit, compiled: over torch.autocast", "torch-optimi", "cross_entropy, 256x1000"],
+            [
+                "test_vit, compiled: over torch.autocast",
+                "torch-optimi",
+                "cross_entropy, 256x1000",
+                "the EMA: ms",
+            ],
         ),
         (
             ["step", "engine", "losses", "loader"],
@@ -30,7 +35,8 @@ def test_the_suites_run_at_tiny_sizes(capsys, arguments, rows):
 @pytest.mark.parametrize("peer", peers.PEERS)
 def test_each_peer_is_timed_from_its_second_step(tmp_path, peer):
     root, clock = jpegs.write_classes(tmp_path, 10, (32, 32)), peers.Clock()
-    peers.PEERS[peer](argparse.Namespace(root=root, batch_size=2, steps=2, tuned=True, autocast=False), clock)
+    sizes = {"model": "resnet18", "size": 32, "batch_size": 2, "steps": 2, "workers": 0}
+    peers.PEERS[peer](argparse.Namespace(root=root, tuned=True, autocast=False, **sizes), clock)
     assert (clock.images, clock.ended > clock.started) == (2, True)
 
 

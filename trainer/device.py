@@ -13,6 +13,7 @@ import torch
 
 from trainer.errors import UserError, first_line, log_once
 from trainer.errors import is_out_of_memory as is_out_of_memory
+from trainer.runtime import limits
 
 _COLLECTIVES = {"cuda": "nccl", "xpu": "xccl"}  # ROCm goes by the names of CUDA.
 _CPU_VECTORS = torch.backends.cpu.get_cpu_capability()
@@ -90,7 +91,7 @@ def has_sync_batch_norm(device: torch.device) -> bool:
 
 
 def cpu_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return limits.cores()
 
 
 def describe(device: torch.device) -> str:

@@ -2,7 +2,8 @@ image_size: null          # a number or [height, width]; null: the data set's ow
 multi_scale: []           # sizes that training batches take in turn; train.batch_size is for the first
 mean: null                # null: the pretrained model's, or else the data set's
 std: null
-workers: null             # null: by the number of cores
+workers: null             # null: by the cores and the memory
+cache: false              # true, or a folder: keep decoded, reduced copies of image files on disk
 train_transforms: []
 eval_transforms: []
 mix:

@@ -121,7 +121,6 @@ def test_a_pointwise_convolution(monkeypatch, dtype):
     assert first_use.verdicts == {("1x1 convolution", dtype): True}
 
 
-@needs_avx2
 @pytest.mark.parametrize("dtype", LOW_DTYPES)
 def test_a_depthwise_convolution(monkeypatch, dtype):
     monkeypatch.setattr(first_use, "verdicts", {})
@@ -134,7 +133,6 @@ AXES = st.tuples(st.integers(1, 12), st.integers(1, 9), st.integers(1, 2), st.in
 AXES = AXES.filter(lambda axis: axis[0] + 2 * axis[3] >= axis[1])
 
 
-@needs_avx2
 @given(AXES, AXES, st.sampled_from([8, 40]), st.sampled_from(LOW_DTYPES))
 def test_it_is_exact_on_whole_numbers_for_any_size_kernel_stride_and_padding(down, across, channels, dtype):
     size, kernel, stride, padding = map(list, zip(down, across, strict=True))
@@ -161,6 +159,7 @@ def test_these_convolutions_compile_to_the_same_bits_and_work_without_a_compiler
     assert_identical(gradients(torch.compile(model, backend="aot_eager", fullgraph=True)), eager)
     monkeypatch.setattr(first_use, "verdicts", {})
     monkeypatch.setattr(native, "library", native.library.__wrapped__)
+    monkeypatch.setattr(native, "_functions", {})
     monkeypatch.setattr(pointwise_cpu, "_kernel", pointwise_cpu._kernel.__wrapped__)
     monkeypatch.setenv("CC", "no-such-compiler")
     with pytest.warns(first_use.KernelFallbackWarning, match="no C compiler"):

@@ -1,6 +1,8 @@
 import pytest
 import torch
+from torchvision.transforms import v2
 
+from trainer import device as hardware
 from trainer.config import transforms
 from trainer.config.data import Digits
 from trainer.data.device_stage import Augment
@@ -64,3 +66,25 @@ def test_masks_combine_but_come_last():
     assert masked(grid, cutout).mean() < 0.75
     with pytest.raises(UserError, match="cutout acts on the normalised image"):
         Digits(train_transforms=(cutout, transforms.Flip()))
+
+
+@pytest.mark.parametrize("step", SOMETIMES, ids=lambda step: step.name)
+def test_a_batch_of_any_length_and_layout_takes_one_upload(monkeypatch, step):
+    uploads = []
+    monkeypatch.setattr(hardware, "upload", lambda tensor, device: uploads.append(tensor) or tensor)
+    images = torch.ones(200, 3, 9, 14).contiguous(memory_format=torch.channels_last)
+    Augment(Digits(train_transforms=(step,)), 2)(images, torch.zeros(200), 0)
+    assert len(uploads) == 1
+    assert torch.equal(images, masked(step, count=200, size=(9, 14)))
+
+
+def test_erased_patches_are_distributed_as_torchvisions():
+    step, count = transforms.RandomErasing(p=1.0, fill="mean"), 2000
+    eraser = v2.RandomErasing(1.0, step.scale, step.ratio)
+    theirs = torch.stack([eraser(torch.ones(1, 12, 30)) for _ in range(count)])[:, 0] == 0
+    ours = masked(step, count=count, size=(12, 30))[:, 0] == 0
+    assert torch.equal(ours.sum((1, 2)), ours.any(2).sum(1) * ours.any(1).sum(1))
+    for dim in (1, 2):  # How often each column, and each row, is touched, within four standard deviations.
+        assert (ours.any(dim).float().mean(0) - theirs.any(dim).float().mean(0)).abs().max() < 4 * (
+            0.5 / count
+        ) ** 0.5

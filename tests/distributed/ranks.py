@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from hydra import compose, initialize_config_dir
 from omegaconf import OmegaConf
+from torch._dynamo.utils import counters
 
 from trainer.commands import cli, train
 from trainer.config.train import parse_train_config
@@ -21,7 +22,9 @@ if __name__ == "__main__":
         for name, overrides in json.loads((folder / "jobs.json").read_text()).items():
             config = parse_train_config(OmegaConf.to_container(compose("train", overrides)))
             before = dist.group.WORLD._get_sequence_number_for_group()
+            torch.compiler.reset()
+            counters.clear()
             summary = train.train_as(world, config, cpu, str(folder / name), config.resume)
             collectives = dist.group.WORLD._get_sequence_number_for_group() - before
-            record = {**summary, "collectives": collectives}
+            record = {**summary, "collectives": collectives, "graphs": counters["stats"]["unique_graphs"]}
             (folder / f"{name}.rank{world.rank}.json").write_text(json.dumps(record))

@@ -43,6 +43,9 @@ NO_NORM = ["model=custom", "model._target_=tests.models.Plain", "amp.level=O0", 
 NO_NORM += ["train.epochs=2", "device=cpu", "eval.batch_size=400", "data.train_transforms=[flip]"]
 OVERFLOW = ["model=custom", "model._target_=tests.models.FailsOnRankOne", "+model.batches=[3]", *SHORT[1:]]
 OVERFLOW += ["amp.dtype=float16", "schedule=constant", "distributed.find_unused_parameters=false"]
+# An epoch has two full batches and a short one.
+COMPILED = ["model=custom", "model._target_=tests.models.Blocks", "amp.level=O1", "optimizer=momentum"]
+COMPILED += ["amp.custom_black_list=[linear]", "train.epochs=2", "device=cpu", "optimizer.clip_norm=0.1"]
 RESUMED = [*SMALL[1:], "schedule=constant", "train.ema_decay=0.9", "amp.master_grad=true"]
 
 
@@ -66,6 +69,19 @@ def runs(tmp_path_factory):
         for batches in (1, 2):
             one_step = [*SMALL, "train.max_steps=1", "optimizer=momentum", f"train.accumulate={batches}"]
             jobs[f"step{batches}-{strategy}"] = [*one_step, *under(strategy)]
+        jobs[f"compiled-{strategy}"] = [
+            *COMPILED,
+            "train.batch_size=240",
+            "train.compile=true",
+            *under(strategy),
+        ]
+        for level in ("O1", "O2"):
+            jobs[f"{level}-norms-{strategy}"] = [
+                *SMALL,
+                "train.max_steps=2",
+                f"amp.level={level}",
+                *under(strategy),
+            ]
     jobs["start"] = [*SMALL, "train.max_steps=1", "optimizer.lr=0"]
     jobs["exact-step"] = [*jobs["step1-ddp"], "amp.master_grad=true"]
     jobs["no-norm"] = [*NO_NORM, "train.batch_size=359", *under("stage3")]
@@ -134,6 +150,23 @@ def test_a_16_bit_reduce_costs_one_rounding_of_the_gradient(runs, strategy):
 def test_accumulating_adds_no_communication(runs, strategy):
     one, two = (of_rank(runs(f"step{batches}-{strategy}"), 0)["collectives"] for batches in (1, 2))
     assert one == two > 0
+
+
+@pytest.mark.parametrize("stage", STAGES)
+def test_norm_layers_add_no_messages_at_o2(runs, stage):
+    low, wide = (of_rank(runs(f"{level}-norms-{stage}"), 0)["collectives"] for level in ("O2", "O1"))
+    assert low == wide
+
+
+@pytest.mark.parametrize("strategy", ["ddp", *STAGES])
+def test_compiled_ranks_take_one_processs_steps_with_static_graphs(runs, tmp_path, strategy):
+    alone, spread = (
+        ampclas("train", tmp_path, *COMPILED, "train.batch_size=480"),
+        runs(f"compiled-{strategy}"),
+    )
+    torch.testing.assert_close(spread.tensors(), alone.tensors(), rtol=0, atol=4 * EPS32)
+    # Stages 2 and 3 compile each block, and the first one's input needs no gradient.
+    assert [of_rank(spread, rank)["graphs"] for rank in (0, 1)] == [2 if strategy in STAGES[1:] else 1] * 2
 
 
 def test_two_ranks_equal_one_process_with_twice_the_batch(runs, tmp_path):

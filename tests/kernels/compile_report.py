@@ -17,8 +17,10 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from trainer.kernels import bce_triton, cross_entropy_triton, update_triton
-from trainer.kernels.bundle import Bundle, Rule
+from trainer.amp import LossScale
+from trainer.kernels import bce_triton, bookkeeping_triton, cross_entropy_triton, update_triton
+from trainer.kernels.bundle import Bundle, Rule, Settings
+from trainer.kernels.norms import batch_norm_triton
 
 
 def loss_launches(dtype):
@@ -64,6 +66,33 @@ def optimizer_launches(dtype):
         for rule in Rule:
             launch = partial(update_triton.update, bundle, rule, torch.ones(1, 8), torch.tensor(False))
             yield f"{rule.name} {grad=}", launch, grad.itemsize // 2 + (4 if rule is Rule.MOMENTUM else 6)
+    bundle = Bundle([wide[0].to(dtype)], wide, wide, wide, [wide[0].to(dtype)], wide, torch.float64)
+    yield "norm in float64", partial(update_triton.squared_norms, bundle, torch.ones(())), 2 * dtype.itemsize
+    operands = (bundle, Rule.ADAMW, torch.ones(1, 8), torch.tensor(False), torch.ones(()))
+    yield "ADAMW with an average", partial(update_triton.update, *operands), dtype.itemsize // 2 + 8
+
+
+def other_launches(dtype):
+    """Those with a count of 0 move too little for the width of their loads to matter."""
+    one, no, count, rows = torch.ones(()), torch.tensor(False), torch.tensor([0]), torch.ones(1, 8)
+    for channels in (24, 128) if dtype is not torch.float32 else ():
+        x, row = torch.ones(3, channels, 5, 5, dtype=dtype), torch.ones(channels)
+        yield (
+            f"norm forward {channels=}",
+            partial(batch_norm_triton.forward, x, row, row, row, row, 0.1, 0.1),
+            2,
+        )
+        yield f"norm backward {channels=}", partial(batch_norm_triton.backward, x, x, row, row), 4
+    yield "mean", partial(cross_entropy_triton.mean, rows.to(dtype), count, None, 0.0, -100), 0
+    for flag in (False, True) if dtype is torch.float32 else ():
+        settings = Settings(Rule(flag), rows, count, 1.0, None)
+        yield f"decide {flag}", partial(update_triton.decide, rows, count, one, one, no, settings), 0
+        yield (
+            f"scale {flag}",
+            partial(bookkeeping_triton.count_step, one, [count] * 4, no, no, LossScale(), flag),
+            0,
+        )
+        yield f"buffers {flag}", partial(bookkeeping_triton.move_buffers, count, no, no if flag else None), 0
 
 
 def compile_instead_of_launching(capability):
@@ -97,7 +126,14 @@ def inspect(kernel):
 if __name__ == "__main__":
     built, report = compile_instead_of_launching(int(sys.argv[1])), {}
     for dtype in (torch.float16, torch.bfloat16, torch.float32):
-        for name, launch, needed in itertools.chain(loss_launches(dtype), optimizer_launches(dtype)):
+        for name, launch, needed in itertools.chain(
+            loss_launches(dtype), optimizer_launches(dtype), other_launches(dtype)
+        ):
             launch()
-            report[f"{dtype} {name}"] = {**inspect(built.pop()), "wide_loads_needed": needed}
+            for index, kernel in enumerate(built):  # The first is the one that reads the big tensors.
+                report[f"{dtype} {name} {index}"] = {
+                    **inspect(kernel),
+                    "wide_loads_needed": needed * (index == 0),
+                }
+            built.clear()
     print(json.dumps(report))

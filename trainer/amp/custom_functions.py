@@ -61,7 +61,7 @@ def _backward(decorated: Any) -> Callable[..., Any]:
     def backward(ctx: Any, *grads: Any) -> Any:
         if (scope := getattr(ctx, "ampclas_policy", None)) is None:
             return decorated(ctx, *grads)
-        with enter_scope(*scope, None):
+        with enter_scope(scope[0], scope[1], None):
             # The decorator would turn autocast off around it, which a policy takes to mean fp32.
             return decorated.__wrapped__(ctx, *grads)
 

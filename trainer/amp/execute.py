@@ -31,6 +31,7 @@ _PASSES = frozenset({"silu", "gelu", "mish", "mean", "adaptive_avg_pool2d"})
 _TAKE_ONE_DTYPE = frozenset({"layer_norm", "group_norm", "rms_norm"})
 _HAVE_AN_EPSILON = frozenset({"normalize", "cosine_similarity"})
 _TAKE_A_CONSTANT = frozenset("masked_fill index_fill where clamp pad threshold hardtanh scatter".split())
+_LOOK_FURTHER = _HAVE_AN_EPSILON | _TAKE_A_CONSTANT | {"conv2d", "custom_op"}
 _NO_LOW_KERNEL = re.compile(
     r"not (implemented|supported) for '?(Half|BFloat16)|[Uu]nsupported dtype|[Ll]ow precision dtypes"
 )
@@ -82,6 +83,14 @@ def runs_as_given(
     used, used_args, used_kwargs = _adapted(op, func, args, kwargs, target)
     pairs = zip((*args, *kwargs.values()), (*used_args, *used_kwargs.values()), strict=False)
     return used is func and all(given is passed for given, passed in pairs)
+
+
+def follows_from_dtypes(op: Op, args: Sequence[Any]) -> bool:
+    """Whether nothing but the dtypes decides this call, and running it takes nothing but casts."""
+    plain = op.kind is Kind.PLAIN and op.name not in _LOOK_FURTHER
+    return (
+        (plain or op.name in _TAKE_ONE_DTYPE) and isinstance(args[0], torch.Tensor) and not _on_host(args[0])
+    )
 
 
 def _adapted(

@@ -9,7 +9,7 @@ from torch import Tensor, autocast_decrement_nesting, autocast_increment_nesting
 from torch._C import _len_torch_function_stack, _pop_torch_function_stack, _push_on_torch_function_stack
 from torch.compiler import is_dynamo_compiling
 
-from trainer.amp import custom_functions, tracing
+from trainer.amp import tracing
 from trainer.amp.mode import CastMode, active_mode, enter_scope
 from trainer.amp.op_table import as_one_batch_norm
 from trainer.amp.operands import cast
@@ -58,8 +58,6 @@ class PolicyForward:
         if mode is not None and inside and (mode.scope.fp32 or not self.fp32):
             return self.__wrapped__(*args, **kwargs)
         self.remember_buffers()
-        if not torch.compiler.is_compiling():
-            custom_functions.adopt_new()
         with enter_scope(self.policy, self.fp32, self.rollback):
             if self.fp32 and self.policy.level != "O0":
                 args, kwargs = cast(args, torch.float32), cast(kwargs, torch.float32)
@@ -94,7 +92,8 @@ class LeafForward(PolicyForward):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling() or kwargs or _len_torch_function_stack() != 1:
             return PolicyForward.__call__(self, *args, **kwargs)
-        mode, kind = _pop_torch_function_stack(), None
+        mode = _pop_torch_function_stack()
+        kind: tuple[Any, ...] = ()
         try:
             if type(mode) is CastMode and not mode.listeners and type(x := args[0]) is Tensor:
                 policy, fp32, model, autocast_depth = mode.scope
@@ -102,17 +101,18 @@ class LeafForward(PolicyForward):
                 plain = autocast_decrement_nesting() == autocast_depth and not fp32
                 if plain and policy is self.policy and model is self.rollback:
                     state = self.module.__dict__
-                    kind = (x.dtype, x.is_cpu, x.shape, x.stride(), x.requires_grad and is_grad_enabled())
-                    kind += (state["training"], state.get("inplace"))
+                    trains = state["training"], x.requires_grad and is_grad_enabled()
+                    kind = (x.dtype, x.is_cpu, x.numel(), trains, state.get("inplace"))
                     for param in state["_parameters"].values():
                         kind += (param is not None and param.dtype,)
                     if self._unchanged and kind == self._kind:
                         return self.__wrapped__(*args)
         finally:
             _push_on_torch_function_stack(mode)
-        if kind is None or kind == self._kind:
+        if not kind or kind == self._kind:
             return PolicyForward.__call__(self, *args)
-        mode.as_given = calls = []
+        calls: list[bool] = []
+        mode.as_given = calls
         try:
             result = self.__wrapped__(*args)
         finally:

@@ -75,6 +75,8 @@ class CastMode(TorchFunctionMode):
         if not compiling and tracing.called_by_compiled_graph():
             return func(*args, **kwargs)
         operands = (*args, *kwargs.values())
+        if not (compiling or self.listeners or self.as_given is not None or torch.compiler.is_compiling()):
+            return self._as_before(op, func, args, kwargs, operands)
         if not compiling and tracing.is_exporting():
             result, call = tracing.record_in_graph(lambda: self._run(op, func, args, kwargs, operands))
         else:
@@ -84,10 +86,32 @@ class CastMode(TorchFunctionMode):
                 listener(call, operands, result)
         return result
 
+    def _as_before(
+        self, op: Op, func: Any, args: Sequence[Any], kwargs: dict[str, Any], operands: tuple[Any, ...]
+    ) -> Any:
+        """`_run`, unless such a call has run in 16 bits before. A GPU would wait for the decision."""
+        policy, fp32, _, autocast_depth = self.scope
+        unusual = fp32 or "inplace" in kwargs or "out" in kwargs or tracing.autocast_depth() != autocast_depth
+        if policy is None or unusual or not args or not execute.follows_from_dtypes(op, args):
+            return self._run(op, func, args, kwargs, operands)[0]
+        dtypes, low = castable_dtypes(operands), policy.low
+        key = (op.name, args[0].dtype, *dtypes)
+        if key in policy.ran_low:
+            try:
+                if dtypes.count(low) == len(dtypes):
+                    return func(*args, **kwargs)
+                return func(*[cast(arg, low) for arg in args], **cast(kwargs, low))
+            except RuntimeError:
+                pass  # This form of the call may have no 16-bit kernel.
+        result, call = self._run(op, func, args, kwargs, operands)
+        if call is not None and call.castable and call.dtype is low:
+            policy.ran_low.add(key)
+        return result
+
     def _run(
         self, op: Op, func: Any, args: Sequence[Any], kwargs: dict[str, Any], operands: tuple[Any, ...]
     ) -> tuple[Any, Call | None]:
-        """The result, and the `Call` unless it was a cast that changed nothing, or nobody asks."""
+        """The result, and the `Call` unless it was a cast that changed nothing."""
         if op.kind is Kind.CAST:
             result = func(*args, **kwargs)
             changed = isinstance(result, torch.Tensor) and result.dtype != args[0].dtype
@@ -99,7 +123,7 @@ class CastMode(TorchFunctionMode):
 
     def _by_policy(
         self, op: Op, func: Any, args: Sequence[Any], kwargs: dict[str, Any], operands: tuple[Any, ...]
-    ) -> tuple[Any, Call | None]:
+    ) -> tuple[Any, Call]:
         dtypes = castable_dtypes(operands[:1] if op.kind is Kind.NORM else operands)
         policy, any_fp32 = self.scope.policy, torch.float32 in dtypes
         target = policy.target(op.name, any_fp32) if policy is not None and dtypes else None
@@ -110,8 +134,6 @@ class CastMode(TorchFunctionMode):
         result, used = execute.call(op, func, args, kwargs, target if free else torch.float32)
         if self.as_given is not None:
             self.as_given.append(execute.runs_as_given(op, func, args, kwargs, used))
-        if not (self.listeners or torch.compiler.is_compiling()):
-            return result, None
         widens_itself = op.kind is Kind.LOSS and used is torch.float32
         casts = () if widens_itself else tuple([dtype for dtype in dtypes if dtype != used])
         return result, Call(op.name, used, casts, free, free and policy.promote_decides(op.name, any_fp32))

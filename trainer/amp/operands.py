@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 CASTABLE = (torch.float32, torch.float16, torch.bfloat16)
+_SCALARS = (int, float, bool, str)
 
 
 def castable_dtypes(values: Iterable[Any]) -> list[torch.dtype]:
@@ -32,6 +33,8 @@ def cast(value: Any, dtype: torch.dtype) -> Any:
     """The value with its float tensors in `dtype`. float64 and integer tensors stay as they are."""
     if isinstance(value, Tensor):
         return value.to(dtype) if value.dtype != dtype and value.dtype in CASTABLE else value
+    if value is None or type(value) in _SCALARS:
+        return value
     if type(value) is dict:
         return {key: cast(item, dtype) for key, item in value.items()}
     if isinstance(value, list | tuple) and any(found != dtype for found in castable_dtypes(value)):

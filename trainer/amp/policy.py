@@ -1,5 +1,6 @@
 """The cast rule."""
 
+import functools
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -34,6 +35,11 @@ class Policy(AmpConfig):
         object.__setattr__(self, "low", getattr(torch, self.dtype))
         object.__setattr__(self, "white_list", white if self.level != "O0" else frozenset())
         object.__setattr__(self, "black_list", black if self.level != "O0" else frozenset())
+
+    @functools.cached_property
+    def ran_low(self) -> set[tuple[Any, ...]]:
+        """The kinds of call that the engine has run in 16 bits so far."""
+        return set()
 
     def target(self, op: str, any_fp32: bool) -> torch.dtype | None:
         """The dtype that a call's float operands are cast to, or None to leave them alone."""

@@ -46,15 +46,15 @@ class LossScaler:
         with torch._C.DisableTorchFunction():
             return loss.float() * self._scale if self.enabled else loss
 
-    def note_loss(self, loss: Tensor) -> None:
-        """Skip this step if the loss, which may be that of other ranks, is not finite."""
+    def note_loss(self, loss: Tensor, total: bool = False) -> None:
+        """Skip this step if the loss is not finite. A `total`, as of all ranks, replaces earlier ones."""
         with torch._C.DisableTorchFunction():
             if self._scale.device != loss.device:
                 self._scale = self._scale.to(loss.device)
                 self._counters = {name: count.to(loss.device) for name, count in self._counters.items()}
             with torch.no_grad():
                 bad = (loss * 0).isnan()  # `isfinite` is four ops.
-            self._bad_loss = _either(self._bad_loss, bad.any() if bad.dim() else bad)
+            self._bad_loss = _either(None if total else self._bad_loss, bad.any() if bad.dim() else bad)
 
     def unscale_(self, optimizer: torch.optim.Optimizer) -> None:
         """Leave true fp32 gradients in `.grad`, for code that reads or clips them before `step`."""

@@ -58,7 +58,7 @@ _TRAINING_ONLY: tuple[str, ...] = (
     "data.mix",
     "eval.every",
 )
-_TRAINING_ONLY += ("data.multi_scale", "data.max_unreadable", "data.fast_decode")
+_TRAINING_ONLY += ("data.multi_scale", "data.max_unreadable", "data.fast_decode", "data.cache")
 _CASTING = ("dtype", "use_promote", "custom_white_list", "custom_black_list", "fp32_modules")
 
 

@@ -25,6 +25,7 @@ class _Data:
     mean: tuple[float, ...] | None = None
     std: tuple[Positive, ...] | None = None
     workers: Natural | None = None
+    cache: bool | str = False
     train_transforms: tuple[Transform, ...] = ()
     eval_transforms: tuple[Resize | CenterCrop, ...] = ()
     mix: Mix = field(default_factory=Mix)

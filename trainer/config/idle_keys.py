@@ -6,7 +6,7 @@ from typing import Any
 
 from trainer.config import recipe
 from trainer.config.amp import AmpConfig
-from trainer.config.data import ListData
+from trainer.config.data import FolderData, ListData
 from trainer.config.train import TrainConfig
 from trainer.config.transforms import RandomResizedCrop
 
@@ -51,7 +51,9 @@ def idle_keys(config: TrainConfig, low: str, ranks: int, on_cpu: bool) -> Iterat
     if on_cpu:
         yield from _changed(train, "train", "autotune tf32", "it is for a GPU")
     first = config.data.train_transforms[:1]
-    if not (first and isinstance(first[0], RandomResizedCrop)):
+    if not isinstance(config.data, FolderData | ListData):
+        yield from _changed(config.data, "data", "cache", "these images are in memory")
+    if not (config.data.cache or (first and isinstance(first[0], RandomResizedCrop))):
         yield from _changed(config.data, "data", "fast_decode", "the first step is no random_resized_crop")
     if train.max_steps:
         yield "train.epochs has no effect: train.max_steps sets the length of the run."

@@ -1,24 +1,21 @@
 """The loader that fetches batches, in this process or in workers."""
 
+import contextlib
 import dataclasses
-import multiprocessing
-import os
-import signal
-import threading
+import itertools
+import math
 from collections.abc import Generator, Iterable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader
 
-from trainer import device as hardware
+from trainer.data.loading import workers as worker_processes
 from trainer.data.order import Request, Size, TrainingOrder, in_order
 from trainer.data.pipeline import Pipeline
 from trainer.data.sources import Images
 from trainer.errors import UserError
-from trainer.processes import STOP_SIGNALS, stop_signals_held
 
 __all__ = ["Batch", "Request", "TrainingOrder", "in_order", "load_batches", "without_unreadable"]
 
@@ -60,24 +57,6 @@ class _Fetcher(torch.utils.data.Dataset):
         return self.resized[size]
 
 
-def _as_is(item: Any) -> Any:
-    return item
-
-
-def _follow_the_parent(_worker: int) -> None:
-    # Terminals and schedulers signal every process of a job, but the run needs its batch in order to save.
-    for number in STOP_SIGNALS:
-        signal.signal(number, signal.SIG_IGN)
-    # torch's own watch misses a parent that is killed while the worker starts.
-    threading.Thread(target=_end_with_the_parent, daemon=True).start()
-
-
-def _end_with_the_parent() -> None:
-    if parent := multiprocessing.parent_process():
-        parent.join()
-        os._exit(1)
-
-
 def load_batches(
     images: Images,
     pipeline: Pipeline,
@@ -88,32 +67,28 @@ def load_batches(
 ) -> Generator[Batch, None, None]:
     """With `strict`, an image that cannot be read is an error that names it."""
     if workers is None:
-        workers = 0 if pipeline.works_on_batches(images) else _default_workers(device)
-    loader = DataLoader(
-        _Fetcher(images, pipeline),
-        batch_size=None,
-        sampler=requests,
-        num_workers=workers,
-        collate_fn=_as_is,
-        pin_memory=hardware.can_pin_memory(device),
-        worker_init_fn=_follow_the_parent,
-        generator=torch.Generator(),
-    )
-    with stop_signals_held():
-        batches = iter(loader)
-    try:
+        workers, requests = _default_workers(images, pipeline, requests, device)
+    with contextlib.closing(
+        worker_processes.fetch(_Fetcher(images, pipeline), requests, workers, device)
+    ) as batches:
         for batch in batches:
             # Raised in a worker, the error would come back wrapped in a traceback.
             if strict and batch.unreadable:
                 raise UserError("\n".join(batch.unreadable.values()))
             yield batch
-    finally:
-        # A traceback that keeps this frame would keep the workers, and Python waits for them at exit.
-        if workers:
-            batches._shutdown_workers()  # type: ignore[attr-defined]
 
 
-def _default_workers(device: torch.device) -> int:
-    """On a CPU, workers take their cores from the model."""
-    cores = max(1, hardware.cpu_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", "1")))
-    return min(8, cores // 4 if device.type == "cpu" else cores - 1)
+def _default_workers(
+    images: Images, pipeline: Pipeline, requests: Iterable[Request], device: torch.device
+) -> tuple[int, Iterable[Request]]:
+    """Their count, and the requests, of which it has looked at the first few."""
+    requests = iter(requests)
+    if pipeline.works_on_batches(images) or (first := next(requests, None)) is None:
+        return 0, requests
+    batch_bytes = (
+        len(first.indices) * pipeline.wanted.channels * math.prod(first.size or pipeline.wanted.size)
+    )
+    count = worker_processes.default_count(device, batch_bytes)
+    ahead = [first, *itertools.islice(requests, count)]
+    # A worker without a batch is no use, and nor is one that has the only batch.
+    return min(count, len(ahead)) if ahead[1:] else 0, itertools.chain(ahead, requests)

@@ -15,6 +15,8 @@ def with_absolute_paths(config: DataConfig) -> DataConfig:
         return config
     root = Path(config.root).expanduser().resolve()
     paths = {"root": str(root)}
+    if config.cache and isinstance(config.cache, str):
+        paths["cache"] = str(Path(config.cache).expanduser().resolve())
     if val_root := getattr(config, "val_root", None):
         paths["val_root"] = str(Path(val_root).expanduser().resolve())
     for key in ("train_list", "val_list", "class_names"):

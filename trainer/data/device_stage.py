@@ -44,8 +44,7 @@ class Augment:
         random.seed(seed)
         hardware.seed(seed, images.device)
         for erase in self.erase:
-            for image in images:
-                erase(image)
+            erase(images)
         mixer = self.mixup or self.cutmix
         if mixer and random.random() < self.mix.p:
             if self.cutmix and random.random() < self.mix.cutmix_share:

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from trainer.config.data import FolderData
-from trainer.data.images import find_images, has_image_extension, visible_entries
+from trainer.data.images import find_images, has_image_extension, is_clutter, visible_entries
 from trainer.data.sources import Dataset, FileImages, Images, PathBlock, split
 from trainer.errors import UserError, listing, suggest
 
@@ -20,6 +20,10 @@ def load(config: FolderData) -> Dataset:
     train_folder, val_folder = _split_folders(config)
     if train_folder is None:
         raise UserError(f"data.root: {config.root} has no train folder. Expected train/CLASS/IMAGE there.")
+    for scanned in filter(None, (train_folder, val_folder)) if isinstance(config.cache, str) else ():
+        cache = Path(str(config.cache))
+        if cache.is_relative_to(scanned) and not any(map(is_clutter, cache.relative_to(scanned).parts)):
+            raise UserError(f"data.cache: {cache} would be taken for a class of {scanned}. Put it elsewhere.")
     classes = _class_folders(train_folder)
     if len(classes) < 2:
         raise UserError(

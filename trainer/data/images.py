@@ -93,6 +93,13 @@ def read_image(path: str, channels: int, spare: Spare | None = None) -> Image.Im
     raise UserError(f"{path}: cannot read this image ({reason}). Mend or remove it.")
 
 
+def stored_size(path: str) -> tuple[int, int] | None:
+    """The width and height in a file's header, or None if it cannot be read."""
+    with contextlib.suppress(Exception), Image.open(path, formats=_formats()) as image:
+        return image.size
+    return None
+
+
 def _lies_on_its_side(image: Image.Image) -> bool:
     with contextlib.suppress(Exception):
         return image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)

@@ -1,70 +1,110 @@
-"""Steps that hide parts of one normalised image, in place. Zero is the mean colour there."""
+"""Steps that hide parts of normalised images, in place. Zero is the mean colour there.
+
+The host draws the places for a whole batch, and a few ops on the device apply them.
+"""
 
 import functools
+import math
 import random
 from collections.abc import Callable
 
+import numpy as np
 import torch
 from torch import Tensor
-from torchvision.transforms import v2
 
 from trainer import device as hardware
 from trainer.config import transforms as steps
 
+_ATTEMPTS = 10  # to draw a patch that fits, as in torchvision
+
 
 def build_mask(step: steps.Masking) -> Callable[[Tensor], object]:
+    """A function of a batch, or of one image."""
+    return functools.partial(_apply, step)
+
+
+def _apply(step: steps.Masking, images: Tensor) -> None:
+    images = images[None] if images.dim() == 3 else images
+    draws = np.random.default_rng(random.getrandbits(64))
+    chosen = draws.random(len(images)) < step.p
     match step:
         case steps.RandomErasing():
-            value = "random" if step.fill == "noise" else 0
-            return functools.partial(_erase, step, v2.RandomErasing(step.p, step.scale, step.ratio, value))
+            _erase(step, images, np.flatnonzero(chosen), draws)
         case steps.Cutout():
-            return functools.partial(_cutout, step)
+            _cutout(step, images, np.flatnonzero(chosen), draws)
         case steps.GridMask():
-            return functools.partial(_grid_mask, step)
+            _grid_mask(step, images, chosen, draws)
         case steps.HideAndSeek():
-            return functools.partial(_hide_and_seek, step)
+            _hide_and_seek(step, images, chosen, draws)
 
 
-def _erase(step: steps.RandomErasing, drawer: v2.RandomErasing, image: Tensor) -> None:
-    """torchvision draws the patch, but would copy it to the device in a way that waits for that."""
-    if torch.rand(1) >= step.p or (patch := drawer.make_params([image]))["v"] is None:
-        return
-    fill = torch.randn(len(image), 1, 1) if step.fill == "colour" else patch["v"]
-    top, left = patch["i"], patch["j"]
-    image[:, top : top + patch["h"], left : left + patch["w"]] = hardware.upload(fill, image.device)
+def _upload(values: np.ndarray, like: Tensor) -> Tensor:
+    return hardware.upload(torch.from_numpy(values), like.device)
 
 
-def _cutout(step: steps.Cutout, image: Tensor) -> None:
-    if random.random() >= step.p:
-        return
-    for _ in range(step.holes):
-        # The centre is anywhere in the image, so a hole may reach over an edge.
-        top, left = (random.randrange(side) - step.pixels // 2 for side in image.shape[1:])
-        hole = image[:, max(0, top) : top + step.pixels, max(0, left) : left + step.pixels]
-        if step.fill == "mean":
-            hole.zero_()
-        else:
-            shape = hole.shape if step.fill == "noise" else (len(image), 1, 1)
-            hole.copy_(torch.randn(shape, device=image.device))
-
-
-def _grid_mask(step: steps.GridMask, image: Tensor) -> None:
-    if random.random() >= step.p:
-        return
-    period = random.randint(*step.period)
-    band = int(period * step.band + 0.5)
-    rows, columns = (
-        (torch.arange(side, device=image.device) + random.randrange(period)) % period < band
-        for side in image.shape[1:]
+def _erase(step: steps.RandomErasing, images: Tensor, which: np.ndarray, draws: np.random.Generator) -> None:
+    size, shape = np.array(images.shape[2:]), (len(which), _ATTEMPTS)
+    area, aspect = (
+        size.prod() * draws.uniform(*step.scale, shape),
+        np.exp(draws.uniform(math.log(step.ratio[0]), math.log(step.ratio[1]), shape)),
     )
-    on_a_band = rows[:, None] | columns
-    image.masked_fill_(~on_a_band if step.keep_bands else on_a_band, 0)
+    attempts = np.sqrt(np.stack([area * aspect, area / aspect], axis=-1)).round().astype(np.int64)
+    fits = (attempts < size).all(-1)
+    sides = attempts[np.arange(len(which)), fits.argmax(1)] * fits.any(1, keepdims=True)
+    corners = draws.integers(0, size - sides + 1)
+    _fill_boxes(images, which, corners, corners + sides, step.fill)
 
 
-def _hide_and_seek(step: steps.HideAndSeek, image: Tensor) -> None:
-    if random.random() >= step.p:
+def _cutout(step: steps.Cutout, images: Tensor, which: np.ndarray, draws: np.random.Generator) -> None:
+    size = np.array(images.shape[2:])
+    for _ in range(step.holes):  # In turn, since holes may overlap.
+        # The centre is anywhere in the image, so a hole may reach over an edge.
+        corners = draws.integers(0, size, (len(which), 2)) - step.pixels // 2
+        _fill_boxes(images, which, corners.clip(0), np.minimum(corners + step.pixels, size), step.fill)
+
+
+def _fill_boxes(images: Tensor, which: np.ndarray, starts: np.ndarray, ends: np.ndarray, fill: str) -> None:
+    """One box in each image of `which`. The work follows the boxes' area, not the batch's."""
+    (heights, widths), (count, channels, _, width) = (ends - starts).T, images.shape
+    box = np.repeat(np.arange(len(which)), heights)  # of each row of pixels that is filled
+    y = np.arange(len(box)) - (heights.cumsum() - heights - starts[:, 0])[box]
+    lengths = widths[box]
+    if not (total := int(lengths.sum())):
         return
-    cell = random.choice(step.cells)
-    rows, columns = (torch.arange(side, device=image.device) // cell for side in image.shape[1:])
-    hidden = torch.rand([-(-side // cell) for side in image.shape[1:]], device=image.device) < step.hidden
-    image.masked_fill_(hidden[rows[:, None], columns], 0)
+    # Each row's first pixel in its image, less the count of all the pixels before it.
+    shifts = y * width + starts[box, 1] - (lengths.cumsum() - lengths)
+    lengths, shifts, owners = _upload(np.stack([lengths, shifts, which[box]]), images)
+    row = torch.repeat_interleave(lengths, output_size=total)
+    owner, place = owners.index_select(0, row), shifts.index_select(0, row)
+    place += torch.arange(total, device=images.device)
+    if fill == "noise":
+        values = torch.randn(total, channels, dtype=images.dtype, device=images.device)
+    elif fill == "colour":
+        values = torch.randn(count, channels, dtype=images.dtype, device=images.device)[owner]
+    else:
+        values = images.new_zeros(())
+    images.permute(0, 2, 3, 1).view(count, -1, channels)[owner, place] = values
+
+
+def _grid_mask(step: steps.GridMask, images: Tensor, chosen: np.ndarray, draws: np.random.Generator) -> None:
+    period = draws.integers(*step.period, (len(images), 1), endpoint=True)
+    band, sides = (period * step.band + 0.5).astype(np.int64), images.shape[2:]
+    lines = np.hstack([(np.arange(side) + draws.integers(period)) % period < band for side in sides])
+    # An image that is left alone is all bands if those are kept, and has none if they are hidden.
+    rows, columns = _upload(np.where(chosen[:, None], lines, step.keep_bands), images).split(
+        list(sides), dim=1
+    )
+    on_a_band = rows[:, None, :, None] | columns[:, None, None, :]
+    images.masked_fill_(~on_a_band if step.keep_bands else on_a_band, 0)
+
+
+def _hide_and_seek(
+    step: steps.HideAndSeek, images: Tensor, chosen: np.ndarray, draws: np.random.Generator
+) -> None:
+    count, _, height, width = images.shape
+    cell, applies = _upload(np.stack([draws.choice(step.cells, count), chosen])[:, :, None], images)
+    rows, columns = (torch.arange(side, device=images.device) // cell for side in (height, width))
+    most = [-(-side // min(step.cells)) for side in (height, width)]
+    hidden = torch.rand(count, *most, device=images.device) < applies[:, :, None] * step.hidden
+    hidden = hidden.gather(2, columns[:, None, :].expand(-1, most[0], -1))
+    images.masked_fill_(hidden[torch.arange(count, device=images.device)[:, None], rows][:, None], 0)

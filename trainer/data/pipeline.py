@@ -15,6 +15,7 @@ from torchvision.transforms import InterpolationMode, v2
 
 from trainer.config import transforms as steps
 from trainer.data.fast_crop import FastCrop
+from trainer.data.loading.cache import CachedImages
 from trainer.data.sources import ArrayImages, FileImages, Images
 from trainer.errors import UserError
 
@@ -82,12 +83,19 @@ class Pipeline:
             )
         return torch.from_numpy(np.stack(results)).permute(0, 3, 1, 2), unreadable
 
+    def transform(self, image: Image.Image) -> Image.Image:
+        for step in self._per_image:
+            image = step(image)
+        return image
+
     @property
     def _mode(self) -> str:
         return "L" if self.wanted.channels == 1 else "RGB"
 
     def _open(self, images: Images, index: int) -> tuple[Any, Sequence[Callable[[Any], Any]]]:
         """The image, and the steps that are left for it."""
+        if isinstance(images, CachedImages) and images.reduction.final:
+            return images.entry(index).pixels, []
         if self._fast_crop and isinstance(images, FileImages) and images.channels == self.wanted.channels:
             image = self._fast_crop(images, index)
             if isinstance(image, Tensor) and not self._only_flips_follow:

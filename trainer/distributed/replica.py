@@ -137,7 +137,7 @@ class Ranked(Replica):
             buffers = [table[name] for table, name in self._buffer_slots]
             statistics = [each for each in buffers if each is not None and each.is_floating_point()]
             self._average([loss, *statistics, *self._local_gradients()])
-        scaler.note_loss(loss)
+        scaler.note_loss(loss, total=True)
         return super().update(optimizer, scaler, loss)
 
     def _share_norms(self, optimizer: optim.MultiPrecisionOptimizer) -> None:

@@ -89,7 +89,9 @@ class Sharded(Ranked):
         attach_policy(model, policy)
         self._mark_arrivals()
         self._params: dict[str, Any] = dict(model.named_parameters(remove_duplicate=False))
-        self._sharded = {name: param for name, param in self._params.items() if isinstance(param, DTensor)}
+        self._sharded: dict[str, Any] = {
+            name: param for name, param in self._params.items() if isinstance(param, DTensor)
+        }
         # The optimizer's kernels take plain tensors, so it gets aliases of the local shards.
         self._shards = {
             id(p): nn.Parameter(p._local_tensor.detach(), p.requires_grad) for p in self._sharded.values()

@@ -17,6 +17,7 @@ from trainer import device as hardware
 from trainer.config.schema import to_plain
 from trainer.data.batches import Batch, load_batches, without_unreadable
 from trainer.data.prefetch import on_device
+from trainer.data.sources import FileImages
 from trainer.engine import checkpoint, profiling
 from trainer.engine.evaluation import Scores, evaluate
 from trainer.engine.interrupts import StopRequest
@@ -59,6 +60,7 @@ class Loop:
         self._warm_steps += count
         self._profile: profiling.Profile | None = None
         self.last_skipped_step = 0
+        self._waited, self._advised = 0.0, False
         self._skipped_steps = self.step.scaler.skipped_steps
 
     def run(self, stop: StopRequest) -> bool:
@@ -200,6 +202,7 @@ class Loop:
             self._warm_up = window.images, seconds
         else:
             self._steady = self._steady[0] + window.images, self._steady[1] + seconds
+            self._advise_on_waiting(window.data_seconds)
         for index in torch.stack(window.skips).nonzero()[-1:].tolist():
             self.last_skipped_step = self.progress.steps - len(window.skips) + index[0]
         self._skipped_steps = scaler.skipped_steps
@@ -215,6 +218,16 @@ class Loop:
                 "data_wait": window.data_seconds / seconds,
             }
         )
+
+    def _advise_on_waiting(self, seconds: float) -> None:
+        self._waited += seconds
+        images, share = self.training.data.train, self._waited / self._steady[1]
+        if not self._advised and type(images) is FileImages and self._waited > 1 and share > 0.5:
+            self._advised = True
+            log.warning(
+                f"This run spends {share:.0%} of its time waiting for data. data.cache=true decodes each "
+                "image only once, and more data.workers may help too."
+            )
 
     def _record(self, results: dict[str, Scores]) -> None:
         progress, monitor = self.progress, self.config.monitor

@@ -14,6 +14,7 @@ from trainer import device as hardware
 from trainer.config.idle_keys import idle_keys
 from trainer.config.schema import to_plain
 from trainer.config.train import TrainConfig
+from trainer.data.loading.cache import CachedImages, fill
 from trainer.engine.interrupts import stop_on_signals
 from trainer.engine.loop import Loop
 from trainer.engine.run_folder import carry_over as carry_over
@@ -33,6 +34,11 @@ def train(training: Training, given: TrainConfig, folder: Path) -> dict[str, Any
         with replacing(folder / "config.yaml") as scratch:
             scratch.write_text(OmegaConf.to_yaml(to_plain(config)), encoding="utf-8")
         _announce(training, given, folder)
+    if cached := [
+        each for each in (training.data.train, training.data.val) if isinstance(each, CachedImages)
+    ]:
+        fill(cached, leads, training.world.any)
+    if leads:
         steps = (training.resumed_step, training.progress.steps, training.total_steps)
         report = RunReport(
             folder, training.data.classes, *steps, config.train.tensorboard, training.progress.evaluation_due

@@ -18,6 +18,7 @@ from trainer.config.train import TrainConfig
 from trainer.data import datasets
 from trainer.data.batches import TrainingOrder, load_batches, without_unreadable
 from trainer.data.device_stage import Augment
+from trainer.data.loading.reductions import attach_cache
 from trainer.data.pipeline import Pipeline
 from trainer.data.unreadable import SkippedImages
 from trainer.distributed.strategies import distribute
@@ -81,6 +82,7 @@ class Training:
         self.pipeline = Pipeline(config.data.train_transforms, wanted, decodes_fast(config.data))
         sizes = tuple((size, size) if isinstance(size, int) else size for size in config.data.multi_scale)
         classifier.require_sizes(student, sizes)
+        attach_cache(data, data_config, wanted, sizes)
         self.order = TrainingOrder(
             len(data.train),
             loop.batch_size,

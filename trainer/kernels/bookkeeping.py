@@ -121,11 +121,15 @@ class SavedBuffers:
 
     def _kernel_serves(self, buffers: list[Tensor]) -> bool:
         device = self.saved.device
-        if hardware.kernel_backend(device) != "triton" or not all(each.is_contiguous() for each in buffers):
+        if hardware.kernel_backend(device) != "triton":
             return False
         if (addresses := [buffer.data_ptr() for buffer in buffers]) != self._addresses:
-            self._addresses, self._pieces = addresses, _pieces(buffers, self.saved)
-        return first_use.is_trusted(("buffers", device), "buffer", device, lambda: _move_made_up(device))
+            dense = all(buffer.is_contiguous() for buffer in buffers)
+            self._addresses, self._pieces = addresses, _pieces(buffers, self.saved) if dense else None
+        key = ("buffers", device)
+        return self._pieces is not None and first_use.is_trusted(
+            key, "buffer", device, lambda: _move_made_up(device)
+        )
 
 
 def _flat(buffers: list[Tensor]) -> Tensor:

@@ -116,7 +116,7 @@ def _is_trusted(dtype: torch.dtype) -> bool:
 def _pass(
     images: Tensor, source: Tensor, taps: Tensor, axes: Sequence[Sequence[int]], **more: Tensor | None
 ) -> None:
-    """`axes` are the strides, the paddings and the spacings. With `partial`, it sums the weight's gradient."""
+    """`axes` are the strides, paddings and spacings. With `partial`, it sums the weight's gradient."""
     by_axis = zip(source.shape[2:], images.shape[2:], taps.shape[:2], *axes, strict=True)
     shape = torch.tensor([*source.shape[:2], *(value for axis in by_axis for value in axis)], device="cpu")
     partial = more.get("partial")

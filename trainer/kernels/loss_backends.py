@@ -44,7 +44,14 @@ def _rehearse_bce(
     values, labels, upstream = first_use.made_up(torch.float32, *[(3, 517)] * 3, device=x.device)
     values = (3 * values if logits else values.sigmoid()).to(x.dtype)
     factors = [None if each is None else upstream[0].abs() for each in (weight, pos_weight)]
-    operands, one = (values, labels.sigmoid().to(target.dtype), *factors, logits), values.new_ones(()).float()
+    operands: tuple[Any, Any, Any, Any, bool] = (
+        values,
+        labels.sigmoid().to(target.dtype),
+        factors[0],
+        factors[1],
+        logits,
+    )
+    one = upstream.new_ones(())
     actual = [*backend.forward(*operands, True, 0.5), *backend.backward(*operands, one, 0.5)]
     return actual, [bce_portable.forward(*operands, True)[0] / 2, *bce_portable.backward(*operands, one / 2)]
 

@@ -7,8 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from trainer import device as hardware
 from trainer.kernels import bce_portable, first_use, loss_backends
 from trainer.kernels.bce_portable import widen
+from trainer.kernels.native import DTYPE_CODES
+
+_FEW_LOGITS = 2**14  # below which, on a CPU, torch's fp32 copy takes less time than our calls
 
 
 def _run(loss: str, direction: str, *operands: Any) -> tuple[Tensor, ...]:
@@ -149,6 +153,19 @@ def mean_cross_entropy(
         return _MeanCrossEntropy.apply(*operands, backend)
     losses, statistics = cross_entropy(*operands)
     return losses.sum() / statistics[:, 0].sum()
+
+
+def small_cross_entropy(logits: Tensor, target: Tensor, smoothing: float, ignore_index: int) -> Tensor | None:
+    """torch's own mean on a CPU, except where ours differs: for bad operands, or a masked class."""
+    if not (first_use.is_concrete(logits) and logits.numel() <= _FEW_LOGITS and logits.dtype in DTYPE_CODES):
+        return None
+    if hardware.kernel_backend(logits.device) != "cpu" or target.dtype is not torch.int64:
+        return None
+    try:
+        loss = torch._C._nn.cross_entropy_loss(logits.float(), target, None, 1, ignore_index, smoothing)
+    except (IndexError, RuntimeError, ValueError):
+        return None
+    return loss if math.isfinite(loss.item()) else None
 
 
 class _MeanBCE(torch.autograd.Function):

@@ -30,6 +30,7 @@ _OPENMP = ["-fopenmp"] if sys.platform == "linux" else []
 _TUNINGS: tuple[list[str], ...] = (["-march=native", *_OPENMP], ["-march=native"], [])
 
 _FOLDER = Path(__file__).parent
+_PLAIN = frozenset({int, float, bool, type(None)})
 _functions: dict[tuple[str, str], Any] = {}
 
 
@@ -66,9 +67,9 @@ def _built(command: list[str], source: Path) -> ctypes.CDLL:
         return ctypes.CDLL(str(target))
 
 
-def call(source: str, function: str, *arguments: Tensor | float | None) -> float:
+def call(source: str, function: str, *arguments: Any) -> float:
     """Call a C function that takes pointers, doubles and 64-bit integers, and last the count of threads."""
-    raw = [each.data_ptr() if isinstance(each, Tensor) else each for each in arguments]
+    raw = [each if type(each) in _PLAIN else each.data_ptr() for each in arguments]
     if (kernel := _functions.get((source, function))) is None:
         kernel = _functions[source, function] = getattr(library(source), function)
         kernel.argtypes = [_c_type(each) for each in (*arguments, 0)]

@@ -67,6 +67,12 @@ def cross_entropy(
 ) -> Tensor:
     """Softmax cross-entropy. `target` holds class indices, or probabilities in the input's shape."""
     reduction = _reduction(size_average, reduce, reduction)
+    usual = weight is None and reduction == "mean" and 0 <= label_smoothing <= 1 and input.is_cpu
+    if (
+        usual
+        and (loss := loss_ops.small_cross_entropy(input, target, label_smoothing, ignore_index)) is not None
+    ):
+        return loss
     _check_operands(input, target, weight)
     if input.dim() == 0:
         raise ValueError("input needs a dimension of classes, but is a scalar.")

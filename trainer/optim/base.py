@@ -1,6 +1,7 @@
 """What the optimizers share: masters, unscaling, clipping, skipping and exact state."""
 
 import math
+import operator
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -20,18 +21,23 @@ from trainer.optim import masters, rollback
 if TYPE_CHECKING:
     from trainer.optim.ema import EMA
 
+_VERSION = operator.attrgetter("_version")
+
 
 @dataclass
 class _Plan:
     """The bundles of the parameters that have gradients. Its tensors follow the bundles' order."""
 
     launches: list[tuple[ModuleType, Bundle, Tensor]]  # each with its backend and its part of `rows`
+    places: list[list[int]]  # of each bundle's parameters among all
+    relaid: list[int]  # the places of gradients that must be copied into their parameter's layout
     rows: Tensor  # of coefficients
     groups: Tensor
     steps: Tensor
     counted: Tensor  # 0 for a gradient whose norm another rank counts
     one: Tensor
     no: Tensor
+    averaged: frozenset[int]
 
 
 class MultiPrecisionOptimizer(torch.optim.Optimizer):
@@ -61,13 +67,16 @@ class MultiPrecisionOptimizer(torch.optim.Optimizer):
     def _reset(self) -> None:
         self.skipped = torch.tensor(False)
         self.grad_norm = torch.tensor(0.0)
-        self.averaged: set[int] = set()  # the ids of the parameters whose average the last step updated
+        self.averaged: frozenset[int] = (
+            frozenset()
+        )  # the ids of the parameters whose average the last step updated
         self._ema: EMA | None = None
         self._exact_norms = False
         self._add_up: Callable[[Tensor], object] | None = None
         self._uncounted: set[int] = set()
         self._plan: _Plan | None = None
-        self._layout: list[tuple[Any, ...]] = []
+        self._layout: list[Any] = []
+        self._versions: list[int] = []  # of the parameters, as the last step left them
 
     def _coefficients(self, group: dict[str, Any]) -> list[float]:
         """The group's part of a kernel's coefficient row, which starts after `factor`."""
@@ -126,10 +135,10 @@ class MultiPrecisionOptimizer(torch.optim.Optimizer):
         with torch.enable_grad():
             loss = None if closure is None else closure()
         with torch._C.DisableTorchFunction(), torch.no_grad():
-            self.adopt_masters()
-            params, self.averaged = self._parameters(), set()
-            if plan := self._gather():
+            params, self.averaged = self._parameters(), frozenset()
+            if plan := self._gather(params):
                 self._update(plan, loss_scale, plan.no if skip is None else skip.to(plan.no.device))
+                self._versions = list(map(_VERSION, params))
             else:
                 device = (params[0] if params else self.skipped).device
                 self.skipped = torch.zeros((), dtype=torch.bool, device=device) if skip is None else skip
@@ -163,62 +172,68 @@ class MultiPrecisionOptimizer(torch.optim.Optimizer):
             if bundle.masters[0] is not bundle.params[0]:
                 for param, master in zip(bundle.params, bundle.masters, strict=True):
                     masters.link(param, master)
-            self.averaged.update(map(id, bundle.params) if bundle.averages else ())
             bundle.grads = []
+        self.averaged = plan.averaged
 
-    def _gather(self) -> _Plan | None:
+    def _gather(self, params: list[Any]) -> _Plan | None:
         """The plan for the parameters that have gradients. Its tables last while nothing moves."""
-        active = [
-            (index, param, grad)
-            for index, group in enumerate(self.param_groups)
-            for param in group["params"]
-            if (grad := param.grad) is not None
-        ]
-        if not active:
-            return None
-        if self._plan is None or self._describe(active) != self._layout:
-            self._plan = self._make_plan(active)
-            self._layout = self._describe(active)
-        for _, bundle, _ in self._plan.launches:
-            params: list[Any] = bundle.params
-            bundle.grads = [_gradient_of(param) for param in params]
+        grads = [param.grad for param in params]
+        changed = self._plan is None or self._describe(params, grads) != self._layout
+        if changed or list(map(_VERSION, params)) != self._versions:
+            self.adopt_masters()
+            if changed or self._describe(params, grads) != self._layout:
+                self._plan = self._make_plan(params)
+                self._layout = self._describe(params, grads)
+        if self._plan:
+            for place in self._plan.relaid:
+                grads[place] = _laid_out_like(params[place], grads[place], grads[place].dtype)
+            for (_, bundle, _), places in zip(self._plan.launches, self._plan.places, strict=True):
+                bundle.grads = [grads[place] for place in places]
         return self._plan
 
-    def _describe(self, active: list[tuple[int, Tensor, Tensor]]) -> list[tuple[Any, ...]]:
-        state = self.state
+    def _describe(self, params: list[Tensor], grads: list[Any]) -> list[Any]:
         return [
-            (index, p.data_ptr(), p.dtype, p.stride(), grad.dtype, *map(id, state[p].values()))
-            for index, p, grad in active
+            [len(group["params"]) for group in self.param_groups],
+            [(param.data_ptr(), param.dtype, param.stride()) for param in params],
+            [grad is not None and (grad.dtype, grad.stride()) for grad in grads],
+            [id(value) for state in self.state.values() for value in state.values()],
         ]
 
-    def _make_plan(self, active: list[tuple[int, Tensor, Tensor]]) -> _Plan:
+    def _make_plan(self, params: list[Any]) -> _Plan | None:
         self._release_idle_state()
+        group_of = [index for index, group in enumerate(self.param_groups) for _ in group["params"]]
         by_kind = defaultdict(list)
-        for index, param, grad in active:
-            self._prepare_state(param)
-            averaged = self._ema is not None and self._ema.average_of(param) is not None
-            by_kind[param.device, param.dtype, grad.dtype, averaged].append((index, param))
+        for place, param in enumerate(params):
+            if param.grad is not None:
+                self._prepare_state(param)
+                averaged = self._ema is not None and self._ema.average_of(param) is not None
+                by_kind[param.device, param.dtype, param.grad.dtype, averaged].append(place)
+        if not by_kind:
+            return None
         # An accelerator comes first, so that the host need not wait for it to decide.
         kinds = sorted(by_kind, key=lambda kind: kind[0].type == "cpu")
-        device, members = kinds[0][0], [member for kind in kinds for member in by_kind[kind]]
+        device, places = kinds[0][0], [by_kind[kind] for kind in kinds]
+        order = [place for some in places for place in some]
         # Each count becomes a view of one tensor, so that a single op advances them all.
-        steps = torch.stack([self.state[param]["step"].to(device) for _, param in members])
-        for (_, param), step in zip(members, steps, strict=True):
-            self.state[param]["step"] = step
-        rows = torch.empty(len(members), COEFFICIENTS, dtype=torch.float32, device=device)
-        bundles = [self._bundle([param for _, param in by_kind[kind]], kind[-1]) for kind in kinds]
-        parts = rows.split([len(bundle.params) for bundle in bundles])
-        launches = [
-            (backend_for(each, self.rule), each, part) for each, part in zip(bundles, parts, strict=True)
-        ]
-        groups, counted = (
-            hardware.upload(torch.tensor(values, device="cpu"), device)
-            for values in (
-                [index for index, _ in members],
-                [id(p) not in self._uncounted for _, p in members],
-            )
+        steps = torch.stack([self.state[params[place]]["step"].to(device) for place in order])
+        for place, step in zip(order, steps, strict=True):
+            self.state[params[place]]["step"] = step
+        rows = torch.empty(len(order), COEFFICIENTS, dtype=torch.float32, device=device)
+        bundles = [self._bundle([params[place] for place in by_kind[kind]], kind[-1]) for kind in kinds]
+        parts = zip(bundles, rows.split(list(map(len, places))), strict=True)
+        counted = [id(params[place]) not in self._uncounted for place in order]
+        return _Plan(
+            launches=[(backend_for(bundle, self.rule), bundle, part) for bundle, part in parts],
+            places=places,
+            relaid=[place for place in order if not _fits(params[place], params[place].grad)],
+            rows=rows,
+            groups=hardware.upload(torch.tensor([group_of[place] for place in order], device="cpu"), device),
+            steps=steps,
+            counted=hardware.upload(torch.tensor(counted, device="cpu"), device),
+            one=rows.new_ones(()),
+            no=rows.new_zeros((), dtype=torch.bool),
+            averaged=frozenset(id(param) for bundle in bundles if bundle.averages for param in bundle.params),
         )
-        return _Plan(launches, rows, groups, steps, counted, rows.new_ones(()), counted.new_zeros(()))
 
     def _bundle(self, params: list[Any], averaged: bool) -> Bundle:
         states = [self.state[param] for param in params]
@@ -301,10 +316,8 @@ class MultiPrecisionOptimizer(torch.optim.Optimizer):
                 self._set_master(param, entries["master"])
 
 
-def _gradient_of(param: Any) -> Tensor:
-    grad = param.grad
-    usual = not grad.is_sparse and grad.stride() == param.stride()
-    return grad if usual else _laid_out_like(param, grad, grad.dtype)
+def _fits(param: Tensor, grad: Tensor) -> bool:
+    return not grad.is_sparse and _same_layout(param, grad)
 
 
 def _same_layout(a: Tensor, b: Tensor) -> bool:

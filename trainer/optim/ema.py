@@ -46,9 +46,14 @@ class EMA:
         tables = [table for part in self.model.modules() for table in (part._parameters, part._buffers)]
         slots = {id(value): (table, key) for table in tables for key, value in table.items()}
         state = self.model.state_dict(keep_vars=True)
-        self._slots: dict[str, Any] = {name: slots.get(id(state[name])) for name in self.weights}
+        self._slots: dict[str, Any] = {
+            name: slots.get(id(state[name]), _stray(name, state[name])) for name in self.weights
+        }
+        self._has_strays = any(table is None for table, _ in self._slots.values())
+        self._parameter_names = {name for name in self.weights if isinstance(state[name], nn.Parameter)}
         self._by_parameter = {state[name]: name for name in self.weights if name in self._averaged}
-        self._rest: _Rest | None = None
+        self._groups: list[_Group] = []
+        self._done: frozenset[int] = frozenset()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update({**state, "_optimizer": None, "_slots": {}})
@@ -73,27 +78,28 @@ class EMA:
             applied = 1 if skipped is None else ~skipped.to(self.updates.device)
             rate = self.rate.mul_(applied)
             self.updates += applied
-            values = self._values()
-            if self._rest is None or self._rest.names != list(values):
-                self._rest = _Rest({name: self.weights[name] for name in values}, self._averaged)
-            self._rest.update(values, rate)
+            if not self._slots:
+                self._locate()
+            done = self._optimizer.averaged if self._optimizer else frozenset()
+            if not self._groups or (done is not self._done and done != self._done):
+                self._groups, self._done = self._group(done), done
+            # A hook may put tensors into the state that no module keeps.
+            state = self.model.state_dict(keep_vars=True) if self._has_strays else {}
+            for group in self._groups:
+                group.update([table[key] if table else state[key] for table, key in group.slots], rate)
 
-    def _values(self) -> dict[str, Tensor]:
-        """The model's tensors that the optimizer has not averaged, and that can change."""
-        if not self._slots:
-            self._locate()
-        # A hook may put tensors into the state that no module keeps.
-        state = self.model.state_dict(keep_vars=True) if None in self._slots.values() else {}
-        done, values = self._optimizer.averaged if self._optimizer else (), {}
-        for name, slot in self._slots.items():
-            value = slot[0][slot[1]] if slot else state[name]
-            if id(value) in done and self._by_parameter[value] == name:
-                continue
-            if type(value) is Tensor or not isinstance(value, nn.Parameter):
-                values[name] = value
-            elif value.requires_grad:
-                values[name] = masters.linked_value(value)
-        return values
+    def _group(self, done: frozenset[int]) -> list["_Group"]:
+        """What the optimizer leaves: mostly norm statistics, which are many and small."""
+        moved = {name for value, name in self._by_parameter.items() if id(value) in done}
+        kinds: dict[tuple[Any, ...], list[str]] = {}
+        for name, average in self.weights.items():
+            if name not in moved:
+                kind = (name in self._averaged, name in self._parameter_names, average.device, average.dtype)
+                kinds.setdefault(kind, []).append(name)
+        return [
+            _Group([self.weights[name] for name in names], [self._slots[name] for name in names], *kind[:2])
+            for kind, names in kinds.items()
+        ]
 
     def state_dict(self) -> dict[str, Tensor]:
         return {"updates": self.updates, **{f"weights/{name}": value for name, value in self.weights.items()}}
@@ -103,21 +109,40 @@ class EMA:
             value.copy_(state[name])
 
 
-class _Rest:
-    """Updates what no optimizer does: mostly norm statistics, which are many and small."""
+def _stray(name: str, value: Tensor) -> tuple[dict[str, Tensor] | None, str]:
+    """The slot of a tensor that no module keeps. A parameter, such as a shard, stays the same one."""
+    return {name: value} if isinstance(value, nn.Parameter) else None, name
 
-    def __init__(self, weights: dict[str, Tensor], averaged: set[str]) -> None:
-        self.names = list(weights)
-        self._copied = {name: value for name, value in weights.items() if name not in averaged}
-        self._by_device: dict[torch.device, dict[str, Tensor]] = {}
-        for name in filter(averaged.__contains__, weights):
-            self._by_device.setdefault(weights[name].device, {})[name] = weights[name]
 
-    def update(self, values: dict[str, Tensor], rate: Tensor) -> None:
-        if self._copied:
-            torch._foreach_copy_(list(self._copied.values()), [values[name] for name in self._copied])
-        for device, weights in self._by_device.items():
-            averages = list(weights.values())
-            differences = torch._foreach_sub([values[name] for name in weights], averages)
-            torch._foreach_mul_(differences, rate.to(device))
+class _Group:
+    """Tensors that are updated alike. Buffers' averages move into one block, so that three ops serve them."""
+
+    def __init__(self, averages: list[Tensor], slots: list[Any], averaged: bool, parameters: bool) -> None:
+        self.averages, self.slots, self.averaged, self.parameters = averages, slots, averaged, parameters
+        if averaged and not parameters:
+            self.block = torch.cat([average.reshape(-1) for average in averages])
+            self.scratch, sizes = torch.empty_like(self.block), [average.numel() for average in averages]
+            for average, part in zip(averages, self.block.split(sizes), strict=True):
+                average.data = part.view(average.shape)
+            self.views = [
+                part.view_as(each) for each, part in zip(averages, self.scratch.split(sizes), strict=True)
+            ]
+
+    def update(self, values: list[Tensor], rate: Tensor) -> None:
+        averages, rate = self.averages, rate.to(self.averages[0].device)
+        if self.parameters:
+            averages = [
+                average for average, value in zip(averages, values, strict=True) if value.requires_grad
+            ]
+            values = [masters.linked_value(value) for value in values if value.requires_grad]
+        if not values:
+            return
+        if not self.averaged:
+            torch._foreach_copy_(averages, values)
+        elif self.parameters:
+            differences = torch._foreach_sub(values, averages)
+            torch._foreach_mul_(differences, rate)
             torch._foreach_add_(averages, differences)
+        else:
+            torch._foreach_copy_(self.views, values)
+            self.block += self.scratch.sub_(self.block).mul_(rate)

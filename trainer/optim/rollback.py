@@ -49,7 +49,7 @@ class BufferRollback:
     def _buffers(self) -> dict[torch.dtype, list[Tensor]]:
         by_dtype: dict[torch.dtype, list[Tensor]] = {}
         for module, name in self._slots:
-            if name in module._buffers and (buffer := module._buffers[name]) is not None:
+            if (buffer := module._buffers.get(name)) is not None:
                 by_dtype.setdefault(buffer.dtype, []).append(buffer)
         return by_dtype
 

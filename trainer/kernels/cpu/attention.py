@@ -1,4 +1,4 @@
-"""Unmasked attention in training, by `attention.c`, which makes no fp32 copies and saves only its operands."""
+"""Unmasked attention in training, by `attention.c`, which saves nothing but its 16-bit operands."""
 
 from typing import Any
 

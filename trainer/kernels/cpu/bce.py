@@ -16,7 +16,7 @@ def _pass(
     logits: bool,
     backward: bool,
 ) -> float:
-    y = y if y.dtype in DTYPE_CODES else y.float()
+    y = y.float() if y.dtype is torch.float64 else y
     weight = None if weight is None else weight.float().expand_as(x).contiguous()
     pos_weight = None if pos_weight is None else pos_weight.float().expand_as(x).contiguous()
     operands = (out, x.contiguous(), y.contiguous(), weight, pos_weight, factor, x.numel(), logits, backward)

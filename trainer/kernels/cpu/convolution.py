@@ -34,7 +34,7 @@ def applies(
 
 def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, *geometry: Sequence[int]) -> Tensor:
     """The result is laid out as torch's would be."""
-    result = Convolution.apply(x.contiguous(memory_format=LAYOUT), weight, bias, *map(list, geometry))
+    result = Convolution.apply(x, weight, bias, *map(list, geometry))
     return (
         result
         if x.stride(1) == 1 or (weight.stride(1) == 1 and not weight.is_contiguous())
@@ -55,11 +55,12 @@ class Convolution(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        operands = (grad.contiguous(memory_format=LAYOUT), *ctx.saved_tensors, *ctx.geometry)
+        operands: Any = (grad.contiguous(memory_format=LAYOUT), *ctx.saved_tensors, *ctx.geometry)
         for_x, for_weight, for_bias = ctx.needs_input_grad[:3]
         again = torch.is_grad_enabled()  # Only torch's own kernels can be differentiated again.
+        grad_x = (_by_torch(0, *operands) if again else input_gradient(*operands)) if for_x else None
         return (
-            (_by_torch(0, *operands) if again else input_gradient(*operands)) if for_x else None,
+            grad_x if grad_x is None or operands[1].stride(1) == 1 else grad_x.contiguous(),
             (_by_torch(1, *operands) if again else weight_gradient(*operands)) if for_weight else None,
             grad.permute(0, 2, 3, 1).flatten(0, 2).sum(0) if for_bias else None,
             *[None] * 3,

@@ -65,49 +65,69 @@ typedef struct {
 } Operands;
 typedef struct { float count, peak, log_sum, mass; } Statistics;
 
+/* Runs `statement` for each eight classes from `c`, with `left` a constant in all but the last. */
+#define EACH_EIGHT(first, end, statement)                                  \
+    {                                                                      \
+        int64_t c = first;                                                 \
+        for (const int64_t left = LANES; c + LANES <= end; c += LANES) { statement; } \
+        for (const int64_t left = end - c; c < end; c += LANES) { statement; }        \
+    }
+#define FOR_ANY_DTYPE(dtype, statement)  \
+    if (dtype == FLOAT32) {              \
+        enum { D = FLOAT32 };            \
+        statement;                       \
+    } else FOR_DTYPE(dtype, statement)
+
 /* The smoothed and weighted targets of eight logits. */
-INLINE Vec shares(const Operands *o, int64_t row, int64_t label, int64_t c) {
-    const int64_t left = o->classes - c;
+INLINE Vec shares(const Operands *o, int64_t row, int64_t label, int64_t c, int64_t left) {
     Vec share = o->target_dtype < 0 ? choose((Ints){0, 1, 2, 3, 4, 5, 6, 7} == (int32_t)(label - c), all(1), all(0))
                                     : load(o->targets, row * o->classes + c, left, o->target_dtype);
     share = madd(share, all(1 - o->smoothing), all(o->smoothing / o->classes));
-    return o->weights ? share * load(o->weights, c, left, FLOAT32) : share;
+    return choose(first_lanes(left), o->weights ? share * load(o->weights, c, left, FLOAT32) : share, all(0));
 }
 
-static float row_loss(Statistics *statistics, const Operands *o, int64_t row) {
-    const int64_t classes = o->classes, start = row * classes, hard = o->target_dtype < 0;
-    const int64_t label = hard ? ((const int64_t *)o->targets)[row] : 0, dtype = o->dtype;
+INLINE Vec logits_less(const Operands *o, int64_t row, int64_t c, int64_t left, float peak, int dtype) {
+    return choose(first_lanes(left), load(o->logits, row * o->classes + c, left, dtype) - peak, all(-INFINITY));
+}
+
+INLINE float row_loss(Statistics *statistics, const Operands *o, int64_t row, int dtype) {
+    const int64_t classes = o->classes, hard = o->target_dtype < 0, label = hard ? ((const int64_t *)o->targets)[row] : 0;
     const int one_class = hard && o->smoothing == 0;
     if (hard && (label == o->ignore_index || label < 0 || label >= classes)) {
         *statistics = (Statistics){label != o->ignore_index, 0, 0, NAN};
         return label == o->ignore_index ? 0 : NAN;
     }
-    Vec peaks = all(-INFINITY);
-    for (int64_t c = 0; c < classes; c += LANES) {
-        const Vec x = load(o->logits, start + c, classes - c, dtype);
-        peaks = choose(first_lanes(classes - c) & (x > peaks), x, peaks);
-    }
+    Vec peaks = all(-INFINITY), x, share;
+    EACH_EIGHT(0, classes, x = logits_less(o, row, c, left, 0, dtype); peaks = choose(x > peaks, x, peaks))
     float peak = peaks[0]; /* A NaN that is dropped here comes back through the exponentials. */
     for (int i = 1; i < LANES; i++) peak = peaks[i] > peak ? peaks[i] : peak;
 
     double exponentials = 0, mass = 0, distance = 0;
-    for (int64_t part = 0; part < classes; part += 16 * LANES) {
+    for (int64_t first = 0; first < classes; first += 32 * LANES) {
+        const int64_t end = least(classes, first + 32 * LANES);
         Vec sums[3] = {{0}};
-        for (int64_t c = part; c < least(classes, part + 16 * LANES); c += LANES) {
-            const Ints inside = first_lanes(classes - c);
-            const Vec x = load(o->logits, start + c, classes - c, dtype) - peak;
-            sums[0] += choose(inside, exp_of_negative(x), all(0));
-            if (one_class) continue;
-            const Vec share = choose(inside, shares(o, row, label, c), all(0));
-            sums[1] += share;
-            sums[2] -= choose(share == 0, all(0), share * x);
-        }
+        EACH_EIGHT(first, end, sums[0] += exp_of_negative(logits_less(o, row, c, left, peak, dtype)))
+        if (!one_class)
+            EACH_EIGHT(first, end, share = shares(o, row, label, c, left); sums[1] += share;
+                       sums[2] -= choose(share == 0, all(0), share * logits_less(o, row, c, left, peak, dtype)))
         exponentials += total(sums[0]), mass += total(sums[1]), distance += total(sums[2]);
     }
     const float count = hard && o->weights ? o->weights[label] : 1;
-    if (one_class && (mass = count) != 0) distance = mass * (peak - load(o->logits, start + label, 1, dtype)[0]);
+    if (one_class && (mass = count) != 0) distance = -mass * logits_less(o, row, label, 1, peak, dtype)[0];
     *statistics = (Statistics){count, peak, log(exponentials), mass};
     return distance + mass * log(exponentials);
+}
+
+INLINE void row_gradient(void *grads, const Operands o, Statistics own, float factor, int64_t row, int dtype) {
+    const int64_t classes = o.classes, hard = o.target_dtype < 0, label = hard ? ((const int64_t *)o.targets)[row] : 0;
+#define SOFTMAX (exp_of_negative(logits_less(&o, row, c, left, own.peak, dtype) - own.log_sum) * own.mass)
+#define WRITE(values) store(grads, row * classes + c, left, values, dtype)
+    if (hard && label == o.ignore_index) EACH_EIGHT(0, classes, WRITE(all(0)))
+    else if (!hard || o.smoothing != 0) EACH_EIGHT(0, classes, WRITE((SOFTMAX - shares(&o, row, label, c, left)) * factor))
+    else {
+        EACH_EIGHT(0, classes, WRITE(SOFTMAX * factor))
+        if (label >= 0 && label < classes) EACH_EIGHT(label, label + 1, WRITE((SOFTMAX - own.mass) * factor))
+    }
 }
 
 /* Returns the mean. Its divisor follows the rows' statistics. */
@@ -116,7 +136,7 @@ double cross_entropy(float *losses, Statistics *statistics, const void *logits, 
                      int64_t target_dtype, int64_t threads) {
     const Operands o = {logits, targets, weights, classes, ignore_index, dtype, target_dtype, smoothing};
 #pragma omp parallel for schedule(static) num_threads(threads) if (rows * classes > FEW)
-    for (int64_t row = 0; row < rows; row++) losses[row] = row_loss(statistics + row, &o, row);
+    for (int64_t row = 0; row < rows; row++) FOR_ANY_DTYPE(dtype, losses[row] = row_loss(statistics + row, &o, row, D))
     double sum = 0, divisor = 0;
     for (int64_t row = 0; row < rows; row++) sum += losses[row], divisor += statistics[row].count;
     statistics[rows].count = divisor;
@@ -130,15 +150,8 @@ double cross_entropy_backward(void *grads, const Statistics *statistics, const f
     const Operands o = {logits, targets, weights, classes, ignore_index, dtype, target_dtype, smoothing};
 #pragma omp parallel for schedule(static) num_threads(threads) if (rows * classes > FEW)
     for (int64_t row = 0; row < rows; row++) {
-        const Statistics own = statistics[row];
-        const int64_t label = target_dtype < 0 ? ((const int64_t *)targets)[row] : 0;
-        const int ignored = target_dtype < 0 && label == ignore_index;
         const float factor = mean ? *upstream / statistics[rows].count : upstream[row];
-        for (int64_t c = 0; c < classes; c += LANES) {
-            const Vec x = load(logits, row * classes + c, classes - c, dtype);
-            const Vec grad = (exp_of_negative(x - own.peak - own.log_sum) * own.mass - shares(&o, row, label, c)) * factor;
-            store(grads, row * classes + c, classes - c, ignored ? all(0) : grad, dtype);
-        }
+        FOR_ANY_DTYPE(dtype, row_gradient(grads, o, statistics[row], factor, row, D))
     }
     return 0;
 }

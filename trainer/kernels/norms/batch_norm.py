@@ -95,7 +95,7 @@ def _rehearse(
     weight, bias, *running = first_use.made_up(torch.float32, *[(80,)] * 4, device=device)
     theirs = [each.clone() for each in running]
     result, statistics = backend.forward(x, weight, bias, *running, 0.25, 0.01)
-    wide, *saved = torch.native_batch_norm(x.float(), weight, bias, *theirs, True, 0.25, 0.01)
+    wide, *saved = aten.native_batch_norm(x.float(), weight, bias, *theirs, True, 0.25, 0.01)
     for_x, *others = aten.native_batch_norm_backward(
         grad.float(), x.float(), weight, None, None, *saved, True, 0.01, [True] * 3
     )

@@ -1,0 +1,1 @@
+"""Getting images from their files into batches: the cache, and the workers."""

@@ -1,0 +1,185 @@
+"""`data.cache`: decoded, reduced images on disk, a file for each.
+
+A file is put in place whole, and is checked at each read. So any number of processes can share the folder
+without locks, and whatever is missing, stale or damaged is simply made again, with the same pixels.
+"""
+
+import contextlib
+import hashlib
+import logging
+import os
+import shutil
+import struct
+import time
+import uuid
+import zlib
+from collections.abc import Callable
+from multiprocessing.pool import ThreadPool
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+import numpy as np
+import PIL
+from PIL import Image
+from tqdm import tqdm
+
+from trainer.data.images import Spare, stored_size
+from trainer.data.sources import FileImages
+from trainer.errors import UserError, first_line, log_once
+from trainer.runtime import limits
+
+log = logging.getLogger(__name__)
+
+_VERSION = 1  # of the files, and of how images are read
+# The source's bytes, times of change, width and height. Then the shape of the pixels, and a checksum.
+_HEADER = struct.Struct("<qqqIIIIII")
+_SAMPLED = 200
+_LEFT_FREE = 2**31  # bytes, or a tenth of a smaller disk, for the run's checkpoints
+_SECONDS_BETWEEN_MEETINGS, _SECONDS_TO_WRITE = 5, 3600
+
+
+class Reduction(Protocol):
+    """What is kept of an image. Its `repr` must name all that the pixels depend on."""
+
+    @property
+    def final(self) -> bool:
+        """Whether that is the model's input, with no step left to take."""
+
+    def size(self, width: int, height: int) -> tuple[int, int]: ...
+
+    def __call__(self, path: str) -> tuple[Image.Image, tuple[int, int]]:
+        """What is kept, and the width and height that it stands for."""
+
+
+class Entry(NamedTuple):
+    pixels: np.ndarray  # [row, column, channel]
+    whole: tuple[int, int]  # the width and height of the source
+
+    def checksum(self) -> int:
+        return zlib.crc32(self.pixels.data, zlib.crc32(repr((self.whole, self.pixels.shape)).encode()))
+
+
+class CachedImages(FileImages):
+    def __init__(self, images: FileImages, folder: Path, reduction: Reduction) -> None:
+        super().__init__(images.root, images._paths, images.labels, images.channels)
+        self.reduction = reduction
+        self.folder = folder / _digest(f"{_VERSION} {PIL.__version__} {reduction!r}")[:16]
+
+    def _place(self, index: int) -> Path:
+        name = _digest(os.path.abspath(self.path(index)))  # noqa: PTH100
+        return self.folder / f"{name[:2]}/{name[2:]}"
+
+    def image(self, index: int, spare: Spare | None = None) -> Image.Image:
+        pixels = self.entry(index).pixels
+        if spare:
+            spare(pixels.shape[1], pixels.shape[0])
+        return Image.fromarray(pixels[:, :, 0] if self.channels == 1 else pixels)
+
+    def entry(self, index: int) -> Entry:
+        with contextlib.suppress(OSError, struct.error), self._place(index).open("rb", buffering=0) as file:
+            *stamp, across, down, height, width, channels, checksum = _HEADER.unpack(file.read(_HEADER.size))
+            whole = height * width * channels + _HEADER.size == os.fstat(file.fileno()).st_size
+            if whole and stamp == self._stamp(index):
+                entry = Entry(np.empty((height, width, channels), np.uint8), (across, down))
+                if file.readinto(entry.pixels.data) == entry.pixels.size and entry.checksum() == checksum:
+                    return entry
+        return self._make(index)[0]
+
+    def _stamp(self, index: int) -> list[int]:
+        try:
+            status = os.stat(self.path(index))  # noqa: PTH116
+        except OSError:  # Reading it will say what is wrong.
+            return [-1] * 3
+        # A copy can bring its old time of modification along, but not that of change.
+        return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+
+    def _make(self, index: int) -> tuple[Entry, str | None]:
+        """The entry, and why it could not be kept."""
+        stamp = self._stamp(index)  # First, so that a change during the read makes the entry stale.
+        image, whole = self.reduction(self.path(index))
+        entry = Entry(np.atleast_3d(np.array(image)), whole)
+        target, scratch = self._place(index), self.folder / "partial" / uuid.uuid4().hex
+        try:
+            for folder in (target.parent, scratch.parent):
+                folder.mkdir(parents=True, exist_ok=True)
+            if self.room() < entry.pixels.size:
+                return entry, "the disk is nearly full"
+            header = _HEADER.pack(*stamp, *whole, *entry.pixels.shape, entry.checksum())
+            scratch.write_bytes(header + entry.pixels.tobytes())
+            scratch.replace(target)
+        except OSError as error:
+            with contextlib.suppress(OSError):
+                scratch.unlink()
+            return entry, error.strerror or first_line(error)
+        return entry, None
+
+    def room(self) -> int:
+        disk = shutil.disk_usage(
+            next(place for place in (self.folder, *self.folder.parents) if place.exists())
+        )
+        return max(0, disk.free - min(_LEFT_FREE, disk.total // 10))
+
+    def is_kept(self, index: int) -> bool:
+        with contextlib.suppress(OSError, struct.error), self._place(index).open("rb", buffering=0) as file:
+            return list(_HEADER.unpack(file.read(_HEADER.size))[:3]) == self._stamp(index)
+        return False
+
+    def keep(self, index: int) -> str | None:
+        """Returns why the cache cannot take it. An image that cannot be read is reported by the run."""
+        with contextlib.suppress(UserError):
+            return None if self.is_kept(index) else self._make(index)[1]
+        return None
+
+    def estimate(self) -> tuple[float, float]:
+        """The bytes of all the entries, and of those that are still to be made, from a sample."""
+        sample = np.random.default_rng(0).choice(len(self), min(len(self), _SAMPLED), replace=False).tolist()
+        sizes = {index: size for index in sample if (size := stored_size(self.path(index)))}
+        each = {index: np.prod(self.reduction.size(*size)) * self.channels for index, size in sizes.items()}
+        missing = sum(size for index, size in each.items() if not self.is_kept(index))
+        return sum(each.values()) * len(self) / len(sample), missing * len(self) / len(sample)
+
+
+def _digest(text: str) -> str:
+    return hashlib.blake2b(os.fsencode(text), digest_size=16).hexdigest()
+
+
+def fill(sets: list[CachedImages], shown: bool = True, any_rank: Callable[[bool], bool] = bool) -> None:
+    """Say how large the cache is, and make what it lacks. The ranks of a machine share the work."""
+    total, missing = np.sum([images.estimate() for images in sets], axis=0)
+    folder, room = sets[0].folder.parent, sets[0].room()
+    log.info(
+        f"data.cache: about {_size(total)} in {folder}, of which {_size(missing)} is still to be written."
+    )
+    if missing > room:
+        log.warning(f"data.cache: that disk has room for only {_size(room)}. The rest is decoded each time.")
+    for images in sets:
+        _remove_leftovers(images.folder / "partial")
+    ranks, own = limits.local_ranks(), int(os.environ.get("LOCAL_RANK", "0"))
+    jobs = [(images, range(own, len(images), ranks)) for images in sets]
+    count, busy = sum(len(indices) for _, indices in jobs), True
+    bar = tqdm(total=count, desc="caching", unit="image", disable=None if shown else True, leave=False)
+    with bar, ThreadPool(max(1, limits.cores() // ranks)) as pool:  # Pillow releases the interpreter's lock.
+        outcomes = (each for images, indices in jobs for each in pool.imap_unordered(images.keep, indices))
+        # The ranks meet often, since one may have hours of work and another none.
+        while any_rank(busy):
+            until = time.monotonic() + _SECONDS_BETWEEN_MEETINGS
+            while busy and time.monotonic() < until:
+                problem = next(outcomes, "")
+                busy = problem is None
+                bar.update(busy)
+                if problem:
+                    log_once(
+                        f"data.cache: cannot write to {folder} ({problem}). The rest is decoded each time."
+                    )
+
+
+def _remove_leftovers(folder: Path) -> None:
+    """Of processes that were killed as they wrote."""
+    for path in folder.glob("*"):
+        with contextlib.suppress(OSError):
+            if time.time() - path.stat().st_mtime > _SECONDS_TO_WRITE:
+                path.unlink()
+
+
+def _size(count: float) -> str:
+    return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{count / 1e6:.1f} MB"

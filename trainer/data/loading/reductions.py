@@ -1,0 +1,107 @@
+"""What the cache keeps of an image: as little as training's crops need, or evaluation's very input."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import ClassVar
+
+from PIL import Image
+
+from trainer.config import transforms as steps
+from trainer.config.data import DataConfig, decodes_fast
+from trainer.data.images import read_image
+from trainer.data.loading.cache import CachedImages
+from trainer.data.order import Size
+from trainer.data.pipeline import Pipeline, Preprocessing
+from trainer.data.sources import Dataset, FileImages
+from trainer.errors import UserError
+from trainer.runtime.storage import cache_folder
+
+
+@dataclass(frozen=True)
+class ForTraining:
+    """The smallest copy in which every crop still covers `least`, which is (height, width).
+
+    A random crop has at least `area` of the image, and a ratio of width to height within `ratio`.
+    """
+
+    channels: int
+    least: Size | None  # None: the image is kept whole
+    area: float = 1.0
+    ratio: tuple[float, float] | None = None
+    fast_decode: bool = True
+    final: ClassVar[bool] = False
+
+    def spare(self, width: int, height: int) -> float:
+        if self.least is None:
+            return 1.0
+        widths, heights = [float(width)], [float(height)]
+        if self.ratio:
+            # Where no draw fits, the crop is the largest whose ratio is in range.
+            widths += [math.sqrt(self.area * width * height * self.ratio[0]), height * self.ratio[1]]
+            heights += [math.sqrt(self.area * width * height / self.ratio[1]), width / self.ratio[0]]
+        return max(1.0, min(min(heights) / self.least[0], min(widths) / self.least[1]))
+
+    def size(self, width: int, height: int) -> tuple[int, int]:
+        factor = self.spare(width, height)
+        return math.ceil(width / factor), math.ceil(height / factor)
+
+    def __call__(self, path: str) -> tuple[Image.Image, tuple[int, int]]:
+        sizes = []
+
+        def note(width: int, height: int) -> float:
+            sizes.append((width, height))
+            return self.spare(width, height) if self.fast_decode else 1.0
+
+        image = read_image(path, self.channels, note)
+        return image.resize(self.size(*sizes[0]), Image.Resampling.LANCZOS), sizes[0]
+
+
+class ForEvaluation:
+    final = True
+
+    def __init__(self, pipeline: Pipeline) -> None:
+        self.pipeline = pipeline
+
+    def __repr__(self) -> str:
+        return f"{self.pipeline.steps} {self.pipeline.wanted.channels} {self.pipeline.wanted.size}"
+
+    def size(self, width: int, height: int) -> tuple[int, int]:
+        return self.pipeline.wanted.size[::-1]
+
+    def __call__(self, path: str) -> tuple[Image.Image, tuple[int, int]]:
+        image = read_image(path, self.pipeline.wanted.channels)
+        return self.pipeline.transform(image), image.size
+
+
+def for_training(config: DataConfig, channels: int, sizes: tuple[Size, ...]) -> ForTraining:
+    """The first step that sets the size decides. A shift before it counts in the file's own pixels."""
+    height, width = map(max, zip(*sizes, strict=True))
+    first = next(
+        (s for s in config.train_transforms if isinstance(s, steps.Sizing | steps.RandomShift)), None
+    )
+    if isinstance(first, steps.RandomShift):
+        return ForTraining(channels, None)
+    if isinstance(first, steps.RandomResizedCrop):
+        return ForTraining(channels, (height, width), first.scale[0], first.ratio, decodes_fast(config))
+    fraction = getattr(first, "fraction", 1.0)
+    least = math.ceil(height / fraction), math.ceil(width / fraction)
+    return ForTraining(channels, least, fast_decode=decodes_fast(config))
+
+
+def attach_cache(data: Dataset, config: DataConfig, wanted: Preprocessing, sizes: tuple[Size, ...]) -> None:
+    """Have both splits read through the cache, if there is to be one. `sizes` are the multi-scale ones."""
+    if not (config.cache and isinstance(data.train, FileImages) and isinstance(data.val, FileImages)):
+        return
+    folder = cache_folder() / "images" if config.cache is True else Path(config.cache)
+    try:
+        # The user did not choose the default place, and others may be kept from the images themselves.
+        folder.mkdir(0o700 if config.cache is True else 0o777, parents=True, exist_ok=True)
+    except OSError as error:
+        raise UserError(
+            f"data.cache: cannot make the folder {folder} ({error.strerror}). Name another."
+        ) from None
+    data.train = CachedImages(
+        data.train, folder, for_training(config, data.channels, sizes or (wanted.size,))
+    )
+    data.val = CachedImages(data.val, folder, ForEvaluation(Pipeline(config.eval_transforms, wanted)))
