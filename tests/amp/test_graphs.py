@@ -169,6 +169,18 @@ def test_recomputing_activations_changes_no_gradient_or_statistic(name, level, c
     assert saved[1] < 0.8 * saved[0]
 
 
+def test_a_recomputed_block_with_a_graph_break_counts_its_batch_once():
+    class Broken(nn.BatchNorm1d):
+        def forward(self, x):
+            torch._dynamo.graph_break()
+            return super().forward(x).sin()
+
+    model = amp.decorate(nn.Sequential(nn.Linear(3, 3), Broken(3)), amp.Policy("O2"))
+    recompute_activations(model)
+    torch.compile(model, backend="aot_eager")(torch.randn(4, 3)).sum().backward()
+    assert model[1].num_batches_tracked == 1
+
+
 @pytest.mark.parametrize(
     "entry", ["torchvision/squeezenet1_1", "timm/test_vit", "timm/test_efficientnet_gn", "timm/test_nfnet"]
 )

@@ -51,7 +51,10 @@ def _forward(decorated: Any) -> Callable[..., Any]:
         if cast_inputs is None or fp32:
             ctx.ampclas_policy = policy, fp32
             return decorated(ctx, *args, **kwargs)
-        with enter_scope(None, False, None):
+        # In fp32, any 16-bit weight that it reaches by itself is widened too.
+        fp32 = cast_inputs is torch.float32
+        ctx.ampclas_policy = (policy, True) if fp32 else None
+        with enter_scope(policy if fp32 else None, fp32, None):
             return decorated(ctx, *cast(args, cast_inputs), **cast(kwargs, cast_inputs))
 
     return forward

@@ -73,6 +73,8 @@ class CastMode(TorchFunctionMode):
         if untouched and not (self.listeners or torch.compiler.is_compiling()):
             return func(*args, **kwargs)
         if not compiling and tracing.called_by_compiled_graph():
+            if self.as_given is not None:
+                self.as_given.append(False)  # The policy was not asked.
             return func(*args, **kwargs)
         operands = (*args, *kwargs.values())
         if not (compiling or self.listeners or self.as_given is not None or torch.compiler.is_compiling()):

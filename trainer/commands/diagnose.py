@@ -35,6 +35,8 @@ def main(values: dict[str, Any]) -> dict[str, Any]:
                     log.info(f"{key} has no effect: the model is the checkpoint's.")
         if config.distill.enabled:
             log.info("distill has no effect: a diagnosis covers the student and its loss on the labels.")
+        if config.data.cache:
+            log.info("data.cache has no effect: a diagnosis reads only a few batches.")
         if values.get("profile"):
             log.info("profile has no effect: it is for train.")
         device = hardware.resolve(config.device)

@@ -66,17 +66,18 @@ def _cutout(step: steps.Cutout, images: Tensor, which: np.ndarray, draws: np.ran
 def _fill_boxes(images: Tensor, which: np.ndarray, starts: np.ndarray, ends: np.ndarray, fill: str) -> None:
     """One box in each image of `which`. The work follows the boxes' area, not the batch's."""
     (heights, widths), (count, channels, _, width) = (ends - starts).T, images.shape
+    heights = heights * (widths > 0)
     box = np.repeat(np.arange(len(which)), heights)  # of each row of pixels that is filled
-    y = np.arange(len(box)) - (heights.cumsum() - heights - starts[:, 0])[box]
-    lengths = widths[box]
-    if not (total := int(lengths.sum())):
+    if not len(box):
         return
-    # Each row's first pixel in its image, less the count of all the pixels before it.
-    shifts = y * width + starts[box, 1] - (lengths.cumsum() - lengths)
-    lengths, shifts, owners = _upload(np.stack([lengths, shifts, which[box]]), images)
-    row = torch.repeat_interleave(lengths, output_size=total)
-    owner, place = owners.index_select(0, row), shifts.index_select(0, row)
-    place += torch.arange(total, device=images.device)
+    y, lengths = np.arange(len(box)) - (heights.cumsum() - heights - starts[:, 0])[box], widths[box]
+    total, before = int(lengths.sum()), lengths.cumsum() - lengths
+    # From one filled pixel to the next, the place in the batch grows by 1, except where a row starts.
+    firsts = (which[box] * images.shape[2] + y) * width + starts[box, 1]
+    before, jumps = _upload(np.stack([before, np.diff(firsts - before, prepend=1) + 1]), images)
+    place = before.new_ones(total).index_copy_(0, before, jumps).cumsum_(0)
+    owner = place // (images.shape[2] * width)
+    place -= owner * (images.shape[2] * width)
     if fill == "noise":
         values = torch.randn(total, channels, dtype=images.dtype, device=images.device)
     elif fill == "colour":

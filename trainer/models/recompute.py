@@ -1,6 +1,5 @@
 """Activation checkpointing: blocks keep only their inputs, and run again during the backward pass."""
 
-import contextlib
 import functools
 import logging
 from collections.abc import Callable, Iterator, Sequence
@@ -72,12 +71,14 @@ class _Recomputed:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():
             return self.forward(*args, **kwargs)
-        if torch.compiler.is_compiling():
-            return checkpoint(self.forward, *args, use_reentrant=False, **kwargs)
-        return checkpoint(self.forward, *args, use_reentrant=False, context_fn=self._contexts, **kwargs)
+        return checkpoint(self._run, *args, use_reentrant=False, **kwargs)
 
-    def _contexts(self) -> tuple[Any, Any]:
-        return contextlib.nullcontext(), _KeptBuffers(self.modules)
+    def _run(self, *args: Any, **kwargs: Any) -> Any:
+        # A compiled graph updates its buffers once by itself, but a block with a graph break runs eagerly.
+        if torch.compiler.is_compiling() or torch._C._current_graph_task_id() == -1:
+            return self.forward(*args, **kwargs)
+        with _KeptBuffers(self.modules):
+            return self.forward(*args, **kwargs)
 
 
 class _KeptBuffers:

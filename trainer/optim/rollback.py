@@ -49,7 +49,7 @@ class BufferRollback:
     def _buffers(self) -> dict[torch.dtype, list[Tensor]]:
         by_dtype: dict[torch.dtype, list[Tensor]] = {}
         for module, name in self._slots:
-            if (buffer := module._buffers.get(name)) is not None:
+            if name in (buffers := module._buffers) and (buffer := buffers[name]) is not None:
                 by_dtype.setdefault(buffer.dtype, []).append(buffer)
         return by_dtype
 
