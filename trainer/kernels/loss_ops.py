@@ -161,8 +161,9 @@ def small_cross_entropy(logits: Tensor, target: Tensor, smoothing: float, ignore
         return None
     if hardware.kernel_backend(logits.device) != "cpu" or target.dtype is not torch.int64:
         return None
+    mean: Any = 1  # The kernel takes its reduction as a number, whatever its stub says.
     try:
-        loss = torch._C._nn.cross_entropy_loss(logits.float(), target, None, 1, ignore_index, smoothing)
+        loss = torch._C._nn.cross_entropy_loss(logits.float(), target, None, mean, ignore_index, smoothing)
     except (IndexError, RuntimeError, ValueError):
         return None
     return loss if math.isfinite(loss.item()) else None
