@@ -20,7 +20,6 @@ from benchmarks.counting import Counts, as_on_a_gpu
 from benchmarks.report import Bench, ratio
 from trainer import amp, losses, optim
 from trainer import device as hardware
-from trainer.kernels import first_use
 from trainer.models.factory import place
 
 Work = Callable[[], object]
@@ -79,7 +78,6 @@ def _forward_and_backward(bench: Bench) -> None:
                 model = place(timm.create_model(name), bench.device, True)
                 passes = _passes(model, torch.empty(batch_size, 3, 224, 224, device=bench.device))
                 if bench.on_cpu:  # Nothing is computed.
-                    stack.enter_context(mock.patch.object(first_use, "is_concrete", lambda _: True))
                     stack.enter_context(FakeTensorMode(allow_non_fake_inputs=True))
             counts = {row: counted(work) for row, work in passes.items()}
         moved = {row: [each.bytes / 1e9] for row, each in counts.items()}

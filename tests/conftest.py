@@ -18,7 +18,7 @@ HAS_TRITON = importlib.util.find_spec("triton") is not None
 if HAS_TRITON and not HAS_GPU:
     # Triton reads this when kernels are defined, its own included. Only `kernels` below sets it again.
     os.environ["TRITON_INTERPRET"] = "1"
-    for module in ("bce", "cross_entropy", "update", "bookkeeping", "norms.batch_norm"):
+    for module in ("bce", "cross_entropy", "update", "bookkeeping"):
         importlib.import_module(f"trainer.kernels.{module}_triton")
     del os.environ["TRITON_INTERPRET"]
 
@@ -92,12 +92,6 @@ def optimizer_device(request):
 @pytest.fixture(params=["portable", "cpu", "torch", *TRITON])
 def loss_device(request):
     """On a CPU, a small cross-entropy goes to torch's own, which only the third leaves in place."""
-    with kernels(request.param, AlwaysTrusted()) as device:
-        yield device
-
-
-@pytest.fixture(params=TRITON)
-def norm_device(request):
     with kernels(request.param, AlwaysTrusted()) as device:
         yield device
 

@@ -20,7 +20,6 @@ from triton.backends.compiler import GPUTarget
 from trainer.amp import LossScale
 from trainer.kernels import bce_triton, bookkeeping_triton, cross_entropy_triton, update_triton
 from trainer.kernels.bundle import Bundle, Rule, Settings
-from trainer.kernels.norms import batch_norm_triton
 
 
 def loss_launches(dtype):
@@ -73,16 +72,8 @@ def optimizer_launches(dtype):
 
 
 def other_launches(dtype):
-    """Those with a count of 0 move too little for the width of their loads to matter."""
+    """These move too little for the width of their loads to matter."""
     one, no, count, rows = torch.ones(()), torch.tensor(False), torch.tensor([0]), torch.ones(1, 8)
-    for channels in (24, 128) if dtype is not torch.float32 else ():
-        x, row = torch.ones(3, channels, 5, 5, dtype=dtype), torch.ones(channels)
-        yield (
-            f"norm forward {channels=}",
-            partial(batch_norm_triton.forward, x, row, row, row, row, 0.1, 0.1),
-            2,
-        )
-        yield f"norm backward {channels=}", partial(batch_norm_triton.backward, x, x, row, row), 4
     yield "mean", partial(cross_entropy_triton.mean, rows.to(dtype), count, None, 0.0, -100), 0
     for flag in (False, True) if dtype is torch.float32 else ():
         settings = Settings(Rule(flag), rows, count, 1.0, None)

@@ -52,8 +52,7 @@ def attach_policy(model: nn.Module, policy: Policy) -> None:
     on_cpu = all(param.is_cpu for param in model.parameters())
     if policy.level != "O0" and on_cpu and not hardware.cpu_has_low_matmul(policy.low):
         log_once(
-            f"This processor has no {policy.dtype} matmul, so those ops accumulate in fp32 kernels: "
-            "16 bits save memory here, but seldom time.",
+            f"This processor has no {policy.dtype} matmul, so those ops accumulate in fp32 kernels.",
             logging.INFO,
         )
 

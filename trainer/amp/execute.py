@@ -16,7 +16,6 @@ from trainer.amp.operands import cast, first_tensor
 from trainer.config import op_names
 from trainer.errors import log_once
 from trainer.kernels.cpu import activations
-from trainer.kernels.norms import batch_norm
 
 _Adapted = tuple[Callable[..., Any], Sequence[Any], dict[str, Any]]  # the call that is really made
 
@@ -153,8 +152,6 @@ def _norm(
     statistics = first_tensor((*args[1:3], kwargs.get("running_mean"))) if func is F.batch_norm else None
     wide = torch.float32 if statistics is None else statistics.dtype
     args, kwargs = [cast(args[0], target), *[cast(arg, wide) for arg in args[1:]]], cast(kwargs, wide)
-    if low and func is F.batch_norm and (backend := batch_norm.backend_for(*args, **kwargs)):
-        return batch_norm.run, [backend, *args], kwargs
     if target is torch.float32 or (low and op.name == "batch_norm"):
         return func, args, kwargs
     # The CPU's own 16-bit kernels sum the bias's gradient in 16 bits, and are far off.

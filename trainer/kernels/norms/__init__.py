@@ -1,1 +1,0 @@
-"""Norm layers that read and write 16 bits."""
