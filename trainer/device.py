@@ -16,6 +16,7 @@ from trainer.errors import is_out_of_memory as is_out_of_memory
 from trainer.runtime import limits
 
 _COLLECTIVES = {"cuda": "nccl", "xpu": "xccl"}  # ROCm goes by the names of CUDA.
+_KERNELS, _INTERPRET = map(os.environ.encodekey, ("AMPCLAS_KERNELS", "TRITON_INTERPRET"))
 _CPU_VECTORS = torch.backends.cpu.get_cpu_capability()
 
 
@@ -132,10 +133,17 @@ def _cpu_capabilities() -> dict[str, object]:
 
 def kernel_backend(device: torch.device) -> str:
     """Which implementation of the losses and optimizers serves a device: triton, cpu or portable."""
-    if os.environ.get("AMPCLAS_KERNELS") == "portable":
+    # `os.environ.get` raises and catches twice for a missing name, which is a tenth of a small loss's time.
+    variables = os.environ._data  # type: ignore[attr-defined]
+    return _kernel_backend(device, variables.get(_KERNELS), variables.get(_INTERPRET))
+
+
+@functools.cache
+def _kernel_backend(device: torch.device, kernels: bytes | None, interpret: bytes | None) -> str:
+    if os.fsdecode(kernels or b"") == "portable":
         return "portable"
     # Triton's interpreter reads host memory, and its compiled kernels read GPU memory.
-    triton_device = "cpu" if os.environ.get("TRITON_INTERPRET") == "1" else "cuda"
+    triton_device = "cpu" if os.fsdecode(interpret or b"") == "1" else "cuda"
     if device.type == triton_device and _has_triton():
         return "triton"
     return "cpu" if device.type == "cpu" else "portable"

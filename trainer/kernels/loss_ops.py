@@ -13,6 +13,7 @@ from trainer.kernels.bce_portable import widen
 from trainer.kernels.native import DTYPE_CODES
 
 _FEW_LOGITS = 2**14  # below which, on a CPU, torch's fp32 copy takes less time than our calls
+_CPU = torch.device("cpu")
 
 
 def _run(loss: str, direction: str, *operands: Any) -> tuple[Tensor, ...]:
@@ -157,13 +158,17 @@ def mean_cross_entropy(
 
 def small_cross_entropy(logits: Tensor, target: Tensor, smoothing: float, ignore_index: int) -> Tensor | None:
     """torch's own mean on a CPU, except where ours differs: for bad operands, or a masked class."""
-    if not (first_use.is_concrete(logits) and logits.numel() <= _FEW_LOGITS and logits.dtype in DTYPE_CODES):
+    if not (first_use.is_concrete(logits) and logits.numel() <= _FEW_LOGITS and target.dtype is torch.int64):
         return None
-    if hardware.kernel_backend(logits.device) != "cpu" or target.dtype is not torch.int64:
+    if hardware.kernel_backend(_CPU) != "cpu":
         return None
+    if (dtype := logits.dtype) is not torch.float32:
+        if dtype not in DTYPE_CODES:
+            return None
+        logits = logits.float()
     mean: Any = 1  # The kernel takes its reduction as a number, whatever its stub says.
     try:
-        loss = torch._C._nn.cross_entropy_loss(logits.float(), target, None, mean, ignore_index, smoothing)
+        loss = torch._C._nn.cross_entropy_loss(logits, target, None, mean, ignore_index, smoothing)
     except (IndexError, RuntimeError, ValueError):
         return None
     return loss if math.isfinite(loss.item()) else None
