@@ -8,6 +8,7 @@ import torch
 from tests import faults
 from tests.support import ampclas, refusal
 from trainer.diagnosis import comparison
+from trainer.kernels.cpu import patches
 
 TARGET = "model._target_=tests.faults.planted"
 QUICK = ["diagnose.timed_steps=0"]
@@ -135,6 +136,18 @@ def test_one_table_compares_the_levels_with_fp32_and_autocast(tmp_path, capsys, 
         row["images_per_s"] > 0 < row["data_wait"] < 1 < row["peak_tensor_bytes"] for row in rows.values()
     )
     assert found["verdict"] in capsys.readouterr().out
+
+
+def test_fp32_is_timed_with_the_convolutions_that_training_uses(tmp_path, monkeypatch):
+    served, kernel = set(), patches.weight_gradient
+
+    def noting(grad, *others):
+        served.add(grad.dtype)
+        return kernel(grad, *others)
+
+    monkeypatch.setattr(patches, "weight_gradient", noting)
+    diagnose(tmp_path, "model.width=16", "data.image_size=16", "diagnose.timed_steps=1")
+    assert torch.float32 in served
 
 
 @pytest.mark.parametrize(

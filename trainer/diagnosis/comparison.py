@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_leaves
 
 from trainer import amp
 from trainer import device as hardware
+from trainer.amp import fp32_convolution
 from trainer.config.recipe import OptimizerConfig
 from trainer.diagnosis.trace import Trace
 from trainer.diagnosis.trial import FP32, Bench, gradient_error
@@ -126,6 +127,10 @@ def compare(
         variant = dataclasses.replace(policy, level=level, use_promote=promote)  # type: ignore[arg-type]
         contenders[name] = _Contender(bench, variant, optimizer)
     rows = [{"setting": name, **contender.inspect()} for name, contender in contenders.items()]
+    if bench.subject.device.type == "cpu":  # as in training, or O2 would get the credit for this too
+        fp32_convolution.install(contenders["fp32"].model)
+        contenders["fp32"].time_a_step()
+        contenders["fp32"].seconds.clear()
     for _ in range(steps):
         for contender in contenders.values():
             contender.time_a_step()
