@@ -100,7 +100,7 @@ def with_ours(root: Path, epochs: int, seed: int) -> dict[str, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--epochs", type=int, default=4)
+    parser.add_argument("--epochs", type=int, default=10)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0])
     parser.add_argument("--timm-on", type=Path, help=argparse.SUPPRESS)  # the peer's own process
     options = parser.parse_args()
