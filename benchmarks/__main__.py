@@ -21,9 +21,9 @@ from benchmarks import (
 )
 from benchmarks.report import Bench
 from benchmarks.timing import print_machine
-from trainer import device as hardware
-from trainer.errors import UserError
 from trainer.reporting.tables import text_table
+from trainer.runtime import device as hardware
+from trainer.runtime.errors import UserError
 
 SUITES: dict[str, dict[str, Callable[[Bench], None]]] = {
     "cpu": {

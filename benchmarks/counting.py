@@ -11,9 +11,9 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from trainer import device as hardware
 from trainer.amp import execute
 from trainer.kernels import first_use
+from trainer.runtime import device as hardware
 
 _NO_WORK = (
     "empty",

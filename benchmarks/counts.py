@@ -19,8 +19,8 @@ from benchmarks import rank_counts
 from benchmarks.counting import Counts, as_on_a_gpu
 from benchmarks.report import Bench, ratio
 from trainer import amp, losses, optim
-from trainer import device as hardware
 from trainer.models.factory import place
+from trainer.runtime import device as hardware
 
 Work = Callable[[], object]
 PEER = "torch.autocast"

@@ -12,10 +12,10 @@ from torch.utils.flop_counter import FlopCounterMode
 from benchmarks.report import Bench, ratio
 from benchmarks.timing import median_seconds, print_machine, sample_seconds
 from trainer import amp, losses, optim
-from trainer import device as hardware
 from trainer.amp import fp32_convolution
 from trainer.config.model import LibraryModel
 from trainer.models.factory import build_model, place
+from trainer.runtime import device as hardware
 
 CPU = torch.device("cpu")
 CLASSES = 10

@@ -24,8 +24,8 @@ import torch.nn.functional as F
 
 from benchmarks import peers
 from benchmarks.end_to_end import output_of
-from trainer.errors import require_extra
 from trainer.reporting.tables import text_table
+from trainer.runtime.errors import require_extra
 
 BATCH_SIZE, LR, WARMUP_EPOCHS = 64, 0.001, 0.5  # as in configs/experiment/finetune.yaml
 

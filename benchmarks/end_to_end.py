@@ -13,7 +13,7 @@ import torch
 
 from benchmarks import jpegs
 from benchmarks.report import Bench, ratio
-from trainer import device as hardware
+from trainer.runtime import device as hardware
 
 ROOT = Path(__file__).resolve().parent.parent
 DEFAULT = "ours, O2 (the default)"

@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from trainer.config.data import PublicData
-from trainer.data import public
+from trainer.data.readers import public
 
 
 def main() -> None:

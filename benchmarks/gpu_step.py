@@ -12,7 +12,7 @@ from benchmarks.cpu_step import build
 from benchmarks.report import Bench, ratio
 from benchmarks.timing import sample_seconds
 from trainer import amp, losses, optim
-from trainer import device as hardware
+from trainer.runtime import device as hardware
 
 MODELS = {"resnet50": 256, "vit_base_patch16_224": 128}  # and their batch sizes
 CLASSES = 1000

@@ -9,9 +9,9 @@ from pathlib import Path
 import torch
 
 from benchmarks.report import Bench
-from trainer import device as hardware
 from trainer.config.data import ListData
 from trainer.data import datasets
+from trainer.runtime import device as hardware
 
 LINES, CLASSES = 1_300_000, 1000
 

@@ -16,10 +16,10 @@ from benchmarks.timing import sample_seconds
 from trainer.config import transforms
 from trainer.config.data import FolderData
 from trainer.data import datasets
-from trainer.data.batches import TrainingOrder, load_batches
+from trainer.data.loading.batches import TrainingOrder, load_batches
 from trainer.data.loading.reductions import attach_cache
-from trainer.data.pipeline import Pipeline, Preprocessing
 from trainer.data.sources import Images
+from trainer.data.transforms.pipeline import Pipeline, Preprocessing
 
 CPU = torch.device("cpu")
 CROP = transforms.RandomResizedCrop()

@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from benchmarks.report import Bench, ratio
 from benchmarks.timing import median_seconds, print_machine, sample_seconds
 from trainer import amp, optim
-from trainer import device as hardware
 from trainer.models.small_cnn import small_cnn
+from trainer.runtime import device as hardware
 
 SCALE, CLIP_NORM = 1024.0, 1.0
 RULES: dict[str, tuple[Any, Any, dict[str, Any]]] = {

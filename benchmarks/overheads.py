@@ -22,7 +22,7 @@ from trainer.amp import execute
 from trainer.amp.decoration import low_parameters
 from trainer.commands.cli import CONFIG_DIR
 from trainer.config.train import parse_train_config
-from trainer.data.batches import load_batches
+from trainer.data.loading.batches import load_batches
 from trainer.data.sources import ArrayImages, Images
 from trainer.engine.loop import Loop
 from trainer.engine.training import Training

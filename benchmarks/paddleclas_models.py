@@ -9,11 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from trainer.config.model import LibraryModel
-from trainer.errors import first_line
+from trainer.config.patterns import select
 from trainer.models.factory import build_model, logits_of
 from trainer.optim.groups import is_norm_layer
 from trainer.paddleclas.architectures import Counterpart, Option, Row, names, rows, translate_option
-from trainer.patterns import select
+from trainer.runtime.errors import first_line
 
 CLASSES = 7
 BATCH = 2

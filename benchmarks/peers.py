@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 from torchvision import transforms
 
-from trainer import device as hardware
+from trainer.runtime import device as hardware
 
 CLASSES = 10
 CROP_SCALE = (0.5, 1.0)

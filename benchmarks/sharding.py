@@ -18,7 +18,7 @@ from trainer.distributed.replica import DataParallel, Replica
 from trainer.distributed.sharding import Sharded
 from trainer.distributed.world import World, joined
 from trainer.engine.parts import build_optimizer
-from trainer.processes import launched_ranks
+from trainer.runtime.processes import launched_ranks
 
 POLICY = amp.Policy("O2", "bfloat16", master_grad=True)
 

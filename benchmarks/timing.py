@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 
 import torch
 
-from trainer import device as hardware
+from trainer.runtime import device as hardware
 
 
 def sample_seconds(

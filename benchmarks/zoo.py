@@ -13,8 +13,8 @@ from trainer import amp, losses, optim
 from trainer.config.model import LibraryModel
 from trainer.diagnosis.subject import Sample, Subject
 from trainer.diagnosis.trial import Bench, gradient_error, relative_error
-from trainer.errors import first_line
 from trainer.models.factory import build_model, logits_of
+from trainer.runtime.errors import first_line
 
 CLASSES = 10
 

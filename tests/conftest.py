@@ -8,9 +8,10 @@ import torch
 from hypothesis import settings
 from PIL import Image
 
-from trainer import device as hardware
-from trainer.kernels import first_use, loss_ops
+from trainer.kernels import first_use
+from trainer.kernels.losses import loss_ops
 from trainer.reporting import plots
+from trainer.runtime import device as hardware
 
 HAS_GPU = torch.cuda.is_available()
 HAS_TRITON = importlib.util.find_spec("triton") is not None
@@ -18,7 +19,7 @@ HAS_TRITON = importlib.util.find_spec("triton") is not None
 if HAS_TRITON and not HAS_GPU:
     # Triton reads this when kernels are defined, its own included. Only `kernels` below sets it again.
     os.environ["TRITON_INTERPRET"] = "1"
-    for module in ("bce", "cross_entropy", "update", "bookkeeping"):
+    for module in ("losses.bce", "losses.cross_entropy", "optimizers.update", "optimizers.bookkeeping"):
         importlib.import_module(f"trainer.kernels.{module}_triton")
     del os.environ["TRITON_INTERPRET"]
 

@@ -1,5 +1,8 @@
-"""ampclas: image classifiers with per-operator control of mixed precision.
+"""The code of ampclas. Users import `ampclas`, which names what is public.
 
-`trainer.amp`, `trainer.losses` and `trainer.optim` work in any training loop. Nothing is imported
-here, so that the command line can report a mistake before torch has loaded.
+torch is not imported here, so that the command line can report a mistake before it has loaded.
 """
+
+from trainer.compat import moved
+
+moved.install()

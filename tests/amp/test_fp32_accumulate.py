@@ -11,9 +11,10 @@ from hypothesis import strategies as st
 from benchmarks.cpu_step import saved_activation_bytes
 from tests.support import LOW_DTYPES, assert_identical, assert_matches
 from trainer import amp
-from trainer import device as hardware
 from trainer.amp import execute, fp32_convolution
-from trainer.kernels import depthwise_cpu, first_use, native, pointwise_cpu, single_position
+from trainer.kernels import first_use, native
+from trainer.kernels.cpu import depthwise, pointwise, single_position
+from trainer.runtime import device as hardware
 
 CALLS = {
     "conv2d": (lambda x, w, b: F.conv2d(x, w, b, 2, (1, 0)), [(2, 3, 7, 7), (4, 3, 3, 3), (4,)]),
@@ -140,10 +141,10 @@ def test_it_is_exact_on_whole_numbers_for_any_size_kernel_stride_and_padding(dow
         torch.randint(-3, 4, shape).to(dtype) for shape in ((2, channels, *size), (channels, 1, *kernel))
     )
     x = x.contiguous(memory_format=torch.channels_last)
-    result = depthwise_cpu._native_forward(x, weight, None, stride, padding)
-    assert torch.equal(result, depthwise_cpu._portable_forward(x, weight, None, stride, padding))
+    result = depthwise._native_forward(x, weight, None, stride, padding)
+    assert torch.equal(result, depthwise._portable_forward(x, weight, None, stride, padding))
     operands = (torch.randint(-3, 4, result.shape).to(dtype), x, weight, stride, padding)
-    assert_identical(depthwise_cpu._native_backward(*operands), depthwise_cpu._portable_backward(*operands))
+    assert_identical(depthwise._native_backward(*operands), depthwise._portable_backward(*operands))
 
 
 @needs_avx2
@@ -160,7 +161,7 @@ def test_these_convolutions_compile_to_the_same_bits_and_work_without_a_compiler
     monkeypatch.setattr(first_use, "verdicts", {})
     monkeypatch.setattr(native, "library", native.library.__wrapped__)
     monkeypatch.setattr(native, "_functions", {})
-    monkeypatch.setattr(pointwise_cpu, "_kernel", pointwise_cpu._kernel.__wrapped__)
+    monkeypatch.setattr(pointwise, "_kernel", pointwise._kernel.__wrapped__)
     monkeypatch.setenv("CC", "no-such-compiler")
     with pytest.warns(first_use.KernelFallbackWarning, match="no C compiler"):
         portable = gradients(model)
@@ -178,8 +179,8 @@ def test_its_product_is_exact_on_whole_numbers_for_any_shape_and_layout(m, n, k,
     a, b, bias = (torch.randint(-3, 4, shape).to(dtype) for shape in ((m, k), (k, n), (n,)))
     expected = (a.float() @ b.float() + bias).to(dtype)
     a, b = (each.mT.contiguous().mT if turn else each for each, turn in ((a, turn_a), (b, turn_b)))
-    pointwise_cpu._native(a * torch.nan, b * torch.nan, None)  # Nothing that it leaves behind may show.
-    assert torch.equal(pointwise_cpu._native(a, b, bias), expected)
+    pointwise._native(a * torch.nan, b * torch.nan, None)  # Nothing that it leaves behind may show.
+    assert torch.equal(pointwise._native(a, b, bias), expected)
 
 
 @needs_avx2
@@ -192,7 +193,7 @@ def test_its_product_does_not_depend_on_the_threads():
     )
     for count in (1, 3, threads):
         torch.set_num_threads(count)
-        results.append(pointwise_cpu.matmul(a.mT, b, None))
+        results.append(pointwise.matmul(a.mT, b, None))
     assert torch.equal(results[0], results[1])
 
 

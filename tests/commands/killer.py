@@ -10,8 +10,9 @@ import sys
 import time
 from pathlib import Path
 
+from trainer.checkpoints import checkpoint
 from trainer.commands import cli
-from trainer.engine import checkpoint, run  # noqa: F401
+from trainer.engine import run  # noqa: F401
 from trainer.kernels import native
 
 
@@ -20,7 +21,7 @@ def lines_in(path):
 
 
 def main(seed, folder, overrides):
-    native.library("update_cpu")
+    native.library("optimizers/update_cpu")
     moments, step = random.Random(seed), 0
     while True:
         child = os.fork()

@@ -14,19 +14,19 @@ from torch._dynamo.utils import counters
 from tests.commands.test_gpu_path import training_on
 from tests.support import Output, ampclas, assert_matches, refusal
 from trainer import amp
-from trainer import device as hardware
 from trainer.config.amp import AmpConfig
 from trainer.distributed import watchdog
 from trainer.distributed.replica import DataParallel, Replica
 from trainer.distributed.strategies import distribute
 from trainer.distributed.world import World
 from trainer.engine import classifier, step
-from trainer.engine.interrupts import StopRequest
 from trainer.engine.loop import Loop
-from trainer.errors import log_once
 from trainer.models.factory import place
 from trainer.models.small_cnn import cell_means, small_cnn
 from trainer.reporting.run_report import Report
+from trainer.runtime import device as hardware
+from trainer.runtime.errors import log_once
+from trainer.runtime.interrupts import StopRequest
 
 pytestmark = pytest.mark.usefixtures("unrendered")
 SHORT = ["model.width=2", "train.max_steps=3", "train.log_every=1"]

@@ -14,15 +14,15 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.conftest import AlwaysTrusted
 from tests.support import ROOT, ampclas, assert_identical
-from trainer import device as hardware
 from trainer.config.train import parse_train_config
-from trainer.data import prefetch
-from trainer.data.batches import Batch
-from trainer.engine.interrupts import StopRequest
+from trainer.data.loading import prefetch
+from trainer.data.loading.batches import Batch
 from trainer.engine.loop import Loop
 from trainer.engine.training import Training
 from trainer.kernels import first_use
 from trainer.reporting.run_report import Report
+from trainer.runtime import device as hardware
+from trainer.runtime.interrupts import StopRequest
 
 pytestmark = pytest.mark.usefixtures("unrendered")
 

@@ -15,9 +15,9 @@ import safetensors.torch
 import torch
 
 from tests.support import ROOT, Output, ampclas, assert_identical, refusal
+from trainer.checkpoints import checkpoint
 from trainer.commands import cli, folders
 from trainer.data import sources
-from trainer.engine import checkpoint
 
 pytestmark = pytest.mark.usefixtures("unrendered")
 

@@ -10,7 +10,7 @@ import yaml
 from torch._dynamo.utils import counters
 
 from tests.support import EPS32, ROOT, Output, ampclas, assert_identical, refusal
-from trainer.data import public
+from trainer.data.readers import public
 from trainer.models.small_cnn import small_cnn
 
 

@@ -17,9 +17,9 @@ from trainer.config import transforms
 from trainer.config.data import FolderData
 from trainer.data import datasets
 from trainer.data.loading import cache, reductions
-from trainer.data.pipeline import Pipeline, Preprocessing
+from trainer.data.transforms.pipeline import Pipeline, Preprocessing
 from trainer.engine import loop
-from trainer.errors import UserError, log_once
+from trainer.runtime.errors import UserError, log_once
 
 pytestmark = pytest.mark.usefixtures("unrendered")
 CROP = transforms.RandomResizedCrop(scale=(0.3, 1.0))

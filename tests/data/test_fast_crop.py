@@ -6,8 +6,8 @@ from PIL import Image
 from benchmarks.jpegs import picture
 from trainer.config import transforms
 from trainer.data import sources
-from trainer.data.pipeline import Pipeline, Preprocessing
 from trainer.data.sources import FileImages
+from trainer.data.transforms.pipeline import Pipeline, Preprocessing
 
 
 def both_ways(path, size, steps, channels=3):

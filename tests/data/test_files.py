@@ -7,11 +7,12 @@ from PIL import Image
 
 from tests.support import Output, ampclas, refusal
 from trainer.config.data import FolderData, ListData
-from trainer.data import datasets, lists
-from trainer.data.batches import Batch, Request, without_unreadable
+from trainer.data import datasets
 from trainer.data.images import read_image
-from trainer.errors import UserError
+from trainer.data.loading.batches import Batch, Request, without_unreadable
+from trainer.data.readers import lists
 from trainer.reporting.run_report import write_per_class
+from trainer.runtime.errors import UserError
 
 pytestmark = pytest.mark.usefixtures("unrendered")
 

@@ -10,8 +10,9 @@ from hypothesis import strategies as st
 
 from tests.data.test_files import load, paths
 from trainer.config.data import ListData
-from trainer.data import datasets, list_lines, lists
-from trainer.errors import UserError
+from trainer.data import datasets
+from trainer.data.readers import list_lines, lists
+from trainer.runtime.errors import UserError
 
 FILES = [
     "a.png",

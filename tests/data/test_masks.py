@@ -2,11 +2,11 @@ import pytest
 import torch
 from torchvision.transforms import v2
 
-from trainer import device as hardware
 from trainer.config import transforms
 from trainer.config.data import Digits
-from trainer.data.device_stage import Augment
-from trainer.errors import UserError
+from trainer.data.transforms.device_stage import Augment
+from trainer.runtime import device as hardware
+from trainer.runtime.errors import UserError
 
 
 def masked(*steps, count=32, size=(12, 12), seed=0):

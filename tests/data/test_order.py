@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support import ampclas, assert_identical
-from trainer.data.order import TrainingOrder
+from trainer.data.loading.order import TrainingOrder
 
 pytestmark = pytest.mark.usefixtures("unrendered")
 

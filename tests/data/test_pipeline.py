@@ -11,10 +11,10 @@ from tests.support import assert_identical
 from trainer.config import transforms
 from trainer.config.data import Digits, Mix
 from trainer.config.schema import convert
-from trainer.data.batches import TrainingOrder, load_batches
-from trainer.data.device_stage import Augment
-from trainer.data.pipeline import Pipeline, Preprocessing
+from trainer.data.loading.batches import TrainingOrder, load_batches
 from trainer.data.sources import ArrayImages
+from trainer.data.transforms.device_stage import Augment
+from trainer.data.transforms.pipeline import Pipeline, Preprocessing
 
 
 def images(channels=3, count=16):

@@ -14,8 +14,8 @@ from sklearn.datasets import load_digits
 from torchvision import datasets
 
 from trainer.config.data import PublicData
-from trainer.data import public
-from trainer.errors import UserError
+from trainer.data.readers import public
+from trainer.runtime.errors import UserError
 
 PIXELS = np.random.default_rng(0).integers(256, size=(20, 28, 28), dtype=np.uint8)
 LABELS = (np.arange(20) % 10).astype(np.uint8)

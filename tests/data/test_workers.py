@@ -8,11 +8,11 @@ import pytest
 import torch
 
 from tests.support import assert_identical
-from trainer import device as hardware
-from trainer.data.batches import Batch, in_order
 from trainer.data.loading import workers
-from trainer.errors import exhausted
+from trainer.data.loading.batches import Batch, in_order
+from trainer.runtime import device as hardware
 from trainer.runtime import limits
+from trainer.runtime.errors import exhausted
 
 CPU, GPU, MB = torch.device("cpu"), torch.device("cuda"), 2**20
 

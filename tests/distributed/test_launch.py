@@ -15,8 +15,8 @@ from torch import nn
 
 from tests.support import ROOT, Output, refusal
 from trainer import amp
-from trainer.data.batches import TrainingOrder, in_order
-from trainer.engine import checkpoint
+from trainer.checkpoints import checkpoint
+from trainer.data.loading.batches import TrainingOrder, in_order
 
 TRAIN = [str(ROOT / "tools/train.py"), "device=cpu"]
 

@@ -8,13 +8,13 @@ import torch
 import torch.distributed as dist
 
 from trainer import amp, losses, optim
-from trainer import device as hardware
 from trainer.config import recipe
 from trainer.config.train import Distributed
 from trainer.distributed.replica import DataParallel, Replica
 from trainer.distributed.sharding import Sharded
 from trainer.distributed.world import ALONE
 from trainer.engine.parts import build_optimizer
+from trainer.runtime import device as hardware
 
 pytestmark = pytest.mark.gpu
 POLICY = amp.Policy("O2", "float16", master_grad=True, loss_scale={"init": 64})

@@ -18,8 +18,9 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from trainer.amp import LossScale
-from trainer.kernels import bce_triton, bookkeeping_triton, cross_entropy_triton, update_triton
-from trainer.kernels.bundle import Bundle, Rule, Settings
+from trainer.kernels.losses import bce_triton, cross_entropy_triton
+from trainer.kernels.optimizers import bookkeeping_triton, update_triton
+from trainer.kernels.optimizers.bundle import Bundle, Rule, Settings
 
 
 def loss_launches(dtype):

@@ -8,7 +8,8 @@ from torch import nn
 
 from tests.support import assert_identical, assert_matches
 from trainer import amp, optim
-from trainer.kernels import bookkeeping, first_use
+from trainer.kernels import first_use
+from trainer.kernels.optimizers import bookkeeping
 
 
 def take_step(scaler, optimizer, *losses):

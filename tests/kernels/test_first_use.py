@@ -7,8 +7,9 @@ from torch import nn
 
 from tests.support import DTYPES, assert_matches
 from trainer import losses, optim
-from trainer.kernels import first_use, update_cpu
+from trainer.kernels import first_use
 from trainer.kernels.first_use import KernelFallbackWarning
+from trainer.kernels.optimizers import update_cpu
 
 
 def fails_to_build(original):
@@ -83,7 +84,7 @@ def assert_falls_back(device, cause):
 
 @pytest.mark.parametrize(("fault", "cause"), [(fails_to_build, "ptxas failed"), (does_nothing, "disagrees")])
 def test_a_bad_optimizer_kernel_never_touches_the_weights(unchecked_triton_device, monkeypatch, fault, cause):
-    sabotage(monkeypatch, "update_triton", "update", fault)
+    sabotage(monkeypatch, "optimizers.update_triton", "update", fault)
     assert_falls_back(unchecked_triton_device, cause)
 
 

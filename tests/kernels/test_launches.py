@@ -5,7 +5,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from trainer import amp, optim
 
-update_triton = pytest.importorskip("trainer.kernels.update_triton", reason="Triton has no build here")
+update_triton = pytest.importorskip(
+    "trainer.kernels.optimizers.update_triton", reason="Triton has no build here"
+)
 
 
 class Recorder(TorchDispatchMode):

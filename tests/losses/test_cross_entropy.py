@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 from tests.support import DTYPES, assert_matches, paddle
 from trainer import losses
-from trainer.kernels import loss_ops
+from trainer.kernels.losses import loss_ops
 
 
 def compare_with_float64(device, logits, target, weight=None, **options):

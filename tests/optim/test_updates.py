@@ -4,7 +4,7 @@ from torch import nn
 
 from tests.support import DTYPES, LOW_DTYPES, assert_identical, assert_matches, paddle
 from trainer import optim
-from trainer.kernels.bundle import CHUNK
+from trainer.kernels.optimizers.bundle import CHUNK
 
 SHAPES = [(), (0,), (3, 5), (CHUNK,), (CHUNK + 1025,)]
 

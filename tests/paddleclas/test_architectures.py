@@ -9,11 +9,11 @@ from torch import nn
 from benchmarks.paddleclas_models import COUNTS, build, count_problems
 from tests.support import ROOT
 from trainer.config.model import LibraryModel
+from trainer.config.patterns import select
 from trainer.models.factory import build_model, logits_of
 from trainer.optim.groups import parameter_groups
 from trainer.paddleclas import architecture_options
 from trainer.paddleclas.architectures import find, names, parameter_name_parts, rows, translate_option
-from trainer.patterns import select
 
 
 def with_options(architecture, **keys):

@@ -49,7 +49,8 @@ def _listed(checkout):
             if name.startswith("_"):
                 continue
             thing = getattr(module, name)
-            yield f"{dotted}:{name}{arguments(thing) if isinstance(node, ast.FunctionDef | ast.ClassDef) else ''}"
+            is_called = isinstance(node, ast.FunctionDef | ast.ClassDef)
+            yield f"{dotted}:{name}{arguments(thing) if is_called else ''}"
             for member, inner in _defined_in(node.body if isinstance(node, ast.ClassDef) else ()):
                 if isinstance(inner, ast.FunctionDef) and (member == "__call__" or member[0] != "_"):
                     yield f"{dotted}:{name}.{member}{arguments(getattr(thing, member))}"

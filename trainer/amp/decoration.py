@@ -6,16 +6,17 @@ from typing import TypeVar
 import torch
 from torch import nn
 
-from trainer import device as hardware
 from trainer.amp import custom_functions
 from trainer.amp.forwards import PolicyForward, forward_for
 from trainer.amp.operands import CASTABLE
 from trainer.amp.policy import Policy
-from trainer.errors import log_once
+from trainer.compat.torch_private import before_data_parallel
+from trainer.config.patterns import select
 from trainer.optim import MultiPrecisionOptimizer, masters
 from trainer.optim.groups import is_norm_layer
 from trainer.optim.rollback import BufferRollback
-from trainer.patterns import select
+from trainer.runtime import device as hardware
+from trainer.runtime.errors import log_once
 
 Model = TypeVar("Model", bound=nn.Module)
 _PolicyForward = PolicyForward  # the name in models that were pickled whole
@@ -47,7 +48,7 @@ def attach_policy(model: nn.Module, policy: Policy) -> None:
         if isinstance(module, nn.RNNBase):
             module.flatten_parameters()
         module.forward = forward_for(module, policy, module in fp32_modules, rollback)
-        vars(module)["_replicate_for_data_parallel"] = _refuse_replicas
+        before_data_parallel(module, _refuse_replicas)
     custom_functions.adopt()
     on_cpu = all(param.is_cpu for param in model.parameters())
     if policy.level != "O0" and on_cpu and not hardware.cpu_has_low_matmul(policy.low):

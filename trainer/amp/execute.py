@@ -9,13 +9,13 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from trainer import device as hardware
 from trainer.amp import fp32_accumulate, tracing
 from trainer.amp.op_table import FP32_ONLY, LOSSES, Kind, Op
 from trainer.amp.operands import cast, first_tensor
 from trainer.config import op_names
-from trainer.errors import log_once
 from trainer.kernels.cpu import activations
+from trainer.runtime import device as hardware
+from trainer.runtime.errors import log_once
 
 _Adapted = tuple[Callable[..., Any], Sequence[Any], dict[str, Any]]  # the call that is really made
 

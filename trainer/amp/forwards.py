@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, autocast_decrement_nesting, autocast_increment_nesting, is_grad_enabled, nn
-from torch._C import _len_torch_function_stack, _pop_torch_function_stack, _push_on_torch_function_stack
 from torch.compiler import is_dynamo_compiling
 
 from trainer.amp import tracing
@@ -14,6 +13,7 @@ from trainer.amp.mode import CastMode, active_mode, enter_scope
 from trainer.amp.op_table import as_one_batch_norm
 from trainer.amp.operands import cast
 from trainer.amp.policy import Policy
+from trainer.compat.torch_private import PARAMETER_TABLE, mode_count, pop_mode, push_mode
 from trainer.optim.rollback import BufferRollback
 
 # Which calls these make depends only on what `LeafForward` looks at.
@@ -90,9 +90,9 @@ class LeafForward(PolicyForward):
         super().__init__(module, policy, False, rollback)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling() or kwargs or _len_torch_function_stack() != 1:
+        if is_dynamo_compiling() or kwargs or mode_count() != 1:
             return PolicyForward.__call__(self, *args, **kwargs)
-        mode = _pop_torch_function_stack()
+        mode = pop_mode()
         kind: tuple[Any, ...] = ()
         try:
             if type(mode) is CastMode and not mode.listeners and type(x := args[0]) is Tensor:
@@ -103,12 +103,12 @@ class LeafForward(PolicyForward):
                     state = self.module.__dict__
                     trains = state["training"], x.requires_grad and is_grad_enabled()
                     kind = (x.dtype, x.is_cpu, x.numel(), trains, state.get("inplace"))
-                    for param in state["_parameters"].values():
+                    for param in state[PARAMETER_TABLE].values():
                         kind += (param is not None and param.dtype,)
                     if self._unchanged and kind == self._kind:
                         return self.__wrapped__(*args)
         finally:
-            _push_on_torch_function_stack(mode)
+            push_mode(mode)
         if not kind or kind == self._kind:
             return PolicyForward.__call__(self, *args)
         calls: list[bool] = []

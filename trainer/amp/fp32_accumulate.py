@@ -13,8 +13,8 @@ from torch.nn.attention import SDPBackend
 
 from trainer.amp import tracing
 from trainer.amp.operands import cast
-from trainer.kernels import depthwise_cpu, pointwise_cpu, single_position
-from trainer.kernels.cpu import attention, convolution
+from trainer.compat.torch_private import attention_backend, cpu_attention, cpu_attention_backward
+from trainer.kernels.cpu import attention, convolution, depthwise, pointwise, single_position
 
 aten = torch.ops.aten
 
@@ -56,7 +56,7 @@ class _Linear(torch.autograd.Function):
         ctx.own_kernel = own_kernel
         if not own_kernel:
             return F.linear(x.float(), weight.float(), _wide(bias)).to(x.dtype)
-        rows = pointwise_cpu.matmul(x.reshape(-1, x.shape[-1]), weight.mT, bias)
+        rows = pointwise.matmul(x.reshape(-1, x.shape[-1]), weight.mT, bias)
         return rows.view(*x.shape[:-1], -1).detach()  # Autograd would forbid changing a view in place.
 
     @staticmethod
@@ -68,7 +68,7 @@ class _Linear(torch.autograd.Function):
         rows = rows.contiguous() if own_kernel else rows.float()
 
         def product(a: Tensor, b: Tensor) -> Tensor:
-            return pointwise_cpu.matmul(a, b, None) if own_kernel else (a @ b.float()).to(b.dtype)
+            return pointwise.matmul(a, b, None) if own_kernel else (a @ b.float()).to(b.dtype)
 
         return (
             product(rows, weight).reshape(x.shape) if for_x else None,
@@ -118,9 +118,7 @@ class _Attention(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, causal: bool, scale: float | None, *operands: Tensor) -> Tensor:
-        wide, log_sums = aten._scaled_dot_product_flash_attention_for_cpu(
-            *map(_wide, operands), 0.0, causal, scale=scale
-        )
+        wide, log_sums = cpu_attention(*map(_wide, operands), 0.0, causal, scale=scale)
         result = wide.to(operands[0].dtype)
         # Only below float16's normal range can they be more, and then they are worth next to nothing.
         taken = wide.view(torch.int32).sub_(result.float().view(torch.int32)).clamp_(-(2**15), 2**15 - 1)
@@ -132,7 +130,7 @@ class _Attention(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         *operands, result, taken, log_sums = ctx.saved_tensors
         wide = result.float().view(torch.int32).add_(taken).view(torch.float32)
-        grads = aten._scaled_dot_product_flash_attention_for_cpu_backward(
+        grads = cpu_attention_backward(
             grad.float(), *map(_wide, operands), wide, log_sums, 0.0, ctx.causal, scale=ctx.scale
         )
         return None, None, *[each.to(grad.dtype) for each in grads]
@@ -158,10 +156,10 @@ def _convolution(
     )
     if groups == 1 and single_position.applies(input, weight, stride, padding, dilation):
         return single_position.Convolution.apply(input, weight, bias, padding)
-    if groups == max(stride) == 1 and not any(padding) and pointwise_cpu.applies(input, weight):
-        return pointwise_cpu.Convolution.apply(input, weight, bias)
-    if depthwise_cpu.applies(input, weight, stride, padding, dilation, groups):
-        return depthwise_cpu.Convolution.apply(input, weight, bias, stride, padding)
+    if groups == max(stride) == 1 and not any(padding) and pointwise.applies(input, weight):
+        return pointwise.Convolution.apply(input, weight, bias)
+    if depthwise.applies(input, weight, stride, padding, dilation, groups):
+        return depthwise.Convolution.apply(input, weight, bias, stride, padding)
     if groups == 1 and convolution.applies(input, weight, stride, padding, dilation):
         return convolution.convolve(input, weight, bias, stride, padding, dilation)
     return _Convolution.apply(input, weight, bias, stride, padding, dilation, False, no_padding, groups)
@@ -171,7 +169,7 @@ def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
     usual = weight.dim() == 2 and weight.numel() and (bias is None or bias.shape == weight.shape[:1])
     if not usual or input.dtype != weight.dtype:
         return None
-    return _Linear.apply(input, weight, bias, pointwise_cpu.serves_linear(input, weight))
+    return _Linear.apply(input, weight, bias, pointwise.serves_linear(input, weight))
 
 
 def _matmul(*operands: Tensor, **named: Any) -> Tensor | None:
@@ -195,7 +193,7 @@ def _attention(
     trains = torch.is_grad_enabled() and query.dtype == key.dtype == value.dtype and query.numel() > 0
     if trains and not is_causal and (scale is None or scale > 0) and attention.applies(query, key, value):
         return attention.Attention.apply(scale or query.shape[-1] ** -0.5, query, key, value)
-    if not trains or torch._fused_sdp_choice(query, key, value) != SDPBackend.FLASH_ATTENTION.value:
+    if not trains or attention_backend(query, key, value) != SDPBackend.FLASH_ATTENTION.value:
         return None
     return _Attention.apply(is_causal, scale, query, key, value)
 

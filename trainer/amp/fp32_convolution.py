@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import handle_torch_function, has_torch_function
 
-from trainer.kernels import single_position
-from trainer.kernels.cpu import convolution
+from trainer.compat.torch_private import replace_convolution
+from trainer.kernels.cpu import convolution, single_position
 
 
 def conv2d(input: Tensor, weight: Tensor, bias: Tensor | None, **geometry: Any) -> Tensor:
@@ -29,4 +29,4 @@ def install(model: nn.Module) -> None:
         plain = type(module) is nn.Conv2d and module.groups == 1 and module.padding_mode == "zeros"
         if plain and not isinstance(module.padding, str):
             geometry = {name: getattr(module, name) for name in ("stride", "padding", "dilation")}
-            module._conv_forward = functools.partial(conv2d, **geometry)  # type: ignore[assignment]
+            replace_convolution(module, functools.partial(conv2d, **geometry))

@@ -16,6 +16,7 @@ from trainer.amp.op_table import NEED_ONE_DTYPE, TABLE, Kind, Op, library_op, op
 from trainer.amp.operands import CASTABLE, cast, castable_dtypes, first_tensor
 from trainer.amp.policy import Policy
 from trainer.amp.stats import Call, OperatorStats
+from trainer.compat.torch_private import LIBRARY_OP_TYPES, autocast_suspended, mode_at, mode_count
 
 # It gets each call, its operands as they were passed, and its result.
 Listener = Callable[[Call, tuple[Any, ...], Any], None]
@@ -41,7 +42,6 @@ def _never(_: object) -> bool:
 
 
 _attention = _transparent(F.multi_head_attention_forward)
-_LIBRARY_OPS = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
 _DEPTHWISE = Op("depthwise_conv2d", Kind.PLAIN)
 
 
@@ -66,7 +66,7 @@ class CastMode(TorchFunctionMode):
             if func is F.multi_head_attention_forward:
                 with self:
                     return _attention(*args, **kwargs)
-            op = op_named(library_op(str(func))) if isinstance(func, _LIBRARY_OPS) else None
+            op = op_named(library_op(str(func))) if isinstance(func, LIBRARY_OP_TYPES) else None
             if op is None:
                 return func(*args, **kwargs)
         untouched = op.kind is Kind.IN_PLACE and op.name not in NEED_ONE_DTYPE
@@ -164,8 +164,8 @@ def _is_depthwise(input: Any, weight: torch.Tensor, *_: Any, **__: Any) -> bool:
 
 def active_mode() -> CastMode | None:
     # torch's own stack is per thread, and is rightly empty of our mode during backward.
-    for index in range(torch._C._len_torch_function_stack()):
-        mode = torch._C._get_function_stack_at(index)
+    for index in range(mode_count()):
+        mode = mode_at(index)
         if isinstance(mode, CastMode):
             return mode
     return None
@@ -190,7 +190,7 @@ def enter_scope(policy: Policy | None, fp32: bool, model: object) -> Iterator[No
         try:
             if tracing.autocast_is_on():
                 # An enclosing torch.autocast would cast the operands again, below the policy.
-                with torch._C._DisableAutocast():
+                with autocast_suspended():
                     yield
             else:
                 yield

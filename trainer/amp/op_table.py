@@ -9,6 +9,7 @@ import torch.nn.functional as F
 
 from trainer import losses
 from trainer.amp import fp32_convolution
+from trainer.compat.torch_private import OP_NAMESPACES, TensorBase, schema_of
 from trainer.config import op_names
 
 
@@ -42,7 +43,7 @@ NEED_ONE_DTYPE = frozenset(
     addmm addmv addbmm baddbmm""".split()
 )
 
-_NAMESPACES = (torch, torch.Tensor, F, torch.linalg, torch.special, torch.fft, torch._VF, torch._C._nn)
+_NAMESPACES = (torch, torch.Tensor, F, torch.linalg, torch.special, torch.fft, *OP_NAMESPACES)
 _CASTS = "to type type_as float half bfloat16 double".split()
 
 
@@ -75,7 +76,7 @@ def _build() -> dict[Any, Op]:
                 if callable(function) and (op := op_named(name)):
                     table[function] = op
             # Tensor wraps some operators in Python, and a mode may be shown either form.
-            if (base := getattr(torch._C.TensorBase, name, None)) and (op := op_named(name)):
+            if (base := getattr(TensorBase, name, None)) and (op := op_named(name)):
                 table[base] = op
     del table[torch.Tensor.unfold]  # a view, unlike F.unfold
     table[torch.Tensor.__setitem__] = Op("index_put", Kind.IN_PLACE)
@@ -103,7 +104,7 @@ def library_op(qualified_name: str) -> str:
     if namespace in ("ampclas", "profiler", "prim", "prims", "inductor") or "c10d" in namespace:
         return ""
     packet = getattr(getattr(torch.ops, namespace), name)
-    schemas = [getattr(packet, overload)._schema for overload in packet.overloads()]
+    schemas = [schema_of(getattr(packet, overload)) for overload in packet.overloads()]
     if any(argument.alias_info for schema in schemas for argument in schema.arguments):
         return ""
     return name if name == "deform_conv2d" else "custom_op"

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from trainer import device as hardware
 from trainer.config import op_names
 from trainer.config.amp import AmpConfig
+from trainer.runtime import device as hardware
 
 _DEFAULT_BLACK = {"O1": op_names.BLACK_AT_O1, "O2": op_names.BLACK_AT_O2}
 

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from trainer.amp.policy import Policy
+from trainer.compat.torch_private import mark_stepped, unseen_by_modes
 from trainer.config.amp import MIN_LOSS_SCALE
-from trainer.kernels.bookkeeping import COUNTERS, count_step
+from trainer.kernels.optimizers.bookkeeping import COUNTERS, count_step
 from trainer.optim import MultiPrecisionOptimizer, rollback
 
 
@@ -43,12 +44,12 @@ class LossScaler:
 
     def scale(self, loss: Tensor) -> Tensor:
         self.note_loss(loss)
-        with torch._C.DisableTorchFunction():
+        with unseen_by_modes():
             return loss.float() * self._scale if self.enabled else loss
 
     def note_loss(self, loss: Tensor, total: bool = False) -> None:
         """Skip this step if the loss is not finite. A `total`, as of all ranks, replaces earlier ones."""
-        with torch._C.DisableTorchFunction():
+        with unseen_by_modes():
             if self._scale.device != loss.device:
                 self._scale = self._scale.to(loss.device)
                 self._counters = {name: count.to(loss.device) for name, count in self._counters.items()}
@@ -61,7 +62,7 @@ class LossScaler:
         if id(optimizer) in self._unscaled or id(optimizer) in self._outcomes:
             raise RuntimeError("unscale_() comes before step(), once per optimizer and update().")
         self._unscaled.add(id(optimizer))
-        with torch._C.DisableTorchFunction(), torch.no_grad():
+        with unseen_by_modes(), torch.no_grad():
             for param in _with_gradients(optimizer):
                 if param.grad.dtype.itemsize < 4:
                     # Unscaled, a 16-bit gradient would underflow.
@@ -72,7 +73,7 @@ class LossScaler:
 
     def step(self, optimizer: torch.optim.Optimizer, skip: Tensor | None = None) -> None:
         """`skip` is a further reason to skip the step, such as an overflow on another rank."""
-        with torch._C.DisableTorchFunction():
+        with unseen_by_modes():
             skip = _either(self._bad_loss, skip)
         if id(optimizer) in self._outcomes:
             raise RuntimeError("step() was already called for this optimizer. Call update() first.")
@@ -89,13 +90,12 @@ class LossScaler:
             raise TypeError("16-bit parameters need fp32 masters. Use an optimizer from trainer.optim.")
         if id(optimizer) not in self._unscaled:
             self.unscale_(optimizer)
-        with torch._C.DisableTorchFunction():
+        with unseen_by_modes():
             finite = [param.grad.to_dense().isfinite().all().to(self._scale.device) for param in params]
             skipped = _either(skip, ~torch.stack([self._scale.isfinite(), *finite]).all())
             rollback.end_step(params, skipped)
             if skipped:
-                # A torch scheduler would otherwise warn that it was stepped before its optimizer.
-                optimizer._opt_called = True  # type: ignore[attr-defined]
+                mark_stepped(optimizer)
             else:
                 optimizer.step()
         return skipped
@@ -104,7 +104,7 @@ class LossScaler:
         """End the step: count it, and grow or back off the scale."""
         if not self._outcomes:
             raise RuntimeError("update() comes after step().")
-        with torch._C.DisableTorchFunction():
+        with unseen_by_modes():
             skipped = functools.reduce(_either, self._outcomes.values()).to(self._scale.device)
             bad_loss = torch.zeros_like(skipped) if self._bad_loss is None else self._bad_loss
             counters = [self._counters[name] for name in COUNTERS]

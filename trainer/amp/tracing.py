@@ -1,17 +1,17 @@
 """What the cast engine needs to make the same decisions under `torch.compile` and `torch.export`."""
 
 import json
-import sys
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._dynamo.eval_frame import skip_code
-from torch._dynamo.variables.torch import get_overridable_functions
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from trainer.amp.op_table import TABLE, Op, op_named
 from trainer.amp.stats import Call, OperatorStats
+from trainer.compat.dynamo_private import COMPILED_CODE, get_overridable_functions, skip_code
+from trainer.compat.python_private import frame_above
+from trainer.compat.torch_private import any_autocast_is_on
 
 _NOTE = "ampclas_call"
 
@@ -21,7 +21,6 @@ get_overridable_functions().update(TABLE)
 
 
 _compiled_graphs_exist = False
-_COMPILED_CODE = ("torch._inductor.", "torch._functorch._aot_autograd.")
 _FRAMES_TO_A_GRAPH = 12
 
 
@@ -35,11 +34,11 @@ def called_by_compiled_graph() -> bool:
     """After a graph break the mode stays active around compiled code, whose casts are already made."""
     if not _compiled_graphs_exist or torch.compiler.is_exporting():
         return False
-    frame: Any = sys._getframe(2)
+    frame: Any = frame_above(2)
     for _ in range(_FRAMES_TO_A_GRAPH):
         if frame is None:
             break
-        if frame.f_globals.get("__name__", "").startswith(_COMPILED_CODE):
+        if frame.f_globals.get("__name__", "").startswith(COMPILED_CODE):
             return True
         frame = frame.f_back
     return False
@@ -74,7 +73,7 @@ def autocast_depth() -> int:
 
 @torch.compiler.assume_constant_result
 def autocast_is_on() -> bool:
-    return torch._C._is_any_autocast_enabled()
+    return any_autocast_is_on()
 
 
 @torch.compiler.assume_constant_result

@@ -20,7 +20,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from trainer.commands import config_files, hydra_errors, sweep
-from trainer.errors import UserError, exhausted, first_line
+from trainer.runtime.errors import UserError, exhausted, first_line
 
 COMMANDS = {
     "train": "train a classifier; with -m, a sweep",

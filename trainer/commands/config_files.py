@@ -4,18 +4,17 @@ import io
 from pathlib import Path
 
 import yaml
-from hydra._internal.core_plugins.file_config_source import FileConfigSource as _HydraSource
-from hydra._internal.sources_registry import SourcesRegistry
 from hydra.plugins.config_source import ConfigResult
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from trainer.compat import hydra_private
 from trainer.config import yaml_files
-from trainer.errors import UserError
+from trainer.runtime.errors import UserError
 
 
 # Hydra lets a source stand for its own only if the class has the same name.
-class FileConfigSource(_HydraSource):
+class FileConfigSource(hydra_private.FileConfigSource):
     def _file(self, config_path: str) -> Path:
         stem = Path(self.path, config_path)
         named = stem if stem.suffix.lower() in (".yaml", ".yml") else stem.with_name(f"{stem.name}.yaml")
@@ -39,4 +38,4 @@ class FileConfigSource(_HydraSource):
 
 
 def install() -> None:
-    SourcesRegistry.instance().types[FileConfigSource.scheme()] = FileConfigSource
+    hydra_private.SourcesRegistry.instance().types[FileConfigSource.scheme()] = FileConfigSource

@@ -8,8 +8,8 @@ from trainer.config import diagnose
 from trainer.config.schema import to_plain
 from trainer.config.train import parse_train_config
 from trainer.reporting.diagnosis import as_html, as_text
-from trainer.reporting.files import replacing, write_json
 from trainer.reporting.logs import logging_to_console
+from trainer.runtime.files import replacing, write_json
 
 log = logging.getLogger(__name__)
 
@@ -20,10 +20,11 @@ def main(values: dict[str, Any]) -> dict[str, Any]:
     if request.checkpoint is None:
         config = parse_train_config(values)
 
-    from trainer import device as hardware
+    from trainer.checkpoints import checkpoint
     from trainer.diagnosis import comparison, findings, subject
     from trainer.diagnosis.trial import Bench
-    from trainer.engine import checkpoint, classifier
+    from trainer.engine import classifier
+    from trainer.runtime import device as hardware
 
     with logging_to_console():
         run, target = None, values["model"].get("_target_")

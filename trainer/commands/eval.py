@@ -8,9 +8,9 @@ from typing import Any
 from trainer.commands import folders
 from trainer.config.after_training import EvalConfig, idle_after_training, overridden
 from trainer.config.schema import parse, to_plain
-from trainer.errors import UserError
-from trainer.reporting.files import write_json
 from trainer.reporting.logs import logging_to_console
+from trainer.runtime.errors import UserError
+from trainer.runtime.files import write_json
 
 log = logging.getLogger(__name__)
 
@@ -21,12 +21,13 @@ def main(values: dict[str, Any]) -> dict[str, Any]:
         raise UserError(f"output_dir: {request.output_dir} holds a run, whose summary this would replace.")
 
     from trainer import amp
-    from trainer import device as hardware
+    from trainer.checkpoints import checkpoint
     from trainer.data import datasets
-    from trainer.engine import checkpoint, classifier, parts
-    from trainer.engine.evaluation import evaluate
+    from trainer.engine import classifier, parts
+    from trainer.evaluation.scoring import evaluate
     from trainer.reporting import plots
     from trainer.reporting.run_report import describe_metrics, write_per_class
+    from trainer.runtime import device as hardware
 
     with logging_to_console():
         device = hardware.resolve(request.device)

@@ -7,9 +7,9 @@ from trainer.commands import folders
 from trainer.config.after_training import ExportConfig, for_inference, idle_after_training
 from trainer.config.schema import parse, to_plain
 from trainer.config.transforms import Resize
-from trainer.errors import UserError, require_extra
-from trainer.reporting.files import write_json
 from trainer.reporting.logs import logging_to_console
+from trainer.runtime.errors import UserError, require_extra
+from trainer.runtime.files import write_json
 
 log = logging.getLogger(__name__)
 
@@ -19,8 +19,10 @@ def main(values: dict[str, Any]) -> dict[str, Any]:
     if request.format == "onnx":
         require_extra("export", "format=onnx", "onnx", "onnxscript", "onnxruntime")
 
-    from trainer import device as hardware
-    from trainer.engine import checkpoint, classifier, exporting
+    from trainer.checkpoints import checkpoint
+    from trainer.engine import classifier
+    from trainer.inference import exporting
+    from trainer.runtime import device as hardware
 
     with logging_to_console():
         run = checkpoint.load(request.checkpoint, "checkpoint")

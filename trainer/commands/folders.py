@@ -11,7 +11,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from trainer.errors import UserError, first_line
+from trainer.runtime.errors import UserError, first_line
 
 log = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import yaml
 
-from trainer.errors import first_line, suggest
+from trainer.runtime.errors import first_line, suggest
 
 
 def explain(error: BaseException, command: str, arguments: Sequence[str], config_dir: Path) -> str:

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from trainer.commands.cli import CONFIG_DIR
-from trainer.errors import UserError, command_line, suggest
 from trainer.paddleclas import output, report, source
 from trainer.paddleclas.conversion import Conversion, convert
 from trainer.paddleclas.models import Replacement, replacement_named
+from trainer.runtime.errors import UserError, command_line, suggest
 
 USAGE = """\
 usage: ampclas import_paddleclas input=FILE.yaml output=DIR/NAME.yaml [-o Key.sub=value ...]

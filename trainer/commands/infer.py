@@ -6,9 +6,9 @@ from typing import Any
 from trainer.commands import folders
 from trainer.config.after_training import InferConfig, for_inference, idle_after_training
 from trainer.config.schema import parse
-from trainer.errors import UserError
-from trainer.reporting.files import replacing, to_json
 from trainer.reporting.logs import logging_to_console
+from trainer.runtime.errors import UserError
+from trainer.runtime.files import replacing, to_json
 
 log = logging.getLogger(__name__)
 
@@ -19,11 +19,13 @@ def main(values: dict[str, Any]) -> dict[str, Any]:
     request = parse(InferConfig, values)
 
     from trainer import amp
-    from trainer import device as hardware
-    from trainer.engine import checkpoint, classifier, inference
+    from trainer.checkpoints import checkpoint
+    from trainer.engine import classifier
+    from trainer.inference import predictions
+    from trainer.runtime import device as hardware
 
     with logging_to_console():
-        paths = inference.find_inputs([request.input] if isinstance(request.input, str) else request.input)
+        paths = predictions.find_inputs([request.input] if isinstance(request.input, str) else request.input)
         device = hardware.resolve(request.device)
         run = checkpoint.load(request.checkpoint, "checkpoint")
         config = for_inference(run.config, request.amp)
@@ -36,7 +38,7 @@ def main(values: dict[str, Any]) -> dict[str, Any]:
         target = folders.make(request.output_dir, "infer") / "predictions.jsonl"
         problems = []
         with replacing(target) as scratch, scratch.open("w", encoding="utf-8") as file:
-            for index, record in enumerate(inference.classify(model, paths, run.classes, config, request)):
+            for index, record in enumerate(predictions.classify(model, paths, run.classes, config, request)):
                 file.write(to_json(record))
                 if "error" in record:
                     problems.append(record["error"])

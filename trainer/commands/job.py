@@ -7,8 +7,8 @@ from pathlib import Path
 
 from trainer.commands.cli import exit_on_user_error
 from trainer.commands.folders import FolderInUseError
-from trainer.errors import first_line
-from trainer.reporting.files import write_json
+from trainer.runtime.errors import first_line
+from trainer.runtime.files import write_json
 
 
 def main() -> None:

@@ -12,11 +12,11 @@ from hydra.experimental.callback import Callback
 from omegaconf import DictConfig, OmegaConf
 
 from trainer.commands import folders
-from trainer.engine.interrupts import stop_on_signals
-from trainer.errors import UserError
-from trainer.processes import child_environment, launched_ranks
 from trainer.reporting import sweep_table
-from trainer.reporting.files import write_json
+from trainer.runtime.errors import UserError
+from trainer.runtime.files import write_json
+from trainer.runtime.interrupts import stop_on_signals
+from trainer.runtime.processes import child_environment, launched_ranks
 
 _REPORTED = ("status", "error", "skipped_steps", "train_images_per_s", "peak_memory_bytes")
 _held = contextlib.ExitStack()  # the lock, kept out of the callback because launchers pickle that

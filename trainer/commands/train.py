@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 from trainer.commands import folders
 from trainer.config.train import TrainConfig, parse_train_config
-from trainer.errors import UserError, require_extra
-from trainer.processes import launched_ranks
 from trainer.reporting.logs import logging_to_console
+from trainer.runtime.errors import UserError, require_extra
+from trainer.runtime.processes import launched_ranks
 
 if TYPE_CHECKING:
     import torch
@@ -33,8 +33,8 @@ def main(values: dict[str, Any]) -> dict[str, Any]:
 
         return launch(values, config.distributed.nproc)
 
-    from trainer import device as hardware
     from trainer.distributed.world import ALONE, joined
+    from trainer.runtime import device as hardware
 
     if (ranks or 1) == 1:
         return train_as(ALONE, config, hardware.resolve(config.device), output_dir, resume)
@@ -46,9 +46,10 @@ def main(values: dict[str, Any]) -> dict[str, Any]:
 def train_as(
     world: "World", config: TrainConfig, device: "torch.device", output_dir: str | None, resume: str | None
 ) -> dict[str, Any]:
-    from trainer import device as hardware
-    from trainer.engine import checkpoint, run, run_folder
+    from trainer.checkpoints import checkpoint, run_folder
+    from trainer.engine import run
     from trainer.engine.training import Training
+    from trainer.runtime import device as hardware
 
     with logging_to_console(silent=not world.leads) as logs, contextlib.ExitStack() as held:
         hardware.tune(device, config.train.autotune, config.train.tf32)

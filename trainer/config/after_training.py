@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from trainer.config.schema import Count, Fraction, Natural, parse, to_plain
 from trainer.config.train import TrainConfig
-from trainer.errors import UserError
+from trainer.runtime.errors import UserError
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from trainer.config import op_names
 from trainer.config.schema import Between, Bound, Count, check_fields
-from trainer.errors import UserError
+from trainer.runtime.errors import UserError
 
 # Below this, float16 gradients are flushed to zero and a step learns nothing.
 MIN_LOSS_SCALE = 2.0**-14

@@ -6,7 +6,7 @@ from typing import Any, Literal, get_args, get_type_hints
 
 from trainer.config.schema import BelowOne, Between, Count, Fraction, Natural, NonNegative, Positive
 from trainer.config.transforms import CenterCrop, Masking, Resize, Transform
-from trainer.errors import UserError, log_once
+from trainer.runtime.errors import UserError, log_once
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from trainer.config.schema import BelowOne, Count, Fraction, Positive
-from trainer.errors import UserError
+from trainer.runtime.errors import UserError
 
 
 @dataclass(frozen=True, kw_only=True)

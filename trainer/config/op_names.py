@@ -1,6 +1,6 @@
 """The operators that a policy knows, by the names that lists and statistics use. Needs no torch."""
 
-from trainer.errors import UserError, suggest
+from trainer.runtime.errors import UserError, suggest
 
 # Each word is an op. Words after a colon are other functions of torch that count as the same op.
 _OPS = """

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from trainer.config.schema import BelowOne, Fraction, Natural, NonNegative, Positive
-from trainer.errors import UserError
+from trainer.runtime.errors import UserError
 
 
 @dataclass(frozen=True, kw_only=True)

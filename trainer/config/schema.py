@@ -7,7 +7,7 @@ import typing
 from collections.abc import Callable, Iterable, Mapping
 from typing import Annotated, Any, Literal, NamedTuple, TypeVar, Union
 
-from trainer.errors import UserError, suggest
+from trainer.runtime.errors import UserError, suggest
 
 T = TypeVar("T")
 

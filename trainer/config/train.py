@@ -10,7 +10,7 @@ from trainer.config.amp import AmpConfig
 from trainer.config.data import DataConfig, is_multilabel, without_list_keys
 from trainer.config.model import CustomModel, Distill, ModelConfig
 from trainer.config.schema import Between, Bound, Count, Positive, parse
-from trainer.errors import UserError
+from trainer.runtime.errors import UserError
 
 _METRICS = {False: ("single-label", r"top[1-9]\d*|mean_per_class"), True: ("multi-label", r"map|f1")}
 

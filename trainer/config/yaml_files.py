@@ -6,8 +6,8 @@ from typing import Any
 
 import yaml
 
-from trainer.errors import UserError, first_line
-from trainer.text_files import not_text, open_text
+from trainer.runtime.errors import UserError, first_line
+from trainer.runtime.text_files import not_text, open_text
 
 MAX_BYTES = 1_000_000
 MAX_VALUES = 50_000  # with every alias expanded

@@ -4,9 +4,9 @@ import dataclasses
 from pathlib import Path
 
 from trainer.config.data import DataConfig, Digits, FolderData, ListData, PublicData
-from trainer.data import folder, lists, public
+from trainer.data.readers import folder, lists, public
 from trainer.data.sources import Dataset, Images
-from trainer.errors import UserError
+from trainer.runtime.errors import UserError
 
 
 def with_absolute_paths(config: DataConfig) -> DataConfig:

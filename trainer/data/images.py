@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
-from trainer.errors import UserError, first_line
+from trainer.runtime.errors import UserError, first_line
 
 Spare = Callable[[int, int], float]
 

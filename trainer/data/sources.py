@@ -11,7 +11,7 @@ from PIL import Image
 from torch import Tensor
 
 from trainer.data.images import Spare, read_image
-from trainer.errors import UserError
+from trainer.runtime.errors import UserError
 
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
@@ -56,6 +56,11 @@ class FileImages:
 
     def __len__(self) -> int:
         return len(self.labels)
+
+    @property
+    def names(self) -> PathBlock:
+        """The paths below the root."""
+        return self._paths
 
     def path(self, index: int) -> str:
         return os.path.join(self.root, self._paths[index])  # noqa: PTH118

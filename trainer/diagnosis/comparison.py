@@ -9,16 +9,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from trainer import amp
-from trainer import device as hardware
 from trainer.amp import fp32_convolution
+from trainer.compat.torch_private import CAST_OP, TorchDispatchMode, storage_identity, tree_leaves
 from trainer.config.recipe import OptimizerConfig
 from trainer.diagnosis.trace import Trace
 from trainer.diagnosis.trial import FP32, Bench, gradient_error
 from trainer.engine.parts import build_optimizer
+from trainer.runtime import device as hardware
 
 WORTHWHILE = 0.9  # A level must save a tenth of the time or memory to count as a gain.
 
@@ -33,13 +32,13 @@ class _Allocations(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        self.casts += func is torch.ops.aten._to_copy.default and result.dtype != args[0].dtype
-        given = {storage._cdata for storage in _storages((args, kwargs))}
+        self.casts += func is CAST_OP and result.dtype != args[0].dtype
+        given = {storage_identity(storage) for storage in _storages((args, kwargs))}
         for storage in _storages(result):
-            if storage._cdata not in given and storage._cdata not in self._known:
-                self._known.add(storage._cdata)
+            if storage_identity(storage) not in given and storage_identity(storage) not in self._known:
+                self._known.add(storage_identity(storage))
                 self.live += storage.nbytes()
-                weakref.finalize(storage, self._release, storage._cdata, storage.nbytes())
+                weakref.finalize(storage, self._release, storage_identity(storage), storage.nbytes())
         self.peak = max(self.peak, self.live)
         return result
 
@@ -98,7 +97,8 @@ class _Contender:
         self.update()
         held = _storages((self.model.state_dict(), list(self.optimizer.state.values())))
         return {
-            "peak_tensor_bytes": allocations.peak + sum({s._cdata: s.nbytes() for s in held}.values()),
+            "peak_tensor_bytes": allocations.peak
+            + sum({storage_identity(s): s.nbytes() for s in held}.values()),
             "casts": casts,
             "gradient_error": gradient_error(Trace(gradients=gradients), self.reference),
         }

@@ -11,17 +11,17 @@ import torch
 from torch import Tensor, nn
 
 from trainer import amp
-from trainer import device as hardware
+from trainer.checkpoints.checkpoint import Checkpoint
 from trainer.config.data import decodes_fast
 from trainer.config.train import TrainConfig
 from trainer.data import datasets
-from trainer.data.batches import TrainingOrder, load_batches, without_unreadable
-from trainer.data.device_stage import Augment
-from trainer.data.pipeline import Pipeline
+from trainer.data.loading.batches import TrainingOrder, load_batches, without_unreadable
+from trainer.data.transforms.device_stage import Augment
+from trainer.data.transforms.pipeline import Pipeline
 from trainer.engine import classifier, parts
-from trainer.engine.checkpoint import Checkpoint
-from trainer.errors import UserError
 from trainer.models.factory import freeze, frozen_norms, logits_of
+from trainer.runtime import device as hardware
+from trainer.runtime.errors import UserError
 
 
 class Sample(NamedTuple):

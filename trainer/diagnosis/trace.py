@@ -12,6 +12,7 @@ from trainer import amp
 from trainer.amp.mode import listening
 from trainer.amp.operands import first_tensor
 from trainer.amp.stats import Call
+from trainer.compat.torch_private import unseen_by_modes
 from trainer.config import op_names
 from trainer.diagnosis.subject import Sample, Subject
 
@@ -93,7 +94,7 @@ class _Watcher:
         name = self._modules.pop()
         tensor = first_tensor(output.values() if isinstance(output, dict) else [output])
         if tensor is not None and tensor.is_floating_point() and name not in self.trace.outputs:
-            with torch._C.DisableTorchFunction():
+            with unseen_by_modes():
                 # An odd stride does not keep to one column of an image whose sides are powers of two.
                 stride = tensor.numel() // _KEPT_VALUES | 1
                 self.trace.outputs[name] = tensor.detach().flatten()[::stride].to(torch.float32, copy=True)

@@ -13,11 +13,11 @@ from typing import Any
 
 from torch.distributed import TCPStore
 
-from trainer import device as hardware
 from trainer.distributed import watchdog
-from trainer.engine.interrupts import stop_on_signals
-from trainer.errors import UserError
-from trainer.processes import child_environment
+from trainer.runtime import device as hardware
+from trainer.runtime.errors import UserError
+from trainer.runtime.interrupts import stop_on_signals
+from trainer.runtime.processes import child_environment
 
 _INTERRUPTED = 130
 

@@ -13,6 +13,13 @@ from torch.nn.parallel import DistributedDataParallel
 
 from trainer import amp, optim
 from trainer.amp.decoration import attach_policy, low_parameters
+from trainer.compat.torch_private import (
+    buffer_table,
+    foreach_copy_,
+    parameter_table,
+    saved_buffer_names,
+    unseen_by_modes,
+)
 from trainer.distributed.world import World
 from trainer.optim import masters
 
@@ -87,10 +94,7 @@ class Ranked(Replica):
         self._optimizer: optim.MultiPrecisionOptimizer | None = None
         self._shapes: list[torch.Size] = []
         self._buffer_slots = [
-            (module._buffers, name)
-            for module in model.modules()
-            for name in module._buffers
-            if name not in module._non_persistent_buffers_set
+            (buffer_table(module), name) for module in model.modules() for name in saved_buffer_names(module)
         ]
         for tensor in model.state_dict().values():
             # A factory may draw from a generator that `seed` does not reach.
@@ -133,7 +137,7 @@ class Ranked(Replica):
             self._optimizer = optimizer
             optimizer.clip_norm, optimizer.clip_tensor_norm = self.clips
             self._share_norms(optimizer)
-        with torch._C.DisableTorchFunction(), torch.no_grad():
+        with unseen_by_modes(), torch.no_grad():
             buffers = [table[name] for table, name in self._buffer_slots]
             statistics = [each for each in buffers if each is not None and each.is_floating_point()]
             self._average([loss, *statistics, *self._local_gradients()])
@@ -155,11 +159,11 @@ class Ranked(Replica):
             self._views = [
                 part.view(shape) for part, shape in zip(self._flat.split(sizes), shapes, strict=True)
             ]
-        torch._foreach_copy_(self._views, tensors)
+        foreach_copy_(self._views, tensors)
         self.world.arrive(meeting=True)
         dist.all_reduce(self._flat)
         self._flat /= self.world.size
-        torch._foreach_copy_(tensors, self._views)
+        foreach_copy_(tensors, self._views)
 
 
 class DataParallel(Ranked):
@@ -178,7 +182,7 @@ class DataParallel(Ranked):
         self._cast_slots: list[tuple[Any, str, Any]] = [
             (module, name, param)
             for module in model.modules()
-            for name, param in module._parameters.items()
+            for name, param in parameter_table(module).items()
             if id(param) in low
         ]
         if policy.master_grad:
@@ -197,13 +201,13 @@ class DataParallel(Ranked):
     @contextlib.contextmanager
     def batch(self, ends_step: bool) -> Iterator[None]:
         # The low copies stay in place through the backward pass, for blocks that are recomputed.
-        with torch._C.DisableTorchFunction():
+        with unseen_by_modes():
             copies = {id(param): param.to(self.policy.low) for _, _, param in self._cast_slots}
         for module, name, param in self._cast_slots:
-            module._parameters[name] = copies[id(param)]
+            parameter_table(module)[name] = copies[id(param)]
         try:
             with contextlib.nullcontext() if ends_step else self._engine.no_sync():
                 yield
         finally:
             for module, name, param in self._cast_slots:
-                module._parameters[name] = param
+                parameter_table(module)[name] = param

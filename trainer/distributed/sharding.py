@@ -13,15 +13,16 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, Offlo
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from trainer import amp, optim
-from trainer import device as hardware
 from trainer.amp.decoration import attach_policy, low_parameters
+from trainer.compat.torch_private import forward_hook_tables, local_shard, unseen_by_modes
 from trainer.config.train import Distributed
 from trainer.distributed.replica import Ranked
 from trainer.distributed.world import World
-from trainer.errors import UserError
 from trainer.models.recompute import repeated_blocks
 from trainer.optim import rollback
 from trainer.optim.groups import is_norm_layer
+from trainer.runtime import device as hardware
+from trainer.runtime.errors import UserError
 
 
 class _Owned(nn.Module):
@@ -94,7 +95,7 @@ class Sharded(Ranked):
         }
         # The optimizer's kernels take plain tensors, so it gets aliases of the local shards.
         self._shards = {
-            id(p): nn.Parameter(p._local_tensor.detach(), p.requires_grad) for p in self._sharded.values()
+            id(p): nn.Parameter(local_shard(p).detach(), p.requires_grad) for p in self._sharded.values()
         }
         self.owned = _Owned(model, self._shards)
 
@@ -116,13 +117,13 @@ class Sharded(Ranked):
     ) -> Tensor:
         for param in self._sharded.values():
             shard = self._shards[id(param)]
-            with torch._C.DisableTorchFunction():
-                if shard.data_ptr() != param._local_tensor.data_ptr():  # FSDP may move it when it first runs.
-                    shard.data = param._local_tensor.detach()
-                shard.grad, param.grad = None if param.grad is None else param.grad._local_tensor, None
+            with unseen_by_modes():
+                if shard.data_ptr() != local_shard(param).data_ptr():  # FSDP may move it when it first runs.
+                    shard.data = local_shard(param).detach()
+                shard.grad, param.grad = None if param.grad is None else local_shard(param.grad), None
         loss = super().update(optimizer, scaler, loss)
         if not any(param.requires_grad for param in self._whole):  # The optimizer knows only the aliases.
-            with torch._C.DisableTorchFunction():
+            with unseen_by_modes():
                 rollback.end_step(self._params.values(), optimizer.skipped)
         return loss
 
@@ -184,7 +185,7 @@ def _groups(
 @contextlib.contextmanager
 def _new_hooks_outside_the_policy(module: nn.Module) -> Iterator[None]:
     """An inner group's hooks run inside the model's forward, but are no part of the model."""
-    tables = (module._forward_pre_hooks, module._forward_hooks)
+    tables = forward_hook_tables(module)
     before = {key for table in tables for key in table}
     yield
     for table in tables:
@@ -193,5 +194,5 @@ def _new_hooks_outside_the_policy(module: nn.Module) -> Iterator[None]:
 
 
 def _outside_the_policy(hook: Callable[..., Any], *args: Any) -> Any:
-    with torch._C.DisableTorchFunction():
+    with unseen_by_modes():
         return hook(*args)

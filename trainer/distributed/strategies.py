@@ -6,12 +6,12 @@ import torch
 from torch import Tensor, nn
 
 from trainer import amp
-from trainer import device as hardware
 from trainer.config.train import TrainConfig
 from trainer.distributed.replica import DataParallel, Replica
 from trainer.distributed.world import World
-from trainer.errors import UserError
 from trainer.models.factory import logits_of, place
+from trainer.runtime import device as hardware
+from trainer.runtime.errors import UserError
 
 
 def distribute(

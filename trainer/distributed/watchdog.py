@@ -10,8 +10,8 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any, NoReturn
 
-from trainer.errors import UserError, first_line
-from trainer.reporting.files import write_json
+from trainer.runtime.errors import UserError, first_line
+from trainer.runtime.files import write_json
 
 # torchrun keeps its store when it restarts the ranks.
 _PREFIX = f"ampclas/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}"

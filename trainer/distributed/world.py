@@ -11,8 +11,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from trainer import device as hardware
 from trainer.distributed.watchdog import Watchdog
+from trainer.runtime import device as hardware
 
 
 @dataclass(frozen=True)

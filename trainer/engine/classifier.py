@@ -1,51 +1,33 @@
-"""A model together with what it takes to call it: built for training, or restored from a checkpoint."""
+"""Builds a classifier for training, or restores one from a checkpoint."""
 
 import dataclasses
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from trainer import amp
-from trainer import device as hardware
+from trainer.checkpoints import checkpoint as checkpoints
 from trainer.config.amp import AmpConfig
 from trainer.config.data import DataConfig
 from trainer.config.model import CustomModel, LibraryModel, ModelConfig
 from trainer.config.schema import to_plain
 from trainer.config.train import TrainConfig
-from trainer.data.device_stage import Normalize
-from trainer.data.pipeline import Preprocessing
 from trainer.data.sources import Dataset
-from trainer.engine import checkpoint as checkpoints
-from trainer.errors import UserError, first_line, log_once
+from trainer.data.transforms.device_stage import Normalize
+from trainer.data.transforms.pipeline import Preprocessing
+from trainer.evaluation.classifier import Classifier
 from trainer.models import pretrained
 from trainer.models.factory import build_model, logits_of, place
+from trainer.runtime import device as hardware
+from trainer.runtime.errors import UserError, first_line, log_once
 
 log = logging.getLogger(__name__)
 
 _SIZE_ERRORS = (RuntimeError, ValueError, AssertionError)
 _WEIGHT_ARGUMENTS = ("pretrained", "checkpoint_path")
-
-
-@dataclass
-class Classifier:
-    model: nn.Module
-    preprocessing: Preprocessing
-    normalize: Normalize
-
-    @property
-    def device(self) -> torch.device:
-        return self.normalize.device
-
-    @property
-    def channels_last(self) -> bool:
-        return self.normalize.layout is torch.channels_last
-
-    def __call__(self, pixels: Tensor) -> Tensor:
-        return logits_of(self.model(self.normalize(pixels)))
 
 
 def make_policy(config: AmpConfig, device: torch.device) -> amp.Policy:

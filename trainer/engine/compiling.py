@@ -9,6 +9,8 @@ from torch import Tensor, nn
 
 from trainer.amp.forwards import PolicyForward
 from trainer.amp.mode import active_mode, enter_scope
+from trainer.compat import dynamo_private
+from trainer.compat.torch_private import modes_set_aside
 
 Forward = Callable[[Tensor, Tensor], Tensor]
 
@@ -37,7 +39,7 @@ class Compiler:
         self.active = usual
         limits = {"recompile_limit": _MOST_GRAPHS, "accumulated_recompile_limit": _MOST_GRAPHS}
         try:
-            with torch._dynamo.config.patch(limits):
+            with dynamo_private.config.patch(limits):
                 yield self._forward if usual else self._eager
         finally:
             self.active = False
@@ -65,5 +67,5 @@ class _CompiledPart:
             return self.forward(*args, **kwargs)
         self.root.remember_buffers()
         # A mode around compiled code would be shown the calls that Inductor makes.
-        with torch.overrides._pop_mode_temporarily() if mode else contextlib.nullcontext():
+        with modes_set_aside() if mode else contextlib.nullcontext():
             return self.compiled(*args, **kwargs)

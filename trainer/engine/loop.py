@@ -13,17 +13,18 @@ import torch
 from torch import Tensor
 
 from trainer import amp
-from trainer import device as hardware
+from trainer.checkpoints import checkpoint
 from trainer.config.schema import to_plain
-from trainer.data.batches import Batch, load_batches, without_unreadable
-from trainer.data.prefetch import on_device
+from trainer.data.loading.batches import Batch, load_batches, without_unreadable
+from trainer.data.loading.prefetch import on_device
 from trainer.data.sources import FileImages
-from trainer.engine import checkpoint, profiling
-from trainer.engine.evaluation import Scores, evaluate
-from trainer.engine.interrupts import StopRequest
+from trainer.engine.callbacks import profiling
 from trainer.engine.training import Training
-from trainer.errors import UserError
+from trainer.evaluation.scoring import Scores, evaluate
 from trainer.reporting.run_report import Report
+from trainer.runtime import device as hardware
+from trainer.runtime.errors import UserError
+from trainer.runtime.interrupts import StopRequest
 
 log = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from trainer import losses, optim
 from trainer.config import recipe
 from trainer.config.schema import to_plain
-from trainer.errors import UserError
+from trainer.runtime.errors import UserError
 
 log = logging.getLogger(__name__)
 

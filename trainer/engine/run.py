@@ -7,21 +7,21 @@ from pathlib import Path
 from typing import Any
 
 from omegaconf import OmegaConf
-from torch._dynamo.exc import BackendCompilerFailed
 
 from trainer import amp
-from trainer import device as hardware
+from trainer.checkpoints.run_folder import carry_over as carry_over
+from trainer.compat.dynamo_private import BackendCompilerFailed
 from trainer.config.idle_keys import idle_keys
 from trainer.config.schema import to_plain
 from trainer.config.train import TrainConfig
 from trainer.data.loading.cache import CachedImages, fill
-from trainer.engine.interrupts import stop_on_signals
 from trainer.engine.loop import Loop
-from trainer.engine.run_folder import carry_over as carry_over
 from trainer.engine.training import Training
-from trainer.errors import UserError, command_line, exhausted, first_line, resume_command
-from trainer.reporting.files import replacing, write_json
 from trainer.reporting.run_report import Report, RunReport, describe_metrics
+from trainer.runtime import device as hardware
+from trainer.runtime.errors import UserError, command_line, exhausted, first_line, resume_command
+from trainer.runtime.files import replacing, write_json
+from trainer.runtime.interrupts import stop_on_signals
 
 log = logging.getLogger(__name__)
 

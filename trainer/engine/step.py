@@ -8,15 +8,16 @@ import torch
 from torch import Tensor, nn
 
 from trainer import amp, optim
-from trainer import device as hardware
-from trainer.data.batches import Batch
-from trainer.data.device_stage import Augment
+from trainer.compat.torch_private import unseen_by_modes
+from trainer.data.loading.batches import Batch
+from trainer.data.transforms.device_stage import Augment
 from trainer.distributed.replica import Replica
-from trainer.engine.classifier import Classifier
+from trainer.engine.callbacks.profiling import untimed
 from trainer.engine.compiling import Compiler
-from trainer.engine.profiling import untimed
 from trainer.engine.teacher import Teacher
+from trainer.evaluation.classifier import Classifier
 from trainer.models.factory import logits_of
+from trainer.runtime import device as hardware
 
 
 @dataclass
@@ -93,4 +94,4 @@ class TrainingStep:
 
 
 # Operator statistics describe the model, its loss and its optimizer, not our bookkeeping.
-_outside_statistics = torch._C.DisableTorchFunction
+_outside_statistics = unseen_by_modes

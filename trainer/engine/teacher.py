@@ -7,13 +7,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from trainer import amp, losses
+from trainer.checkpoints import checkpoint
+from trainer.config.patterns import matching
 from trainer.config.train import TrainConfig
 from trainer.data.sources import Dataset
-from trainer.engine import checkpoint, classifier
-from trainer.engine.classifier import Classifier
-from trainer.errors import UserError
+from trainer.engine import classifier
+from trainer.evaluation.classifier import Classifier
 from trainer.models.factory import logits_of
-from trainer.patterns import matching
+from trainer.runtime.errors import UserError
 
 
 class Teacher:

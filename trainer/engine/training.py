@@ -12,24 +12,25 @@ from torch import Tensor
 
 from trainer import amp, optim
 from trainer.amp import fp32_convolution
+from trainer.checkpoints import resuming
+from trainer.checkpoints.checkpoint import Checkpoint
 from trainer.config.data import decodes_fast
 from trainer.config.schema import to_plain
 from trainer.config.train import TrainConfig
 from trainer.data import datasets
-from trainer.data.batches import TrainingOrder, load_batches, without_unreadable
-from trainer.data.device_stage import Augment
+from trainer.data.loading.batches import TrainingOrder, load_batches, without_unreadable
 from trainer.data.loading.reductions import attach_cache
-from trainer.data.pipeline import Pipeline
-from trainer.data.unreadable import SkippedImages
+from trainer.data.loading.unreadable import SkippedImages
+from trainer.data.transforms.device_stage import Augment
+from trainer.data.transforms.pipeline import Pipeline
 from trainer.distributed.strategies import distribute
 from trainer.distributed.world import ALONE, World
-from trainer.engine import classifier, parts, resuming
-from trainer.engine.checkpoint import Checkpoint
+from trainer.engine import classifier, parts
 from trainer.engine.step import TrainingStep
 from trainer.engine.teacher import Teacher
-from trainer.errors import UserError
 from trainer.models.factory import freeze, frozen_norms
 from trainer.models.recompute import recompute_activations
+from trainer.runtime.errors import UserError
 
 log = logging.getLogger(__name__)
 

@@ -7,8 +7,9 @@ from collections.abc import Callable, Hashable, Sequence
 import torch
 from torch import Tensor
 
-from trainer import device as hardware
-from trainer.errors import first_line, log_once
+from trainer.compat.torch_private import in_functorch_transform
+from trainer.runtime import device as hardware
+from trainer.runtime.errors import first_line, log_once
 
 Rehearsal = Callable[[], tuple[Sequence[Tensor], Sequence[Tensor]]]
 _CPU = torch.device("cpu")
@@ -51,7 +52,7 @@ def passes_rehearsal(name: str, dtype: torch.dtype, results: Rehearsal) -> bool:
 def is_concrete(tensor: Tensor) -> bool:
     """Whether a kernel may be called on it directly. A tracer must be shown an op instead."""
     plain = type(tensor) is Tensor or type(tensor) is torch.nn.Parameter
-    return plain and not torch.compiler.is_compiling() and not torch._C._are_functorch_transforms_active()
+    return plain and not torch.compiler.is_compiling() and not in_functorch_transform()
 
 
 def made_up(dtype: torch.dtype, *shapes: tuple[int, ...], device: torch.device = _CPU) -> list[Tensor]:

@@ -6,10 +6,10 @@ from typing import ParamSpec
 
 import torch
 from torch import Tensor
-from torch.nn._reduction import legacy_get_string
 from torch.overrides import handle_torch_function, has_torch_function
 
-from trainer.kernels import loss_ops
+from trainer.compat.torch_private import legacy_reduction
+from trainer.kernels.losses import loss_ops
 
 _Arguments = ParamSpec("_Arguments")
 
@@ -122,7 +122,7 @@ def _bce(
 
 def _reduction(size_average: bool | None, reduce: bool | None, reduction: str) -> str:
     if size_average is not None or reduce is not None:
-        return legacy_get_string(size_average, reduce)
+        return legacy_reduction(size_average, reduce)
     if reduction not in ("none", "mean", "sum"):
         raise ValueError(f"reduction must be 'none', 'mean' or 'sum', got {reduction!r}.")
     return reduction

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from trainer.compat.torch_private import unseen_by_modes
 from trainer.losses import functional
 
 
@@ -79,7 +80,7 @@ class BinaryCrossEntropy(nn.Module):
     def forward(self, output: Tensor, target: Tensor) -> Tensor:
         classes, weight = output.shape[-1], self.class_weights
         # Preparing targets and scaling the result are part of the loss, so no policy may round them.
-        with torch._C.DisableTorchFunction():
+        with unseen_by_modes():
             target = _binary_targets(output, target, self.label_smoothing)
             if (shares := self.positive_shares) is not None:
                 rarity = torch.where(target > 0.5, 1 - shares, shares).exp()
@@ -90,7 +91,7 @@ class BinaryCrossEntropy(nn.Module):
             )
         else:
             loss = functional.binary_cross_entropy(output, target, weight)
-        with torch._C.DisableTorchFunction():
+        with unseen_by_modes():
             return loss * classes if self.sum_classes else loss
 
 
@@ -117,7 +118,7 @@ class Asymmetric(nn.Module):
         self.register_buffer("class_weights", _per_class(class_weights), persistent=False)
 
     def forward(self, logits: Tensor, target: Tensor) -> Tensor:
-        with torch._C.DisableTorchFunction():
+        with unseen_by_modes():
             x, y = logits.float(), _binary_targets(logits, target, self.label_smoothing).float()
             log_positive, log_negative = nn.functional.logsigmoid(x), nn.functional.logsigmoid(-x)
             if self.margin:
@@ -141,7 +142,7 @@ class WeightedSum(nn.Module):
 
     def forward(self, output: Tensor, target: Tensor) -> Tensor:
         values = [term(output, target) for term in self.terms]
-        with torch._C.DisableTorchFunction():
+        with unseen_by_modes():
             weighted = [value * weight for value, weight in zip(values, self.weights, strict=True)]
             return sum(weighted[1:], weighted[0])
 
@@ -158,7 +159,7 @@ class Distillation(nn.Module):
         self.temperature, self.independent = temperature, independent
 
     def forward(self, logits: Tensor, teacher_logits: Tensor) -> Tensor:
-        with torch._C.DisableTorchFunction():
+        with unseen_by_modes():
             student, teacher = (
                 logits.float() / self.temperature,
                 teacher_logits.detach().float() / self.temperature,

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from trainer.config.model import CustomModel, LibraryModel, ModelConfig, SmallCnn
-from trainer.errors import UserError, first_line, suggest
+from trainer.config.patterns import select
 from trainer.models.small_cnn import small_cnn
-from trainer.patterns import select
+from trainer.runtime.errors import UserError, first_line, suggest
 
 
 def build_model(config: ModelConfig, classes: int, channels: int, size: tuple[int, int]) -> nn.Module:

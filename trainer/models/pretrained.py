@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from trainer.config.model import LibraryModel, ModelConfig
-from trainer.errors import UserError, first_line
 from trainer.models.factory import timm_model
+from trainer.runtime.errors import UserError, first_line
 
 log = logging.getLogger(__name__)
 

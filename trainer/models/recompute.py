@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from trainer.patterns import select
+from trainer.compat.torch_private import Convolution, buffer_table, child_table, in_backward_pass
+from trainer.config.patterns import select
 
 log = logging.getLogger(__name__)
 
@@ -75,7 +76,7 @@ class _Recomputed:
 
     def _run(self, *args: Any, **kwargs: Any) -> Any:
         # A compiled graph updates its buffers once by itself, but a block with a graph break runs eagerly.
-        if torch.compiler.is_compiling() or torch._C._current_graph_task_id() == -1:
+        if torch.compiler.is_compiling() or not in_backward_pass():
             return self.forward(*args, **kwargs)
         with _KeptBuffers(self.modules):
             return self.forward(*args, **kwargs)
@@ -85,18 +86,18 @@ class _KeptBuffers:
     """A second run would count its batch twice in the norm statistics, so it works on copies."""
 
     def __init__(self, modules: list[nn.Module]) -> None:
-        self.owners = [part for module in modules for part in module.modules() if part._buffers]
+        self.owners = [part for module in modules for part in module.modules() if buffer_table(part)]
 
     def __enter__(self) -> None:
-        self.originals = [dict(owner._buffers) for owner in self.owners]
+        self.originals = [dict(buffer_table(owner)) for owner in self.owners]
         for owner in self.owners:
-            owner._buffers.update(
-                {name: value.clone() for name, value in owner._buffers.items() if value is not None}
+            buffer_table(owner).update(
+                {name: value.clone() for name, value in buffer_table(owner).items() if value is not None}
             )
 
     def __exit__(self, *_: object) -> None:
         for owner, buffers in zip(self.owners, self.originals, strict=True):
-            owner._buffers.update(buffers)
+            buffer_table(owner).update(buffers)
 
 
 def _in_turn(layers: list[nn.Module], x: Tensor) -> Tensor:
@@ -110,10 +111,10 @@ class _Segments:
 
     def __init__(self, sequence: nn.Module) -> None:
         runs: list[list[nn.Module]] = [[]]
-        for layer in sequence._modules.values():
-            if isinstance(layer, nn.modules.conv._ConvNd | nn.Linear):
+        for layer in child_table(sequence).values():
+            if isinstance(layer, Convolution | nn.Linear):
                 runs.append([])
-            runs[-1].append(layer)  # type: ignore[arg-type]
+            runs[-1].append(layer)
         self.lead = runs[0]
         self.segments = [_Recomputed(functools.partial(_in_turn, run), run) for run in runs[1:]]
 

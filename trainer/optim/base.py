@@ -1,7 +1,6 @@
 """What the optimizers share: masters, unscaling, clipping, skipping and exact state."""
 
 import math
-import operator
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -12,16 +11,15 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from trainer import device as hardware
-from trainer.kernels.bundle import COEFFICIENTS, Bundle, Rule, Settings
-from trainer.kernels.update import backend_for
-from trainer.kernels.update_portable import clip_factors as clip_factors
+from trainer.compat.torch_private import unseen_by_modes, version_of
+from trainer.kernels.optimizers.bundle import COEFFICIENTS, Bundle, Rule, Settings
+from trainer.kernels.optimizers.update import backend_for
+from trainer.kernels.optimizers.update_portable import clip_factors as clip_factors
 from trainer.optim import masters, rollback
+from trainer.runtime import device as hardware
 
 if TYPE_CHECKING:
     from trainer.optim.ema import EMA
-
-_VERSION = operator.attrgetter("_version")
 
 
 @dataclass
@@ -111,7 +109,7 @@ class MultiPrecisionOptimizer(torch.optim.Optimizer):
 
     def adopt_masters(self) -> None:
         """Give each trainable low parameter a master, and follow changes made to it from outside."""
-        with torch._C.DisableTorchFunction():
+        with unseen_by_modes():
             for param in self._parameters():
                 if param.dtype not in masters.LOW_DTYPES:
                     self.state.get(param, {}).pop("master", None)
@@ -134,11 +132,11 @@ class MultiPrecisionOptimizer(torch.optim.Optimizer):
         """Take a step with gradients that carry `loss_scale`, unless `skip` is set or they overflowed."""
         with torch.enable_grad():
             loss = None if closure is None else closure()
-        with torch._C.DisableTorchFunction(), torch.no_grad():
+        with unseen_by_modes(), torch.no_grad():
             params, self.averaged = self._parameters(), frozenset()
             if plan := self._gather(params):
                 self._update(plan, loss_scale, plan.no if skip is None else skip.to(plan.no.device))
-                self._versions = list(map(_VERSION, params))
+                self._versions = list(map(version_of, params))
             else:
                 device = (params[0] if params else self.skipped).device
                 self.skipped = torch.zeros((), dtype=torch.bool, device=device) if skip is None else skip
@@ -179,7 +177,7 @@ class MultiPrecisionOptimizer(torch.optim.Optimizer):
         """The plan for the parameters that have gradients. Its tables last while nothing moves."""
         grads = [param.grad for param in params]
         changed = self._plan is None or self._describe(params, grads) != self._layout
-        if changed or list(map(_VERSION, params)) != self._versions:
+        if changed or list(map(version_of, params)) != self._versions:
             self.adopt_masters()
             if changed or self._describe(params, grads) != self._layout:
                 self._plan = self._make_plan(params)

@@ -6,6 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from trainer.compat.torch_private import (
+    buffer_table,
+    foreach_add_,
+    foreach_copy_,
+    foreach_mul_,
+    foreach_sub,
+    parameter_table,
+    unseen_by_modes,
+)
 from trainer.optim import masters
 from trainer.optim.base import MultiPrecisionOptimizer
 
@@ -43,7 +52,9 @@ class EMA:
 
     def _locate(self) -> None:
         """Note where each tensor is kept, since `state_dict` takes longer than all the rest of an update."""
-        tables = [table for part in self.model.modules() for table in (part._parameters, part._buffers)]
+        tables = [
+            table for part in self.model.modules() for table in (parameter_table(part), buffer_table(part))
+        ]
         slots = {id(value): (table, key) for table in tables for key, value in table.items()}
         state = self.model.state_dict(keep_vars=True)
         self._slots: dict[str, Any] = {
@@ -74,7 +85,7 @@ class EMA:
 
     def update(self, skipped: Tensor | None = None) -> None:
         """Call after each optimizer step. A `skipped` step changes nothing, and is not waited for."""
-        with torch._C.DisableTorchFunction(), torch.no_grad():
+        with unseen_by_modes(), torch.no_grad():
             applied = 1 if skipped is None else ~skipped.to(self.updates.device)
             rate = self.rate.mul_(applied)
             self.updates += applied
@@ -138,11 +149,11 @@ class _Group:
         if not values:
             return
         if not self.averaged:
-            torch._foreach_copy_(averages, values)
+            foreach_copy_(averages, values)
         elif self.parameters:
-            differences = torch._foreach_sub(values, averages)
-            torch._foreach_mul_(differences, rate)
-            torch._foreach_add_(averages, differences)
+            differences = foreach_sub(values, averages)
+            foreach_mul_(differences, rate)
+            foreach_add_(averages, differences)
         else:
-            torch._foreach_copy_(self.views, values)
+            foreach_copy_(self.views, values)
             self.block += self.scratch.sub_(self.block).mul_(rate)

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from trainer.patterns import matching, select
+from trainer.config.patterns import matching, select
 
 log = logging.getLogger(__name__)
 

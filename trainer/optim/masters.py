@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from trainer.compat.torch_private import version_of
+
 LOW_DTYPES = (torch.float16, torch.bfloat16)
 
 # The attributes that link a low parameter to its fp32 value, with or without an optimizer.
@@ -38,7 +40,7 @@ def linked_value(param: Tensor) -> Tensor:
 def link(param: Tensor, master: Tensor | None) -> None:
     """Record that the parameter, as it is now, is this master rounded."""
     setattr(param, _LINK, master)
-    setattr(param, _VERSION, param._version)
+    setattr(param, _VERSION, version_of(param))
 
 
 def is_linked(param: Tensor, master: Tensor | None) -> bool:
@@ -46,7 +48,7 @@ def is_linked(param: Tensor, master: Tensor | None) -> bool:
     return (
         master is not None
         and getattr(param, _LINK, None) is master
-        and getattr(param, _VERSION) == param._version
+        and getattr(param, _VERSION) == version_of(param)
     )
 
 

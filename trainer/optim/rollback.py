@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trainer.kernels.bookkeeping import SavedBuffers
+from trainer.compat.torch_private import buffer_table, saved_buffer_names, unseen_by_modes
+from trainer.kernels.optimizers.bookkeeping import SavedBuffers
 
 _alive: "weakref.WeakSet[BufferRollback]" = weakref.WeakSet()
 _Copy = SavedBuffers  # the name in models that were pickled whole
@@ -19,13 +20,8 @@ class BufferRollback:
     def __init__(self, model: nn.Module) -> None:
         self._params = list(model.parameters())
         # Buffers are looked up by name each time, because a module may rebind them.
-        self._slots = [
-            (module, name)
-            for module in model.modules()
-            for name, _ in module._buffers.items()
-            if name not in module._non_persistent_buffers_set
-        ]
-        with torch._C.DisableTorchFunction(), torch.no_grad():
+        self._slots = [(module, name) for module in model.modules() for name in saved_buffer_names(module)]
+        with unseen_by_modes(), torch.no_grad():
             self._copies = {dtype: SavedBuffers(buffers) for dtype, buffers in self._buffers().items()}
         self._remembered = False
         _alive.add(self)
@@ -39,7 +35,7 @@ class BufferRollback:
             if self._remembered:
                 return
             self._remembered = True
-        with torch._C.DisableTorchFunction(), torch.no_grad():
+        with unseen_by_modes(), torch.no_grad():
             for dtype, buffers in self._buffers().items():
                 copy = self._copies.get(dtype)
                 if copy is None or not copy.fits(buffers):
@@ -49,11 +45,14 @@ class BufferRollback:
     def _buffers(self) -> dict[torch.dtype, list[Tensor]]:
         by_dtype: dict[torch.dtype, list[Tensor]] = {}
         for module, name in self._slots:
-            if name in (buffers := module._buffers) and (buffer := buffers[name]) is not None:
+            if name in (buffers := buffer_table(module)) and (buffer := buffers[name]) is not None:
                 by_dtype.setdefault(buffer.dtype, []).append(buffer)
         return by_dtype
 
-    def _restore_if(self, skipped: Tensor) -> None:
+    def owns_any(self, ids: set[int]) -> bool:
+        return not ids.isdisjoint(map(id, self._params))
+
+    def end_step(self, skipped: Tensor) -> None:
         self._remembered = False
         for dtype, buffers in self._buffers().items():
             if (copy := self._copies.get(dtype)) and copy.fits(buffers):
@@ -65,5 +64,5 @@ def end_step(params: Iterable[Tensor], skipped: Tensor) -> None:
     """Close the step of every model that owns one of these parameters. A device is never waited for."""
     stepped = set(map(id, params))
     for rollback in list(_alive):
-        if not stepped.isdisjoint(map(id, rollback._params)):
-            rollback._restore_if(skipped)
+        if rollback.owns_any(stepped):
+            rollback.end_step(skipped)

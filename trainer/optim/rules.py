@@ -4,7 +4,7 @@ from typing import Any
 
 from torch.optim.optimizer import ParamsT
 
-from trainer.kernels.bundle import Rule
+from trainer.kernels.optimizers.bundle import Rule
 from trainer.optim.base import MultiPrecisionOptimizer
 
 

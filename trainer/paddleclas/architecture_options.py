@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from trainer.errors import suggest
+from trainer.runtime.errors import suggest
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,6 @@ from typing import Any
 
 from trainer.config.schema import Count
 from trainer.config.train import parse_train_config
-from trainer.errors import UserError
 from trainer.paddleclas import run_settings, scoring
 from trainer.paddleclas.distillation import Roles, convert_pair
 from trainer.paddleclas.draft import Draft
@@ -16,6 +15,7 @@ from trainer.paddleclas.losses import convert_loss
 from trainer.paddleclas.models import Model, Replacement, convert_model, write_model
 from trainer.paddleclas.optimizers import convert_optimizer
 from trainer.paddleclas.schedules import convert_schedule
+from trainer.runtime.errors import UserError
 
 _OTHER_TRAINING = {
     "Slim": "pruning and quantisation have no counterpart",

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from trainer.config import schema
-from trainer.errors import UserError, suggest
 from trainer.paddleclas.source import literal
+from trainer.runtime.errors import UserError, suggest
 
 Place = tuple[Any, ...]
 Fate = Literal["refused", "approximated", "notice", "no_effect", "converted"]

@@ -5,11 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from trainer.config.schema import Count
-from trainer.errors import UserError, suggest
 from trainer.paddleclas import architectures
 from trainer.paddleclas.draft import Draft, group_option
 from trainer.paddleclas.ledger import Section
 from trainer.paddleclas.source import literal
+from trainer.runtime.errors import UserError, suggest
 
 _LIBRARIES = ("timm", "torchvision")
 _IDLE = {

@@ -9,9 +9,9 @@ from typing import Any
 
 import yaml
 
-from trainer.errors import UserError
 from trainer.paddleclas import report
 from trainer.paddleclas.conversion import Conversion
+from trainer.runtime.errors import UserError
 
 _WIDTH = 110
 # With the package and the rooted names below, the file also works as `--config-name sub/name`.

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from trainer.config.yaml_files import read_yaml
-from trainer.errors import UserError
+from trainer.runtime.errors import UserError
 
 _NUMBER = r"\s*([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)\s*"
 _ARITHMETIC = re.compile(rf"{_NUMBER}(?:([*/]){_NUMBER})?")

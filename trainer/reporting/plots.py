@@ -10,7 +10,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from trainer.reporting.files import replacing
+from trainer.runtime.files import replacing
 
 _LABELLED_CLASSES = 40
 _SERIES = {"raw": ("val", "C1"), "ema": ("val (EMA)", "C2")}

@@ -14,7 +14,8 @@ from tqdm import tqdm
 from trainer import amp
 from trainer.config import op_names
 from trainer.reporting import plots
-from trainer.reporting.files import as_text, cannot_write, replacing, to_json, write_csv, write_json
+from trainer.reporting.spreadsheets import as_text, write_csv
+from trainer.runtime.files import cannot_write, replacing, to_json, write_json
 
 log = logging.getLogger(__name__)
 

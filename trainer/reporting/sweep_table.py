@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from trainer.reporting.files import write_csv
+from trainer.reporting.spreadsheets import write_csv
 from trainer.reporting.tables import text_table
 
 JOB_FILE = "job.json"

@@ -25,8 +25,8 @@ from tqdm import tqdm
 
 from trainer.data.images import Spare, stored_size
 from trainer.data.sources import FileImages
-from trainer.errors import UserError, first_line, log_once
 from trainer.runtime import limits
+from trainer.runtime.errors import UserError, first_line, log_once
 
 log = logging.getLogger(__name__)
 
@@ -61,7 +61,7 @@ class Entry(NamedTuple):
 
 class CachedImages(FileImages):
     def __init__(self, images: FileImages, folder: Path, reduction: Reduction) -> None:
-        super().__init__(images.root, images._paths, images.labels, images.channels)
+        super().__init__(images.root, images.names, images.labels, images.channels)
         self.reduction = reduction
         self.folder = folder / _digest(f"{_VERSION} {PIL.__version__} {reduction!r}")[:16]
 

@@ -11,10 +11,10 @@ from trainer.config import transforms as steps
 from trainer.config.data import DataConfig, decodes_fast
 from trainer.data.images import read_image
 from trainer.data.loading.cache import CachedImages
-from trainer.data.order import Size
-from trainer.data.pipeline import Pipeline, Preprocessing
+from trainer.data.loading.order import Size
 from trainer.data.sources import Dataset, FileImages
-from trainer.errors import UserError
+from trainer.data.transforms.pipeline import Pipeline, Preprocessing
+from trainer.runtime.errors import UserError
 from trainer.runtime.storage import cache_folder
 
 

@@ -15,10 +15,11 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from trainer import device as hardware
-from trainer.errors import UserError
-from trainer.processes import STOP_SIGNALS, stop_signals_held
+from trainer.compat.torch_private import loader_workers, shut_down_workers, stop_watching_workers
+from trainer.runtime import device as hardware
 from trainer.runtime import limits
+from trainer.runtime.errors import UserError
+from trainer.runtime.processes import STOP_SIGNALS, stop_signals_held
 
 _BATCHES_HELD = 4  # for a worker: the two that it sends ahead, and the one in hand with its parts
 _OWN_BYTES, _OWN_FILES = 2**27, 8  # of a worker's process
@@ -115,7 +116,7 @@ def fetch(
             raise
         cause = "/dev/shm is full" if error.errno == errno.ENOSPC else error.strerror
         raise UserError(f"data.workers: cannot start {count} workers ({cause}). Use fewer, or 0.") from None
-    processes = list(batches._workers) if count else []
+    processes = loader_workers(batches) if count else []
     try:
         yield from batches
     except (EOFError, OSError, RuntimeError):
@@ -142,12 +143,10 @@ def _name_the_dead(processes: list[Any]) -> None:
 
 def _stop(batches: Any, processes: list[Any]) -> None:
     """They ignore the SIGTERM that torch would send, and a dead one may have left the others blocked."""
-    if batches._worker_pids_set:  # or torch would raise for each that is killed here
-        torch.utils.data._utils.signal_handling._remove_worker_pids(id(batches))
-        batches._worker_pids_set = False
+    stop_watching_workers(batches)
     if not all(process.is_alive() for process in processes):
         for process in processes:
             process.kill()
     for process in processes:
         process.terminate = process.kill
-    batches._shutdown_workers()
+    shut_down_workers(batches)

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from trainer.compat.torch_private import is_view
 from trainer.kernels import first_use
 from trainer.kernels.native import DTYPE_CODES, call
 
@@ -25,7 +26,7 @@ def faster_call(func: Callable[..., Any], *args: Any, **kwargs: Any) -> Callable
 
 
 def _activation(func: Any, x: Tensor, inplace: bool = False, **options: str) -> Callable[[], Tensor] | None:
-    if (inplace and x._is_view()) or not _is_trusted(x.dtype):
+    if (inplace and is_view(x)) or not _is_trusted(x.dtype):
         return None
     return lambda: _Activation.apply(x, func, tuple(options.items()), inplace)[0]
 

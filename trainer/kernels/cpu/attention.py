@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from trainer import device as hardware
 from trainer.kernels import first_use
 from trainer.kernels.native import DTYPE_CODES, call
+from trainer.runtime import device as hardware
 
 _SMALLEST = 2**20  # multiplications, below which there is nothing to gain
 _MOST_KEYS = 2048  # Past that, a head no longer stays in the cache.

@@ -3,7 +3,7 @@
 #include <math.h>
 #include <stdlib.h>
 
-#include "../convert_cpu.h"
+#include "convert.h"
 
 enum { LANES = 8 };
 typedef float Vec __attribute__((vector_size(32)));

@@ -1,0 +1,1 @@
+"""The checkpoint format, resuming, and a run's folder."""

@@ -1,0 +1,85 @@
+"""Compares a run's config with that of the checkpoint which it continues."""
+
+import logging
+from typing import Any
+
+from trainer.checkpoints.checkpoint import Checkpoint
+from trainer.config.schema import to_plain
+from trainer.config.train import TrainConfig
+from trainer.runtime.errors import UserError
+
+log = logging.getLogger(__name__)
+
+# These change where and how fast a run goes, or how it began, but not what it learns from here on.
+_HARMLESS = (
+    *("output_dir", "resume", "profile", "device", "model.pretrained", "distributed.timeout"),
+    *(
+        "data.workers",
+        "data.max_unreadable",
+        "train.log_every",
+        "train.checkpoint_every",
+        "train.tensorboard",
+    ),
+)
+
+
+def require_same_run(checkpoint: Checkpoint, config: TrainConfig, classes: list[str]) -> None:
+    if "scaler" not in checkpoint.state:
+        raise UserError(f"resume: {checkpoint.path} holds only weights. Give the run folder instead.")
+    if classes != checkpoint.classes:
+        raise UserError(
+            f"resume: the classes differ from those of {checkpoint.path}: "
+            f"{_class_difference(checkpoint.classes, classes)}. "
+            "To start from its weights, use model.pretrained."
+        )
+
+    def fixed(run: TrainConfig) -> dict[str, Any]:
+        model = {k: v for k, v in to_plain(run.model).items() if k not in ("pretrained", "freeze")}
+        return {**_flat(model, "model."), "optimizer": run.optimizer.name, "eval.monitor": run.monitor}
+
+    before, now = fixed(checkpoint.config), fixed(config)
+    for key in ("image_size", "mean", "std"):
+        if (given := getattr(config.data, key)) is not None:
+            saved = getattr(checkpoint.config.data, key)
+            given = (given,) if isinstance(given, int) else given
+            before[f"data.{key}"], now[f"data.{key}"] = saved, given * (len(saved) // len(given))
+    before["data.channels"] = checkpoint.preprocessing.channels
+    now["data.channels"] = getattr(config.data, "channels", before["data.channels"])
+    if changes := _changes(before, now):
+        raise UserError(f"resume: {changes}. Repeat the overrides that {checkpoint.path} was trained with.")
+
+
+def warn_of_changes(checkpoint: Checkpoint, config: TrainConfig) -> None:
+    """An override that was forgotten would otherwise change the run unnoticed."""
+    before, now = (
+        {key: value for key, value in _flat(to_plain(run), "").items() if key not in _HARMLESS}
+        for run in (checkpoint.config, config)
+    )
+    if changes := _changes(before, now):
+        log.warning(f"Settings differ from the checkpoint's: {changes}.")
+
+
+def _flat(section: dict[str, Any], prefix: str) -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, value in section.items():
+        flat |= _flat(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
+    return flat
+
+
+def _changes(before: dict[str, Any], now: dict[str, Any]) -> str:
+    changed = [key for key in before | now if before.get(key) != now.get(key)]
+    return "; ".join(f"{key} was {before.get(key)} and is {now.get(key)}" for key in changed)
+
+
+def _class_difference(before: list[str], now: list[str]) -> str:
+    differences = [
+        f"{what} {', '.join(map(repr, sorted(names)[:10]))}{', ...' * (len(names) > 10)}"
+        for what, names in (("added", set(now) - set(before)), ("removed", set(before) - set(now)))
+        if names
+    ]
+    moved = (
+        f"class {index} was {old!r} and is {new!r}"
+        for index, (old, new) in enumerate(zip(before, now, strict=False))
+        if old != new
+    )
+    return "; ".join(differences) or next(moved, f"there were {len(before)} and are {len(now)}")

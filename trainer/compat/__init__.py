@@ -1,0 +1,1 @@
+"""What ties us to particular versions: private names of torch and Hydra, and our own released names."""

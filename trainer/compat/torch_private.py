@@ -1,0 +1,122 @@
+"""Every private name of torch that we use. tests/compat checks that each still does what we rely on.
+
+They are plain aliases where they can be: those cost no call, and the compiler knows them for what they are.
+"""
+
+import contextlib
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import _reduction
+from torch.utils import _python_dispatch, _pytree
+
+# Modes, which are shown each call to torch.
+unseen_by_modes = torch._C.DisableTorchFunction
+mode_count = torch._C._len_torch_function_stack
+mode_at = torch._C._get_function_stack_at
+pop_mode = torch._C._pop_torch_function_stack
+push_mode = torch._C._push_on_torch_function_stack
+TorchDispatchMode = _python_dispatch.TorchDispatchMode
+
+
+@contextlib.contextmanager
+def modes_set_aside() -> Iterator[None]:
+    """Unlike under `unseen_by_modes`, a mode that is entered inside the block works."""
+    modes = [pop_mode() for _ in range(mode_count())]
+    try:
+        yield
+    finally:
+        for mode in reversed(modes):
+            push_mode(mode)
+
+
+# What state torch is in.
+autocast_suspended = torch._C._DisableAutocast
+any_autocast_is_on = torch._C._is_any_autocast_enabled
+in_functorch_transform = torch._C._are_functorch_transforms_active
+
+
+def in_backward_pass() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+# Operators.
+OP_NAMESPACES = (torch._VF, torch._C._nn)
+TensorBase = torch._C.TensorBase
+LIBRARY_OP_TYPES = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
+schema_of = operator.attrgetter("_schema")
+CAST_OP = torch.ops.aten._to_copy.default
+cross_entropy_loss = torch._C._nn.cross_entropy_loss
+legacy_reduction = _reduction.legacy_get_string
+attention_backend = torch._fused_sdp_choice
+cpu_attention = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+cpu_attention_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
+foreach_add_ = torch._foreach_add_
+foreach_copy_ = torch._foreach_copy_
+foreach_mul_ = torch._foreach_mul_
+foreach_norm = torch._foreach_norm
+foreach_sub = torch._foreach_sub
+
+# Tensors.
+tree_leaves = _pytree.tree_leaves
+version_of: Callable[[Tensor], int] = operator.attrgetter("_version")
+is_view = Tensor._is_view
+storage_identity: Callable[[torch.UntypedStorage], int] = operator.attrgetter("_cdata")
+local_shard: Callable[[Any], Tensor] = operator.attrgetter("_local_tensor")
+
+# Modules. A table is the module's own, so a write to it rebinds the name.
+Convolution = nn.modules.conv._ConvNd
+PARAMETER_TABLE = "_parameters"  # its key in `vars(module)`
+
+
+def parameter_table(module: nn.Module) -> dict[str, Any]:
+    return module._parameters
+
+
+def buffer_table(module: nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def child_table(module: nn.Module) -> dict[str, Any]:
+    return module._modules
+
+
+def saved_buffer_names(module: nn.Module) -> list[str]:
+    return [name for name in module._buffers if name not in module._non_persistent_buffers_set]
+
+
+def forward_hook_tables(module: nn.Module) -> tuple[dict[int, Any], dict[int, Any]]:
+    return module._forward_pre_hooks, module._forward_hooks
+
+
+def replace_convolution(module: nn.Module, convolve: Callable[..., Tensor]) -> None:
+    """The layer's `forward` then calls `convolve(input, weight, bias)`."""
+    vars(module)["_conv_forward"] = convolve
+
+
+def before_data_parallel(module: nn.Module, replicate: Callable[[], Any]) -> None:
+    vars(module)["_replicate_for_data_parallel"] = replicate
+
+
+def mark_stepped(optimizer: torch.optim.Optimizer) -> None:
+    """After a skipped step, a scheduler would otherwise warn that it was stepped before its optimizer."""
+    vars(optimizer)["_opt_called"] = True
+
+
+# The iterator of a DataLoader that has workers.
+def loader_workers(batches: Any) -> list[Any]:
+    return list(batches._workers)
+
+
+def stop_watching_workers(batches: Any) -> None:
+    """torch would raise for each worker that is killed."""
+    if batches._worker_pids_set:
+        torch.utils.data._utils.signal_handling._remove_worker_pids(id(batches))
+        batches._worker_pids_set = False
+
+
+def shut_down_workers(batches: Any) -> None:
+    batches._shutdown_workers()

@@ -1,0 +1,1 @@
+"""What happens beside the steps and evaluations of a run."""

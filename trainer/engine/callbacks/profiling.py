@@ -1,0 +1,65 @@
+"""Records a few steps with torch.profiler, and says where their time goes."""
+
+import collections
+import contextlib
+import logging
+import os
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from trainer.reporting.tables import text_table
+from trainer.runtime import device as hardware
+from trainer.runtime.files import replacing, write_json
+
+log = logging.getLogger(__name__)
+
+PHASES = ("data", "forward", "backward", "optimizer")
+DEFAULT_STEPS = 5
+_NOTHING = contextlib.nullcontext()
+
+
+def untimed(_phase: str) -> contextlib.AbstractContextManager[None]:
+    return _NOTHING
+
+
+class Profile:
+    """It waits for the device after each phase, which slows these steps but changes no result."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device, self.steps = device, 0
+        self.seconds: dict[str, float] = collections.defaultdict(float)
+        kinds = torch.profiler.ProfilerActivity
+        activities = dict.fromkeys([kinds.CPU, getattr(kinds, device.type.upper(), kinds.CPU)])
+        os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # It would print its own progress as errors.
+        self._profiler: Any = torch.profiler.profile(
+            activities=activities, record_shapes=True, acc_events=True
+        )
+        self._profiler.start()
+
+    @contextlib.contextmanager
+    def phase(self, name: str) -> Iterator[None]:
+        hardware.synchronize(self.device)
+        started = time.perf_counter()
+        with torch.profiler.record_function(name):
+            yield
+            hardware.synchronize(self.device)
+        self.seconds[name] += time.perf_counter() - started
+
+    def finish(self, folder: Path) -> None:
+        self._profiler.stop()
+        if not self.steps:
+            return
+        with replacing(folder / "trace.json") as scratch:
+            self._profiler.export_chrome_trace(str(scratch))
+        milliseconds = {name: 1e3 * self.seconds[name] / self.steps for name in PHASES}
+        write_json(folder / "profile.json", {"steps": self.steps, "ms_per_step": milliseconds})
+        total = sum(milliseconds.values())
+        rows = [[name, f"{ms:.1f} ms", f"{ms / total:.0%}"] for name, ms in milliseconds.items()]
+        log.info(
+            f"The time of a step, over {self.steps} profiled:\n{text_table(rows)}\n"
+            f"The trace is {folder / 'trace.json'}. Perfetto and chrome://tracing open it."
+        )

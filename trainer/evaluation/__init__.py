@@ -1,0 +1,1 @@
+"""Runs a classifier over labelled images and scores it."""

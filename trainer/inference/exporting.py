@@ -1,0 +1,117 @@
+"""Writes a model as ONNX or torch.export, and keeps the file only if running it agrees with the model."""
+
+import contextlib
+import logging
+import tempfile
+import warnings
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from trainer import amp
+from trainer.models.factory import logits_of, place
+from trainer.runtime.errors import UserError, first_line
+
+# Of the largest output. Another order of fp32 sums stays far below it; a wrong graph lands far above.
+FP32_TOLERANCE = 1e-3
+# In steps of the dtype. A runtime may fuse two ops and skip the rounding between them, in each layer.
+LOW_STEPS = 16
+_TRACED_BATCH, _CHECKED_BATCHES = 2, (1, 5)
+
+
+class _LogitsOnly(nn.Module):
+    """fp32 in and out, whatever the policy."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, images: Tensor) -> Tensor:
+        return logits_of(self.model(images)).float()
+
+
+def export(
+    model: nn.Module, policy: amp.Policy, image_shape: tuple[int, ...], path: Path
+) -> tuple[float, amp.OperatorStats]:
+    """The suffix gives the format. Returns the largest difference from the model, and the graph's calls."""
+    amp.decorate(place(model, torch.device("cpu"), channels_last=False), policy)
+    model = _LogitsOnly(model).eval()
+    generator = torch.Generator().manual_seed(0)
+    example, *checks = (
+        torch.randn(batch, *image_shape, generator=generator) for batch in (_TRACED_BATCH, *_CHECKED_BATCHES)
+    )
+    with torch.no_grad():
+        # First, so that the engine has met any op that lacks a 16-bit kernel.
+        expected = [model(images) for images in checks]
+    if not all(output.isfinite().all() for output in expected):
+        raise UserError(
+            f"The model's output is not finite at amp.level={policy.level}. Run diagnose on this checkpoint."
+        )
+    tolerance = FP32_TOLERANCE if policy.level == "O0" else LOW_STEPS * torch.finfo(policy.low).eps
+    write = _write_onnx if path.suffix == ".onnx" else _write_pt2
+    # A folder, because ONNX puts the weights of a model over 2 GB in a second file.
+    with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+        try:
+            with _quiet_exporters():
+                batch = torch.export.Dim.DYNAMIC
+                program = torch.export.export(model, (example,), dynamic_shapes=({0: batch},))
+                stats = amp.graph_operator_stats(program)
+                run = write(program, Path(scratch) / path.name)
+                outputs = [run(images) for images in checks]
+        except Exception as error:  # The exporters and the runtime each have errors of their own.
+            cause = first_line(error.__cause__ or error)
+            raise UserError(f"format={path.suffix[1:]}: this model cannot be exported ({cause}).") from None
+        difference = max(_compare(*pair, tolerance) for pair in zip(outputs, expected, strict=True))
+        for file in Path(scratch).iterdir():
+            file.replace(path.with_name(file.name))
+    return difference, stats
+
+
+def _compare(actual: Tensor, expected: Tensor, tolerance: float) -> float:
+    difference = float((actual - expected).abs().max()) if actual.shape == expected.shape else torch.inf
+    if not difference <= tolerance * float(expected.abs().max()):
+        raise UserError(
+            f"The exported file differs from the model by {difference:.3g} on a batch of {len(expected)}, "
+            "so it was not kept. Is the model random in eval mode, or does it branch on its input?"
+        )
+    return difference
+
+
+def _write_onnx(program: torch.export.ExportedProgram, path: Path) -> Callable[[Tensor], Tensor]:
+    import onnx
+    import onnxruntime
+
+    converted: Any = torch.onnx.export(
+        program,
+        input_names=["images"],
+        output_names=["logits"],
+        dynamic_shapes=({0: "batch"},),
+        verbose=False,
+    )
+    converted.save(path, external_data=False)
+    onnx.checker.check_model(path, full_check=True)
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 3  # Errors only: it warns of each 16-bit constant that it cannot fold.
+    session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    return lambda images: torch.from_numpy(session.run(None, {"images": images.numpy()})[0])
+
+
+def _write_pt2(program: torch.export.ExportedProgram, path: Path) -> Callable[[Tensor], Tensor]:
+    torch.export.save(program, path)
+    loaded = torch.export.load(path).module()
+    return lambda images: loaded(images).detach()
+
+
+@contextlib.contextmanager
+def _quiet_exporters() -> Iterator[None]:
+    """They warn about their own internals. The comparison is what tells whether the file is right."""
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.disable(logging.NOTSET)

@@ -1,0 +1,1 @@
+"""The losses' kernels, for each kind of device."""

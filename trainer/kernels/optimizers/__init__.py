@@ -1,0 +1,1 @@
+"""The optimizers' kernels, for each kind of device."""

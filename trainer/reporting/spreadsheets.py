@@ -1,0 +1,33 @@
+"""Writes CSV files in which users' text stays text."""
+
+import csv
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from trainer.runtime.files import finite, replacing
+
+_FORMULA = re.compile(r"[\t\r\n]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
+_NEGATIVE_NUMBER = re.compile(r"-\d+(\.\d+)?(e[+-]?\d+)?")
+_NUMBER_OR_DATE = re.compile(r"[\s.,$+-]*\d[\d\s.,:/%eE+-]*")
+_PLAIN_NUMBER = re.compile(r"0|[1-9]\d{0,10}")
+
+
+def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+    with (
+        replacing(path) as scratch,
+        scratch.open("w", newline="", encoding="utf-8", errors="replace") as file,
+    ):
+        csv.writer(file).writerows([_cell(value) for value in row] for row in (header, *rows))
+
+
+def _cell(value: Any) -> Any:
+    """A spreadsheet would run text that starts like a formula."""
+    formula = isinstance(value, str) and _FORMULA.match(value) and not _NEGATIVE_NUMBER.fullmatch(value)
+    return f"'{value}" if formula else finite(value)
+
+
+def as_text(name: str) -> str:
+    """A name for a CSV cell. A spreadsheet would turn one such as 007, 1e5 or 3-4 into a number or a date."""
+    return f"'{name}" if _NUMBER_OR_DATE.fullmatch(name) and not _PLAIN_NUMBER.fullmatch(name) else name

@@ -1,0 +1,227 @@
+"""The only module that asks what hardware this is and what it supports."""
+
+import ctypes
+import functools
+import importlib.util
+import logging
+import os
+import platform
+import sys
+from pathlib import Path
+
+import torch
+
+from trainer.compat.python_private import raw_environment
+from trainer.runtime import limits
+from trainer.runtime.errors import UserError, first_line, log_once
+from trainer.runtime.errors import is_out_of_memory as is_out_of_memory
+
+_COLLECTIVES = {"cuda": "nccl", "xpu": "xccl"}  # ROCm goes by the names of CUDA.
+_KERNELS, _INTERPRET = map(os.environ.encodekey, ("AMPCLAS_KERNELS", "TRITON_INTERPRET"))
+_CPU_VECTORS = torch.backends.cpu.get_cpu_capability()
+
+
+def accelerator() -> torch.device | None:
+    return torch.accelerator.current_accelerator(check_available=True)
+
+
+def resolve(name: str, local_rank: int | None = None) -> torch.device:
+    """The device for the `device` key, made current if it is an accelerator. Each rank gets its own."""
+    present = accelerator()
+    if present is None and name != "cpu" and (reason := _why_the_gpu_is_unusable()):
+        if name.startswith("cuda"):
+            raise UserError(f"device: {reason} Or set device=cpu.")
+        log_once(f"Running on the CPU: {reason} device=cpu silences this.")
+    if name == "auto":
+        name = present.type if present else "cpu"
+    choices = "auto, cpu" + (f", {present.type} or {present.type}:N" if present else "")
+    try:
+        device = torch.device(name)
+    except RuntimeError:
+        raise UserError(f"device: unknown device {name!r}. Choose from {choices}.") from None
+    if device.type == "cpu":
+        return torch.device("cpu")
+    if local_rank is not None and present is not None and device.type == present.type:
+        count = torch.accelerator.device_count()
+        if device.index is not None:
+            raise UserError(f"device: each rank takes its own, so write {device.type} without a number.")
+        if device.type not in _COLLECTIVES or local_rank >= count:
+            raise UserError(
+                f"distributed: no {device.type} device for local rank {local_rank}. Use fewer, or device=cpu."
+            )
+    index = local_rank or device.index or 0
+    if present is None or device.type != present.type or index >= torch.accelerator.device_count():
+        raise UserError(f"device: this machine has no {name!r}. Choose from {choices}.")
+    torch.accelerator.set_device_index(index)
+    return _tried(torch.device(device.type, index))
+
+
+def _why_the_gpu_is_unusable() -> str | None:
+    """For a machine with an NVIDIA card that torch does not offer, unless the user has hidden it."""
+    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    if hidden or not (torch.cuda.device_count() or any(Path("/dev").glob("nvidia[0-9]*"))):
+        return None
+    try:
+        torch.cuda.init()
+    except (RuntimeError, AssertionError) as error:
+        return (
+            f"this machine has a GPU that torch {torch.__version__} cannot use ({first_line(error)}). "
+            "Update the driver, or install a build of torch that suits it."
+        )
+    return None
+
+
+def _tried(device: torch.device) -> torch.device:
+    """A card that is too old for this build of torch shows it only when a kernel runs."""
+    try:
+        torch.ones((), device=device).item()
+    except RuntimeError as error:
+        raise UserError(
+            f"device: torch {torch.__version__} cannot run on {device} ({first_line(error)}). Check that the "
+            "card is free and that this build of torch supports it, or set device=cpu."
+        ) from None
+    return device
+
+
+def collective_backend(device: torch.device) -> str:
+    """Host tensors always go by gloo."""
+    return "gloo" if device.type == "cpu" else f"cpu:gloo,{device.type}:{_COLLECTIVES[device.type]}"
+
+
+def has_sync_batch_norm(device: torch.device) -> bool:
+    return device.type in _COLLECTIVES
+
+
+def cpu_cores() -> int:
+    return limits.cores()
+
+
+def describe(device: torch.device) -> str:
+    if device.type == "cpu":
+        model = _cpu_capabilities().get("cpu_name") or platform.machine()
+        return f"cpu ({model}, {torch.get_num_threads()} threads)"
+    get_name = getattr(torch.get_device_module(device), "get_device_name", None)
+    return f"{device} ({get_name(device)})" if get_name else str(device)
+
+
+def default_low_dtype(device: torch.device | None = None) -> str:
+    """What `amp.dtype=auto` means: bfloat16 unless the accelerator lacks it."""
+    device = device or accelerator()
+    if device is None or device.type == "cpu":
+        return "bfloat16"
+    if device.type == "mps":
+        return "bfloat16" if torch.backends.mps.is_macos_or_newer(14, 0) else "float16"
+    if device.type in ("cuda", "xpu"):
+        native = torch.get_device_module(device).is_bf16_supported(including_emulation=False)
+        return "bfloat16" if native else "float16"
+    return "bfloat16"
+
+
+def cpu_has_low_matmul(dtype: torch.dtype) -> bool:
+    """Whether the processor multiplies matrices in this 16-bit dtype itself, backward included.
+
+    oneDNN's own answer is no guide: it says yes on any AVX-512 processor and then emulates.
+    """
+    suffix = "bf16" if dtype is torch.bfloat16 else "fp16"
+    capabilities = _cpu_capabilities()
+    return bool(capabilities.get(f"avx512_{suffix}") or capabilities.get(f"amx_{suffix}"))
+
+
+@functools.cache
+def _cpu_capabilities() -> dict[str, object]:
+    return dict(torch.cpu.get_capabilities())
+
+
+def kernel_backend(device: torch.device) -> str:
+    """Which implementation of the losses and optimizers serves a device: triton, cpu or portable."""
+    return _kernel_backend(device, raw_environment.get(_KERNELS), raw_environment.get(_INTERPRET))
+
+
+@functools.cache
+def _kernel_backend(device: torch.device, kernels: bytes | None, interpret: bytes | None) -> str:
+    if os.fsdecode(kernels or b"") == "portable":
+        return "portable"
+    # Triton's interpreter reads host memory, and its compiled kernels read GPU memory.
+    triton_device = "cpu" if os.fsdecode(interpret or b"") == "1" else "cuda"
+    if device.type == triton_device and _has_triton():
+        return "triton"
+    return "cpu" if device.type == "cpu" else "portable"
+
+
+@functools.cache
+def _has_triton() -> bool:
+    return importlib.util.find_spec("triton") is not None
+
+
+def resizes_bytes_quickly() -> bool:
+    """Whether torch has its vector kernel for resizing uint8 images."""
+    return _CPU_VECTORS in ("AVX2", "AVX512")
+
+
+def cpu_has_only_avx2() -> bool:
+    """With wider vectors, torch's own fp32 products outrun a kernel that is written for AVX2."""
+    return _CPU_VECTORS == "AVX2"
+
+
+def tune(device: torch.device, autotune: bool, tf32: bool | None) -> None:
+    """Settings of the whole process, so they are a command's to make and not a library's."""
+    if device.type == "cpu":
+        keep_freed_memory()
+    elif device.type == "cuda":
+        torch.backends.cudnn.benchmark = autotune
+        if tf32 is not None:
+            torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = tf32
+    elif tf32 is not None or not autotune:
+        log_once(f"train.autotune and train.tf32 have no effect on {device.type}.", logging.INFO)
+
+
+def keep_freed_memory() -> None:
+    """Have glibc reuse what this process frees, unless the user has tuned it.
+
+    It hands large blocks back to the system, so every step on a CPU would fault its tensors in anew.
+    """
+    tuned = any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ)
+    if sys.platform == "linux" and not tuned and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
+        trim_threshold, mmap_max = -1, -4
+        mallopt(trim_threshold, -1)
+        mallopt(mmap_max, 0)
+
+
+def can_pin_memory(device: torch.device) -> bool:
+    return device.type in ("cuda", "xpu")
+
+
+def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Copy a host tensor to the device without waiting for the work that is queued there.
+
+    That is safe only from pinned memory, so a device that has none gets a plain copy.
+    """
+    if tensor.is_cpu and can_pin_memory(device):
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
+
+
+def seed(value: int, device: torch.device) -> None:
+    """Seed torch's generators. `torch.manual_seed` would queue a call for each unused GPU backend."""
+    torch.default_generator.manual_seed(value)
+    if device.type != "cpu":
+        torch.get_device_module(device).manual_seed(value)
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)
+
+
+def peak_memory_bytes(device: torch.device) -> int:
+    """The most that tensors held on an accelerator, or the process's peak resident size on a CPU."""
+    if device.type in ("cuda", "xpu"):
+        return torch.accelerator.max_memory_allocated(device)
+    if device.type == "mps":
+        return torch.mps.driver_allocated_memory()
+    if sys.platform == "win32":
+        return 0
+    import resource
+
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak if sys.platform == "darwin" else peak * 1024

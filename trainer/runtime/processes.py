@@ -1,0 +1,36 @@
+"""What a process needs to start another of ours, or to know that it is one of several."""
+
+import contextlib
+import os
+import signal
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+STOP_SIGNALS = tuple(
+    getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)
+)
+
+
+@contextlib.contextmanager
+def stop_signals_held() -> Iterator[None]:
+    """They reach this process when the block ends. A process started inside it never gets them."""
+    if not hasattr(signal, "pthread_sigmask"):
+        yield
+        return
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def child_environment() -> dict[str, str]:
+    """An environment in which a new interpreter imports the same code as this one."""
+    search_path = [str(Path(__file__).resolve().parents[2]), *filter(None, sys.path)]
+    return {**os.environ, "PYTHONPATH": os.pathsep.join(search_path)}
+
+
+def launched_ranks() -> int | None:
+    """How many ranks torchrun or our launcher started, if this process is one of them."""
+    return int(os.environ["WORLD_SIZE"]) if {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= set(os.environ) else None
