@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test lint bench zoo
+.PHONY: run test test-quick lint bench zoo
 
 # Overrides go in ARGS, as in: make run ARGS="amp.level=O1"
 run: .venv/.runtime
@@ -10,6 +10,9 @@ run: .venv/.runtime
 # Two processes with a thread each finish sooner than one with two: most tests are too small to thread.
 test: .venv/.dev
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist loadfile $(ARGS)
+
+test-quick: .venv/.dev
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist loadfile -m "not slow" $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -13,12 +13,12 @@ from benchmarks.counting import Counts, as_on_a_gpu
 from benchmarks.end_to_end import ROOT
 from benchmarks.report import Bench
 from trainer import amp
-from trainer.config import recipe
+from trainer.config import optimizers
 from trainer.config.train import Distributed
 from trainer.distributed.replica import DataParallel, Replica
 from trainer.distributed.sharding import Sharded
 from trainer.distributed.world import World, joined
-from trainer.engine.parts import build_optimizer
+from trainer.engine.build import build_optimizer
 from trainer.reporting.tables import text_table
 
 CPU, ALONE = torch.device("cpu"), "one process"
@@ -39,7 +39,7 @@ def measure(strategy: Any, level: Any, world: World) -> dict[str, int]:
         replica = Sharded(model, policy, world, (1.0, None), Distributed(strategy=strategy))
     owned = None if strategy == ALONE else replica.owned_parameters()
     optimizer, scaler = (
-        build_optimizer(recipe.AdamW(lr=1e-3, clip_norm=1.0), model, owned),
+        build_optimizer(optimizers.AdamW(lr=1e-3, clip_norm=1.0), model, owned),
         amp.LossScaler(policy),
     )
     group: Any = dist.group.WORLD

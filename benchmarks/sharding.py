@@ -12,12 +12,12 @@ import torch
 from torch import Tensor
 
 from trainer import amp, losses
-from trainer.config import recipe
+from trainer.config import optimizers
 from trainer.config.train import Distributed
 from trainer.distributed.replica import DataParallel, Replica
 from trainer.distributed.sharding import Sharded
 from trainer.distributed.world import World, joined
-from trainer.engine.parts import build_optimizer
+from trainer.engine.build import build_optimizer
 from trainer.runtime.processes import launched_ranks
 
 POLICY = amp.Policy("O2", "bfloat16", master_grad=True)
@@ -40,7 +40,7 @@ def measure(strategy: Any, name: str, world: World) -> list[int]:
     else:
         replica = Sharded(model, POLICY, world, (None, None), Distributed(strategy=strategy))
     owned = replica.owned_parameters()
-    optimizer, scaler = build_optimizer(recipe.AdamW(lr=1e-3), model, owned), amp.LossScaler(POLICY)
+    optimizer, scaler = build_optimizer(optimizers.AdamW(lr=1e-3), model, owned), amp.LossScaler(POLICY)
     for _ in range(2):
         with replica.batch(ends_step=True):
             output: Any = replica.forward(torch.randn(2, 3, 64, 64))
@@ -53,7 +53,7 @@ def measure(strategy: Any, name: str, world: World) -> list[int]:
     return [
         parameters,
         gradients,
-        held_bytes(t for state in optimizer.state.values() for t in state.values()),
+        held_bytes(t for state in optimizer.state_dict()["state"].values() for t in state.values()),
     ]
 
 

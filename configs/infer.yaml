@@ -6,6 +6,7 @@ checkpoint: ???           # a run folder (its best weights), or one checkpoint i
 output_dir: null          # null: a new folder under outputs/
 model:
   _target_: null          # for a run with model=custom: its factory, named again to allow the call
+targets: []               # the run's own code that may be called here, such as [pkg.factory,pkg.dataset]
 input: ???                # an image, a folder, or a list of them
 device: auto
 batch_size: 64

@@ -14,6 +14,7 @@ device: auto
 output_dir: null          # null: a new folder under outputs/
 resume: null              # a run folder, or auto: continue output_dir if it holds a checkpoint
 profile: false            # true, or a number of steps: write a trace, and print where a step's time goes
+callbacks: []             # your own, as [{_target_: pkg.Logger, args: {}}]; they run on rank 0 unless every_rank: true
 
 train:
   epochs: 10
@@ -32,6 +33,7 @@ train:
   compile: false
   activation_checkpointing: false  # true, or the names or globs of the blocks to recompute
   tensorboard: false
+  keep_freed_memory: true # on a CPU with glibc, reuse freed memory instead of returning it: faster, but larger
 
 eval:
   every: 1                # epochs; always at the end of the run

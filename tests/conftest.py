@@ -27,6 +27,17 @@ settings.register_profile("seeded", derandomize=True, max_examples=100, deadline
 settings.load_profile("seeded")
 
 
+# They start processes, compile, or train many runs.
+SLOW = """distributed/ amp/test_graphs kernels/test_gpu_build test_benchmarks test_examples data/test_cache
+commands/test_sweep commands/test_resume commands/test_train. commands/test_recipes commands/test_diagnose
+commands/test_after_training commands/test_own_parts paddleclas/test_command""".split()
+
+
+def pytest_itemcollected(item):
+    if item.nodeid.removeprefix("tests/").startswith(tuple(SLOW)) or "interpreter" in item.name:
+        item.add_marker(pytest.mark.slow)
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_protocol(item):
     """Only marked tests see a GPU. The others compare results at a CPU's tolerances."""

@@ -211,3 +211,15 @@ def test_o2_saves_about_half_the_activation_bytes(build):
         saved_activation_bytes(amp.decorate(build(), amp.Policy(level)), images) for level in ("O0", "O2")
     )
     assert 0.5 <= low / fp32 <= 0.55
+
+
+@pytest.mark.parametrize(("groups", "height"), [(1, 1), (24, 1), (1, 4)])
+def test_an_input_narrower_than_the_stride_gets_the_right_weight_gradient(groups, height):
+    """With AVX-512's bfloat16, torch's own leaves the taps that touch no pixel as it found their memory."""
+    layer = torch.nn.Conv2d(24, 24, 7, 2, 3, groups=groups, bias=False).to(memory_format=torch.channels_last)
+    amp.decorate(layer, amp.Policy(dtype="bfloat16"))
+    for _ in range(5):
+        x = torch.randn(8, 24, height, 1).bfloat16()
+        exact = layer.weight.detach().double().requires_grad_()
+        F.conv2d(x.double(), exact, None, 2, 3, 1, groups).sum().backward()
+        assert_matches(torch.autograd.grad(layer(x).sum(), layer.weight)[0], exact.grad)

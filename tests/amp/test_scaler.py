@@ -100,7 +100,7 @@ def test_buffers_are_restored_by_selection_as_on_a_device(skipped):
     guard.remember()
     norm(torch.randn(4, 2))
     after = copy.deepcopy(norm.state_dict())
-    guard._restore_if(torch.tensor(skipped))
+    guard.end_step(torch.tensor(skipped))
     assert_identical(norm.state_dict(), before if skipped else after)
 
 

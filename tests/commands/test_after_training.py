@@ -126,13 +126,21 @@ def test_files_that_are_no_usable_checkpoint_are_named(run, tmp_path, monkeypatc
 def test_a_run_folder_of_each_format_still_opens(tmp_path, version):
     kept = Path(__file__).parent / f"format_{version}"
     summary = json.loads((kept / "summary.json").read_text())
-    scored = ampclas("eval", tmp_path / "eval", f"checkpoint={kept}", "device=cpu").summary["val"]
+    named = "targets=[tests.own_parts.Tempered]"
+    scored = ampclas("eval", tmp_path / "eval", f"checkpoint={kept}", "device=cpu", named).summary["val"]
     assert scored == pytest.approx(summary["val"], rel=1e-5)
     overrides = ["model.width=2", "train.ema_decay=0.9", f"train.max_steps={summary['steps'] + 1}"]
-    resumed = ampclas("train", tmp_path / "run", f"resume={kept}", *overrides).tensors(
-        "checkpoints/last.safetensors"
-    )
-    assert resumed["optimizer/head.weight/step"] == resumed["ema/updates"] == summary["steps"] + 1
+    if version == 3:
+        overrides += ["loss=custom", "loss._target_=tests.own_parts.Tempered", "optimizer=lamb"]
+        overrides += ["callbacks=[tests.own_parts.Recorder]"]
+    run = ampclas("train", tmp_path / "run", f"resume={kept}", *overrides)
+    resumed = run.tensors("checkpoints/last.safetensors")
+    if version == 3:  # Lamb counts its steps in its groups.
+        assert '["step", 4]' in json.dumps(checkpoint.load(str(run), "resume", "last").state["optimizer"])
+        assert run.lines("calls0.jsonl")[0]["lines"] == summary["steps"]
+    else:
+        assert resumed["optimizer/head.weight/step"] == summary["steps"] + 1
+    assert resumed["ema/updates"] == summary["steps"] + 1
 
 
 @pytest.mark.parametrize("level", ["O1", "O2"])

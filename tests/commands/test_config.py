@@ -11,7 +11,14 @@ from trainer.config.schema import parse, to_plain
 from trainer.config.train import TrainConfig, parse_train_config
 
 CHOICES = [f"{path.parent.name}={path.stem}" for path in sorted((ROOT / "configs").glob("*/[!_]*.yaml"))]
-REQUIRED = {"data.root": "x", "model.name": "x", "model._target_": "x.y", "loss.terms": [{"name": "bce"}]}
+REQUIRED = {f"{group}._target_": "x.y" for group in ("data", "loss", "optimizer", "schedule")}
+REQUIRED |= {
+    "optimizer.algorithm": "adopt",
+    "data.root": "x",
+    "model.name": "x",
+    "model._target_": "x.y",
+    "loss.terms": [{"name": "bce"}],
+}
 
 
 @pytest.mark.parametrize("choice", CHOICES)

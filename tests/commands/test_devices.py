@@ -96,7 +96,7 @@ def test_a_device_that_stops_answering_still_leaves_a_summary(monkeypatch, tmp_p
 
 def test_infer_follows_the_runs_tf32(monkeypatch, tmp_path, on_colours, colours):
     run, tuned = ampclas("train", tmp_path / "run", *on_colours, "train.max_steps=1", "train.tf32=false"), []
-    monkeypatch.setattr(hardware, "tune", lambda device, autotune, tf32: tuned.append(tf32))
+    monkeypatch.setattr(hardware, "tune", lambda device, autotune, tf32, keep_memory: tuned.append(tf32))
     ampclas("infer", tmp_path / "infer", f"checkpoint={run}", f"input={colours}/val")
     assert tuned == [False]
 

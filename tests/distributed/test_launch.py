@@ -1,4 +1,5 @@
 import csv
+import json
 import os
 import socket
 import subprocess
@@ -106,11 +107,25 @@ def test_a_sweep_of_jobs_on_two_ranks_outlives_one_that_fails(tmp_path):
     [
         ("distributed.offload=true", "ddp has no sharded state"),
         ("distributed.sync_batch_norm=true", "torch has none for cpu"),
+        (
+            "distributed.strategy=stage1 optimizer=custom optimizer._target_=tests.own_parts.lamb",
+            "whole tensors",
+        ),
     ],
 )
 def test_what_cannot_work_is_refused_with_the_reason(tmp_path, overrides, reason):
-    assert reason in refusal("train", tmp_path / "run", "distributed.nproc=2", "device=cpu", overrides)
+    assert reason in refusal(
+        "train", tmp_path / "run", "distributed.nproc=2", "device=cpu", *overrides.split()
+    )
     assert not (tmp_path / "run").exists()
+
+
+def test_a_callback_that_fails_on_the_leader_ends_the_job_with_its_steps_saved(tmp_path):
+    failing = "callbacks=[{_target_:tests.own_parts.Recorder,fails_in:on_log}]"
+    message = refusal("train", tmp_path, "distributed.nproc=2", "device=cpu", "model.width=2", failing)
+    assert 'raise ConnectionError("the server is down")' in message
+    assert "Step 1 is saved" in message
+    assert json.loads((tmp_path / "summary.json").read_text())["status"] == "failed"
 
 
 def test_sync_batch_norm_is_one_call_to_the_policy():

@@ -8,12 +8,12 @@ import torch
 import torch.distributed as dist
 
 from trainer import amp, losses, optim
-from trainer.config import recipe
+from trainer.config import optimizers
 from trainer.config.train import Distributed
 from trainer.distributed.replica import DataParallel, Replica
 from trainer.distributed.sharding import Sharded
 from trainer.distributed.world import ALONE
-from trainer.engine.parts import build_optimizer
+from trainer.engine.build import build_optimizer
 from trainer.runtime import device as hardware
 
 pytestmark = pytest.mark.gpu
@@ -30,7 +30,7 @@ def device():
 
 
 def trained(replica, owned, batches, never_waits):
-    optimizer = build_optimizer(recipe.Momentum(lr=0.1, clip_norm=0.5), replica.model, owned)
+    optimizer = build_optimizer(optimizers.Momentum(lr=0.1, clip_norm=0.5), replica.model, owned)
     scaler, ema = amp.LossScaler(POLICY), optim.EMA(replica.owned, 0.5, optimizer=optimizer)
     labels = torch.arange(4, device="cuda")
     for step, images in enumerate(batches):

@@ -47,6 +47,10 @@ OVERFLOW += ["amp.dtype=float16", "schedule=constant", "distributed.find_unused_
 COMPILED = ["model=custom", "model._target_=tests.models.Blocks", "amp.level=O1", "optimizer=momentum"]
 COMPILED += ["amp.custom_black_list=[linear]", "train.epochs=2", "device=cpu", "optimizer.clip_norm=0.1"]
 RESUMED = [*SMALL[1:], "schedule=constant", "train.ema_decay=0.9", "amp.master_grad=true"]
+OWN = [*SMALL, *EVERYTHING, "amp.dtype=float16", "loss=custom", "loss._target_=tests.own_parts.Tempered"]
+OWN += ["optimizer=custom", "optimizer._target_=torch.optim.NAdam", "optimizer.layer_decay=0.5"]
+OWN += ["schedule=constant", "train.max_steps=4", "train.log_every=1"]
+OWN += ["callbacks=[tests.own_parts.Recorder,{_target_:tests.own_parts.Fingerprint,every_rank:true}]"]
 
 
 def under(strategy):
@@ -94,6 +98,12 @@ def runs(tmp_path_factory):
     ):
         resume = [f"resume='{folder / source}'"] if source else []
         jobs[f"leg{steps}"] = [*RESUMED, f"train.max_steps={steps}", *under(strategy), *resume]
+    for strategy in ("ddp", "stage3"):
+        jobs[f"own-{strategy}"] = [*OWN, *under(strategy)]
+    jobs["own-half"] = [*OWN, *under("stage1"), "train.max_steps=2"]
+    jobs["own-resumed"] = [*OWN, f"resume='{folder / 'own-half'}'"]
+    jobs["own-random"] = [*OWN, "optimizer._target_=tests.own_parts.Langevin", "amp.master_grad=false"]
+    jobs["own-stopped"] = [*OWN, "callbacks=[{_target_:tests.own_parts.Recorder,stop_at:2}]"]
     (folder / "jobs.json").write_text(json.dumps(jobs))
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
     torchrun += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
@@ -193,3 +203,20 @@ def test_a_checkpoint_resumes_under_any_strategy_and_rank_count(runs, tmp_path):
     assert runs("leg7").tensors(LAST)["optimizer/head.weight/step"] == 7
     alone = ampclas("train", tmp_path, *RESUMED, "train.max_steps=4", f"resume={runs('leg3')}")
     assert alone.tensors(LAST)["optimizer/head.weight/step"] == alone.tensors(LAST)["ema/updates"] == 4
+
+
+@pytest.mark.parametrize("name", ["own-stage3", "own-resumed"])
+def test_a_users_loss_and_optimizer_give_ddps_result_under_sharding(runs, name):
+    assert_same_run(runs(name), runs("own-ddp"))
+    assert runs(name).tensors(LAST)["loss/inner.temperature"] != 1
+
+
+@pytest.mark.parametrize("name", ["own-ddp", "own-random"])
+def test_ranks_keep_the_same_parameters_of_model_and_loss(runs, name):
+    assert (runs(name).folder / "sum0.txt").read_text() == (runs(name).folder / "sum1.txt").read_text()
+
+
+def test_a_callback_runs_on_the_leader_and_stops_every_rank(runs):
+    run = runs("own-stopped")
+    assert [path.name for path in run.folder.glob("calls*")] == ["calls0.jsonl"]
+    assert [of_rank(run, rank)["steps"] for rank in (0, 1)] == [2, 2]

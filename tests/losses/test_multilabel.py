@@ -4,8 +4,8 @@ from timm.loss import AsymmetricLossMultiLabel
 
 from tests.support import DTYPES, assert_matches
 from trainer import losses
-from trainer.config import recipe
-from trainer.engine.parts import build_loss
+from trainer.config.losses import AsymmetricLoss, BceLoss
+from trainer.engine.build import build_loss
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -32,15 +32,15 @@ def test_the_asymmetric_loss_pushes_back_on_a_confident_mistake(margin):
 def test_without_discounts_the_asymmetric_loss_is_bce():
     logits, labels = torch.randn(8, 3), torch.randint(3, (8,))
     shared = {"label_smoothing": 0.1, "class_weights": (1.0, 2.0, 0.5)}
-    plain = build_loss(recipe.AsymmetricLoss(gamma_pos=0, gamma_neg=0, margin=0, **shared), 3)
-    assert_matches(plain(logits, labels), build_loss(recipe.BceLoss(**shared), 3)(logits, labels))
+    plain = build_loss(AsymmetricLoss(gamma_pos=0, gamma_neg=0, margin=0, **shared), 3)
+    assert_matches(plain(logits, labels), build_loss(BceLoss(**shared), 3)(logits, labels))
 
 
 @pytest.mark.parametrize("as_indices", [False, True])
 def test_rarity_comes_from_the_whole_split(as_indices):
     split = torch.tensor([0, 0, 0, 1])
     split = split if as_indices else torch.eye(2)[split]
-    loss = build_loss(recipe.BceLoss(weight_by_rarity=True, class_weights=(1.0, 3.0)), 2, split)
+    loss = build_loss(BceLoss(weight_by_rarity=True, class_weights=(1.0, 3.0)), 2, split)
     weight = torch.tensor([[0.25, 0.25], [0.75, 0.75]]).exp() * torch.tensor([1.0, 3.0])
     logits = torch.randn(2, 2)
     exact = torch.nn.functional.binary_cross_entropy_with_logits(logits, torch.eye(2), weight)

@@ -5,7 +5,7 @@ import torch
 
 from tests.paddleclas.recipes import config, conversion, multilabel, notes
 from tests.support import assert_matches, paddle
-from trainer.engine import parts
+from trainer.engine import build
 from trainer.losses import BinaryCrossEntropy
 
 SCHEDULES, LOSSES = paddle("lr_schedules"), paddle("losses")
@@ -13,7 +13,7 @@ SCHEDULES, LOSSES = paddle("lr_schedules"), paddle("losses")
 
 def rates(lr, epochs=SCHEDULES["epochs"], per_epoch=SCHEDULES["steps_per_epoch"]):
     ours = config({"Optimizer.lr": lr, "Global.epochs": epochs})
-    schedule = parts.build_schedule(
+    schedule = build.build_schedule(
         ours.schedule, ours.optimizer.lr, ours.train.epochs * per_epoch, per_epoch
     )
     return [schedule(step) for step in range(epochs * per_epoch)]
@@ -65,7 +65,7 @@ def test_a_loss_matches_or_says_that_it_does_not(case):
     split = None
     if case["labels"] == "multi_hot_with_ratio":
         labels, split = labels[:, 0], labels[:1, 1]  # one row, whose mean is the recorded shares
-    loss = parts.build_loss(config(changes).loss, 5, split)
+    loss = build.build_loss(config(changes).loss, 5, split)
     assert isinstance(loss, BinaryCrossEntropy) == (case["loss"] == "MultiLabelLoss")
     value = loss(logits, labels.squeeze(1))
     value.backward()
@@ -98,7 +98,7 @@ def test_an_optimizer_takes_paddles_steps(name, case):
     model = torch.nn.ParameterDict(
         zip(("first", "second"), map(torch.tensor, reference["initial"]), strict=True)
     )
-    optimizer = parts.build_optimizer(ours.optimizer, model)
+    optimizer = build.build_optimizer(ours.optimizer, model)
     for lr, grads, expected in zip(
         reference["learning_rates"], reference["grads"], case["params"], strict=True
     ):

@@ -12,7 +12,7 @@ from trainer.amp.operands import CASTABLE
 from trainer.amp.policy import Policy
 from trainer.compat.torch_private import before_data_parallel
 from trainer.config.patterns import select
-from trainer.optim import MultiPrecisionOptimizer, masters
+from trainer.optim import masters, with_masters
 from trainer.optim.groups import is_norm_layer
 from trainer.optim.rollback import BufferRollback
 from trainer.runtime import device as hardware
@@ -26,16 +26,12 @@ def decorate(model: Model, policy: Policy, optimizer: torch.optim.Optimizer | No
     """Change a model in place so that calling it applies the policy, and return it.
 
     At O2 the parameters become 16-bit, except those of norm layers and `fp32_modules`. Their fp32
-    values become the masters of `optimizer`, or of an optimizer that is built later.
+    values become the masters of `optimizer`, which may be any torch optimizer, or of one that is built
+    later and stepped by a `LossScaler`.
     """
-    if policy.level == "O2" and optimizer is not None and not isinstance(optimizer, MultiPrecisionOptimizer):
-        raise TypeError(
-            f"{type(optimizer).__name__} keeps no fp32 masters, so small updates would be lost at O2. "
-            "Use an optimizer from trainer.optim, or level O1."
-        )
     _store_parameters(model, policy)
-    if isinstance(optimizer, MultiPrecisionOptimizer):
-        optimizer.adopt_masters()
+    if optimizer is not None:
+        with_masters(optimizer).adopt_masters()
     attach_policy(model, policy)
     return model
 

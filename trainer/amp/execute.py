@@ -26,6 +26,7 @@ _MATRIX_OPS = (
 )
 _NATIVE_ON_CPU = {dtype: hardware.cpu_has_low_matmul(dtype) for dtype in (torch.float16, torch.bfloat16)}
 
+_STRIDED = (F.conv1d, F.conv2d, F.conv3d)
 _PASSES = frozenset({"silu", "gelu", "mish", "mean", "adaptive_avg_pool2d"})
 _TAKE_ONE_DTYPE = frozenset({"layer_norm", "group_norm", "rms_norm"})
 _HAVE_AN_EPSILON = frozenset({"normalize", "cosine_similarity"})
@@ -114,7 +115,17 @@ def _adapted(
         )
     if op.name in _MATRIX_OPS and _is_slow_on_cpu(first_tensor((*args, *kwargs.values())), target):
         return fp32_accumulate.run, (func, args, kwargs, target), {}
+    if func in _STRIDED and target is not torch.float32 and _is_narrower_than_its_stride(*args, **kwargs):
+        return fp32_accumulate.run, (func, args, kwargs, target), {}
     return faster_on_cpu(op, func, args, kwargs, target)
+
+
+def _is_narrower_than_its_stride(
+    input: torch.Tensor, weight: Any, bias: Any = None, stride: Any = 1, *_: Any, **__: Any
+) -> bool:
+    """On a CPU with 16-bit arithmetic, torch then leaves part of the weight's gradient uninitialised."""
+    step = stride if isinstance(stride, int) else stride[-1]
+    return _on_host(input) and not tracing.is_exporting() and input.shape[-1] < step
 
 
 def faster_on_cpu(

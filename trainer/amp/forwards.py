@@ -102,7 +102,7 @@ class LeafForward(PolicyForward):
                 if plain and policy is self.policy and model is self.rollback:
                     state = self.module.__dict__
                     trains = state["training"], x.requires_grad and is_grad_enabled()
-                    kind = (x.dtype, x.is_cpu, x.numel(), trains, state.get("inplace"))
+                    kind = (x.dtype, x.is_cpu, x.shape, trains, state.get("inplace"))
                     for param in state[PARAMETER_TABLE].values():
                         kind += (param is not None and param.dtype,)
                     if self._unchanged and kind == self._kind:

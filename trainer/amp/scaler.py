@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from trainer.amp.policy import Policy
-from trainer.compat.torch_private import mark_stepped, unseen_by_modes
+from trainer.compat.torch_private import unseen_by_modes
 from trainer.config.amp import MIN_LOSS_SCALE
 from trainer.kernels.optimizers.bookkeeping import COUNTERS, count_step
-from trainer.optim import MultiPrecisionOptimizer, rollback
+from trainer.optim import MasterWeights, with_masters
 
 
 class PersistentOverflowError(FloatingPointError):
@@ -21,7 +21,8 @@ class LossScaler:
     """`scale(loss).backward()`, `step(optimizer)` and `update()`, as with torch's `GradScaler`.
 
     It takes 16-bit gradients, and skips a step with a non-finite loss or gradient even when it does
-    not scale. With an optimizer from `trainer.optim`, those three calls never wait for the device.
+    not scale. It steps any torch optimizer, on fp32 masters where the parameters have 16 bits. With AdamW,
+    Momentum or RMSProp from `trainer.optim`, those three calls never wait for the device.
     """
 
     def __init__(self, policy: Policy) -> None:
@@ -71,34 +72,16 @@ class LossScaler:
                     param.grad = wide
                 param.grad.div_(self._scale.to(param.device))
 
-    def step(self, optimizer: torch.optim.Optimizer, skip: Tensor | None = None) -> None:
+    def step(self, optimizer: torch.optim.Optimizer | MasterWeights, skip: Tensor | None = None) -> None:
         """`skip` is a further reason to skip the step, such as an overflow on another rank."""
         with unseen_by_modes():
             skip = _either(self._bad_loss, skip)
         if id(optimizer) in self._outcomes:
             raise RuntimeError("step() was already called for this optimizer. Call update() first.")
-        if isinstance(optimizer, MultiPrecisionOptimizer):
-            loss_scale = self._scale if self.enabled and id(optimizer) not in self._unscaled else None
-            optimizer.step(loss_scale=loss_scale, skip=skip)
-            self._outcomes[id(optimizer)] = optimizer.skipped
-        else:
-            self._outcomes[id(optimizer)] = self._step_stock_optimizer(optimizer, skip)
-
-    def _step_stock_optimizer(self, optimizer: torch.optim.Optimizer, skip: Tensor | None) -> Tensor:
-        params = _with_gradients(optimizer)
-        if any(param.dtype.itemsize < 4 for param in params):
-            raise TypeError("16-bit parameters need fp32 masters. Use an optimizer from trainer.optim.")
-        if id(optimizer) not in self._unscaled:
-            self.unscale_(optimizer)
-        with unseen_by_modes():
-            finite = [param.grad.to_dense().isfinite().all().to(self._scale.device) for param in params]
-            skipped = _either(skip, ~torch.stack([self._scale.isfinite(), *finite]).all())
-            rollback.end_step(params, skipped)
-            if skipped:
-                mark_stepped(optimizer)
-            else:
-                optimizer.step()
-        return skipped
+        loss_scale = self._scale if self.enabled and id(optimizer) not in self._unscaled else None
+        stepper = with_masters(optimizer)
+        stepper.step(loss_scale=loss_scale, skip=skip)
+        self._outcomes[id(optimizer)] = stepper.skipped
 
     def update(self) -> None:
         """End the step: count it, and grow or back off the scale."""

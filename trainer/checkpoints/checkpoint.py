@@ -22,7 +22,7 @@ from trainer.runtime.files import replacing
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 2  # 1 had no checksums
+FORMAT_VERSION = 3  # 1 had no checksums, and 2 no state of users' own parts
 _HEADER_KEY, _CHECKSUMS_KEY = "ampclas", "ampclas_crc32"
 
 
@@ -34,7 +34,7 @@ class DamagedCheckpointError(UserError):
 
 @dataclass
 class Checkpoint:
-    """`tensors` has the sections `model` (fp32) and, in one that can be resumed, `optimizer` and `ema`."""
+    """`tensors` has the sections `model` (fp32) and `loss`. To resume: `optimizer`, `ema` and `callbacks`."""
 
     config: TrainConfig
     classes: list[str]
@@ -144,7 +144,7 @@ def load(given: str, key: str, preferred: str = "best", sections: tuple[str, ...
 
 def load_to_resume(given: str, fall_back: bool) -> tuple[Checkpoint, Path | None]:
     """The checkpoint, and the damaged one that it stands in for."""
-    sections = ("model", "optimizer", "ema")
+    sections = ("model", "loss", "optimizer", "ema", "callbacks")
     try:
         return load(given, "resume", "last", sections), None
     except DamagedCheckpointError as error:

@@ -13,12 +13,14 @@ log = logging.getLogger(__name__)
 # These change where and how fast a run goes, or how it began, but not what it learns from here on.
 _HARMLESS = (
     *("output_dir", "resume", "profile", "device", "model.pretrained", "distributed.timeout"),
+    "distributed.find_unused_parameters",
     *(
         "data.workers",
         "data.max_unreadable",
         "train.log_every",
         "train.checkpoint_every",
         "train.tensorboard",
+        "train.keep_freed_memory",
     ),
 )
 
@@ -35,7 +37,7 @@ def require_same_run(checkpoint: Checkpoint, config: TrainConfig, classes: list[
 
     def fixed(run: TrainConfig) -> dict[str, Any]:
         model = {k: v for k, v in to_plain(run.model).items() if k not in ("pretrained", "freeze")}
-        return {**_flat(model, "model."), "optimizer": run.optimizer.name, "eval.monitor": run.monitor}
+        return {**_flat(model, "model."), "optimizer": run.optimizer.code.target, "eval.monitor": run.monitor}
 
     before, now = fixed(checkpoint.config), fixed(config)
     for key in ("image_size", "mean", "std"):
@@ -52,7 +54,11 @@ def require_same_run(checkpoint: Checkpoint, config: TrainConfig, classes: list[
 def warn_of_changes(checkpoint: Checkpoint, config: TrainConfig) -> None:
     """An override that was forgotten would otherwise change the run unnoticed."""
     before, now = (
-        {key: value for key, value in _flat(to_plain(run), "").items() if key not in _HARMLESS}
+        {
+            key: value
+            for key, value in _flat(to_plain(run.spelled_out(len(checkpoint.classes))), "").items()
+            if key not in _HARMLESS
+        }
         for run in (checkpoint.config, config)
     )
     if changes := _changes(before, now):

@@ -12,9 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import hydra
-import yaml
 from hydra.core.hydra_config import HydraConfig
-from hydra.errors import HydraException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
@@ -57,18 +55,16 @@ def run(command: str, arguments: Sequence[str] | None = None) -> None:
             importlib.import_module(f"trainer.commands.{command}").main(arguments)
         return
     from_checkpoint = any(argument.startswith("checkpoint=") for argument in arguments)
-    typed, arguments = arguments, [_for_hydra(command, argument, from_checkpoint) for argument in arguments]
+    typed, arguments = arguments, [for_hydra(command, argument, from_checkpoint) for argument in arguments]
     config_files.install()
 
     def task(config: DictConfig) -> float | None:
         with exit_on_user_error(command):
             return _run_job(command, config)
 
-    with exit_on_user_error(command), _as_command_line(arguments, typed):
-        try:
-            hydra.main(config_path=str(CONFIG_DIR), config_name=command, version_base="1.3")(task)()
-        except (HydraException, OmegaConfBaseException, yaml.YAMLError, UnicodeError) as error:
-            raise UserError(hydra_errors.explain(error, command, arguments, CONFIG_DIR)) from None
+    explained = hydra_errors.explained(command, arguments, CONFIG_DIR)
+    with exit_on_user_error(command), _as_command_line(arguments, typed), explained:
+        hydra.main(config_path=str(CONFIG_DIR), config_name=command, version_base="1.3")(task)()
 
 
 @contextlib.contextmanager
@@ -107,7 +103,7 @@ def _as_command_line(arguments: list[str], typed: Sequence[str]) -> Iterator[Non
         os.environ.pop("AMPCLAS_ARGUMENTS", None)
 
 
-def _for_hydra(command: str, argument: str, from_checkpoint: bool) -> str:
+def for_hydra(command: str, argument: str, from_checkpoint: bool) -> str:
     key, equals, value = argument.partition("=")
     if not equals or argument.startswith("-"):
         return argument
@@ -122,8 +118,9 @@ def _for_hydra(command: str, argument: str, from_checkpoint: bool) -> str:
         key = "profile"
     if command in ("eval", "infer", "export") and re.fullmatch(r"\+*data", key):
         key = "data.name"
-    if command != "train" and from_checkpoint and re.match(r"\w+\.", key) and not key.startswith("hydra."):
-        key = f"++{key}"  # Hydra cannot know which keys the checkpoint has. The schema checks them.
+    of_checkpoint = command != "train" and from_checkpoint and re.match(r"(?!hydra\.)\w+\.", key)
+    if of_checkpoint or re.match(r"(data|model|loss|optimizer|schedule)\.args\.", key):
+        key = f"++{key}"  # Hydra cannot know which keys a checkpoint or a target has. They are checked later.
     return f"{key}={value}"
 
 
@@ -132,7 +129,7 @@ def _run_job(command: str, config: DictConfig) -> float | None:
     overrides, folder = list(state.overrides.task), Path(state.runtime.output_dir)
     sweeping = state.mode is RunMode.MULTIRUN
     try:
-        values = _plain(config)
+        values = plain_values(config)
     except UserError as error:
         if not sweeping:
             raise
@@ -148,7 +145,7 @@ def _run_job(command: str, config: DictConfig) -> float | None:
     return None
 
 
-def _plain(config: DictConfig) -> dict[str, Any]:
+def plain_values(config: DictConfig) -> dict[str, Any]:
     try:
         values: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
     except MissingMandatoryValue as error:

@@ -1,10 +1,11 @@
 """`ampclas diagnose`."""
 
+import dataclasses
 import logging
 from typing import Any
 
 from trainer.commands import folders
-from trainer.config import diagnose
+from trainer.config import diagnose, trust
 from trainer.config.schema import to_plain
 from trainer.config.train import parse_train_config
 from trainer.reporting.diagnosis import as_html, as_text
@@ -15,7 +16,7 @@ log = logging.getLogger(__name__)
 
 
 def main(values: dict[str, Any]) -> dict[str, Any]:
-    request, values = diagnose.split(values)
+    request, values = diagnose.split(given := values)
     effort = request.diagnose
     if request.checkpoint is None:
         config = parse_train_config(values)
@@ -23,14 +24,18 @@ def main(values: dict[str, Any]) -> dict[str, Any]:
     from trainer.checkpoints import checkpoint
     from trainer.diagnosis import comparison, findings, subject
     from trainer.diagnosis.trial import Bench
-    from trainer.engine import classifier
+    from trainer.engine import checks, classifier
     from trainer.runtime import device as hardware
 
     with logging_to_console():
         run, target = None, values["model"].get("_target_")
         if request.checkpoint is not None:
-            run = checkpoint.load(request.checkpoint, "checkpoint", sections=("model", "batch"))
+            run = checkpoint.load(request.checkpoint, "checkpoint", sections=("model", "loss", "batch"))
             config = diagnose.on_top_of(run.config, values, request.overridden)
+            named = trust.named_in(given)
+            reads = None if run.tensors["batch"] else dataclasses.replace(config.data, eval_transforms=())
+            trust.require_named((config.loss, config.optimizer, reads), named, run.path)
+            target = trust.model_target(run.config.model, target, named)
             for key in request.overridden:
                 if key.startswith("model.") and key != "model._target_":
                     log.info(f"{key} has no effect: the model is the checkpoint's.")
@@ -38,10 +43,15 @@ def main(values: dict[str, Any]) -> dict[str, Any]:
             log.info("distill has no effect: a diagnosis covers the student and its loss on the labels.")
         if config.data.cache:
             log.info("data.cache has no effect: a diagnosis reads only a few batches.")
+        if values.get("callbacks"):
+            log.info("callbacks has no effect: it is for train.")
         if values.get("profile"):
             log.info("profile has no effect: it is for train.")
         device = hardware.resolve(config.device)
-        hardware.tune(device, config.train.autotune, config.train.tf32)
+        hardware.tune(device, config.train.autotune, config.train.tf32, config.train.keep_freed_memory)
+        if run is None:
+            checks.check_model(config.model, "model", needs_weights=True)
+        checks.check_optimizer(config.optimizer, device, sharded=False)
         policy = classifier.make_policy(config.amp, device)
         bench = Bench(subject.prepare(config, run, target, effort.batches, device))
         found, cured = findings.examine(bench, policy, effort.trials)

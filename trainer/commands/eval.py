@@ -2,10 +2,12 @@
 
 import dataclasses
 import logging
+import shlex
 from pathlib import Path
 from typing import Any
 
 from trainer.commands import folders
+from trainer.config import trust
 from trainer.config.after_training import EvalConfig, idle_after_training, overridden
 from trainer.config.schema import parse, to_plain
 from trainer.reporting.logs import logging_to_console
@@ -23,7 +25,7 @@ def main(values: dict[str, Any]) -> dict[str, Any]:
     from trainer import amp
     from trainer.checkpoints import checkpoint
     from trainer.data import datasets
-    from trainer.engine import classifier, parts
+    from trainer.engine import build, classifier
     from trainer.evaluation.scoring import evaluate
     from trainer.reporting import plots
     from trainer.reporting.run_report import describe_metrics, write_per_class
@@ -31,19 +33,30 @@ def main(values: dict[str, Any]) -> dict[str, Any]:
 
     with logging_to_console():
         device = hardware.resolve(request.device)
-        run = checkpoint.load(request.checkpoint, "checkpoint")
+        run = checkpoint.load(request.checkpoint, "checkpoint", sections=("model", "loss"))
         config = overridden(run.config, amp=request.amp, data=request.data, eval=request.eval)
         config = dataclasses.replace(config, data=datasets.with_absolute_paths(config.data))
+        named = trust.named_in(values)
+        reads = dataclasses.replace(config.data, train_transforms=())
+        trust.require_named(reads, named, run.path)
         for note in idle_after_training(config, amp=request.amp, data=request.data, eval=request.eval):
             log.info(note)
-        hardware.tune(device, config.train.autotune, config.train.tf32)
+        hardware.tune(device, config.train.autotune, config.train.tf32, config.train.keep_freed_memory)
         trained_on = getattr(config.data, "root", None) == getattr(run.config.data, "root", None)
         images = datasets.load_validation(config.data, run.classes, trained_on)
         run.preprocessing = classifier.preprocessing_for(config.data, run.preprocessing)
-        model = classifier.restore(run, device, request.model._target_, "model._target_")
+        target = trust.model_target(run.config.model, request.model._target_, named)
+        model = classifier.restore(run, device, target, "model._target_")
         policy = classifier.make_policy(config.amp, device)
         amp.decorate(model.model, policy)
-        loss = parts.build_loss(config.loss, len(run.classes), images.labels).to(device)
+        loss = None
+        if missing := trust.unnamed(config.loss, named):
+            log.warning(
+                "The loss is left out, since a file may not choose what code runs. If you trust that code, "
+                f"add {shlex.quote(trust.override(missing))}"
+            )
+        else:
+            loss = build.loss_for(config.loss, len(run.classes), images, run).to(device)
         scores = evaluate(model, images, loss, config)
 
         folder = folders.make(request.output_dir, "eval")

@@ -4,7 +4,9 @@ import logging
 from typing import Any
 
 from trainer.commands import folders
+from trainer.config import trust
 from trainer.config.after_training import ExportConfig, for_inference, idle_after_training
+from trainer.config.registry import Target, within
 from trainer.config.schema import parse, to_plain
 from trainer.config.transforms import Resize
 from trainer.reporting.logs import logging_to_console
@@ -33,20 +35,22 @@ def main(values: dict[str, Any]) -> dict[str, Any]:
             raise UserError("amp.dtype: onnxruntime cannot run a bfloat16 graph. Use float16, or format=pt2.")
         for note in idle_after_training(config, amp=request.amp):
             log.info(note)
-        model = classifier.restore(
-            run, hardware.resolve("cpu"), request.model._target_, "model._target_"
-        ).model
+        target = trust.model_target(run.config.model, request.model._target_, trust.named_in(values))
+        model = classifier.restore(run, hardware.resolve("cpu"), target, "model._target_").model
+        for step in within(config.data.eval_transforms, Target):
+            log.warning(
+                f"{step._target_} is not in the exported file. Apply it to each image, as model.json lists."
+            )
         folder = folders.make(request.output_dir, "export")
         path = folder / f"model.{request.format}"
         difference, stats = exporting.export(model, policy, (wanted.channels, *wanted.size), path)
         log.info(f"Calls in the exported graph:\n{stats.table()}")
-        activation = "sigmoid" if config.scores_are_independent else "softmax"
         description = {
             "classes": run.classes,
             "amp": to_plain(policy),
             "op_stats": stats.counts,
             "multilabel": config.multilabel,
-            "activation": None if config.outputs_probabilities else activation,
+            "activation": None if config.outputs_probabilities else config.activation,
             "preprocessing": {
                 **to_plain(wanted),
                 "scale": 1 / 255,

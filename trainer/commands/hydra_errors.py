@@ -1,18 +1,33 @@
 """Rewords Hydra's errors as short messages that name the key."""
 
+import contextlib
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import yaml
+from hydra.errors import HydraException
+from omegaconf.errors import OmegaConfBaseException
 
-from trainer.runtime.errors import first_line, suggest
+from trainer.runtime.errors import UserError, first_line, suggest
+
+
+@contextlib.contextmanager
+def explained(command: str, arguments: Sequence[str], config_dir: Path) -> Iterator[None]:
+    try:
+        yield
+    except (HydraException, OmegaConfBaseException, yaml.YAMLError, UnicodeError) as error:
+        raise UserError(explain(error, command, arguments, config_dir)) from None
 
 
 def explain(error: BaseException, command: str, arguments: Sequence[str], config_dir: Path) -> str:
     text = str(error)
     if found := re.match(r"Could not override '([^']+)'", text):
+        group, _, name = found[1].partition(".")
+        passes_args = rf"{re.escape(group)}=custom|(?={re.escape(group)}=)optimizer=(timm|lamb|lion|muon)"
+        if name and any(re.fullmatch(passes_args, argument) for argument in arguments):
+            return f"{found[1]}: unknown key. To pass it on as an argument, write {group}.args.{name}=VALUE."
         return _unknown_key(found[1], command, config_dir)
     if found := re.search(r"Could not find '(\w+)/([^']+)'", text):
         options = sorted(path.stem for path in (config_dir / found[1]).glob("[!_]*.yaml"))

@@ -4,6 +4,7 @@ import logging
 from typing import Any
 
 from trainer.commands import folders
+from trainer.config import trust
 from trainer.config.after_training import InferConfig, for_inference, idle_after_training
 from trainer.config.schema import parse
 from trainer.reporting.logs import logging_to_console
@@ -31,8 +32,11 @@ def main(values: dict[str, Any]) -> dict[str, Any]:
         config = for_inference(run.config, request.amp)
         for note in idle_after_training(config, amp=request.amp):
             log.info(note)
-        hardware.tune(device, config.train.autotune, config.train.tf32)
-        model = classifier.restore(run, device, request.model._target_, "model._target_")
+        hardware.tune(device, config.train.autotune, config.train.tf32, config.train.keep_freed_memory)
+        named = trust.named_in(values)
+        trust.require_named(config.data.eval_transforms, named, run.path)
+        factory = trust.model_target(run.config.model, request.model._target_, named)
+        model = classifier.restore(run, device, factory, "model._target_")
         amp.decorate(model.model, classifier.make_policy(config.amp, device))
 
         target = folders.make(request.output_dir, "infer") / "predictions.jsonl"

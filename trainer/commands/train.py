@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 def main(values: dict[str, Any]) -> dict[str, Any]:
     config = parse_train_config(values)
+    config.check_for_training()
     if config.train.tensorboard:
         require_extra("tensorboard", "train.tensorboard", "tensorboard")
     ranks = launched_ranks()
@@ -52,7 +53,7 @@ def train_as(
     from trainer.runtime import device as hardware
 
     with logging_to_console(silent=not world.leads) as logs, contextlib.ExitStack() as held:
-        hardware.tune(device, config.train.autotune, config.train.tf32)
+        hardware.tune(device, config.train.autotune, config.train.tf32, config.train.keep_freed_memory)
         # A new folder is made only once the config has proved sound.
         existing = _existing(output_dir) if world.leads else None
         if existing:

@@ -9,6 +9,7 @@ from typing import Any
 
 # Below `trainer`. A module that was split names each of its heirs.
 MOVED = {
+    "config.recipe": "config.losses config.optimizers config.schedules",
     "data.batches": "data.loading.batches",
     "data.class_names": "data.readers.class_names",
     "data.device_stage": "data.transforms.device_stage",
@@ -29,6 +30,7 @@ MOVED = {
     "engine.exporting": "inference.exporting",
     "engine.inference": "inference.predictions",
     "engine.interrupts": "runtime.interrupts",
+    "engine.parts": "engine.build",
     "engine.profiling": "engine.callbacks.profiling",
     "engine.resuming": "checkpoints.resuming",
     "engine.run_folder": "checkpoints.run_folder",

@@ -85,7 +85,8 @@ def child_table(module: nn.Module) -> dict[str, Any]:
 
 
 def saved_buffer_names(module: nn.Module) -> list[str]:
-    return [name for name in module._buffers if name not in module._non_persistent_buffers_set]
+    # A scripted module's table cannot be iterated itself.
+    return [name for name, _ in module._buffers.items() if name not in module._non_persistent_buffers_set]
 
 
 def forward_hook_tables(module: nn.Module) -> tuple[dict[int, Any], dict[int, Any]]:
@@ -104,6 +105,16 @@ def before_data_parallel(module: nn.Module, replicate: Callable[[], Any]) -> Non
 def mark_stepped(optimizer: torch.optim.Optimizer) -> None:
     """After a skipped step, a scheduler would otherwise warn that it was stepped before its optimizer."""
     vars(optimizer)["_opt_called"] = True
+
+
+def optimizer_states(optimizer: torch.optim.Optimizer) -> list[Any]:
+    """timm's Lookahead keeps its state in the optimizer that it wraps."""
+    inner = getattr(optimizer, "_base_optimizer", None)
+    return (
+        [optimizer.state]
+        if inner is None or inner.state is optimizer.state
+        else [optimizer.state, inner.state]
+    )
 
 
 # The iterator of a DataLoader that has workers.

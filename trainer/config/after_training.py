@@ -12,7 +12,7 @@ from trainer.runtime.errors import UserError
 
 @dataclass(frozen=True)
 class Factory:
-    """Naming a custom model's factory is what allows it to be called."""
+    """Naming a custom part's factory is what allows it to be called."""
 
     _target_: str | None = None
 
@@ -22,6 +22,7 @@ class _FromCheckpoint:
     checkpoint: str
     output_dir: str | None = None
     model: Factory = field(default_factory=Factory)
+    targets: str | tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,6 +31,7 @@ class EvalConfig(_FromCheckpoint):
     amp: dict[str, Any] = field(default_factory=dict)
     data: dict[str, Any] = field(default_factory=dict)
     eval: dict[str, Any] = field(default_factory=dict)
+    loss: Factory = field(default_factory=Factory)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,19 +68,20 @@ def overridden(trained: TrainConfig, **sections: dict[str, Any]) -> TrainConfig:
     """A run's config with some keys replaced. Another kind of data keeps only the preprocessing."""
     values, data = to_plain(trained), sections.get("data", {})
     if data.get("name", trained.data.name) != trained.data.name:
-        files = data["name"] in ("folder", "list")
+        files = data["name"] in ("folder", "list", "custom")
         values["data"] = {key: values["data"][key] for key in _PREPROCESSING}
         values["data"] |= {"channels": len(values["data"]["mean"])} if files else {}
-    elif "root" in data:
+    elif "root" in data and "root" in values["data"]:
         values["data"].pop("val_root", None)
         # List files that lay under the old root are looked for under the new one.
         for key in ("train_list", "val_list"):
             if (path := values["data"].get(key)) and Path(path).is_relative_to(values["data"]["root"]):
                 values["data"][key] = str(Path(path).relative_to(values["data"]["root"]))
-    if data.get("name") == "list":
+    if data.get("name") in ("list", "custom"):
         values["data"]["multilabel"] = trained.multilabel
     for name, changes in sections.items():
         for key, value in changes.items():
+            values[name].get("args", {}).pop(key, None)  # An argument may be written beside its target.
             old = values[name].get(key)
             values[name][key] = old | value if isinstance(old, dict) and isinstance(value, dict) else value
     config = parse(TrainConfig, values)

@@ -20,11 +20,12 @@ class DiagnoseConfig:
     checkpoint: str | None = None
     diagnose: Effort = field(default_factory=Effort)
     overridden: tuple[str, ...] = ()  # the keys and groups that the command line names
+    targets: str | tuple[str, ...] = ()
 
 
 def split(values: dict[str, Any]) -> tuple[DiagnoseConfig, dict[str, Any]]:
     """The command's own keys, and the values of the training config."""
-    own = {key: values[key] for key in ("checkpoint", "diagnose", "overridden") if key in values}
+    own = {key: values[key] for key in ("checkpoint", "diagnose", "targets", "overridden") if key in values}
     return parse(DiagnoseConfig, own), {key: value for key, value in values.items() if key not in own}
 
 

@@ -4,11 +4,8 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
-from trainer.config import recipe
 from trainer.config.amp import AmpConfig
-from trainer.config.data import FolderData, ListData
 from trainer.config.train import TrainConfig
-from trainer.config.transforms import RandomResizedCrop
 
 
 def _changed(section: Any, key: str, names: str, reason: str) -> Iterator[str]:
@@ -47,14 +44,14 @@ def idle_keys(config: TrainConfig, low: str, ranks: int, on_cpu: bool) -> Iterat
     if ranks != spread.nproc:
         yield from _changed(spread, "distributed", "nproc", f"the launcher started {ranks}")
     yield from idle_amp_keys(config.amp, low)
-    train, schedule, mix = config.train, config.schedule, config.data.mix
+    train, mix = config.train, config.data.mix
     if on_cpu:
         yield from _changed(train, "train", "autotune tf32", "it is for a GPU")
-    first = config.data.train_transforms[:1]
-    if not isinstance(config.data, FolderData | ListData):
-        yield from _changed(config.data, "data", "cache", "these images are in memory")
-    if not (config.data.cache or (first and isinstance(first[0], RandomResizedCrop))):
-        yield from _changed(config.data, "data", "fast_decode", "the first step is no random_resized_crop")
+    else:
+        yield from _changed(train, "train", "keep_freed_memory", "it is for training on a CPU")
+    for key in ("data", "model", "loss", "optimizer", "schedule"):
+        for names, reason in getattr(config, key).idle_keys():
+            yield from _changed(getattr(config, key), key, names, reason)
     if train.max_steps:
         yield "train.epochs has no effect: train.max_steps sets the length of the run."
     if train.ema_decay is None:
@@ -63,22 +60,7 @@ def idle_keys(config: TrainConfig, low: str, ranks: int, on_cpu: bool) -> Iterat
         yield from _changed(config.distill, "distill", "weight temperature", "there is no teacher")
     if not config.distill.checkpoint:
         yield from _changed(config.distill, "distill", "target", "distill.checkpoint is not set")
-    if not config.optimizer.weight_decay:
-        keys = "decay_norms_and_biases no_decay no_decay_if_present"
-        yield from _changed(config.optimizer, "optimizer", keys, "weight_decay is 0")
-    if isinstance(config.optimizer, recipe.Momentum) and not config.optimizer.momentum:
-        yield from _changed(config.optimizer, "optimizer", "nesterov", "momentum is 0")
-    if schedule.warmup_steps is not None:
-        yield from _changed(schedule, "schedule", "warmup_epochs", "schedule.warmup_steps is set")
-    if schedule.warmup_steps == 0 or not (schedule.warmup_steps or schedule.warmup_epochs):
-        yield from _changed(schedule, "schedule", "warmup_start_lr", "there is no warm-up")
-    if isinstance(schedule, recipe.Piecewise) and schedule.factors is not None:
-        yield from _changed(schedule, "schedule", "gamma", "schedule.factors is set")
     if not (mix.mixup_alpha or mix.cutmix_alpha):
         yield from _changed(mix, "data.mix", "p", "both alphas are 0")
     if not (mix.mixup_alpha and mix.cutmix_alpha):
         yield from _changed(mix, "data.mix", "cutmix_share", "it needs both alphas")
-    if isinstance(config.data, ListData) and config.data.val_list:
-        yield from _changed(config.data, "data", "val_fraction split_seed", "data.val_list is set")
-    if isinstance(config.data, ListData) and not config.data.val_list:
-        yield from _changed(config.data, "data", "val_root", "data.val_list is not set")

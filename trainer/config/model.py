@@ -1,28 +1,43 @@
 """The `model` and `distill` sections."""
 
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from __future__ import annotations
 
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal
+
+from trainer.config.registry import Part, Target
 from trainer.config.schema import BelowOne, Count, Fraction, Positive
 from trainer.runtime.errors import UserError
 
+if TYPE_CHECKING:
+    from torch import nn
+
 
 @dataclass(frozen=True, kw_only=True)
-class _Model:
+class ModelConfig(Part):
     source: str
     pretrained: bool | str = False
     freeze: tuple[str, ...] = ()
 
+    def build(self, classes: int, channels: int, size: tuple[int, int]) -> nn.Module:
+        """A model with fresh weights."""
+        raise NotImplementedError
+
 
 @dataclass(frozen=True, kw_only=True)
-class SmallCnn(_Model):
+class SmallCnn(ModelConfig):
     source: Literal["small_cnn"] = "small_cnn"
     width: Count = 32
     dropout: BelowOne = 0.1
 
+    def build(self, classes: int, channels: int, size: tuple[int, int]) -> nn.Module:
+        from trainer.models.small_cnn import small_cnn
+
+        return small_cnn(classes, channels, self.width, self.dropout)
+
 
 @dataclass(frozen=True, kw_only=True)
-class LibraryModel(_Model):
+class LibraryModel(ModelConfig):
     source: Literal["timm", "torchvision"]
     name: str
     args: dict[str, Any] = field(default_factory=dict)
@@ -33,15 +48,27 @@ class LibraryModel(_Model):
         object.__setattr__(self, "args", self.args_for.get(self.name.partition(".")[0], {}) | self.args)
         object.__setattr__(self, "args_for", {})
 
+    def build(self, classes: int, channels: int, size: tuple[int, int]) -> nn.Module:
+        from trainer.models.factory import library_model
+
+        return library_model(self, classes, channels, size)
+
 
 @dataclass(frozen=True, kw_only=True)
-class CustomModel(_Model):
+class CustomModel(Target, ModelConfig):
     source: Literal["custom"] = "custom"
-    _target_: str
-    args: dict[str, Any] = field(default_factory=dict)
+    section = "model"
 
+    def check_target(self) -> None:
+        self.code.require_arguments(0, {"num_classes": 2, "in_chans": 3, **self.args})
 
-ModelConfig = SmallCnn | LibraryModel | CustomModel
+    def build(self, classes: int, channels: int, size: tuple[int, int]) -> nn.Module:
+        from torch import nn
+
+        model = self.code(**{"num_classes": classes, "in_chans": channels, **self.arguments()})
+        if not isinstance(model, nn.Module):
+            raise self.code.wrong_result(model, "an nn.Module")
+        return model
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ import typing
 from collections.abc import Callable, Iterable, Mapping
 from typing import Annotated, Any, Literal, NamedTuple, TypeVar, Union
 
+from trainer.config.registry import Part, Target, WithArgs, subclasses
 from trainer.runtime.errors import UserError, suggest
 
 T = TypeVar("T")
@@ -34,9 +35,14 @@ def parse(kind: type[T], value: Any, key: str = "") -> T:
     """Build a dataclass from a mapping. `key` is the mapping's own place in the config."""
     if isinstance(value, kind):
         return value
+    if isinstance(value, str) and issubclass(kind, Target):
+        value = {"_target_": value}
     if not isinstance(value, Mapping):
         raise UserError(f"{key}: expected a section with keys, got {value!r}.")
     hints = _field_types(kind)
+    if issubclass(kind, WithArgs) and isinstance(args := value.get("args", {}), Mapping):
+        beside = {name: item for name, item in value.items() if name not in hints}
+        value = {name: item for name, item in value.items() if name in hints} | {"args": {**beside, **args}}
     for name in value:
         if name not in hints:
             way_out = suggest(str(name), hints) or f" The keys here are: {', '.join(hints) or 'none'}."
@@ -44,7 +50,10 @@ def parse(kind: type[T], value: Any, key: str = "") -> T:
     for field in dataclasses.fields(kind):  # type: ignore[arg-type]
         if field.name not in value and field.default is field.default_factory is dataclasses.MISSING:
             raise UserError(f"{_join(key, field.name)}: this key is required.")
-    return kind(**{name: convert(hints[name], item, _join(key, name)) for name, item in value.items()})
+    section = kind(**{name: convert(hints[name], item, _join(key, name)) for name, item in value.items()})
+    if key and isinstance(section, Target):
+        object.__setattr__(section, "section", key)
+    return section
 
 
 def to_plain(value: Any) -> Any:
@@ -83,6 +92,8 @@ def convert(hint: Any, value: Any, key: str) -> Any:
         if not isinstance(value, Mapping):
             raise UserError(f"{key}: expected a section with keys, got {value!r}.")
         return {str(name): convert(args[1], item, _join(key, name)) for name, item in value.items()}
+    if isinstance(hint, type) and issubclass(hint, Part) and not names_of(hint):
+        return _convert_choice([kind for kind in subclasses(hint) if names_of(kind)], value, key)
     if dataclasses.is_dataclass(hint):
         return parse(typing.cast(type, hint), value, key)
     return _convert_scalar(hint, value, key)
@@ -115,12 +126,22 @@ def _convert_union(options: tuple[Any, ...], value: Any, key: str) -> Any:
     raise errors[-1] if _is_sequence(value) else errors[0]
 
 
+def names_of(kind: type) -> tuple[str, ...]:
+    """The names that choose this kind of section. A base of several choices has none."""
+    tag = next(iter(_field_types(kind).values()), None) if dataclasses.is_dataclass(kind) else None
+    return typing.get_args(tag) if typing.get_origin(tag) is Literal else ()
+
+
 def _convert_choice(sections: list[Any], value: Any, key: str) -> Any:
     """One of several kinds of section. The first field of each kind says which it is."""
+    if isinstance(value, tuple(sections)):
+        return value
     tag = dataclasses.fields(sections[0])[0].name
-    kinds = {name: kind for kind in sections for name in typing.get_args(_field_types(kind)[tag])}
+    kinds = {name: kind for kind in sections for name in names_of(kind)}
     if isinstance(value, str):
         value = {tag: value}
+    elif isinstance(value, Mapping) and "_target_" in value:
+        value = {tag: "custom", **value}
     if not isinstance(value, Mapping) or tag not in value:
         raise UserError(f"{key}: expected a section with the key {tag!r}, one of {', '.join(kinds)}.")
     if str(value[tag]) not in kinds:

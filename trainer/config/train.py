@@ -5,10 +5,13 @@ import re
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
-from trainer.config import recipe
 from trainer.config.amp import AmpConfig
 from trainer.config.data import DataConfig, is_multilabel, without_list_keys
-from trainer.config.model import CustomModel, Distill, ModelConfig
+from trainer.config.losses import Activation, LossConfig
+from trainer.config.model import Distill, ModelConfig
+from trainer.config.optimizers import OptimizerConfig
+from trainer.config.registry import Target
+from trainer.config.schedules import ScheduleConfig
 from trainer.config.schema import Between, Bound, Count, Positive, parse
 from trainer.runtime.errors import UserError
 
@@ -33,6 +36,7 @@ class Loop:
     compile: bool = False
     activation_checkpointing: bool | tuple[str, ...] = False
     tensorboard: bool = False
+    keep_freed_memory: bool = True
 
 
 @dataclass(frozen=True)
@@ -58,6 +62,12 @@ class Distributed:
 
 
 @dataclass(frozen=True, kw_only=True)
+class CallbackConfig(Target):
+    every_rank: bool = False
+    section = "callbacks"
+
+
+@dataclass(frozen=True, kw_only=True)
 class TrainConfig:
     seed: Annotated[int, Bound("from 0 to 4294967295", lambda value: 0 <= value < 2**32)] = 0
     device: str = "auto"
@@ -71,9 +81,10 @@ class TrainConfig:
     amp: AmpConfig = field(default_factory=AmpConfig)
     data: DataConfig
     model: ModelConfig
-    loss: recipe.LossConfig
-    optimizer: recipe.OptimizerConfig
-    schedule: recipe.ScheduleConfig
+    loss: LossConfig
+    optimizer: OptimizerConfig
+    schedule: ScheduleConfig
+    callbacks: tuple[CallbackConfig, ...] = ()
 
     def __post_init__(self) -> None:
         kind, pattern = _METRICS[self.multilabel]
@@ -84,12 +95,19 @@ class TrainConfig:
                     raise UserError(
                         f"eval.{key}: {name!r} is no metric for {kind} data. Use {choices}, loss."
                     )
-        if self.multilabel and any(term.name == "cross_entropy" for term in recipe.loss_terms(self.loss)):
+        if self.multilabel and self.activation == "softmax":
             raise UserError(
-                "loss: cross_entropy needs one class per image. Use loss=bce for multi-label data."
+                f"loss: {self.loss.name} gives softmax scores, which need one class per image. "
+                "Use loss=bce for multi-label data."
             )
         if self.resume == "auto" and self.output_dir is None:
             raise UserError("resume=auto continues output_dir, which is not set.")
+
+    def check_for_training(self) -> None:
+        """The combinations that only training refuses."""
+        self.schedule.check_rate(self.optimizer.lr)
+        if self.distill.enabled and self.outputs_probabilities:
+            raise UserError("distill: a student must output logits. Use loss=bce instead of bce_probability.")
 
     @property
     def multilabel(self) -> bool:
@@ -106,14 +124,29 @@ class TrainConfig:
             return ("map", *(self.eval.metrics or ["f1"]))
         return ("top1", *(self.eval.metrics or ["top5"] * (classes > 5)))
 
+    def spelled_out(self, classes: int) -> "TrainConfig":
+        """With the value of each key that the other keys decide."""
+        evaluation = dataclasses.replace(
+            self.eval,
+            batch_size=self.eval.batch_size or self.train.batch_size,
+            metrics=tuple(dict.fromkeys(self.metrics(classes))),
+            monitor=self.monitor,
+        )
+        scale = dataclasses.replace(self.amp.loss_scale, enabled=self.amp.scales_loss)
+        return dataclasses.replace(self, eval=evaluation, amp=dataclasses.replace(self.amp, loss_scale=scale))
+
+    @property
+    def activation(self) -> Activation:
+        return self.loss.activation_for(self.multilabel)
+
     @property
     def outputs_probabilities(self) -> bool:
-        return recipe.loss_terms(self.loss)[0].name == "bce_probability"
+        return self.activation == "none"
 
     @property
     def scores_are_independent(self) -> bool:
         """Whether each class's score is a sigmoid of its own, rather than a share of a softmax."""
-        return all(term.name != "cross_entropy" for term in recipe.loss_terms(self.loss))
+        return self.activation != "softmax"
 
 
 def parse_train_config(values: dict[str, Any]) -> TrainConfig:
@@ -124,19 +157,8 @@ def parse_train_config(values: dict[str, Any]) -> TrainConfig:
         raise UserError(
             f"{missing[0]}: this key is required. Your config file starts with defaults: [train, _self_]"
         )
-    loss, data, model = (values.get(key) for key in ("loss", "data", "model"))
+    loss, data = values["loss"], values["data"]
     if isinstance(loss, dict) and loss.get("name") == "auto":
         multilabel = isinstance(data, dict) and data.get("multilabel")
         values["loss"] = {**loss, "name": "bce" if multilabel else "cross_entropy"}
-    if (
-        isinstance(model, dict)
-        and model.get("source") == "custom"
-        and isinstance(model.get("args", {}), dict)
-    ):
-        # By Hydra's custom, the keys beside a _target_ are its arguments.
-        own = {each.name for each in dataclasses.fields(CustomModel)}
-        beside = {key: value for key, value in model.items() if key not in own}
-        values["model"] = {key: model[key] for key in own & set(model)} | {
-            "args": beside | model.get("args", {})
-        }
     return parse(TrainConfig, values)

@@ -1,10 +1,20 @@
 """The steps of an image pipeline, as they are written in YAML."""
 
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
+from trainer.config.registry import Part, Target
 from trainer.config.schema import Bound, Count, Fraction, NonNegative, Positive
+from trainer.runtime.errors import UserError
 
+if TYPE_CHECKING:
+    from trainer.data.transforms.image_steps import Steps
+
+Step = Callable[[Any], Any]
 Interpolation = Literal["nearest", "bilinear", "bicubic", "lanczos"]
 Range = Annotated[tuple[Positive, Positive], Bound("[lowest, highest]", lambda pair: pair[0] <= pair[1])]
 CountRange = Annotated[tuple[Count, Count], Bound("[lowest, highest]", lambda pair: pair[0] <= pair[1])]
@@ -16,62 +26,112 @@ RAND_AUGMENT_CONFIG = r"rand(-((m|n|mmax)\d+|inc[01]|(mstd|p)\d+(\.\d+)?|t(3a|3a
 
 
 @dataclass(frozen=True)
-class Resize:
-    name: Literal["resize"] = "resize"
-    interpolation: Interpolation = "bilinear"
+class Transform(Part):
+    name: str
+
+    def build(self, make: Steps) -> Step:
+        """A function from a PIL image to one. `make` knows the model's input, and has torchvision's `v2`."""
+        raise NotImplementedError
+
+
+class Sizing(Transform):
+    """Its result has the size that the model takes."""
+
+
+class Policy(Transform):
+    """It draws from a set of augmentations."""
+
+
+class Masking(Transform):
+    """It acts on a normalised batch on the device, so it is built by `data.transforms.masks` instead."""
+
+    p: float
 
 
 @dataclass(frozen=True)
-class CenterCrop:
+class Resize(Sizing):
+    name: Literal["resize"] = "resize"
+    interpolation: Interpolation = "bilinear"
+
+    def build(self, make: Steps) -> Step:
+        return make.v2.Resize(make.size, make.mode(self.interpolation))
+
+
+@dataclass(frozen=True)
+class CenterCrop(Sizing):
     name: Literal["center_crop"] = "center_crop"
     fraction: CropFraction = 0.875
     interpolation: Interpolation = "bilinear"
 
+    def build(self, make: Steps) -> Step:
+        return make.center_crop(self.fraction, self.interpolation)
+
 
 @dataclass(frozen=True)
-class RandomCrop:
+class RandomCrop(Sizing):
     name: Literal["random_crop"] = "random_crop"
     fraction: CropFraction = 0.875
     interpolation: Interpolation = "bilinear"
 
+    def build(self, make: Steps) -> Step:
+        return make.random_crop(self.fraction, self.interpolation)
+
 
 @dataclass(frozen=True)
-class RandomResizedCrop:
+class RandomResizedCrop(Sizing):
     name: Literal["random_resized_crop"] = "random_resized_crop"
     scale: Range = (0.08, 1.0)
     ratio: Range = (3 / 4, 4 / 3)
     interpolation: Literal[Interpolation, "random"] = "bilinear"
 
+    def build(self, make: Steps) -> Step:
+        return make.with_either(
+            self.interpolation,
+            lambda mode: make.v2.RandomResizedCrop(make.size, self.scale, self.ratio, mode),
+        )
+
 
 @dataclass(frozen=True)
-class RandomShift:
+class RandomShift(Transform):
     name: Literal["random_shift"] = "random_shift"
     pixels: Count = 4
 
+    def build(self, make: Steps) -> Step:
+        return make.shift(self.pixels)
+
 
 @dataclass(frozen=True)
-class Flip:
+class Flip(Transform):
     name: Literal["flip"] = "flip"
     p: Fraction = 0.5
     vertical: bool = False
 
+    def build(self, make: Steps) -> Step:
+        return (make.v2.RandomVerticalFlip if self.vertical else make.v2.RandomHorizontalFlip)(self.p)
+
 
 @dataclass(frozen=True)
-class RandomRotation:
+class RandomRotation(Transform):
     name: Literal["random_rotation"] = "random_rotation"
     degrees: NonNegative = 15.0
     interpolation: Literal["nearest", "bilinear", "bicubic"] = "bilinear"
     p: Fraction = 1.0
 
+    def build(self, make: Steps) -> Step:
+        return make.sometimes(self.p, make.v2.RandomRotation(self.degrees, make.mode(self.interpolation)))
+
 
 @dataclass(frozen=True)
-class RandomGrayscale:
+class RandomGrayscale(Transform):
     name: Literal["random_grayscale"] = "random_grayscale"
     p: Fraction = 0.1
 
+    def build(self, make: Steps) -> Step:
+        return make.v2.RandomGrayscale(self.p)
+
 
 @dataclass(frozen=True)
-class ColorJitter:
+class ColorJitter(Transform):
     name: Literal["color_jitter"] = "color_jitter"
     brightness: NonNegative = 0.4
     contrast: NonNegative = 0.4
@@ -79,32 +139,56 @@ class ColorJitter:
     hue: Annotated[float, Bound("from 0 to 0.5", lambda value: 0 <= value <= 0.5)] = 0.0
     p: Fraction = 1.0
 
+    def build(self, make: Steps) -> Step:
+        return make.sometimes(
+            self.p, make.v2.ColorJitter(self.brightness, self.contrast, self.saturation, self.hue)
+        )
+
 
 @dataclass(frozen=True)
-class AutoAugment:
+class AutoAugment(Policy):
     name: Literal["auto_augment"] = "auto_augment"
     policy: Literal["imagenet", "cifar10", "svhn"] = "imagenet"
     interpolation: Literal["nearest", "bilinear", "bicubic"] = "bilinear"
     p: Fraction = 1.0
 
+    def build(self, make: Steps) -> Step:
+        policy, mode = make.v2.AutoAugmentPolicy(self.policy), make.mode(self.interpolation)
+        return make.sometimes(self.p, make.v2.AutoAugment(policy, mode, make.fill))
+
 
 @dataclass(frozen=True)
-class RandAugment:
+class RandAugment(Policy):
     name: Literal["rand_augment"] = "rand_augment"
     config: str = "rand-m9-mstd0.5-inc1"
     interpolation: Literal["nearest", "bilinear", "bicubic", "random"] = "bilinear"
     p: Fraction = 1.0
 
+    def __post_init__(self) -> None:
+        if not re.fullmatch(RAND_AUGMENT_CONFIG, self.config):
+            raise UserError(
+                f"data.train_transforms: {self.config!r} is not a timm string such as rand-m9-mstd0.5-inc1."
+            )
+
+    def build(self, make: Steps) -> Step:
+        return make.with_either(
+            self.interpolation, lambda mode: make.sometimes(self.p, make.rand_augment(self.config, mode))
+        )
+
 
 @dataclass(frozen=True)
-class TrivialAugment:
+class TrivialAugment(Policy):
     name: Literal["trivial_augment"] = "trivial_augment"
     interpolation: Literal["nearest", "bilinear", "bicubic"] = "bilinear"
     p: Fraction = 1.0
 
+    def build(self, make: Steps) -> Step:
+        mode = make.mode(self.interpolation)
+        return make.sometimes(self.p, make.v2.TrivialAugmentWide(interpolation=mode, fill=make.fill))
+
 
 @dataclass(frozen=True)
-class AugMix:
+class AugMix(Policy):
     name: Literal["aug_mix"] = "aug_mix"
     severity: Annotated[int, Bound("from 1 to 10", lambda value: 1 <= value <= 10)] = 3
     width: Count = 3
@@ -112,9 +196,13 @@ class AugMix:
     alpha: Positive = 1.0
     p: Fraction = 1.0
 
+    def build(self, make: Steps) -> Step:
+        mix = make.v2.AugMix(self.severity, self.width, self.depth or -1, self.alpha, fill=make.fill)
+        return make.sometimes(self.p, mix)
+
 
 @dataclass(frozen=True)
-class RandomErasing:
+class RandomErasing(Masking):
     name: Literal["random_erasing"] = "random_erasing"
     p: Fraction = 0.25
     scale: Range = (0.02, 1 / 3)
@@ -123,7 +211,7 @@ class RandomErasing:
 
 
 @dataclass(frozen=True)
-class Cutout:
+class Cutout(Masking):
     name: Literal["cutout"] = "cutout"
     p: Fraction = 1.0
     holes: Count = 1
@@ -132,7 +220,7 @@ class Cutout:
 
 
 @dataclass(frozen=True)
-class GridMask:
+class GridMask(Masking):
     name: Literal["grid_mask"] = "grid_mask"
     p: Fraction = 1.0
     period: CountRange = (96, 224)
@@ -141,14 +229,17 @@ class GridMask:
 
 
 @dataclass(frozen=True)
-class HideAndSeek:
+class HideAndSeek(Masking):
     name: Literal["hide_and_seek"] = "hide_and_seek"
     p: Fraction = 0.8
     cells: Annotated[tuple[Count, ...], Bound("one size or more", bool)] = (16, 32, 44, 56)
     hidden: Fraction = 0.5
 
 
-Sizing = Resize | CenterCrop | RandomCrop | RandomResizedCrop
-Policy = AutoAugment | RandAugment | TrivialAugment | AugMix
-Masking = RandomErasing | Cutout | GridMask | HideAndSeek  # These act on the normalised image.
-Transform = Sizing | RandomShift | Flip | RandomRotation | RandomGrayscale | ColorJitter | Policy | Masking
+@dataclass(frozen=True, kw_only=True)
+class CustomTransform(Target, Transform):
+    name: Literal["custom"] = "custom"
+    section = "data.train_transforms"
+
+    def build(self, make: Steps) -> Step:
+        return make.custom(self)

@@ -93,6 +93,14 @@ def read_image(path: str, channels: int, spare: Spare | None = None) -> Image.Im
     raise UserError(f"{path}: cannot read this image ({reason}). Mend or remove it.")
 
 
+def as_shown(image: Image.Image, channels: int) -> Image.Image:
+    """A copy of an image that someone else opened, as `read_image` would give it."""
+    image = image.copy()
+    with contextlib.suppress(Exception):
+        ImageOps.exif_transpose(image, in_place=True)
+    return _in_8_bits(image, "L" if channels == 1 else "RGB")
+
+
 def stored_size(path: str) -> tuple[int, int] | None:
     """The width and height in a file's header, or None if it cannot be read."""
     with contextlib.suppress(Exception), Image.open(path, formats=_formats()) as image:

@@ -4,6 +4,7 @@ import os
 from array import array
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Protocol, TypeVar, runtime_checkable
 
 import numpy as np
 import torch
@@ -16,6 +17,22 @@ from trainer.runtime.errors import UserError
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
+@runtime_checkable
+class Images(Protocol):
+    """One split. A label is a class's index, or for multi-label data a row with a number for each class."""
+
+    def __len__(self) -> int: ...
+
+    def image(self, index: int) -> Image.Image: ...
+
+    def labels_of(self, indices: list[int]) -> Tensor:
+        """Those of the images that were just read."""
+
+    @property
+    def labels(self) -> Tensor:
+        """All of them, which may take a pass over the images."""
+
+
 @dataclass
 class ArrayImages:
     """uint8 pixels as [image, channel, row, column]."""
@@ -25,6 +42,9 @@ class ArrayImages:
 
     def __len__(self) -> int:
         return len(self.labels)
+
+    def labels_of(self, indices: list[int]) -> Tensor:
+        return self.labels[indices]
 
     def image(self, index: int) -> Image.Image:
         return Image.fromarray(self.pixels[index].permute(1, 2, 0).squeeze(2).numpy())
@@ -57,6 +77,9 @@ class FileImages:
     def __len__(self) -> int:
         return len(self.labels)
 
+    def labels_of(self, indices: list[int]) -> Tensor:
+        return self.labels[indices]
+
     @property
     def names(self) -> PathBlock:
         """The paths below the root."""
@@ -73,7 +96,7 @@ class FileImages:
         return FileImages(self.root, paths, self.labels[indices], self.channels)
 
 
-Images = ArrayImages | FileImages
+Divisible = TypeVar("Divisible", ArrayImages, FileImages)
 
 
 @dataclass
@@ -89,7 +112,7 @@ class Dataset:
     std: tuple[float, ...] = IMAGENET_STD
 
 
-def split(images: Images, fraction: float, seed: int) -> tuple[Images, Images]:
+def split(images: Divisible, fraction: float, seed: int) -> tuple[Divisible, Divisible]:
     """Hold out a seeded share of each class. A class with two images or more is in both parts."""
     order = torch.from_numpy(np.random.RandomState(seed).permutation(len(images)))
     strata = images.labels[order] if images.labels.dim() == 1 else torch.zeros_like(order)

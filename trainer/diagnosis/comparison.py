@@ -13,10 +13,10 @@ from torch import Tensor
 from trainer import amp
 from trainer.amp import fp32_convolution
 from trainer.compat.torch_private import CAST_OP, TorchDispatchMode, storage_identity, tree_leaves
-from trainer.config.recipe import OptimizerConfig
+from trainer.config.optimizers import OptimizerConfig
 from trainer.diagnosis.trace import Trace
 from trainer.diagnosis.trial import FP32, Bench, gradient_error
-from trainer.engine.parts import build_optimizer
+from trainer.engine.build import build_optimizer
 from trainer.runtime import device as hardware
 
 WORTHWHILE = 0.9  # A level must save a tenth of the time or memory to count as a gain.
@@ -95,7 +95,7 @@ class _Contender:
             if p.grad is not None
         }
         self.update()
-        held = _storages((self.model.state_dict(), list(self.optimizer.state.values())))
+        held = _storages((self.model.state_dict(), self.optimizer.state_dict()))
         return {
             "peak_tensor_bytes": allocations.peak
             + sum({storage_identity(s): s.nbytes() for s in held}.values()),

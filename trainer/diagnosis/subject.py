@@ -12,14 +12,12 @@ from torch import Tensor, nn
 
 from trainer import amp
 from trainer.checkpoints.checkpoint import Checkpoint
-from trainer.config.data import decodes_fast
+from trainer.compat.torch_private import unseen_by_modes
 from trainer.config.train import TrainConfig
 from trainer.data import datasets
 from trainer.data.loading.batches import TrainingOrder, load_batches, without_unreadable
-from trainer.data.transforms.device_stage import Augment
-from trainer.data.transforms.pipeline import Pipeline
-from trainer.engine import classifier, parts
-from trainer.models.factory import freeze, frozen_norms, logits_of
+from trainer.engine import build, classifier
+from trainer.models.factory import frozen_norms, logits_of
 from trainer.runtime import device as hardware
 from trainer.runtime.errors import UserError
 
@@ -51,8 +49,11 @@ class Subject:
     def forward(self, model: nn.Module, policy: amp.Policy, sample: Sample) -> Tensor:
         hardware.seed(sample.seed, self.device)
         logits = logits_of(model(sample.images))
+        # A loss may keep running figures, and every trial must start from the same ones.
+        with unseen_by_modes():
+            loss = copy.deepcopy(self.loss) if self.loss.state_dict() else self.loss
         with amp.auto_cast(policy):
-            return self.loss(logits, sample.labels)
+            return loss(logits, sample.labels)
 
 
 def prepare(
@@ -66,16 +67,15 @@ def prepare(
         if data and (len(data.classes), data.channels) != (len(run.classes), run.preprocessing.channels):
             raise UserError(f"data: it has other classes or channels than {run.path}.")
         run.preprocessing = classifier.preprocessing_for(config.data, run.preprocessing)
-        student, classes = classifier.restore(run, device, target, "model._target_"), run.classes
-    elif data:
-        student, classes = classifier.build(config, config.model, "model", data, device), data.classes
+    parts = build.build_parts(config, data, device, run, target)
+    student = parts.student
 
     seconds = None
     if data:
         order = TrainingOrder(
             len(data.train), config.train.batch_size, 1, config.train.drop_last, config.seed
         )
-        pipeline = Pipeline(config.data.train_transforms, student.preprocessing, decodes_fast(config.data))
+        pipeline = parts.pipeline()
         started = time.perf_counter()
         loaded = load_batches(data.train, pipeline, order.requests(0, count), 0, device, strict=False)
         batches = [
@@ -88,15 +88,14 @@ def prepare(
             (replayed[f"{i}/pixels"], replayed[f"{i}/labels"], int(replayed[f"{i}/seed"])) for i in indices
         ]
 
-    augment, samples = Augment(config.data, len(classes)), []
+    samples = []
     for pixels, labels, seed in batches:
-        samples.append(Sample(*augment(student.normalize(pixels), labels.to(device), seed), seed))
-    freeze(student.model.train(), config.model.freeze)
+        samples.append(Sample(*parts.augment(student.normalize(pixels), labels.to(device), seed), seed))
+    student.model.train()
     still = frozen_norms(student.model) if config.model.freeze else []
     if device.type != "cpu":
         # A GPU draws another mask for another dtype, which would pass for an error.
         still += [module for module in student.model.modules() if isinstance(module, nn.Dropout)]
     for module in still:
         module.eval()
-    loss = parts.build_loss(config.loss, len(classes), data.train.labels if data else None)
-    return Subject(student.model, loss.to(device), samples, seconds)
+    return Subject(student.model, parts.loss, samples, seconds)

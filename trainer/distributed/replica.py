@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from trainer import amp, optim
+from trainer import amp
 from trainer.amp.decoration import attach_policy, low_parameters
 from trainer.compat.torch_private import (
     buffer_table,
@@ -22,6 +22,7 @@ from trainer.compat.torch_private import (
 )
 from trainer.distributed.world import World
 from trainer.optim import masters
+from trainer.optim.master_weights import Stepper
 
 
 class Replica:
@@ -29,6 +30,8 @@ class Replica:
 
     `forward` runs the model. `owned` is a module whose `state_dict` is what this process updates.
     """
+
+    holds_shards = False
 
     def __init__(self, model: nn.Module, policy: amp.Policy) -> None:
         self.model, self.policy = model, policy
@@ -39,13 +42,14 @@ class Replica:
     def owned_parameters(self) -> dict[str, Tensor]:
         return dict(self.model.named_parameters())
 
+    def train_beside(self, module: nn.Module) -> None:
+        """Keep a small module, such as a loss with parameters, alike on every rank."""
+
     def batch(self, ends_step: bool) -> contextlib.AbstractContextManager[None]:
         """Encloses the forward and backward pass of one batch."""
         return contextlib.nullcontext()
 
-    def update(
-        self, optimizer: optim.MultiPrecisionOptimizer, scaler: amp.LossScaler, loss: Tensor
-    ) -> Tensor:
+    def update(self, optimizer: Stepper, scaler: amp.LossScaler, loss: Tensor) -> Tensor:
         """Step the optimizer, and return the step's loss over all ranks."""
         scaler.step(optimizer)
         self.grad_norm = optimizer.grad_norm
@@ -84,27 +88,34 @@ class Replica:
 class Ranked(Replica):
     """What every strategy does between the backward pass and the update."""
 
-    holds_shards = False
-
     def __init__(
         self, model: nn.Module, policy: amp.Policy, world: World, clips: tuple[float | None, float | None]
     ) -> None:
         super().__init__(model, policy)
         self.world, self.clips = world, clips
-        self._optimizer: optim.MultiPrecisionOptimizer | None = None
+        self._optimizer: Stepper | None = None
         self._shapes: list[torch.Size] = []
-        self._buffer_slots = [
-            (buffer_table(module), name) for module in model.modules() for name in saved_buffer_names(module)
+        self._buffer_slots: list[tuple[dict[str, Any], str]] = []
+        self._beside: list[Tensor] = []
+        self._share(model)
+        # Evaluation runs on a plain copy, so that ranks need not take the same number of batches.
+        hollow = {id(p): nn.Parameter(p.new_empty(0), requires_grad=False) for p in model.parameters()}
+        self._hollow = copy.deepcopy(model, hollow)
+
+    def _share(self, whole: nn.Module) -> None:
+        self._buffer_slots += [
+            (buffer_table(module), name) for module in whole.modules() for name in saved_buffer_names(module)
         ]
-        for tensor in model.state_dict().values():
+        for tensor in whole.state_dict().values():
             # A factory may draw from a generator that `seed` does not reach.
             if isinstance(tensor, Tensor):
                 shared = tensor.contiguous()
                 dist.broadcast(shared, 0)
                 tensor.copy_(shared)
-        # Evaluation runs on a plain copy, so that ranks need not take the same number of batches.
-        hollow = {id(p): nn.Parameter(p.new_empty(0), requires_grad=False) for p in model.parameters()}
-        self._hollow = copy.deepcopy(model, hollow)
+
+    def train_beside(self, module: nn.Module) -> None:
+        self._share(module)
+        self._beside += [param for param in module.parameters() if param.requires_grad]
 
     def for_evaluation(self, weights: Callable[[], dict[str, Tensor]], current: bool) -> nn.Module:
         state = weights()
@@ -130,12 +141,11 @@ class Ranked(Replica):
             module.register_forward_pre_hook(arrive, prepend=True)
         self.model.register_forward_hook(arrive)
 
-    def update(
-        self, optimizer: optim.MultiPrecisionOptimizer, scaler: amp.LossScaler, loss: Tensor
-    ) -> Tensor:
+    def update(self, optimizer: Stepper, scaler: amp.LossScaler, loss: Tensor) -> Tensor:
         if optimizer is not self._optimizer:
             self._optimizer = optimizer
-            optimizer.clip_norm, optimizer.clip_tensor_norm = self.clips
+            optimizer.clip_norm = self.clips[0] or optimizer.clip_norm
+            optimizer.clip_tensor_norm = self.clips[1] or optimizer.clip_tensor_norm
             self._share_norms(optimizer)
         with unseen_by_modes(), torch.no_grad():
             buffers = [table[name] for table, name in self._buffer_slots]
@@ -144,12 +154,15 @@ class Ranked(Replica):
         scaler.note_loss(loss, total=True)
         return super().update(optimizer, scaler, loss)
 
-    def _share_norms(self, optimizer: optim.MultiPrecisionOptimizer) -> None:
+    def _share_norms(self, optimizer: Stepper) -> None:
         optimizer.share_norms()
 
     def _local_gradients(self) -> list[Tensor]:
         """Those that the backward pass has not averaged."""
-        return []
+        for param in self._beside:
+            if param.grad is None:  # It may have one on another rank.
+                param.grad = torch.zeros_like(param)
+        return [param.grad for param in self._beside if param.grad is not None]
 
     def _average(self, tensors: list[Tensor]) -> None:
         """In place, with one all-reduce. In float64, a value that all ranks share stays as it is."""
@@ -178,6 +191,7 @@ class DataParallel(Ranked):
         find_unused: bool,
     ) -> None:
         super().__init__(model, policy, world, clips)
+        self.finds_unused = find_unused
         low = {id(param) for param in low_parameters(model, policy)} if policy.master_grad else set()
         self._cast_slots: list[tuple[Any, str, Any]] = [
             (module, name, param)

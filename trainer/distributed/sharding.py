@@ -12,7 +12,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 
-from trainer import amp, optim
+from trainer import amp
 from trainer.amp.decoration import attach_policy, low_parameters
 from trainer.compat.torch_private import forward_hook_tables, local_shard, unseen_by_modes
 from trainer.config.train import Distributed
@@ -21,6 +21,7 @@ from trainer.distributed.world import World
 from trainer.models.recompute import repeated_blocks
 from trainer.optim import rollback
 from trainer.optim.groups import is_norm_layer
+from trainer.optim.master_weights import Stepper
 from trainer.runtime import device as hardware
 from trainer.runtime.errors import UserError
 
@@ -112,9 +113,7 @@ class Sharded(Ranked):
         root.set_reshard_after_backward(ends_step or self._frees_parameters)
         yield
 
-    def update(
-        self, optimizer: optim.MultiPrecisionOptimizer, scaler: amp.LossScaler, loss: Tensor
-    ) -> Tensor:
+    def update(self, optimizer: Stepper, scaler: amp.LossScaler, loss: Tensor) -> Tensor:
         for param in self._sharded.values():
             shard = self._shards[id(param)]
             with unseen_by_modes():
@@ -127,11 +126,11 @@ class Sharded(Ranked):
                 rollback.end_step(self._params.values(), optimizer.skipped)
         return loss
 
-    def _share_norms(self, optimizer: optim.MultiPrecisionOptimizer) -> None:
-        optimizer.share_norms(dist.all_reduce, () if self.world.leads else self._whole)
+    def _share_norms(self, optimizer: Stepper) -> None:
+        optimizer.share_norms(dist.all_reduce, () if self.world.leads else self._whole + self._beside)
 
     def _local_gradients(self) -> list[Tensor]:
-        return [param.grad for param in self._whole if param.grad is not None]
+        return super()._local_gradients() + [param.grad for param in self._whole if param.grad is not None]
 
     def whole(self, name: str, owned: Tensor) -> Tensor:
         if (like := self._sharded.get(name)) is None or owned.dim() == 0:

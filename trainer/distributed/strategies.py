@@ -6,12 +6,17 @@ import torch
 from torch import Tensor, nn
 
 from trainer import amp
-from trainer.config.train import TrainConfig
+from trainer.config.train import Distributed, TrainConfig
 from trainer.distributed.replica import DataParallel, Replica
 from trainer.distributed.world import World
 from trainer.models.factory import logits_of, place
 from trainer.runtime import device as hardware
 from trainer.runtime.errors import UserError
+
+
+def require_supported(settings: Distributed, device: torch.device) -> None:
+    if settings.sync_batch_norm and not hardware.has_sync_batch_norm(device):
+        raise UserError(f"distributed.sync_batch_norm: torch has none for {device.type}. Set it to false.")
 
 
 def distribute(
@@ -21,10 +26,7 @@ def distribute(
         return Replica(amp.decorate(model, policy), policy)
     settings, clips = config.distributed, (config.optimizer.clip_norm, config.optimizer.clip_tensor_norm)
     if settings.sync_batch_norm:
-        if not hardware.has_sync_batch_norm(example.device):
-            raise UserError(
-                f"distributed.sync_batch_norm: torch has none for {example.device.type}. Set it to false."
-            )
+        require_supported(settings, example.device)
         from timm.layers import convert_sync_batchnorm
 
         model = convert_sync_batchnorm(model).to(example.device)

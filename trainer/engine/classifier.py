@@ -23,6 +23,7 @@ from trainer.models import pretrained
 from trainer.models.factory import build_model, logits_of, place
 from trainer.runtime import device as hardware
 from trainer.runtime.errors import UserError, first_line, log_once
+from trainer.runtime.user_code import UserCode, own_traceback
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +47,8 @@ def build(
     """The model for a data set, with pretrained weights if its config asks for them."""
     wanted = preprocessing_for(config.data, Preprocessing(data.channels, data.size, data.mean, data.std))
     model = build_model(model_config, len(data.classes), data.channels, wanted.size)
-    _check_output(model, (data.channels, *wanted.size), len(data.classes))
+    own = model_config.code if isinstance(model_config, CustomModel) else None
+    _check_output(model, (data.channels, *wanted.size), len(data.classes), own)
     if model_config.pretrained:
         weights = _find_weights(model_config, model, wanted.size, f"{key}.pretrained")
         fresh = pretrained.load_matching(model, weights, f"{key}.pretrained")
@@ -103,8 +105,8 @@ def require_probabilities(classifier: Classifier) -> None:
     output = classifier(torch.randint(256, (8, wanted.channels, *wanted.size), dtype=torch.uint8))
     if output.min() < 0 or output.max() > 1:
         raise UserError(
-            "loss=bce_probability needs a model that ends in a sigmoid, but this one gives values outside "
-            "[0, 1]. Use loss=bce, which takes logits."
+            "loss: it reads probabilities, so it needs a model that ends in a sigmoid, but this one gives "
+            "values outside [0, 1]. Use a loss that takes logits, such as loss=bce."
         )
 
 
@@ -126,10 +128,7 @@ def _find_weights(
     if not isinstance(config.pretrained, str):
         return pretrained.from_hub(config, size, key)
     path = Path(config.pretrained).expanduser()
-    if not path.exists():
-        raise UserError(
-            f"{key}: there is no file {path}. Give true, false, a file of weights or a run folder."
-        )
+    pretrained.require_source(config, key)
     if path.is_dir() or checkpoints.is_checkpoint(path):
         run = checkpoints.load(str(path), key)
         return pretrained.Pretrained(
@@ -149,17 +148,19 @@ def _per_channel(
 
 
 @torch.no_grad()
-def _check_output(model: nn.Module, shape: tuple[int, ...], classes: int) -> None:
+def _check_output(model: nn.Module, shape: tuple[int, ...], classes: int, own: UserCode | None) -> None:
     """One forward pass, which also gives lazy layers their weights."""
     try:
         output = logits_of(model.eval()(torch.zeros(2, *shape)))
     except UserError:
         raise
-    except _SIZE_ERRORS as error:
-        if hardware.is_out_of_memory(error):
+    except Exception as error:
+        if hardware.is_out_of_memory(error) or not (own or isinstance(error, _SIZE_ERRORS)):
             raise
+        where = own_traceback(error) if own else ""
         raise UserError(
-            f"model: it fails on images of shape {list(shape)} ({first_line(error)}). Check data.image_size."
+            f"{own.key if own else 'model'}: it fails on images of shape {list(shape)} "
+            f"({first_line(error)}). Check data.image_size.{where}"
         ) from None
     if output.shape != (2, classes):
         raise UserError(

@@ -11,8 +11,9 @@ from omegaconf import OmegaConf
 from trainer import amp
 from trainer.checkpoints.run_folder import carry_over as carry_over
 from trainer.compat.dynamo_private import BackendCompilerFailed
+from trainer.config import trust
 from trainer.config.idle_keys import idle_keys
-from trainer.config.schema import to_plain
+from trainer.config.registry import Target, within
 from trainer.config.train import TrainConfig
 from trainer.data.loading.cache import CachedImages, fill
 from trainer.engine.loop import Loop
@@ -22,6 +23,7 @@ from trainer.runtime import device as hardware
 from trainer.runtime.errors import UserError, command_line, exhausted, first_line, resume_command
 from trainer.runtime.files import replacing, write_json
 from trainer.runtime.interrupts import stop_on_signals
+from trainer.runtime.user_code import TargetError
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +34,7 @@ def train(training: Training, given: TrainConfig, folder: Path) -> dict[str, Any
     leads, report = training.world.leads, Report(folder)
     if leads:
         with replacing(folder / "config.yaml") as scratch:
-            scratch.write_text(OmegaConf.to_yaml(to_plain(config)), encoding="utf-8")
+            scratch.write_text(OmegaConf.to_yaml(training.settings()), encoding="utf-8")
         _announce(training, given, folder)
     if cached := [
         each for each in (training.data.train, training.data.val) if isinstance(each, CachedImages)
@@ -56,7 +58,8 @@ def train(training: Training, given: TrainConfig, folder: Path) -> dict[str, Any
         if explained is None:
             raise
         if loop.saved_step and not isinstance(error, amp.PersistentOverflowError):
-            explained = UserError(f"{explained}\n{_how_to_resume(loop, folder)}")
+            kind = TargetError if isinstance(explained, TargetError) else UserError
+            explained = kind(f"{explained}\n{_how_to_resume(loop, folder)}")
         raise explained from None
     finally:
         summary = loop.summary(status) | failure
@@ -67,10 +70,14 @@ def train(training: Training, given: TrainConfig, folder: Path) -> dict[str, Any
                     write_json(folder / "summary.json", summary)
             finally:
                 report.close()
+                loop.notify("on_end", summary)
     if status == "interrupted":
         log.warning(f"Interrupted at step {summary['steps']}. {_how_to_resume(loop, folder)}")
         raise KeyboardInterrupt
     _conclude(summary, training, folder)
+    if training.callbacks.failure:  # It came too late to end the run.
+        log.error(training.callbacks.failure, extra={"console": False})
+        raise training.callbacks.failure
     return summary
 
 
@@ -99,6 +106,8 @@ def _announce(training: Training, given: TrainConfig, folder: Path) -> None:
         log.info(f"Ranks: {ranks} under {given.distributed.strategy}, with {batch} images in a batch")
     for note in idle_keys(given, policy.dtype, ranks, step.classifier.device.type == "cpu"):
         log.info(note)
+    if policy.level != "O0" and policy.dtype == "float16" and not policy.scales_loss:
+        log.warning("float16 without loss scaling loses small gradients. Set amp.loss_scale.enabled=true.")
     if training.progress.steps:
         log.info(f"Resuming after step {training.progress.steps} of {training.total_steps}.")
 
@@ -128,6 +137,8 @@ def _explain(error: Exception, loop: Loop) -> UserError | None:
         arguments = [f"checkpoint={path}"]
         if target := getattr(loop.config.model, "_target_", None):
             arguments.append(f"model._target_={target}")
+        if others := list(within((loop.config.loss, loop.config.optimizer), Target)):
+            arguments.append(trust.override(others))
         return UserError(
             f"{error} To find the cause and a cure, run:\n  {command_line('diagnose', arguments)}"
         )

@@ -1,9 +1,11 @@
-"""One optimizer step. Nothing here waits for the device."""
+"""One optimizer step. With one of our own optimizers, nothing here waits for the device."""
 
+import random
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -17,6 +19,8 @@ from trainer.engine.compiling import Compiler
 from trainer.engine.teacher import Teacher
 from trainer.evaluation.classifier import Classifier
 from trainer.models.factory import logits_of
+from trainer.optim.master_weights import Stepper
+from trainer.optim.rollback import BufferRollback
 from trainer.runtime import device as hardware
 
 
@@ -29,15 +33,17 @@ class TrainingStep:
     policy: amp.Policy
     loss: nn.Module
     teacher: Teacher | None
-    optimizer: optim.MultiPrecisionOptimizer
+    optimizer: Stepper
     schedule: optim.Schedule
     scaler: amp.LossScaler
     ema: optim.EMA | None
+    seed: int = 0
 
     def __post_init__(self) -> None:
         self._compiler: Compiler | None = None
         self._is_usual: Callable[[Batch], bool] = bool
         self.phase: Callable[[str], AbstractContextManager[None]] = untimed
+        self._loss_buffers = BufferRollback(self.loss) if self.loss.state_dict() else None
 
     def compile(self, is_usual: Callable[[Batch], bool] = bool) -> None:
         """Batches that are not usual, such as a short last one, stay eager."""
@@ -46,12 +52,15 @@ class TrainingStep:
 
     def enter_training_mode(self) -> None:
         self.replica.model.train()
+        self.loss.train()
         for norm in self.frozen_norms:
             norm.eval()
 
     def __call__(self, index: int, batches: Iterator[Batch]) -> tuple[Tensor, int]:
         """Take step `index` with as many batches as it needs. Returns its loss and its count of images."""
         losses, count = [], 0
+        if self._loss_buffers:
+            self._loss_buffers.remember()
         while True:
             with self.phase("data"), _outside_statistics():
                 if (batch := next(batches, None)) is None:
@@ -68,11 +77,23 @@ class TrainingStep:
             self.schedule.apply(self.optimizer, index)
             with _outside_statistics():
                 loss = torch.stack(losses).sum() if losses[1:] else losses[0]
+            if isinstance(self.optimizer, optim.MasterWeights):
+                self._seed_ranks_alike(index)
             loss = self.replica.update(self.optimizer, self.scaler, loss)
             self.scaler.update()
             if self.ema:
                 self.ema.update(self.scaler.skipped)
+            if self._loss_buffers:
+                with _outside_statistics(), torch.no_grad():
+                    self._loss_buffers.end_step(self.scaler.skipped)
         return loss, count
+
+    def _seed_ranks_alike(self, index: int) -> None:
+        """An optimizer that draws random numbers would otherwise take the ranks' weights apart."""
+        seed = self.seed << 32 | index
+        random.seed(seed)
+        np.random.seed([self.seed, index])
+        hardware.seed(random.getrandbits(63), self.classifier.device)
 
     def _backward(self, images: Tensor, labels: Tensor, batch: Batch) -> Tensor:
         request, compiler = batch.request, self._compiler

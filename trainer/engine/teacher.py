@@ -20,8 +20,7 @@ from trainer.runtime.errors import UserError
 class Teacher:
     def __init__(self, config: TrainConfig, data: Dataset, student: Classifier, policy: amp.Policy) -> None:
         settings = config.distill
-        if config.outputs_probabilities:
-            raise UserError("distill: a student must output logits. Use loss=bce instead of bce_probability.")
+        config.check_for_training()
         if settings.model:
             self.classifier = classifier.build(config, settings.model, "distill.model", data, student.device)
         else:

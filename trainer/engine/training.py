@@ -14,21 +14,21 @@ from trainer import amp, optim
 from trainer.amp import fp32_convolution
 from trainer.checkpoints import resuming
 from trainer.checkpoints.checkpoint import Checkpoint
-from trainer.config.data import decodes_fast
 from trainer.config.schema import to_plain
 from trainer.config.train import TrainConfig
 from trainer.data import datasets
-from trainer.data.loading.batches import TrainingOrder, load_batches, without_unreadable
+from trainer.data.loading.batches import TrainingOrder, default_workers, load_batches, without_unreadable
 from trainer.data.loading.reductions import attach_cache
 from trainer.data.loading.unreadable import SkippedImages
-from trainer.data.transforms.device_stage import Augment
-from trainer.data.transforms.pipeline import Pipeline
+from trainer.distributed.replica import DataParallel
 from trainer.distributed.strategies import distribute
 from trainer.distributed.world import ALONE, World
-from trainer.engine import classifier, parts
+from trainer.engine import build, checks, classifier
+from trainer.engine.callbacks.user import UserCallbacks
 from trainer.engine.step import TrainingStep
 from trainer.engine.teacher import Teacher
-from trainer.models.factory import freeze, frozen_norms
+from trainer.evaluation.classifier import Classifier
+from trainer.models.factory import frozen_norms
 from trainer.models.recompute import recompute_activations
 from trainer.runtime.errors import UserError
 
@@ -50,7 +50,7 @@ class Progress:
 
 
 class Training:
-    """`config` is the given one with every automatic choice filled in."""
+    """`config` is the given one, with what the data, the device and the parts decided."""
 
     def __init__(
         self,
@@ -59,85 +59,34 @@ class Training:
         resumed: Checkpoint | None = None,
         world: World = ALONE,
     ) -> None:
+        checks.check(config, device, world.size, resumed is not None)
         self.world = world
-        data_config = datasets.with_absolute_paths(config.data)
-        self.data = data = datasets.load(data_config)
-        random.seed(config.seed)
-        np.random.seed(config.seed)
-        torch.manual_seed(config.seed)
+        self.callbacks = UserCallbacks(config.callbacks, world)
+        config = dataclasses.replace(config, data=datasets.with_absolute_paths(config.data))
+        _seed(config.seed)  # A user's own data set may draw its split.
+        self.data = data = datasets.load(config.data)
+        _seed(config.seed)
         if resumed:
             resuming.require_same_run(resumed, config, data.classes)
-            target = getattr(config.model, "_target_", None)
-            student = classifier.restore(resumed, device, target, "model._target_")
-        else:
-            student = classifier.build(config, config.model, "model", data, device)
-        policy, wanted, loop = classifier.make_policy(config.amp, device), student.preprocessing, config.train
-        self.config = dataclasses.replace(
-            config,
-            amp=dataclasses.replace(config.amp, dtype=policy.dtype),
-            data=dataclasses.replace(data_config, image_size=wanted.size, mean=wanted.mean, std=wanted.std),
-            train=dataclasses.replace(loop, channels_last=student.channels_last),
-        )
-        if config.outputs_probabilities:
-            classifier.require_probabilities(student)
-        self.pipeline = Pipeline(config.data.train_transforms, wanted, decodes_fast(config.data))
-        sizes = tuple((size, size) if isinstance(size, int) else size for size in config.data.multi_scale)
-        classifier.require_sizes(student, sizes)
-        attach_cache(data, data_config, wanted, sizes)
-        self.order = TrainingOrder(
-            len(data.train),
-            loop.batch_size,
-            loop.accumulate,
-            loop.drop_last,
-            config.seed,
-            world.rank,
-            world.size,
-            sizes,
-        )
+        parts = build.build_parts(config, data, device, resumed, getattr(config.model, "_target_", None))
+        self.config, self.pipeline = parts.config, parts.pipeline()
+        self.order = self._order(parts.student)
         self.steps_per_epoch = self.order.steps_per_epoch
-        self.total_steps = loop.max_steps or loop.epochs * self.steps_per_epoch
+        self.total_steps = config.train.max_steps or config.train.epochs * self.steps_per_epoch
         self.progress = Progress()
+        self.resumed_step = 0  # as the checkpoint numbered it
         self.skipped_images = SkippedImages(
             data.train,
             getattr(config.data, "max_unreadable", 0.0),
             resumed.state.get("unreadable", ()) if resumed else (),
         )
-        self.resumed_step = 0  # as the checkpoint numbered it
-
-        freeze(student.model, config.model.freeze)
-        example = student.normalize(torch.zeros(2, wanted.channels, *wanted.size, dtype=torch.uint8))
-        if policy.level == "O0" and device.type == "cpu" and not loop.compile:
-            fp32_convolution.install(student.model)
-        replica = distribute(student.model, policy, config, world, example)
-        student.model, owned = replica.model, replica.owned_parameters() if world.size > 1 else None
-        optimizer = parts.build_optimizer(config.optimizer, student.model, owned)
-        if loop.activation_checkpointing:
-            recompute_activations(
-                student.model, () if loop.activation_checkpointing is True else loop.activation_checkpointing
+        self.step = self._step(parts)
+        self.validation_loss = parts.loss
+        if config.loss.needs_labels:
+            self.validation_loss = build.for_another_split(
+                config.loss, parts.loss, len(data.classes), data.val
             )
-        self.step = TrainingStep(
-            classifier=student,
-            replica=replica,
-            frozen_norms=frozen_norms(student.model) if config.model.freeze else [],
-            augment=Augment(config.data, len(data.classes)),
-            policy=policy,
-            loss=parts.build_loss(config.loss, len(data.classes), data.train.labels).to(device),
-            teacher=Teacher(config, data, student, policy) if config.distill.enabled else None,
-            optimizer=optimizer,
-            schedule=parts.build_schedule(
-                config.schedule, config.optimizer.lr, self.total_steps, self.steps_per_epoch
-            ),
-            scaler=amp.LossScaler(policy),
-            ema=optim.EMA(replica.owned, loop.ema_decay, loop.ema_warmup, optimizer)
-            if loop.ema_decay
-            else None,
-        )
-        self.validation_loss = parts.build_loss(config.loss, len(data.classes), data.val.labels).to(device)
-        if loop.ema_decay and not loop.ema_warmup and (stale := loop.ema_decay**self.total_steps) > 0.05:
-            log.warning(
-                f"After this run's {self.total_steps} steps the EMA is still {stale:.0%} initial weights. "
-                "Lower train.ema_decay, or set train.ema_warmup=true."
-            )
+            self.validation_loss.to(device)
         if resumed:
             self._restore(resumed)
             resuming.warn_of_changes(resumed, self.config)
@@ -146,6 +95,72 @@ class Training:
                 f"resume: the run has taken {self.progress.steps} steps, but these settings end it after "
                 f"{self.total_steps}. Raise train.epochs or train.max_steps."
             )
+
+    def _order(self, student: Classifier) -> TrainingOrder:
+        data, loop = self.config.data, self.config.train
+        sizes = tuple((size, size) if isinstance(size, int) else size for size in data.multi_scale)
+        classifier.require_sizes(student, sizes)
+        attach_cache(self.data, data, student.preprocessing, sizes)
+        batches = (loop.batch_size, loop.accumulate, loop.drop_last)
+        return TrainingOrder(
+            len(self.data.train), *batches, self.config.seed, self.world.rank, self.world.size, sizes
+        )
+
+    def _step(self, parts: build.Parts) -> TrainingStep:
+        config, loop, student, policy = self.config, self.config.train, parts.student, parts.policy
+        wanted = student.preprocessing
+        example = student.normalize(torch.zeros(2, wanted.channels, *wanted.size, dtype=torch.uint8))
+        if policy.level == "O0" and student.device.type == "cpu" and not loop.compile:
+            fp32_convolution.install(student.model)
+        replica = distribute(student.model, policy, config, self.world, example)
+        replica.train_beside(parts.loss)
+        student.model, owned = replica.model, replica.owned_parameters() if self.world.size > 1 else None
+        optimizer = build.build_optimizer(config.optimizer, student.model, owned, parts.loss)
+        fused = optimizer if isinstance(optimizer, optim.MultiPrecisionOptimizer) else None
+        if isinstance(optimizer, optim.MasterWeights):
+            build.require_steppable(config.optimizer, optimizer.optimizer, replica.holds_shards)
+        if blocks := loop.activation_checkpointing:
+            recompute_activations(student.model, () if blocks is True else blocks)
+        if loop.ema_decay and not loop.ema_warmup and (stale := loop.ema_decay**self.total_steps) > 0.05:
+            log.warning(
+                f"After this run's {self.total_steps} steps the EMA is still {stale:.0%} initial weights. "
+                "Lower train.ema_decay, or set train.ema_warmup=true."
+            )
+        return TrainingStep(
+            classifier=student,
+            replica=replica,
+            frozen_norms=frozen_norms(student.model) if config.model.freeze else [],
+            augment=parts.augment,
+            policy=policy,
+            loss=parts.loss,
+            teacher=Teacher(config, self.data, student, policy) if config.distill.enabled else None,
+            optimizer=optimizer,
+            schedule=build.build_schedule(
+                config.schedule, config.optimizer.lr, self.total_steps, self.steps_per_epoch
+            ),
+            scaler=amp.LossScaler(policy),
+            ema=optim.EMA(replica.owned, loop.ema_decay, loop.ema_warmup, fused) if loop.ema_decay else None,
+            seed=config.seed,
+        )
+
+    def _trained(self) -> dict[str, Tensor]:
+        """What this rank's optimizer steps, by name."""
+        replica = self.step.replica
+        return replica.owned_parameters() | build.loss_parameters(self.step.loss, replica.model)
+
+    def settings(self) -> dict[str, Any]:
+        """The config with every automatic choice filled in. A checkpoint leaves this machine's out."""
+        values, device = (
+            to_plain(self.config.spelled_out(len(self.data.classes))),
+            self.step.classifier.device,
+        )
+        values["device"] = device.type if self.world.size > 1 else str(device)
+        if self.config.data.workers is None:
+            requests = self.order.requests(0, self.total_steps)
+            values["data"]["workers"] = default_workers(self.data.train, self.pipeline, requests, device)[0]
+        if isinstance(self.step.replica, DataParallel):
+            values["distributed"]["find_unused_parameters"] = self.step.replica.finds_unused
+        return values
 
     def weights(self, which: str = "raw") -> dict[str, Tensor]:
         """Whole fp32 weights. Here and in the checkpoints, every rank must take part."""
@@ -161,23 +176,22 @@ class Training:
     def last_checkpoint(self) -> Checkpoint:
         """The masters are saved once, as the model, so a run can resume at any level."""
         step = self.step
-        params, moments = step.replica.owned_parameters(), {}
-        for name, param in params.items():
-            if "step" in (own := step.optimizer.state.get(param, {})):
-                moments[f"{name}/step"] = own["step"]
-                moments |= {
-                    f"{name}/{key}": step.replica.whole(name, own[key]) for key in step.optimizer.moments
-                }
+        owned, rest = step.optimizer.named_state(self._trained())
+        moments = {path: step.replica.whole(path.rpartition("/")[0], value) for path, value in owned.items()}
+        of_callbacks, remembered = self.callbacks.named_state()
         state = {
             "weights": "raw",
             "scaler": step.scaler.state_dict(),
             "steps_per_epoch": self.steps_per_epoch,
             "unreadable": list(self.skipped_images.reasons),
+            "optimizer": rest,
+            "callbacks": remembered,
         }
         state |= to_plain(self.progress)
         averages = step.ema.state_dict().items() if step.ema else ()
         ema = {key: step.replica.whole(key.removeprefix("weights/"), value) for key, value in averages}
-        return self._checkpoint(state, {"model": self.weights(), "optimizer": moments, "ema": ema})
+        tensors = {"model": self.weights(), "optimizer": moments, "ema": ema, "callbacks": of_callbacks}
+        return self._checkpoint(state, tensors)
 
     def overflow_checkpoint(self, step: int) -> Checkpoint:
         """The weights, with the batches of a step that overflowed."""
@@ -193,15 +207,15 @@ class Training:
         )
 
     def _checkpoint(self, state: dict[str, Any], tensors: dict[str, dict[str, Tensor]]) -> Checkpoint:
+        tensors["loss"] = optim.fp32_state_dict(self.step.loss)
         return Checkpoint(self.config, self.data.classes, self.step.classifier.preprocessing, state, tensors)
 
     def _restore(self, checkpoint: Checkpoint) -> None:
         step, state = self.step, checkpoint.state
-        params = step.replica.owned_parameters()
-        for path, value in checkpoint.tensors["optimizer"].items():
-            name, _, key = path.rpartition("/")
-            if params[name].requires_grad:
-                step.optimizer.state[params[name]][key] = step.replica.part(name, value).clone()
+        moments = checkpoint.tensors["optimizer"].items()
+        owned = {path: step.replica.part(path.rpartition("/")[0], value) for path, value in moments}
+        step.optimizer.load_named_state(self._trained(), owned, state.get("optimizer"))
+        self.callbacks.load_named_state(checkpoint.tensors.get("callbacks", {}), state.get("callbacks", {}))
         if step.ema and checkpoint.tensors["ema"]:
             saved = checkpoint.tensors["ema"].items()
             step.ema.load_state_dict(
@@ -217,3 +231,9 @@ class Training:
             log.info(
                 f"An epoch now has {self.steps_per_epoch} steps, not {before}, so the steps are renumbered."
             )
+
+
+def _seed(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.manual_seed(seed)

@@ -18,6 +18,7 @@ from trainer.evaluation.classifier import Classifier
 from trainer.runtime import device as hardware
 from trainer.runtime.errors import UserError, listing
 from trainer.runtime.interrupts import StopRequest
+from trainer.runtime.user_code import TargetError
 
 THRESHOLD = 0.5  # the score from which a multi-label class counts as predicted
 _LARGEST_CONFUSION_MATRIX = 2000
@@ -72,42 +73,51 @@ def ranked(outputs: Tensor) -> Tensor:
 def evaluate(
     classifier: Classifier,
     images: Images,
-    loss: nn.Module,
+    loss: nn.Module | None,
     config: TrainConfig,
     world: World = ALONE,
     stop: StopRequest | None = None,
 ) -> Scores:
     """Every image is scored, or all that cannot be read are named. `stop` ends it in KeyboardInterrupt."""
     batch_size = config.eval.batch_size or config.train.batch_size
-    own: dict[int, Tensor] = {}
+    own: dict[int, tuple[Tensor, Tensor]] = {}
     unreadable: dict[int, str] = {}
     batches = predict(classifier, images, config, batch_size, config.data.workers, False, world)
+    failure = None
     with contextlib.closing(batches):
-        for batch, output in batches:
-            own[batch.request.indices[0]] = output.to(
-                "cpu", non_blocking=hardware.can_pin_memory(output.device)
-            )
-            unreadable |= batch.unreadable
-            if stop and stop.requested:
-                break
+        try:
+            for batch, output in batches:
+                pinned = hardware.can_pin_memory(output.device)
+                answer, labels = (each.to("cpu", non_blocking=pinned) for each in (output, batch.labels))
+                own[batch.request.indices[0]] = answer, labels
+                unreadable |= batch.unreadable
+                if stop and stop.requested:
+                    break
+        except TargetError as error:  # Every rank raises it, so that they can save together.
+            failure = error
     hardware.synchronize(classifier.device)
-    by_start: dict[int, Tensor] = {}
-    for theirs, their_unreadable in world.gather((own, unreadable)):
+    by_start: dict[int, tuple[Tensor, Tensor]] = {}
+    for theirs, their_unreadable, their_failure in world.gather((own, unreadable, failure)):
+        if their_failure:
+            raise their_failure
         by_start |= theirs
         unreadable |= their_unreadable
-    if sum(map(len, by_start.values())) < len(images):
+    if sum(len(labels) for _, labels in by_start.values()) < len(images):
         raise KeyboardInterrupt
     if unreadable:
         raise UserError(listing([unreadable[index] for index in sorted(unreadable)]))
-    outputs = torch.cat([by_start[start] for start in sorted(by_start)])
+    outputs, labels = map(torch.cat, zip(*(by_start[start] for start in sorted(by_start)), strict=True))
     names = dict.fromkeys([*config.metrics(outputs.shape[1]), config.monitor])
     if config.multilabel:
-        scores = _multi_label(probabilities(outputs, config), images.labels >= THRESHOLD)
+        scores = _multi_label(probabilities(outputs, config), labels >= THRESHOLD)
     else:
-        scores = _single_label(outputs, images.labels, [name for name in names if name.startswith("top")])
-    device = classifier.device
-    scores.metrics["loss"] = float(loss(outputs.to(device), images.labels.to(device)))
-    scores.metrics = {name: scores.metrics[name] for name in (*names, "loss")} | {"samples": len(images)}
+        scores = _single_label(outputs, labels, [name for name in names if name.startswith("top")])
+    if loss is not None:
+        device = classifier.device
+        with torch.no_grad():
+            scores.metrics["loss"] = float(loss.eval()(outputs.to(device), labels.to(device)))
+    reported = (name for name in (*names, "loss") if name != "loss" or loss is not None)
+    scores.metrics = {name: scores.metrics[name] for name in reported} | {"samples": len(images)}
     return scores
 
 

@@ -1,33 +1,43 @@
 """Builds the model that a config names."""
 
-import inspect
-import pkgutil
-import sys
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from trainer.config.model import CustomModel, LibraryModel, ModelConfig, SmallCnn
+from trainer.config.model import LibraryModel, ModelConfig
 from trainer.config.patterns import select
-from trainer.models.small_cnn import small_cnn
 from trainer.runtime.errors import UserError, first_line, suggest
 
 
 def build_model(config: ModelConfig, classes: int, channels: int, size: tuple[int, int]) -> nn.Module:
     """A model with fresh weights."""
-    if isinstance(config, SmallCnn):
-        return small_cnn(classes, channels, config.width, config.dropout)
-    if isinstance(config, CustomModel):
-        return _custom(config, classes, channels)
+    return config.build(classes, channels, size)
+
+
+def require_known(config: LibraryModel, key: str = "model") -> None:
+    if config.source == "torchvision":
+        from torchvision import models
+
+        if config.name not in (names := models.list_models(models)):
+            way_out = suggest(config.name, names)
+            raise UserError(f"{key}.name: torchvision has no classifier {config.name!r}.{way_out}")
+        return
+    import timm
+
+    architecture = config.name.split(".")[0]
+    if ":" not in config.name and not timm.is_model(architecture):
+        way_out = suggest(architecture, timm.list_models())
+        raise UserError(f"{key}.name: timm has no {architecture!r}.{way_out}")
+
+
+def library_model(config: LibraryModel, classes: int, channels: int, size: tuple[int, int]) -> nn.Module:
+    require_known(config)
     try:
         if config.source == "timm":
             return timm_model(config, size, num_classes=classes, in_chans=channels)
         return _torchvision(config, classes, channels, size)
-    except UserError:
-        raise
     except (TypeError, ValueError, AssertionError, RuntimeError, OSError) as error:
         raise UserError(
             f"model: {config.source} cannot build {config.name} ({first_line(error)}). "
@@ -38,11 +48,7 @@ def build_model(config: ModelConfig, classes: int, channels: int, size: tuple[in
 def timm_model(config: LibraryModel, size: tuple[int, int], **options: Any) -> nn.Module:
     import timm
 
-    architecture = config.name.split(".")[0]
-    if ":" not in config.name and not timm.is_model(architecture):
-        raise UserError(
-            f"model.name: timm has no {architecture!r}.{suggest(architecture, timm.list_models())}"
-        )
+    require_known(config)
     card = None if ":" in config.name else timm.get_pretrained_cfg(config.name)
     if card is not None and card.fixed_input_size:
         options["img_size"] = size[0] if size[0] == size[1] else size
@@ -52,11 +58,6 @@ def timm_model(config: LibraryModel, size: tuple[int, int], **options: Any) -> n
 def _torchvision(config: LibraryModel, classes: int, channels: int, size: tuple[int, int]) -> nn.Module:
     from torchvision import models
 
-    names = models.list_models(models)
-    if config.name not in names:
-        raise UserError(
-            f"model.name: torchvision has no classifier {config.name!r}.{suggest(config.name, names)}"
-        )
     options: dict[str, Any] = {"num_classes": classes}
     if config.name.startswith("vit_"):
         options["image_size"] = size[0]
@@ -68,28 +69,6 @@ def _torchvision(config: LibraryModel, classes: int, channels: int, size: tuple[
     if channels != 3:
         stem = next(module for module in model.modules() if isinstance(module, nn.Conv2d))
         stem.in_channels, stem.weight = channels, nn.Parameter(stem.weight.detach()[:, :channels].clone())
-    return model
-
-
-def _custom(config: CustomModel, classes: int, channels: int) -> nn.Module:
-    if str(Path.cwd()) not in sys.path:
-        sys.path.append(str(Path.cwd()))
-    arguments = {"num_classes": classes, "in_chans": channels, **config.args}
-    try:
-        factory = pkgutil.resolve_name(config._target_)
-    except (ImportError, AttributeError, ValueError) as error:
-        raise UserError(f"model._target_: cannot import {config._target_} ({first_line(error)}).") from None
-    try:
-        inspect.signature(factory).bind(**arguments)
-    except (TypeError, ValueError) as error:
-        raise UserError(
-            f"model._target_: cannot call {config._target_}({', '.join(arguments)}): {error}."
-        ) from None
-    model = factory(**arguments)
-    if not isinstance(model, nn.Module):
-        raise UserError(
-            f"model._target_: {config._target_} returned {type(model).__name__}, not an nn.Module."
-        )
     return model
 
 

@@ -15,6 +15,8 @@ from trainer.runtime.errors import UserError, first_line
 
 log = logging.getLogger(__name__)
 
+_NONE_PUBLISHED = "{key}: {source} has no published weights. Give a file or a run folder."
+
 Statistics = tuple[tuple[float, ...], tuple[float, ...]]
 
 
@@ -24,9 +26,19 @@ class Pretrained(NamedTuple):
     statistics: Statistics | None  # the mean and std that the weights were trained with
 
 
+def require_source(config: ModelConfig, key: str) -> None:
+    if isinstance(config.pretrained, str):
+        if config.pretrained and not (path := Path(config.pretrained).expanduser()).exists():
+            raise UserError(
+                f"{key}: there is no file {path}. Give true, false, a file of weights or a run folder."
+            )
+    elif config.pretrained and not isinstance(config, LibraryModel):
+        raise UserError(_NONE_PUBLISHED.format(key=key, source=config.source))
+
+
 def from_hub(config: ModelConfig, size: tuple[int, int], key: str) -> Pretrained:
     if not isinstance(config, LibraryModel):
-        raise UserError(f"{key}: {config.source} has no published weights. Give a file or a run folder.")
+        raise UserError(_NONE_PUBLISHED.format(key=key, source=config.source))
     try:
         if config.source == "timm":
             model = timm_model(config, size, pretrained=True)

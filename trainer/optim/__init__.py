@@ -3,6 +3,7 @@
 from trainer.optim.base import MultiPrecisionOptimizer, clip_factors
 from trainer.optim.ema import EMA
 from trainer.optim.groups import parameter_groups
+from trainer.optim.master_weights import MasterWeights, with_masters
 from trainer.optim.masters import fp32_state_dict
 from trainer.optim.rules import AdamW, Momentum, RMSProp
 from trainer.optim.schedule import Schedule
@@ -10,6 +11,7 @@ from trainer.optim.schedule import Schedule
 __all__ = [
     "EMA",
     "AdamW",
+    "MasterWeights",
     "Momentum",
     "MultiPrecisionOptimizer",
     "RMSProp",
@@ -17,4 +19,5 @@ __all__ = [
     "clip_factors",
     "fp32_state_dict",
     "parameter_groups",
+    "with_masters",
 ]

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -298,6 +298,22 @@ class MultiPrecisionOptimizer(torch.optim.Optimizer):
             if "master" in state:
                 self._set_master(param, self.state[param]["master"])
         self.adopt_masters()
+
+    def named_state(self, params: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], Any]:
+        """The state of these parameters, without their masters: tensors as NAME/KEY, and any rest as JSON."""
+        stepped = {
+            name: state for name, param in params.items() if "step" in (state := self.state.get(param, {}))
+        }
+        keys = ("step", *self.moments)
+        return {f"{name}/{key}": state[key] for name, state in stepped.items() for key in keys}, None
+
+    def load_named_state(
+        self, params: Mapping[str, Tensor], tensors: Mapping[str, Tensor], rest: Any
+    ) -> None:
+        for path, value in tensors.items():
+            name, _, key = path.rpartition("/")
+            if name in params and params[name].requires_grad:
+                self.state[params[name]][key] = value.clone()
 
     def __getstate__(self) -> dict[str, Any]:
         limits = {"clip_norm": self.clip_norm, "clip_tensor_norm": self.clip_tensor_norm}

@@ -34,9 +34,14 @@ def parameter_groups(
     no_decay: Sequence[str] = (),
     lr_multipliers: Mapping[str, float] | None = None,
     no_decay_if_present: Sequence[str] = (),
+    layer_decay: float | None = None,
+    further: Mapping[str, Tensor] | None = None,
 ) -> list[dict[str, Any]]:
-    """Groups of the trainable parameters. Names may be globs; the last multiplier that matches wins."""
-    params = dict(model.named_parameters())
+    """Groups of the trainable parameters. Names may be globs; the last multiplier that matches wins.
+
+    `layer_decay` multiplies the rate once for each later layer. `further` parameters count as the head's.
+    """
+    params = {**dict(model.named_parameters()), **(further or {})}
     exempt = {id(params[name]) for name in select(params, no_decay, "optimizer.no_decay")}
     for pattern in no_decay_if_present:
         if matching(list(params), [pattern, f"{pattern}.*"]):
@@ -52,6 +57,15 @@ def parameter_groups(
     multipliers = dict.fromkeys(params, 1.0)
     for pattern, multiplier in (lr_multipliers or {}).items():
         multipliers |= dict.fromkeys(select(params, [pattern], "optimizer.lr_multipliers"), multiplier)
+    if layer_decay is not None:
+        from trainer.optim.from_timm import layer_factors
+
+        factors = layer_factors(model, layer_decay)
+        if layer_decay < 1 and set(factors.values()) <= {1.0}:
+            log.info("optimizer.layer_decay has no effect: timm finds only one layer to train in this model.")
+        multipliers = {
+            name: multipliers[name] * factors.get(id(param), 1.0) for name, param in params.items()
+        }
 
     groups: dict[tuple[float, bool], dict[str, Any]] = {}
     for name, param in params.items():

@@ -1,10 +1,12 @@
 """Learning-rate schedules, as functions of the step number."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
+
+from trainer.optim.master_weights import MasterWeights
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,6 +30,7 @@ class Schedule:
     step_epochs: float = 1.0
     milestones: Sequence[float] = ()
     factors: Sequence[float] | None = None
+    decay: Callable[[int], float] | None = None  # in place of `name`: the rate by steps since the warm-up
 
     def __call__(self, step: int) -> float:
         """The rate that optimizer step `step`, counted from 0, uses."""
@@ -36,6 +39,8 @@ class Schedule:
         if step < self.warmup_steps:
             return self.warmup_start_lr + (self.lr - self.warmup_start_lr) * step / self.warmup_steps
         elapsed = step - self.warmup_steps
+        if self.decay:
+            return self.decay(elapsed)
         progress = min(1.0, elapsed / max(1, self.total_steps - self.warmup_steps))
         match self.name:
             case "cosine":
@@ -54,7 +59,7 @@ class Schedule:
     def _steps(self, epochs: float) -> int:
         return max(1, round(epochs * self.steps_per_epoch))
 
-    def apply(self, optimizer: torch.optim.Optimizer, step: int) -> float:
+    def apply(self, optimizer: torch.optim.Optimizer | MasterWeights, step: int) -> float:
         """Set each group's rate for a step, and return the rate before any multiplier."""
         lr = self(step)
         for group in optimizer.param_groups:

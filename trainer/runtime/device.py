@@ -163,10 +163,11 @@ def cpu_has_only_avx2() -> bool:
     return _CPU_VECTORS == "AVX2"
 
 
-def tune(device: torch.device, autotune: bool, tf32: bool | None) -> None:
+def tune(device: torch.device, autotune: bool, tf32: bool | None, keep_memory: bool = True) -> None:
     """Settings of the whole process, so they are a command's to make and not a library's."""
     if device.type == "cpu":
-        keep_freed_memory()
+        if keep_memory:
+            keep_freed_memory()
     elif device.type == "cuda":
         torch.backends.cudnn.benchmark = autotune
         if tf32 is not None:

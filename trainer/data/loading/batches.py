@@ -16,6 +16,7 @@ from trainer.data.loading.order import Request, Size, TrainingOrder, in_order
 from trainer.data.sources import Images
 from trainer.data.transforms.pipeline import Pipeline
 from trainer.runtime.errors import UserError
+from trainer.runtime.user_code import TargetError
 
 __all__ = ["Batch", "Request", "TrainingOrder", "in_order", "load_batches", "without_unreadable"]
 
@@ -44,9 +45,12 @@ class _Fetcher(torch.utils.data.Dataset):
     pipeline: Pipeline
     resized: dict[Size, Pipeline] = field(default_factory=dict)
 
-    def __getitem__(self, request: Request) -> Batch:
-        pixels, unreadable = self._at(request.size)(self.images, request.indices, request.seeds)
-        return Batch(pixels, self.images.labels[request.indices], request, unreadable)
+    def __getitem__(self, request: Request) -> Batch | TargetError:
+        try:
+            pixels, unreadable = self._at(request.size)(self.images, request.indices, request.seeds)
+            return Batch(pixels, self.images.labels_of(request.indices), request, unreadable)
+        except TargetError as error:
+            return error
 
     def _at(self, size: Size | None) -> Pipeline:
         if size is None:
@@ -67,18 +71,20 @@ def load_batches(
 ) -> Generator[Batch, None, None]:
     """With `strict`, an image that cannot be read is an error that names it."""
     if workers is None:
-        workers, requests = _default_workers(images, pipeline, requests, device)
+        workers, requests = default_workers(images, pipeline, requests, device)
     with contextlib.closing(
         worker_processes.fetch(_Fetcher(images, pipeline), requests, workers, device)
     ) as batches:
         for batch in batches:
-            # Raised in a worker, the error would come back wrapped in a traceback.
+            # Raised in a worker, an error would come back wrapped in a traceback.
+            if isinstance(batch, TargetError):
+                raise batch
             if strict and batch.unreadable:
                 raise UserError("\n".join(batch.unreadable.values()))
             yield batch
 
 
-def _default_workers(
+def default_workers(
     images: Images, pipeline: Pipeline, requests: Iterable[Request], device: torch.device
 ) -> tuple[int, Iterable[Request]]:
     """Their count, and the requests, of which it has looked at the first few."""

@@ -75,12 +75,11 @@ class ForEvaluation:
 
 
 def for_training(config: DataConfig, channels: int, sizes: tuple[Size, ...]) -> ForTraining:
-    """The first step that sets the size decides. A shift before it counts in the file's own pixels."""
+    """The first step that sets the size decides. A shift or custom step before it gets every pixel."""
     height, width = map(max, zip(*sizes, strict=True))
-    first = next(
-        (s for s in config.train_transforms if isinstance(s, steps.Sizing | steps.RandomShift)), None
-    )
-    if isinstance(first, steps.RandomShift):
+    needs_all = steps.RandomShift | steps.CustomTransform
+    first = next((s for s in config.train_transforms if isinstance(s, steps.Sizing | needs_all)), None)
+    if isinstance(first, needs_all):
         return ForTraining(channels, None)
     if isinstance(first, steps.RandomResizedCrop):
         return ForTraining(channels, (height, width), first.scale[0], first.ratio, decodes_fast(config))
@@ -104,4 +103,8 @@ def attach_cache(data: Dataset, config: DataConfig, wanted: Preprocessing, sizes
     data.train = CachedImages(
         data.train, folder, for_training(config, data.channels, sizes or (wanted.size,))
     )
-    data.val = CachedImages(data.val, folder, ForEvaluation(Pipeline(config.eval_transforms, wanted)))
+    if any(isinstance(step, steps.CustomTransform) for step in config.eval_transforms):
+        # Its code may change while its name stays, so its results are not kept.
+        data.val = CachedImages(data.val, folder, ForTraining(data.channels, None, fast_decode=False))
+    else:
+        data.val = CachedImages(data.val, folder, ForEvaluation(Pipeline(config.eval_transforms, wanted)))

@@ -76,7 +76,8 @@ class _Packer:
 
     def __call__(self, batch: Any) -> Any:
         in_a_worker = torch.utils.data.get_worker_info() is not None
-        return _Parcel(batch, self.pinned) if in_a_worker and hasattr(os, "memfd_create") else batch
+        packed = in_a_worker and hasattr(os, "memfd_create") and not isinstance(batch, Exception)
+        return _Parcel(batch, self.pinned) if packed else batch
 
 
 def _follow_the_parent(_worker: int) -> None:

@@ -29,13 +29,12 @@ def load(config: FolderData) -> Dataset:
         raise UserError(
             f"data.root: {train_folder} needs a folder of images for each of two classes or more."
         )
-    train: Images = _index(train_folder, classes, config.channels)
+    train = _index(train_folder, classes, config.channels)
     counts = train.labels.bincount(minlength=len(classes)).tolist()
     if 0 in counts:
         raise UserError(
             f"{train_folder / classes[counts.index(0)]} has no images. Fill or remove this class."
         )
-    val: Images
     if val_folder:
         if (config.val_fraction, config.split_seed) != (FolderData.val_fraction, FolderData.split_seed):
             log.info(f"data.val_fraction and data.split_seed have no effect: {val_folder} exists.")

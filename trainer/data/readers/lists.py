@@ -19,7 +19,7 @@ def load(config: ListData) -> Dataset:
     names, named = _classes(config, lists)
     # Classes that a list of names implies have no numbers that a label could refer to.
     numbers = bool(config.class_names) or not named
-    parts: list[Images] = list(_labelled(lists, names, named, numbers))
+    parts = list(_labelled(lists, names, named, numbers))
     if len(names) < 2 and not config.multilabel:
         raise UserError(
             f"{config.train_list}: every label is {names[0]}. A classifier needs two classes or more."

@@ -2,6 +2,7 @@
 
 import random
 
+import numpy as np
 import torch
 from torch import Tensor
 from torchvision.transforms import v2
@@ -42,6 +43,7 @@ class Augment:
 
     def __call__(self, images: Tensor, labels: Tensor, seed: int) -> tuple[Tensor, Tensor]:
         random.seed(seed)
+        np.random.seed(seed % 2**32)
         hardware.seed(seed, images.device)
         for erase in self.erase:
             erase(images)

@@ -1,9 +1,8 @@
 """Turns decoded images into uint8 tensors of one size. This part runs in the loader's workers."""
 
 import random
-import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -11,15 +10,14 @@ import torch
 import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
-from torchvision.transforms import InterpolationMode, v2
 
 from trainer.config import transforms as steps
 from trainer.data.loading.cache import CachedImages
 from trainer.data.sources import ArrayImages, FileImages, Images
 from trainer.data.transforms.fast_crop import FastCrop
+from trainer.data.transforms.image_steps import Steps
 from trainer.runtime.errors import UserError
-
-_LONGEST_ASPECT = 200
+from trainer.runtime.user_code import TargetError
 
 
 @dataclass(frozen=True)
@@ -40,9 +38,12 @@ class Pipeline:
     ) -> None:
         self.wanted, self.fast_decode = wanted, fast_decode
         self.steps = [step for step in listed if not isinstance(step, steps.Masking)]
-        sized = any(isinstance(step, steps.Sizing) for step in self.steps)
-        # Listed steps act on the image as it is stored; it is brought to size after them if none does that.
-        self._per_image = [_build(step, wanted) for step in self.steps + [steps.Resize()] * (not sized)]
+        # Listed steps act on the image as it is stored. It is brought to size after them, unless it is sure
+        # to have that size.
+        resizing = [step for step in self.steps if isinstance(step, steps.Sizing | steps.CustomTransform)]
+        sized = bool(resizing) and isinstance(resizing[-1], steps.Sizing)
+        make = Steps(wanted.size, wanted.mean)
+        self._per_image = [step.build(make) for step in self.steps + [steps.Resize()] * (not sized)]
         self._random = not all(isinstance(step, steps.Resize | steps.CenterCrop) for step in self.steps)
         first = self.steps[0] if self.steps else None
         fast = fast_decode and isinstance(first, steps.RandomResizedCrop)
@@ -64,13 +65,17 @@ class Pipeline:
         if isinstance(images, ArrayImages) and self.works_on_batches(images):
             return self._on_batch(images.pixels[list(indices)], seeds), {}
         results, unreadable = [], {}
+        # A user's own data set may draw random numbers too.
+        draws = self._random or not isinstance(images, ArrayImages | FileImages)
         for index, seed in zip(indices, seeds, strict=True):
-            if self._random:
+            if draws:
                 random.seed(seed)
                 np.random.seed(seed % 2**32)
                 torch.default_generator.manual_seed(seed)
             try:
                 image, remaining = self._open(images, index)
+            except TargetError:
+                raise
             except UserError as error:
                 image, remaining = Image.new(self._mode, self.wanted.size[::-1]), []
                 unreadable[index] = str(error)
@@ -125,113 +130,3 @@ class Pipeline:
                 top, left = ((uniform() * (2 * step.pixels + 1)).long() for _ in range(2))
                 pixels = windows[torch.arange(len(pixels)), :, top, left]
         return pixels
-
-
-@dataclass
-class _CenterCrop:
-    """Resize until the crop is `fraction` of the tighter side, then cut out the centre."""
-
-    size: tuple[int, int]
-    fraction: float
-    interpolation: InterpolationMode
-
-    def __call__(self, image: Image.Image) -> Image.Image:
-        return v2.functional.center_crop(self._resized(image), self.size)
-
-    def _resized(self, image: Image.Image) -> Image.Image:
-        if max(image.size) > _LONGEST_ASPECT * min(image.size):
-            # Enlarged whole, a strip that is a pixel wide would take gigabytes.
-            image = v2.functional.center_crop(
-                image, [min(side, _LONGEST_ASPECT * min(image.size)) for side in image.size[::-1]]
-            )
-        # The margin keeps a quotient such as 224 / (224 / 232) from being floored to 231.
-        height, width = (int(side / self.fraction + 1e-3) for side in self.size)
-        if height * image.width >= width * image.height:
-            covering = [height, height * image.width // image.height]
-        else:
-            covering = [width * image.height // image.width, width]
-        return v2.functional.resize(image, covering, self.interpolation)
-
-
-class _RandomCrop(_CenterCrop):
-    def __call__(self, image: Image.Image) -> Image.Image:
-        image, (height, width) = self._resized(image), self.size
-        left, top = random.randint(0, image.width - width), random.randint(0, image.height - height)
-        return image.crop((left, top, left + width, top + height))
-
-
-@dataclass
-class _Shift:
-    pixels: int
-
-    def __call__(self, image: Image.Image) -> Image.Image:
-        left, top = (random.randint(-self.pixels, self.pixels) for _ in range(2))
-        return image.crop((left, top, left + image.width, top + image.height))
-
-
-@dataclass
-class _Sometimes:
-    p: float
-    transform: Callable[[Image.Image], Image.Image]
-
-    def __call__(self, image: Image.Image) -> Image.Image:
-        return self.transform(image) if random.random() < self.p else image
-
-
-@dataclass
-class _OneOf:
-    transforms: Sequence[Callable[[Image.Image], Image.Image]]
-
-    def __call__(self, image: Image.Image) -> Image.Image:
-        return random.choice(self.transforms)(image)
-
-
-def _build(step: steps.Transform, wanted: Preprocessing) -> Callable[[Image.Image], Image.Image]:
-    if isinstance(step, steps.RandomResizedCrop | steps.RandAugment) and step.interpolation == "random":
-        either = replace(step, interpolation="bilinear"), replace(step, interpolation="bicubic")
-        return _OneOf([_build(each, wanted) for each in either])
-    mode = InterpolationMode(getattr(step, "interpolation", "bilinear"))
-    fill: Any = tuple(min(255, max(0, round(255 * mean))) for mean in wanted.mean)
-    match step:
-        case steps.Resize():
-            return v2.Resize(wanted.size, mode)
-        case steps.CenterCrop():
-            return _CenterCrop(wanted.size, step.fraction, mode)
-        case steps.RandomCrop():
-            return _RandomCrop(wanted.size, step.fraction, mode)
-        case steps.RandomResizedCrop():
-            return v2.RandomResizedCrop(wanted.size, step.scale, step.ratio, mode)
-        case steps.RandomShift():
-            return _Shift(step.pixels)
-        case steps.Flip():
-            return (v2.RandomVerticalFlip if step.vertical else v2.RandomHorizontalFlip)(step.p)
-        case steps.RandomRotation():
-            return _Sometimes(step.p, v2.RandomRotation(step.degrees, mode))
-        case steps.RandomGrayscale():
-            return v2.RandomGrayscale(step.p)
-        case steps.ColorJitter():
-            return _Sometimes(
-                step.p, v2.ColorJitter(step.brightness, step.contrast, step.saturation, step.hue)
-            )
-        case steps.AutoAugment():
-            return _Sometimes(step.p, v2.AutoAugment(v2.AutoAugmentPolicy(step.policy), mode, fill))
-        case steps.TrivialAugment():
-            return _Sometimes(step.p, v2.TrivialAugmentWide(interpolation=mode, fill=fill))
-        case steps.AugMix():
-            mix = v2.AugMix(step.severity, step.width, step.depth or -1, step.alpha, fill=fill)
-            return _Sometimes(step.p, mix)
-        case steps.RandAugment():
-            return _Sometimes(step.p, _rand_augment(step, wanted.size, fill))
-    raise TypeError(f"{step.name} is not a per-image step.")
-
-
-def _rand_augment(step: steps.RandAugment, size: tuple[int, int], fill: Any) -> Callable[[Any], Any]:
-    from timm.data.auto_augment import rand_augment_transform
-
-    if not re.fullmatch(steps.RAND_AUGMENT_CONFIG, step.config):
-        raise UserError(
-            f"data.train_transforms: {step.config!r} is not a timm string such as rand-m9-mstd0.5-inc1."
-        )
-    interpolation = Image.Resampling[step.interpolation.upper()]
-    settings = {"translate_const": int(0.45 * min(size)), "img_mean": fill, "interpolation": interpolation}
-    return rand_augment_transform(step.config, settings)

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from trainer.engine.callbacks.run import Callback, Run
 from trainer.reporting.tables import text_table
 from trainer.runtime import device as hardware
 from trainer.runtime.files import replacing, write_json
@@ -63,3 +64,32 @@ class Profile:
             f"The time of a step, over {self.steps} profiled:\n{text_table(rows)}\n"
             f"The trace is {folder / 'trace.json'}. Perfetto and chrome://tracing open it."
         )
+
+
+class Profiler(Callback):
+    """Profiled steps follow those that warm up, if the run is long enough, and stay out of the speed too."""
+
+    def __init__(self, run: Run) -> None:
+        count = DEFAULT_STEPS if run.config.profile is True else int(run.config.profile)
+        start = min(run.warm_steps, run.total_steps - 1)
+        self._steps = range(start, min(start + count, run.total_steps))
+        self._profile: Profile | None = None
+        run.warm_steps += count
+
+    def on_start(self, run: Run) -> None:
+        if run.step in self._steps and run.rank == 0 and not self._profile:
+            self._profile = Profile(run.training.step.classifier.device)
+            run.training.step.phase = self._profile.phase
+
+    on_pause = on_start  # Each step up to the last profiled one has a log line.
+
+    def on_step(self, run: Run) -> None:
+        if self._profile:
+            self._profile.steps += 1
+            if run.step not in self._steps:
+                self.finish(run)
+
+    def finish(self, run: Run) -> None:
+        profile, self._profile, run.training.step.phase = self._profile, None, untimed
+        if profile:
+            profile.finish(run.folder)

@@ -1,0 +1,7 @@
+defaults:
+  - timm
+  - _self_
+
+algorithm: lamb
+lr: 0.005
+weight_decay: 0.02

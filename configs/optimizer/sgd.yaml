@@ -1,0 +1,3 @@
+# Another name for momentum.
+defaults:
+  - momentum

@@ -1,0 +1,1 @@
+"""Parts of one's own, as docs/extending.md uses them."""

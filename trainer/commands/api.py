@@ -1,0 +1,57 @@
+"""The commands as Python functions, which raise instead of exiting."""
+
+import contextlib
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from hydra import compose, initialize_config_dir
+from hydra.core.global_hydra import GlobalHydra
+
+from trainer.commands import cli, config_files, hydra_errors
+from trainer.commands import train as train_command
+from trainer.runtime.errors import UserError, exhausted
+
+
+def train(*overrides: str, config: str | os.PathLike[str] | None = None) -> dict[str, Any]:
+    """Train as `ampclas train` does with these overrides, and return what summary.json holds.
+
+    `config` is a YAML file of your own. A mistake raises `UserError`, and Ctrl-C saves the run and then
+    raises `KeyboardInterrupt`.
+    """
+    for override in overrides:
+        if not isinstance(override, str) or override.startswith("-"):
+            raise UserError(f"Give each override as text, such as 'train.epochs=3', not {override!r}.")
+    values = _composed([cli.for_hydra("train", override, False) for override in overrides], config)
+    try:
+        return train_command.main(values)
+    except (MemoryError, RuntimeError, OSError) as error:
+        if explained := exhausted(error, "Lower train.batch_size or data.image_size."):
+            raise explained from error
+        raise
+
+
+def _composed(overrides: list[str], file: str | os.PathLike[str] | None) -> dict[str, Any]:
+    path = cli.CONFIG_DIR / "train.yaml" if file is None else Path(file).expanduser().resolve()
+    if not path.is_file():
+        raise UserError(f"config: there is no file {path}.")
+    config_files.install()
+    ours = f"hydra.searchpath=[{json.dumps(f'file://{cli.CONFIG_DIR}', ensure_ascii=False)}]"
+    with (
+        _callers_hydra_set_aside(),
+        initialize_config_dir(str(path.parent), version_base="1.3"),
+        hydra_errors.explained("train", overrides, cli.CONFIG_DIR),
+    ):
+        return cli.plain_values(compose(path.name, overrides + [ours] * (file is not None)))
+
+
+@contextlib.contextmanager
+def _callers_hydra_set_aside() -> Iterator[None]:
+    """Hydra is a singleton, and the caller may be a Hydra program too."""
+    theirs, GlobalHydra.instance().hydra = GlobalHydra.instance().hydra, None
+    try:
+        yield
+    finally:
+        GlobalHydra.instance().hydra = theirs

@@ -1,0 +1,107 @@
+"""A user's own map-style data set of (PIL image, label)."""
+
+import functools
+import operator
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+from tqdm import trange
+
+from trainer.config.data import CustomData
+from trainer.data.images import as_shown
+from trainer.data.sources import Dataset
+from trainer.runtime.errors import UserError
+
+
+class CustomImages:
+    """A label comes with its image. A list of `targets` beside the items would not follow a wrapper."""
+
+    def __init__(self, config: CustomData, split: str) -> None:
+        self.config, self.split, self.code = config, split, config.code
+        self.items = self.code(split=split, **config.arguments())
+        if not all(hasattr(self.items, name) for name in ("__len__", "__getitem__")):
+            raise self.code.wrong_result(self.items, "a data set with a length and numbered items")
+        with self.code.running(f"for split={split}"):
+            self._length, classes = len(self.items), getattr(self.items, "classes", None)
+            self.classes = [] if classes is None or isinstance(classes, str) else list(map(str, classes))
+        if not self.classes or len(set(self.classes)) < len(self.classes):
+            raise self.code.error("must return a data set with .classes, a list of distinct names.")
+        if not self._length:
+            raise self.code.error(f"returned no images for split={split}.")
+        self._read: dict[int, Tensor] = {}
+        self.image(0)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A worker that is spawned opens it anew, since it may not pickle."""
+        return CustomImages, (self.config, self.split)
+
+    def __len__(self) -> int:
+        return self._length
+
+    def image(self, index: int) -> Image.Image:
+        image, self._read[index] = self._item(index)
+        with self.code.running(f"in {self._place(index)}"):  # PIL decodes only now.
+            return as_shown(image, self.config.channels)
+
+    def labels_of(self, indices: list[int]) -> Tensor:
+        read, self._read = self._read, {}
+        return torch.stack([read[index] if index in read else self._item(index)[1] for index in indices])
+
+    @functools.cached_property
+    def labels(self) -> Tensor:
+        every = trange(len(self), desc=f"Reading the {self.split} labels", disable=None, leave=False)
+        return torch.stack([self._item(index)[1] for index in every])
+
+    def _place(self, index: int) -> str:
+        return f"item {index} of split={self.split}"
+
+    def _item(self, index: int) -> tuple[Image.Image, Tensor]:
+        with self.code.running(f"for {self._place(index)}"):
+            item = self.items[index]
+        if not isinstance(item, tuple | list) or len(item) != 2:
+            raise self.code.wrong_result(item, f"(PIL image, label), as {self._place(index)}")
+        if not isinstance(item[0], Image.Image):
+            raise self.code.wrong_result(item[0], f"a PIL image, in {self._place(index)}")
+        try:
+            return item[0], self._row(item[1]) if self.config.multilabel else self._index(item[1])
+        except (TypeError, ValueError):
+            count = len(self.classes)
+            expected = (
+                f"a class's name or index (0 to {count - 1}). For a row of them, set data.multilabel=true"
+            )
+            if self.config.multilabel:
+                expected = f"a row of {count} numbers from 0 to 1, as data.multilabel=true asks"
+            label = " ".join(repr(item[1]).split())[:80]
+            raise self.code.error(
+                f"gave the label {label} in {self._place(index)}. Expected {expected}."
+            ) from None
+
+    def _index(self, label: Any) -> Tensor:
+        index = self.classes.index(label) if isinstance(label, str) else operator.index(label)
+        if not 0 <= index < len(self.classes):
+            raise ValueError
+        return torch.tensor(int(index))
+
+    def _row(self, label: Any) -> Tensor:
+        row = torch.tensor(np.asarray(label), dtype=torch.float32)
+        if row.shape != (len(self.classes),) or not ((row >= 0) & (row <= 1)).all():
+            raise ValueError
+        return row
+
+
+def load(config: CustomData) -> Dataset:
+    train = CustomImages(config, "train")
+    return Dataset(train, load_validation(config, train.classes), train.classes, config.channels)
+
+
+def load_validation(config: CustomData, classes: list[str]) -> CustomImages:
+    images = CustomImages(config, "val")
+    if images.classes != classes:
+        pairs = enumerate(zip(classes, images.classes, strict=False))
+        moved = (f"class {index} is {new!r}, not {old!r}" for index, (old, new) in pairs if old != new)
+        difference = next(moved, f"it has {len(images.classes)}, not {len(classes)}")
+        raise UserError(f"{config.code.key}: split=val needs the classes of training, but {difference}.")
+    return images

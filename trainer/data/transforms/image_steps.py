@@ -1,0 +1,132 @@
+"""What the transforms of a config are built from. Each step takes a PIL image and gives one."""
+
+import random
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from PIL import Image
+from torchvision.transforms import InterpolationMode, v2
+
+from trainer.config.transforms import CustomTransform, Step
+from trainer.data.images import as_shown
+
+_LONGEST_ASPECT = 200
+
+
+class Steps:
+    """For a model that takes images of `size`. `fill` is their mean colour."""
+
+    v2 = v2
+    mode = InterpolationMode
+
+    def __init__(self, size: tuple[int, int], mean: Sequence[float]) -> None:
+        self.size = size
+        self.fill: Any = tuple(min(255, max(0, round(255 * each))) for each in mean)
+
+    def sometimes(self, p: float, step: Step) -> Step:
+        return _Sometimes(p, step)
+
+    def with_either(self, interpolation: str, build: Callable[[InterpolationMode], Step]) -> Step:
+        """With `random`, each image draws bilinear or bicubic."""
+        if interpolation == "random":
+            return _OneOf([build(InterpolationMode.BILINEAR), build(InterpolationMode.BICUBIC)])
+        return build(InterpolationMode(interpolation))
+
+    def center_crop(self, fraction: float, interpolation: str) -> Step:
+        return _CenterCrop(self.size, fraction, InterpolationMode(interpolation))
+
+    def random_crop(self, fraction: float, interpolation: str) -> Step:
+        return _RandomCrop(self.size, fraction, InterpolationMode(interpolation))
+
+    def shift(self, pixels: int) -> Step:
+        return _Shift(pixels)
+
+    def rand_augment(self, config: str, mode: InterpolationMode) -> Step:
+        from timm.data.auto_augment import rand_augment_transform
+
+        settings = {"translate_const": int(0.45 * min(self.size)), "img_mean": self.fill}
+        return rand_augment_transform(config, settings | {"interpolation": Image.Resampling[mode.name]})
+
+    def custom(self, config: CustomTransform) -> Step:
+        return _UserStep(config)
+
+
+class _UserStep:
+    def __init__(self, config: CustomTransform) -> None:
+        self.config, self.code = config, config.code
+        self.step = self.code(**config.arguments())
+        if not callable(self.step):
+            raise self.code.wrong_result(self.step, "a function from a PIL image to one")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A worker that is spawned builds it anew, since it may not pickle."""
+        return _UserStep, (self.config,)
+
+    def __call__(self, image: Image.Image) -> Image.Image:
+        with self.code.running():
+            result = self.step(image)
+        if not isinstance(result, Image.Image):
+            raise self.code.wrong_result(
+                result, "a PIL image. The trainer makes the tensor and normalises it"
+            )
+        return result if result.mode == image.mode else as_shown(result, len(image.getbands()))
+
+
+@dataclass
+class _CenterCrop:
+    """Resize until the crop is `fraction` of the tighter side, then cut out the centre."""
+
+    size: tuple[int, int]
+    fraction: float
+    interpolation: InterpolationMode
+
+    def __call__(self, image: Image.Image) -> Image.Image:
+        return v2.functional.center_crop(self._resized(image), self.size)
+
+    def _resized(self, image: Image.Image) -> Image.Image:
+        if max(image.size) > _LONGEST_ASPECT * min(image.size):
+            # Enlarged whole, a strip that is a pixel wide would take gigabytes.
+            image = v2.functional.center_crop(
+                image, [min(side, _LONGEST_ASPECT * min(image.size)) for side in image.size[::-1]]
+            )
+        # The margin keeps a quotient such as 224 / (224 / 232) from being floored to 231.
+        height, width = (int(side / self.fraction + 1e-3) for side in self.size)
+        if height * image.width >= width * image.height:
+            covering = [height, height * image.width // image.height]
+        else:
+            covering = [width * image.height // image.width, width]
+        return v2.functional.resize(image, covering, self.interpolation)
+
+
+class _RandomCrop(_CenterCrop):
+    def __call__(self, image: Image.Image) -> Image.Image:
+        image, (height, width) = self._resized(image), self.size
+        left, top = random.randint(0, image.width - width), random.randint(0, image.height - height)
+        return image.crop((left, top, left + width, top + height))
+
+
+@dataclass
+class _Shift:
+    pixels: int
+
+    def __call__(self, image: Image.Image) -> Image.Image:
+        left, top = (random.randint(-self.pixels, self.pixels) for _ in range(2))
+        return image.crop((left, top, left + image.width, top + image.height))
+
+
+@dataclass
+class _Sometimes:
+    p: float
+    transform: Callable[[Image.Image], Image.Image]
+
+    def __call__(self, image: Image.Image) -> Image.Image:
+        return self.transform(image) if random.random() < self.p else image
+
+
+@dataclass
+class _OneOf:
+    transforms: Sequence[Callable[[Image.Image], Image.Image]]
+
+    def __call__(self, image: Image.Image) -> Image.Image:
+        return random.choice(self.transforms)(image)

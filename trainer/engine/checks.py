@@ -1,0 +1,44 @@
+"""Every check of a config that needs neither its data nor its model, so that none waits for them."""
+
+import torch
+
+from trainer.checkpoints import checkpoint
+from trainer.config.model import LibraryModel, ModelConfig
+from trainer.config.optimizers import OptimizerConfig
+from trainer.config.registry import Target, within
+from trainer.config.train import TrainConfig
+from trainer.data.transforms.pipeline import Preprocessing
+from trainer.distributed.strategies import require_supported
+from trainer.engine import classifier
+from trainer.engine.build import require_steppable
+from trainer.models import pretrained
+from trainer.models.factory import require_known
+
+
+def check(config: TrainConfig, device: torch.device, ranks: int, resuming: bool) -> None:
+    config.check_for_training()
+    if ranks > 1:
+        require_supported(config.distributed, device)
+    for section in within(config, Target):
+        section.check_target()
+    check_model(config.model, "model", needs_weights=not resuming)
+    if config.distill.model:
+        check_model(config.distill.model, "distill.model", needs_weights=True)
+    if config.distill.checkpoint:
+        checkpoint.load(config.distill.checkpoint, "distill.checkpoint", sections=())
+    if channels := getattr(config.data, "channels", None):
+        classifier.preprocessing_for(config.data, Preprocessing(channels, (1, 1), (0.0,), (1.0,)))
+    check_optimizer(config.optimizer, device, ranks > 1 and config.distributed.strategy != "ddp")
+
+
+def check_optimizer(config: OptimizerConfig, device: torch.device, sharded: bool) -> None:
+    if config.can_be_tried:
+        trial = config.build([{"params": [torch.zeros(2, 2, device=device, requires_grad=True)]}])
+        require_steppable(config, trial, sharded)
+
+
+def check_model(config: ModelConfig, key: str, needs_weights: bool) -> None:
+    if isinstance(config, LibraryModel):
+        require_known(config, key)
+    if needs_weights:
+        pretrained.require_source(config, f"{key}.pretrained")

@@ -1,0 +1,264 @@
+"""Gives any torch optimizer what ours have built in: fp32 masters, unscaling, clipping and skipping."""
+
+import contextlib
+import functools
+import types
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from trainer.compat.torch_private import mark_stepped, modes_set_aside, optimizer_states
+from trainer.kernels.optimizers.update_portable import clip_factors
+from trainer.optim import masters, rollback, stock_state
+from trainer.optim.base import MultiPrecisionOptimizer
+from trainer.optim.wide_products import wide_products
+from trainer.runtime.user_code import UserCode
+
+_KEY = "master_weights"  # on the optimizer, and in the first group of its saved state
+
+
+class MasterWeights:
+    """Steps `optimizer` on fp32 masters, and has the attributes of a `MultiPrecisionOptimizer`.
+
+    The optimizer keeps the model's parameters. The masters take their places only during its `step`,
+    `state_dict` and `load_state_dict`. To decide whether to skip, each step waits for the device.
+    """
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self.optimizer = optimizer
+        self.clip_norm: float | None = None
+        self.clip_tensor_norm: float | None = None
+        self.skipped, self.grad_norm = torch.tensor(False), torch.tensor(0.0)
+        self.code: UserCode | None = None  # If set, a failure of the optimizer is reported under its key.
+        self._masters: dict[Tensor, tuple[Tensor, Tensor]] = {}  # each as a parameter, and detached
+        self._originals: dict[str, Callable[..., Any]] = {}
+        self._as_built = [stock_state.settings_of(group) for group in self.param_groups]
+        self._add_up: Callable[[Tensor], object] | None = None
+        self._uncounted: set[int] = set()
+        self._norm_dtype, self._in_place, self._has_stepped = torch.float32, False, False
+        self.adopt_masters()
+        if _KEY in self.param_groups[0]:
+            self._load_again()
+
+    @property
+    def param_groups(self) -> list[dict[str, Any]]:
+        return self.optimizer.param_groups
+
+    def zero_grad(self) -> None:
+        self.optimizer.zero_grad()
+
+    def share_norms(
+        self, add_up: Callable[[Tensor], object] | None = None, uncounted: Iterable[Tensor] = ()
+    ) -> None:
+        """As `MultiPrecisionOptimizer.share_norms`."""
+        self._norm_dtype, self._add_up, self._uncounted = torch.float64, add_up, set(map(id, uncounted))
+
+    def _parameters(self) -> list[Any]:
+        return [param for group in self.param_groups for param in group["params"]]
+
+    def adopt_masters(self) -> None:
+        """Give each trainable low parameter a master, and follow changes made to it from outside."""
+        with modes_set_aside():
+            for param in self._parameters():
+                if param.dtype not in masters.LOW_DTYPES:
+                    self._masters.pop(param, None)
+                elif param not in self._masters:
+                    if param.requires_grad or param.grad is not None:
+                        self._set_master(param, masters.fp32_value(param))
+                        for state in optimizer_states(self.optimizer):
+                            stock_state.widen(state.get(param, {}), param.dtype)
+                elif not self._is_current(param):
+                    self._set_master(param, masters.fp32_value(param))
+        if self._masters and not self._originals:
+            self._take_over("step", self.step)
+            self._take_over("state_dict", self.state_dict)
+            self._take_over("load_state_dict", self.load_state_dict)
+
+    def _is_current(self, param: Tensor) -> bool:
+        master = self._masters[param][1]
+        # Initialising through `.data` leaves the version as it was.
+        return self._has_stepped and masters.is_linked(param, master) and master.device == param.device
+
+    def _set_master(self, param: Tensor, master: Tensor) -> None:
+        self._masters[param] = torch.nn.Parameter(master), master
+        masters.link(param, master)
+
+    def _take_over(self, name: str, method: Callable[..., Any]) -> None:
+        """As a bound method with the old one's attributes, which is what torch's schedulers look for."""
+        self._originals[name] = original = getattr(self.optimizer, name)
+        like = functools.wraps(getattr(original, "__func__", original))
+        stand_in = like(lambda _self, *args, **kwargs: method(*args, **kwargs))
+        setattr(self.optimizer, name, types.MethodType(stand_in, self.optimizer))
+
+    def _own(self, name: str) -> Callable[..., Any]:
+        return self._originals.get(name) or getattr(self.optimizer, name)
+
+    @contextlib.contextmanager
+    def _masters_in_place(self) -> Iterator[None]:
+        places = {} if self._in_place else {param: pair[0] for param, pair in self._masters.items()}
+        before, self._in_place = self._in_place, True
+        self._replace(places)
+        try:
+            yield
+        finally:
+            self._replace({master: param for param, master in places.items()})
+            self._in_place = before
+
+    def _replace(self, places: dict[Tensor, Tensor]) -> None:
+        for group in self.param_groups if places else ():
+            group["params"][:] = [places.get(param, param) for param in group["params"]]
+        for state in optimizer_states(self.optimizer):
+            state.update({new: state.pop(old) for old, new in places.items() if old in state})
+
+    def step(
+        self,
+        closure: Callable[[], Any] | None = None,
+        *,
+        loss_scale: Tensor | None = None,
+        skip: Tensor | None = None,
+    ) -> Any:
+        """Take a step with gradients that carry `loss_scale`, unless `skip` is set or they overflowed."""
+        self.adopt_masters()
+        mark_stepped(self.optimizer)
+        params = self._parameters()
+        try:
+            if closure is not None:  # The optimizer decides when there are gradients, so none is checked.
+                self.skipped = torch.tensor(False)
+                return self._step_masters(functools.partial(self._evaluate, closure, params))
+            with modes_set_aside():
+                with torch.no_grad():
+                    self._prepare_gradients(params, loss_scale, skip)
+                if self.skipped:
+                    return None
+                with wide_products(params):
+                    return self._step_masters()
+        finally:
+            with modes_set_aside():
+                rollback.end_step(params, self.skipped)
+            for master, _ in self._masters.values():
+                master.grad = None
+
+    def _wide_gradients(self, params: list[Any]) -> dict[Tensor, Tensor]:
+        grads = {}
+        for param in params:
+            if param in self._masters:
+                self._masters[param][0].grad = None if param.grad is None else param.grad.float()
+            if param.grad is not None:
+                grads[param] = self._masters.get(param, (param,))[0].grad
+        return grads  # type: ignore[return-value]
+
+    def _prepare_gradients(self, params: list[Any], loss_scale: Tensor | None, skip: Tensor | None) -> None:
+        grads = self._wide_gradients(params)
+        # With offloaded state, the ranks' norms are added on whichever device comes first.
+        device = params[0].device
+        norms = [torch.zeros((), dtype=self._norm_dtype, device=device)]
+        for param, grad in grads.items():
+            if loss_scale is not None:
+                grad.div_(loss_scale.to(grad.device))
+            values = grad.coalesce().values() if grad.is_sparse else grad
+            dtype = torch.promote_types(values.dtype, self._norm_dtype)
+            norm = torch.linalg.vector_norm(values, dtype=dtype).to(device, self._norm_dtype)
+            norms.append(norm * 0 if id(param) in self._uncounted else norm)
+        squares = torch.stack(norms).square_()
+        if self._add_up:
+            self._add_up(squares)
+        self.grad_norm = squares.sum().sqrt().float()
+        self.skipped = ~self.grad_norm.isfinite() | (False if skip is None else skip.to(device))
+        if self.clip_norm or self.clip_tensor_norm:
+            factors = clip_factors(squares[1:], self.clip_norm, self.clip_tensor_norm).float()
+            for grad, factor in zip(grads.values(), factors, strict=True):
+                grad.mul_(factor.to(grad.device))
+
+    def _evaluate(self, closure: Callable[[], Any], params: list[Any]) -> Any:
+        self._round_masters(self._masters)
+        for param in self._masters:  # The closure's `zero_grad` reaches only the masters.
+            param.grad = None
+        loss = closure()
+        self._wide_gradients(params)
+        return loss
+
+    def _step_masters(self, *closure: Callable[[], Any]) -> Any:
+        with self.code.running() if self.code else contextlib.nullcontext(), self._masters_in_place():
+            result = self._own("step")(*closure)
+            if not all(masters.is_linked(param, pair[1]) for param, pair in self._masters.items()):
+                raise TypeError(
+                    f"{type(self.optimizer).__name__} updates parameters that it keeps outside its "
+                    "param_groups, so it cannot have master weights. Use level O1."
+                )
+        self._round_masters(self._masters)
+        self._has_stepped = True
+        return result
+
+    def _round_masters(self, params: Iterable[Tensor]) -> None:
+        with torch.no_grad(), modes_set_aside():
+            for param in params:
+                leaf = self._masters[param][0]
+                self._masters[param] = leaf, leaf.detach()  # An optimizer may have rebound `.data`.
+                param.copy_(leaf)
+                masters.link(param, self._masters[param][1])
+
+    def state_dict(self) -> dict[str, Any]:
+        """The optimizer's own. Its first group also holds the masters, since torch loads groups unrounded."""
+        if self._in_place:
+            return self._own("state_dict")()
+        self.adopt_masters()
+        with self._masters_in_place():
+            saved = self._own("state_dict")()
+        if self._masters:
+            places = enumerate(self._parameters())
+            kept = {place: self._masters[param][1] for place, param in places if param in self._masters}
+            saved["param_groups"][0][_KEY] = {"masters": kept, "state": saved["state"]}
+        return saved
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Load state bit for bit. torch's own method would round it to each parameter's dtype."""
+        first, *others = state_dict["param_groups"]
+        groups = [{name: value for name, value in first.items() if name != _KEY}, *others]
+        self.adopt_masters()
+        with self._masters_in_place():
+            self._own("load_state_dict")({**state_dict, "param_groups": groups})
+            stock_state.restore_dtypes(self._own("state_dict")()["state"], state_dict["state"])
+        params = self._parameters()
+        for place, master in first.get(_KEY, {}).get("masters", {}).items():
+            if params[place] in self._masters:
+                self._set_master(
+                    params[place], torch.empty_like(params[place], dtype=master.dtype).copy_(master)
+                )
+                self._has_stepped = True
+
+    def _load_again(self) -> None:
+        """The state was loaded before there were masters, so torch has rounded it."""
+        kept = self.param_groups[0].pop(_KEY)
+        saved = self.state_dict()
+        if stock_state.is_rounded_from(saved["state"], kept["state"], self._parameters()):
+            saved["param_groups"][0][_KEY] = kept
+            self.load_state_dict({**saved, "state": kept["state"]})
+
+    def named_state(self, params: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], Any]:
+        """As `MultiPrecisionOptimizer.named_state`."""
+        with self.code.running("while its state was saved") if self.code else contextlib.nullcontext():
+            saved = self.state_dict()
+            saved["param_groups"][0].pop(_KEY, None)
+            return stock_state.by_name(saved, self._parameters(), params, self._as_built)
+
+    def load_named_state(
+        self, params: Mapping[str, Tensor], tensors: Mapping[str, Tensor], rest: Any
+    ) -> None:
+        with self.code.running("while its state was loaded") if self.code else contextlib.nullcontext():
+            fresh = self.state_dict()
+            self.load_state_dict(stock_state.by_place(fresh, self._parameters(), params, tensors, rest))
+
+
+Stepper = MultiPrecisionOptimizer | MasterWeights
+
+
+def with_masters(optimizer: Optimizer | MasterWeights) -> Stepper:
+    """What takes this optimizer's steps: itself if it is one of ours, and else its one `MasterWeights`."""
+    if isinstance(optimizer, Stepper):
+        return optimizer
+    if _KEY not in vars(optimizer):
+        vars(optimizer)[_KEY] = MasterWeights(optimizer)
+    return vars(optimizer)[_KEY]
