@@ -3,7 +3,6 @@ defaults:
   - _self_
 
 checkpoint: null          # a run folder or checkpoint: its weights and config, under the overrides given here
-targets: []               # the checkpoint's own code that may be called, such as [pkg.loss,pkg.dataset]
 
 diagnose:
   batches: 2

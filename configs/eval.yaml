@@ -8,6 +8,7 @@ model:
   _target_: null          # for a run with model=custom: its factory, named again to allow the call
 targets: []               # the run's own code that may be called here, such as [pkg.factory,pkg.dataset]
 device: auto
+split: val                # val | test
 
 # Any key of these sections replaces the checkpoint's, as in amp.level=O0 or data=folder data.root=DIR.
 amp: {}

@@ -13,6 +13,7 @@ seed: 0
 device: auto
 output_dir: null          # null: a new folder under outputs/
 resume: null              # a run folder, or auto: continue output_dir if it holds a checkpoint
+targets: []               # with resume: the run's own code that may be called, such as [pkg.factory]
 profile: false            # true, or a number of steps: write a trace, and print where a step's time goes
 callbacks: []             # your own, as [{_target_: pkg.Logger, args: {}}]; they run on rank 0 unless every_rank: true
 

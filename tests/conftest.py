@@ -30,7 +30,8 @@ settings.load_profile("seeded")
 # They start processes, compile, or train many runs.
 SLOW = """distributed/ amp/test_graphs kernels/test_gpu_build test_benchmarks test_examples data/test_cache
 commands/test_sweep commands/test_resume commands/test_train. commands/test_recipes commands/test_diagnose
-commands/test_after_training commands/test_own_parts paddleclas/test_command""".split()
+commands/test_after_training commands/test_own_parts paddleclas/test_command commands/test_run_records
+optim/test_updates data/test_splits data/test_deep_images""".split()
 
 
 def pytest_itemcollected(item):

@@ -4,6 +4,9 @@ mean: null                # null: the pretrained model's, or else the data set's
 std: null
 workers: null             # null: by the cores and the memory
 cache: false              # true, or a folder: keep decoded, reduced copies of image files on disk
+intensity_range: null     # [black, white] for images deeper than 8 bits; null: from the training images
+folds: null               # k: validate on one of k parts of the training images
+fold: 0                   # which part, from 0
 train_transforms: []
 eval_transforms: []
 mix:

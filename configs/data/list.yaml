@@ -17,7 +17,18 @@ eval_transforms:
 train_list: train_list.txt  # lines of `path label`, with paths relative to root
 val_list: null
 val_root: null            # the folder that val_list's paths start from; null: root
+test_list: null           # scored only by eval split=test
+columns:                  # each by its name in the header, or by its number from 0
+  path: null
+  label: null             # for multi-label data, a column of tags, or [a column for each class]
+  group: null             # images of one group, such as a patient, stay on one side of a hold-out
+  split: null             # holds train, val or test
+header: null              # null: there is one if a column is given by name
+suffix: ''                # added to each path, such as .jpg
+encoding: null            # such as cp1252 or gbk; null: UTF-8, or UTF-16 with its byte-order mark
+tag_separator: null       # null: spaces
+first_label: 0            # 1 if numbered labels count from 1
 multilabel: false         # lines of `path<TAB>0,1,0`
-delimiter: null           # null: a tab or spaces
+delimiter: null           # null: a tab, spaces, a comma, a semicolon or a bar
 class_names: null         # a file with lines such as `0 tench, Tinca tinca`
 num_classes: null         # null: from class_names, or else the highest label

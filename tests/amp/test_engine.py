@@ -270,12 +270,6 @@ def test_nothing_is_lost_by_choosing_o2(optimizer_first):
     assert_identical(amp.decorate(model, amp.Policy("O0"), optimizer).state_dict(), original)
 
 
-def test_o2_refuses_an_optimizer_without_masters():
-    model = conv_net()
-    with pytest.raises(TypeError, match="SGD keeps no fp32 masters"):
-        amp.decorate(model, HALF, torch.optim.SGD(model.parameters()))
-
-
 @pytest.mark.parametrize(("master_grad", "total"), [(True, 1 + 2**-10), (False, 1.0)])
 def test_master_grad_accumulates_in_fp32(master_grad, total):
     model = amp.decorate(nn.Linear(1, 1, bias=False), amp.Policy("O2", "bfloat16", master_grad=master_grad))

@@ -136,7 +136,7 @@ def test_a_run_folder_of_each_format_still_opens(tmp_path, version):
     run = ampclas("train", tmp_path / "run", f"resume={kept}", *overrides)
     resumed = run.tensors("checkpoints/last.safetensors")
     if version == 3:  # Lamb counts its steps in its groups.
-        assert '["step", 4]' in json.dumps(checkpoint.load(str(run), "resume", "last").state["optimizer"])
+        assert resumed["optimizer//groups.norm1.weight.step"] == summary["steps"] + 1
         assert run.lines("calls0.jsonl")[0]["lines"] == summary["steps"]
     else:
         assert resumed["optimizer/head.weight/step"] == summary["steps"] + 1

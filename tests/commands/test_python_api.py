@@ -76,7 +76,7 @@ def test_config_yaml_has_every_choice_and_repeats_the_run(tmp_path, on_colours):
     ampclas.train(*on_colours, *TINY, f"output_dir={tmp_path / 'a'}")
     saved = yaml.safe_load((tmp_path / "a/config.yaml").read_text())
     assert (saved["device"], saved["eval"]["monitor"], saved["eval"]["batch_size"]) == ("cpu", "top1", 8)
-    assert (saved["amp"]["loss_scale"]["enabled"], saved["eval"]["metrics"]) == (False, ["top1"])
+    assert (saved["amp"]["dtype"], saved["eval"]["metrics"]) == ("bfloat16", ["top1"])
     assert isinstance(saved["data"]["workers"], int)
     assert "auto" not in json.dumps(saved).replace("autotune", "")
     ampclas.train(f"output_dir={tmp_path / 'b'}", config=tmp_path / "a/config.yaml")

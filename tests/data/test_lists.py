@@ -194,7 +194,7 @@ def test_a_multi_label_header_names_the_classes(root):
     text = "file,sky,sea\na.png,0,1\n"
     assert read(root, text, multilabel=True).classes == ["sky", "sea"]
     (root / "v.txt").write_text("file,sea,sky\na.png,0,1\n")
-    assert "another order" in refused(root, text, multilabel=True, val_list="v.txt")
+    assert read(root, text, multilabel=True, val_list="v.txt").val.labels.tolist() == [[1, 0]]
 
 
 @pytest.mark.parametrize(

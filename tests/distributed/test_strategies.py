@@ -51,6 +51,7 @@ OWN = [*SMALL, *EVERYTHING, "amp.dtype=float16", "loss=custom", "loss._target_=t
 OWN += ["optimizer=custom", "optimizer._target_=torch.optim.NAdam", "optimizer.layer_decay=0.5"]
 OWN += ["schedule=constant", "train.max_steps=4", "train.log_every=1"]
 OWN += ["callbacks=[tests.own_parts.Recorder,{_target_:tests.own_parts.Fingerprint,every_rank:true}]"]
+WEIGHTED = [*NO_NORM, "train.max_steps=3", "loss.class_weights=[50,1,1,1,1,1,1,1,1,1]"]
 
 
 def under(strategy):
@@ -100,6 +101,7 @@ def runs(tmp_path_factory):
         jobs[f"leg{steps}"] = [*RESUMED, f"train.max_steps={steps}", *under(strategy), *resume]
     for strategy in ("ddp", "stage3"):
         jobs[f"own-{strategy}"] = [*OWN, *under(strategy)]
+    jobs["weighted"] = [*WEIGHTED, "train.batch_size=8", "train.accumulate=2"]
     jobs["own-half"] = [*OWN, *under("stage1"), "train.max_steps=2"]
     jobs["own-resumed"] = [*OWN, f"resume='{folder / 'own-half'}'"]
     jobs["own-random"] = [*OWN, "optimizer._target_=tests.own_parts.Langevin", "amp.master_grad=false"]
@@ -220,3 +222,8 @@ def test_a_callback_runs_on_the_leader_and_stops_every_rank(runs):
     run = runs("own-stopped")
     assert [path.name for path in run.folder.glob("calls*")] == ["calls0.jsonl"]
     assert [of_rank(run, rank)["steps"] for rank in (0, 1)] == [2, 2]
+
+
+def test_class_weights_give_one_processs_step(runs, tmp_path):
+    alone = ampclas("train", tmp_path, *WEIGHTED, "train.batch_size=32")
+    torch.testing.assert_close(runs("weighted").tensors(), alone.tensors(), rtol=0, atol=1e-6)

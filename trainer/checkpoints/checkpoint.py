@@ -135,6 +135,9 @@ def load(given: str, key: str, preferred: str = "best", sections: tuple[str, ...
             parse(TrainConfig, header["config"]),
             parse(Preprocessing, header["preprocessing"]),
         )
+        stands_in = preferred == "best" != path.stem and Path(given).expanduser().is_dir()
+        if stands_in and header["state"].get("best"):
+            log.warning(f"{key}: {given} has lost its best checkpoint, so {path.name} is used instead.")
         return Checkpoint(config, header["classes"], preprocessing, header["state"], tensors, path)
     except PermissionError as error:
         raise UserError(f"{key}: cannot read {path} ({first_line(error)}).") from None
@@ -144,7 +147,7 @@ def load(given: str, key: str, preferred: str = "best", sections: tuple[str, ...
 
 def load_to_resume(given: str, fall_back: bool) -> tuple[Checkpoint, Path | None]:
     """The checkpoint, and the damaged one that it stands in for."""
-    sections = ("model", "loss", "optimizer", "ema", "callbacks")
+    sections = ("model", "loss", "optimizer", "ema", "callbacks", "split")
     try:
         return load(given, "resume", "last", sections), None
     except DamagedCheckpointError as error:

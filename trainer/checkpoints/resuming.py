@@ -28,7 +28,9 @@ _HARMLESS = (
 def require_same_run(checkpoint: Checkpoint, config: TrainConfig, classes: list[str]) -> None:
     if "scaler" not in checkpoint.state:
         raise UserError(f"resume: {checkpoint.path} holds only weights. Give the run folder instead.")
-    if classes != checkpoint.classes:
+    # An earlier release numbered the classes of some multi-label lists whose header names them.
+    were_numbered = config.multilabel and checkpoint.classes == list(map(str, range(len(classes))))
+    if classes != checkpoint.classes and not were_numbered:
         raise UserError(
             f"resume: the classes differ from those of {checkpoint.path}: "
             f"{_class_difference(checkpoint.classes, classes)}. "
@@ -45,6 +47,8 @@ def require_same_run(checkpoint: Checkpoint, config: TrainConfig, classes: list[
             saved = getattr(checkpoint.config.data, key)
             given = (given,) if isinstance(given, int) else given
             before[f"data.{key}"], now[f"data.{key}"] = saved, given * (len(saved) // len(given))
+    for values, run in ((before, checkpoint.config), (now, config)):
+        values["data.intensity_range"] = run.data.intensity_range
     before["data.channels"] = checkpoint.preprocessing.channels
     now["data.channels"] = getattr(config.data, "channels", before["data.channels"])
     if changes := _changes(before, now):

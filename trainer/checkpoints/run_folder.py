@@ -32,7 +32,14 @@ def carry_over(resumed: Path, folder: Path) -> None:
     source = resumed.parent.parent
     if resumed.parent.name == "checkpoints" and not source.samefile(folder):
         best = str(checkpoint.path_in(Path(), "best"))
-        names = (best, "metrics.jsonl", "op_stats.json", "per_class.csv", "confusion_matrix.png")
+        names = (
+            best,
+            "metrics.jsonl",
+            "op_stats.json",
+            "per_class.csv",
+            "confusion_matrix.png",
+            "environment.json",
+        )
         copies = {folder / name: source / name for name in names} | {
             checkpoint.path_in(folder, "last"): resumed
         }

@@ -13,6 +13,7 @@ from hydra.core.global_hydra import GlobalHydra
 from trainer.commands import cli, config_files, hydra_errors
 from trainer.commands import train as train_command
 from trainer.runtime.errors import UserError, exhausted
+from trainer.runtime.literals import for_override
 
 
 def train(*overrides: str, config: str | os.PathLike[str] | None = None) -> dict[str, Any]:
@@ -24,13 +25,21 @@ def train(*overrides: str, config: str | os.PathLike[str] | None = None) -> dict
     for override in overrides:
         if not isinstance(override, str) or override.startswith("-"):
             raise UserError(f"Give each override as text, such as 'train.epochs=3', not {override!r}.")
-    values = _composed([cli.for_hydra("train", override, False) for override in overrides], config)
+    values = _composed(cli.all_for_hydra("train", overrides), config)
+    file = (
+        []
+        if config is None
+        else [f"--config-dir={Path(config).parent}", f"--config-name={Path(config).name}"]
+    )
+    os.environ["AMPCLAS_OVERRIDES"] = json.dumps([*file, *overrides])  # for the run's record
     try:
         return train_command.main(values)
     except (MemoryError, RuntimeError, OSError) as error:
         if explained := exhausted(error, "Lower train.batch_size or data.image_size."):
             raise explained from error
         raise
+    finally:
+        os.environ.pop("AMPCLAS_OVERRIDES", None)
 
 
 def _composed(overrides: list[str], file: str | os.PathLike[str] | None) -> dict[str, Any]:
@@ -38,13 +47,18 @@ def _composed(overrides: list[str], file: str | os.PathLike[str] | None) -> dict
     if not path.is_file():
         raise UserError(f"config: there is no file {path}.")
     config_files.install()
-    ours = f"hydra.searchpath=[{json.dumps(f'file://{cli.CONFIG_DIR}', ensure_ascii=False)}]"
+    ours = f"hydra.searchpath=[{for_override(f'file://{cli.CONFIG_DIR}')}]"
     with (
         _callers_hydra_set_aside(),
         initialize_config_dir(str(path.parent), version_base="1.3"),
         hydra_errors.explained("train", overrides, cli.CONFIG_DIR),
     ):
-        return cli.plain_values(compose(path.name, overrides + [ours] * (file is not None)))
+        values = cli.plain_values(compose(path.name, overrides + [ours] * (file is not None)))
+    return (
+        values
+        if file and path.stem == "train"
+        else cli.as_started(values, overrides, path.name, [path.parent])
+    )
 
 
 @contextlib.contextmanager

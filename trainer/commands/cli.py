@@ -18,10 +18,13 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from trainer.commands import config_files, hydra_errors, sweep
+from trainer.commands.folders import holds_a_run
+from trainer.runtime import literals
 from trainer.runtime.errors import UserError, exhausted, first_line
 
 COMMANDS = {
     "train": "train a classifier; with -m, a sweep",
+    "check_data": "look for duplicates, leaks and unreadable files, and show the batches",
     "eval": "score a checkpoint, at any precision",
     "infer": "classify image files and folders",
     "export": "write a checkpoint as ONNX or torch.export",
@@ -54,8 +57,7 @@ def run(command: str, arguments: Sequence[str] | None = None) -> None:
         with exit_on_user_error(), _as_command_line(list(arguments), arguments):
             importlib.import_module(f"trainer.commands.{command}").main(arguments)
         return
-    from_checkpoint = any(argument.startswith("checkpoint=") for argument in arguments)
-    typed, arguments = arguments, [for_hydra(command, argument, from_checkpoint) for argument in arguments]
+    typed, arguments = arguments, all_for_hydra(command, arguments)
     config_files.install()
 
     def task(config: DictConfig) -> float | None:
@@ -103,10 +105,18 @@ def _as_command_line(arguments: list[str], typed: Sequence[str]) -> Iterator[Non
         os.environ.pop("AMPCLAS_ARGUMENTS", None)
 
 
-def for_hydra(command: str, argument: str, from_checkpoint: bool) -> str:
+def all_for_hydra(command: str, arguments: Sequence[str]) -> list[str]:
+    key = "resume=(?!null$)" if command == "train" else "checkpoint="
+    from_checkpoint = any(re.match(key, argument) for argument in arguments)
+    sweeping = any(re.fullmatch("-m|--multirun|hydra.mode=MULTIRUN", argument) for argument in arguments)
+    return [_for_hydra(command, argument, from_checkpoint, sweeping) for argument in arguments]
+
+
+def _for_hydra(command: str, argument: str, from_checkpoint: bool, sweeping: bool) -> str:
     key, equals, value = argument.partition("=")
     if not equals or argument.startswith("-"):
         return argument
+    value = literals.as_typed(key.lstrip("+"), value, sweeping)
     # Hydra's grammar refuses bare paths with brackets, equals signs or letters outside ASCII.
     if (
         re.search(r"[^\x00-\x7f]|[=&'#;!~]|[\s/][^(]*\(", value)
@@ -114,11 +124,11 @@ def for_hydra(command: str, argument: str, from_checkpoint: bool) -> str:
         and "," not in value
     ):
         value = '"' + value.replace('"', '\\"') + '"'
-    if command == "train" and key.lstrip("+") == "train.profile":
+    if command in ("train", "check_data") and key.lstrip("+") == "train.profile":
         key = "profile"
     if command in ("eval", "infer", "export") and re.fullmatch(r"\+*data", key):
         key = "data.name"
-    of_checkpoint = command != "train" and from_checkpoint and re.match(r"(?!hydra\.)\w+\.", key)
+    of_checkpoint = from_checkpoint and re.match(r"(?!hydra\.)\w+\.", key)
     if of_checkpoint or re.match(r"(data|model|loss|optimizer|schedule)\.args\.", key):
         key = f"++{key}"  # Hydra cannot know which keys a checkpoint or a target has. They are checked later.
     return f"{key}={value}"
@@ -136,13 +146,35 @@ def _run_job(command: str, config: DictConfig) -> float | None:
         print(f"Error in job {state.job.num}: {error}", file=sys.stderr)
         return sweep.record({"status": "failed", "error": str(error)}, overrides, folder, state.job.num)
     if command == "diagnose":
-        values["overridden"] = [override.partition("=")[0].lstrip("+~") for override in overrides]
+        values["overridden"] = overridden_keys(overrides)
+    if command == "train":
+        folders = [Path(source.path) for source in state.runtime.config_sources if source.schema == "file"]
+        values = as_started(values, overrides, str(state.job.config_name), folders)
     if sweeping:
         return sweep.run_job(command, values, overrides, folder, state.job.num, str(state.sweep.dir))
     if values.get("output_dir") is None and folder != Path.cwd():
         values["output_dir"] = str(folder)  # The user set hydra.run.dir.
     importlib.import_module(f"trainer.commands.{command}").main(values)
     return None
+
+
+def overridden_keys(overrides: Sequence[str]) -> list[str]:
+    return [override.partition("=")[0].lstrip("+~") for override in overrides]
+
+
+def as_started(
+    values: dict[str, Any], overrides: Sequence[str], name: str, folders: list[Path]
+) -> dict[str, Any]:
+    """A training config, with what follows from the file that it came from."""
+    keys, name = overridden_keys(overrides), name.removesuffix(".yaml")
+    if name == "train":
+        return values | {"overridden": keys}
+    of_a_run = name == "config" and any(
+        holds_a_run(each) for each in folders if (each / "config.yaml").is_file()
+    )
+    if of_a_run and "resume" not in keys:  # Its settings are wanted, for a fresh run.
+        return values | {key: None for key in ("resume", "output_dir") if key not in keys}
+    return values
 
 
 def plain_values(config: DictConfig) -> dict[str, Any]:

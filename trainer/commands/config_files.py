@@ -8,9 +8,11 @@ from hydra.plugins.config_source import ConfigResult
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from trainer.commands.folders import holds_a_run
 from trainer.compat import hydra_private
 from trainer.config import yaml_files
 from trainer.runtime.errors import UserError
+from trainer.runtime.literals import with_text_quoted
 
 
 # Hydra lets a source stand for its own only if the class has the same name.
@@ -29,11 +31,15 @@ class FileConfigSource(hydra_private.FileConfigSource):
             return super().load_config(config_path)
         text = yaml_files.checked_text(path)
         try:
-            config = OmegaConf.load(io.StringIO(text))
+            config = OmegaConf.load(io.StringIO(with_text_quoted(text)))
         except (yaml.YAMLError, OmegaConfBaseException, OSError, ValueError) as error:
             raise UserError(yaml_files.describe(error, path, text)) from None
         if not isinstance(config, DictConfig) and "/" not in config_path:
             raise UserError(f"{path}: a config holds keys and values, but this is a list.")
+        if path.name == "config.yaml" and "defaults" not in config and holds_a_run(path.parent):
+            config = OmegaConf.merge(
+                {"defaults": ["_hydra", "_self_"]}, config
+            )  # A run saves only its own keys.
         return ConfigResult(self.provider, self.full_path(), config, self._get_header_dict(text[:512]))
 
 

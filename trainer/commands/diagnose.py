@@ -30,7 +30,9 @@ def main(values: dict[str, Any]) -> dict[str, Any]:
     with logging_to_console():
         run, target = None, values["model"].get("_target_")
         if request.checkpoint is not None:
-            run = checkpoint.load(request.checkpoint, "checkpoint", sections=("model", "loss", "batch"))
+            run = checkpoint.load(
+                request.checkpoint, "checkpoint", sections=("model", "loss", "batch", "split")
+            )
             config = diagnose.on_top_of(run.config, values, request.overridden)
             named = trust.named_in(given)
             reads = None if run.tensors["batch"] else dataclasses.replace(config.data, eval_transforms=())

@@ -23,7 +23,7 @@ def main(values: dict[str, Any]) -> dict[str, Any]:
         raise UserError(f"output_dir: {request.output_dir} holds a run, whose summary this would replace.")
 
     from trainer import amp
-    from trainer.checkpoints import checkpoint
+    from trainer.checkpoints import checkpoint, run_data
     from trainer.data import datasets
     from trainer.engine import build, classifier
     from trainer.evaluation.scoring import evaluate
@@ -33,7 +33,7 @@ def main(values: dict[str, Any]) -> dict[str, Any]:
 
     with logging_to_console():
         device = hardware.resolve(request.device)
-        run = checkpoint.load(request.checkpoint, "checkpoint", sections=("model", "loss"))
+        run = checkpoint.load(request.checkpoint, "checkpoint", sections=("model", "loss", "split"))
         config = overridden(run.config, amp=request.amp, data=request.data, eval=request.eval)
         config = dataclasses.replace(config, data=datasets.with_absolute_paths(config.data))
         named = trust.named_in(values)
@@ -42,8 +42,11 @@ def main(values: dict[str, Any]) -> dict[str, Any]:
         for note in idle_after_training(config, amp=request.amp, data=request.data, eval=request.eval):
             log.info(note)
         hardware.tune(device, config.train.autotune, config.train.tf32, config.train.keep_freed_memory)
-        trained_on = getattr(config.data, "root", None) == getattr(run.config.data, "root", None)
-        images = datasets.load_validation(config.data, run.classes, trained_on)
+        if (names := request.data.get("class_names")) and not Path(
+            getattr(config.data, "class_names", "")
+        ).is_file():
+            raise UserError(f"data.class_names: there is no file {names}.")
+        images = run_data.for_evaluation(config.data, run, request.split)
         run.preprocessing = classifier.preprocessing_for(config.data, run.preprocessing)
         target = trust.model_target(run.config.model, request.model._target_, named)
         model = classifier.restore(run, device, target, "model._target_")
@@ -66,7 +69,7 @@ def main(values: dict[str, Any]) -> dict[str, Any]:
             "weights": run.state["weights"],
             "classes": run.classes,
             "monitor": config.monitor,
-            "val": scores.metrics,
+            request.split: scores.metrics,
             "peak_memory_bytes": hardware.peak_memory_bytes(device),
             "amp": to_plain(policy),
         }

@@ -54,6 +54,7 @@ def main(values: dict[str, Any]) -> dict[str, Any]:
             "preprocessing": {
                 **to_plain(wanted),
                 "scale": 1 / 255,
+                "intensity_range": config.data.intensity_range,
                 "layout": "NCHW",
                 "transforms": to_plain(config.data.eval_transforms or (Resize(),)),
             },

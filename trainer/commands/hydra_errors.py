@@ -49,8 +49,8 @@ def explain(error: BaseException, command: str, arguments: Sequence[str], config
 
 def _unknown_key(key: str, command: str, config_dir: Path) -> str:
     known = _keys(yaml.safe_load((config_dir / f"{command}.yaml").read_text(encoding="utf-8")), "")
-    trains = command in ("train", "diagnose")
-    if command == "diagnose":
+    trains = command in ("train", "diagnose", "check_data")
+    if trains and command != "train":
         known += _keys(yaml.safe_load((config_dir / "train.yaml").read_text(encoding="utf-8")), "")
     elif not trains and key.startswith(("amp.", "data.", "eval.")):
         return "checkpoint: this key is required. Add checkpoint=RUN."

@@ -75,7 +75,7 @@ def record(outcome: dict[str, Any], overrides: list[str], folder: Path, number: 
     settings = dict(override.lstrip("+").partition("=")[::2] for override in overrides)
     settings.pop("output_dir", None)
     figures = {key: outcome.get(key) for key in _REPORTED}
-    val: Any = outcome.get("val") or {}
+    val: Any = outcome.get("val") or outcome.get("test") or {}
     row = {"number": number, "folder": str(folder), "overrides": settings, **figures, "val": val}
     write_json(folder / sweep_table.JOB_FILE, row)
     metric = val.get(outcome.get("monitor")) if outcome["status"] == "completed" else None

@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from trainer.commands import folders
+from trainer.config import trust
+from trainer.config.after_training import on_top
 from trainer.config.train import TrainConfig, parse_train_config
 from trainer.reporting.logs import logging_to_console
 from trainer.runtime.errors import UserError, require_extra
@@ -18,6 +20,7 @@ if TYPE_CHECKING:
 
 
 def main(values: dict[str, Any]) -> dict[str, Any]:
+    values = _on_top_of_the_resumed_run(dict(values))
     config = parse_train_config(values)
     config.check_for_training()
     if config.train.tensorboard:
@@ -78,6 +81,31 @@ def train_as(
             logs.write_to(folder / "train.log")
         del resumed
         return run.train(training, config, folder)
+
+
+def _on_top_of_the_resumed_run(values: dict[str, Any]) -> dict[str, Any]:
+    """Without a config file or an experiment, a resumed run keeps each setting that is not given again."""
+    keys, named = values.pop("overridden", None), trust.named_in(values)
+    source = values.get("resume")
+    if not source or keys is None or "experiment" in keys:
+        return values
+    if source == "auto":
+        # Such a command must also be able to start the run, so it is taken as whole if it names any data.
+        source = _folders(values.get("output_dir"), "auto")[1]
+        if not source or any(key.partition(".")[0] in ("data", "model") for key in keys):
+            return values
+
+    from trainer.checkpoints import checkpoint
+
+    try:
+        run = checkpoint.load(str(source), "resume", "last", sections=())
+    except checkpoint.DamagedCheckpointError:  # Resuming says what to do about that.
+        return values
+    merged = on_top(run.config, values, keys)
+    if "train.epochs" in keys and "train.max_steps" not in keys:
+        merged["train"]["max_steps"] = None
+    trust.require_named(parse_train_config(merged), named, run.path)
+    return merged
 
 
 def _existing(output_dir: str | None) -> Path | None:

@@ -1,6 +1,6 @@
 """The configs of the commands that read a checkpoint. Their sections override the checkpoint's own."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -28,6 +28,7 @@ class _FromCheckpoint:
 @dataclass(frozen=True, kw_only=True)
 class EvalConfig(_FromCheckpoint):
     device: str = "auto"
+    split: Literal["val", "test"] = "val"
     amp: dict[str, Any] = field(default_factory=dict)
     data: dict[str, Any] = field(default_factory=dict)
     eval: dict[str, Any] = field(default_factory=dict)
@@ -52,7 +53,7 @@ class ExportConfig(_FromCheckpoint):
 
 
 # What a model must be given whatever data set it reads.
-_PREPROCESSING = ("image_size", "mean", "std", "workers", "eval_transforms")
+_PREPROCESSING = ("image_size", "mean", "std", "workers", "eval_transforms", "intensity_range")
 _TRAINING_ONLY: tuple[str, ...] = (
     "amp.master_grad",
     "amp.loss_scale",
@@ -64,6 +65,40 @@ _TRAINING_ONLY += ("data.multi_scale", "data.max_unreadable", "data.fast_decode"
 _CASTING = ("dtype", "use_promote", "custom_white_list", "custom_black_list", "fp32_modules")
 
 
+def _leave_the_root(data: dict[str, Any]) -> None:
+    """Files that lay under the old root are then looked for under the new one."""
+    data.pop("val_root", None)
+    for key in ("train_list", "val_list", "test_list", "class_names"):
+        if (path := data.get(key)) and Path(path).is_relative_to(data["root"]):
+            data[key] = str(Path(path).relative_to(data["root"]))
+
+
+def on_top(trained: TrainConfig, composed: dict[str, Any], keys: Sequence[str]) -> dict[str, Any]:
+    """A run's config, with the values that the overridden `keys` have in a freshly `composed` one."""
+    values = to_plain(trained) | {
+        key: composed.get(key) for key in ("device", "output_dir", "resume", "profile")
+    }
+    if "data.root" in keys and values["data"].get("root"):
+        _leave_the_root(values["data"])
+    # Groups come before the keys inside them.
+    for *path, last in sorted((key.split(".") for key in keys), key=len):
+        if (path or [last])[0] in values:
+            source, target = composed, values
+            for name in path:
+                if not isinstance(source.get(name), dict):  # A list's item was changed, or a key removed.
+                    last = name
+                    break
+                target[name] = target.get(name) or {}
+                source, target = source[name], target[name]
+            if isinstance(target.get("args"), dict):
+                target["args"].pop(last, None)  # An argument may be written beside its target.
+            if last not in source:
+                target.pop(last, None)
+            else:
+                target[last] = source[last]
+    return values
+
+
 def overridden(trained: TrainConfig, **sections: dict[str, Any]) -> TrainConfig:
     """A run's config with some keys replaced. Another kind of data keeps only the preprocessing."""
     values, data = to_plain(trained), sections.get("data", {})
@@ -72,11 +107,7 @@ def overridden(trained: TrainConfig, **sections: dict[str, Any]) -> TrainConfig:
         values["data"] = {key: values["data"][key] for key in _PREPROCESSING}
         values["data"] |= {"channels": len(values["data"]["mean"])} if files else {}
     elif "root" in data and "root" in values["data"]:
-        values["data"].pop("val_root", None)
-        # List files that lay under the old root are looked for under the new one.
-        for key in ("train_list", "val_list"):
-            if (path := values["data"].get(key)) and Path(path).is_relative_to(values["data"]["root"]):
-                values["data"][key] = str(Path(path).relative_to(values["data"]["root"]))
+        _leave_the_root(values["data"])
     if data.get("name") in ("list", "custom"):
         values["data"]["multilabel"] = trained.multilabel
     for name, changes in sections.items():
@@ -108,7 +139,7 @@ def idle_after_training(config: TrainConfig, **sections: dict[str, Any]) -> Iter
     for key in (f"{name}.{key}" for name, changes in sections.items() for key in changes):
         if key in _TRAINING_ONLY:
             yield f"{key} has no effect: it matters only in training."
-        elif key in ("data.class_names", "data.num_classes"):
+        elif key == "data.num_classes":
             yield f"{key} has no effect: the classes are the checkpoint's."
         elif config.amp.level == "O0" and key.removeprefix("amp.") in _CASTING:
             yield f"{key} has no effect: amp.level is O0, which casts nothing."

@@ -2,13 +2,24 @@
 
 from __future__ import annotations
 
+import codecs
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, field, fields
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from trainer.config.registry import Part, Target, subclasses
-from trainer.config.schema import BelowOne, Between, Count, Fraction, Natural, NonNegative, Positive, names_of
+from trainer.config.schema import (
+    BelowOne,
+    Between,
+    Bound,
+    Count,
+    Fraction,
+    Natural,
+    NonNegative,
+    Positive,
+    names_of,
+)
 from trainer.config.transforms import (
     CenterCrop,
     CustomTransform,
@@ -20,7 +31,7 @@ from trainer.config.transforms import (
 from trainer.runtime.errors import UserError, log_once
 
 if TYPE_CHECKING:
-    from trainer.data.sources import Dataset, Images
+    from trainer.data.sources import Dataset, Images, Pool
 
 
 @dataclass(frozen=True)
@@ -29,6 +40,29 @@ class Mix:
     cutmix_alpha: NonNegative = 0.0
     p: Fraction = 1.0
     cutmix_share: Fraction = 0.5
+
+
+Column = Natural | str  # a number from 0, or a name in the header
+
+
+@dataclass(frozen=True)
+class Columns:
+    path: Column | None = None
+    label: Column | tuple[Column, ...] | None = None
+    group: Column | None = None
+    split: Column | None = None
+
+    def __post_init__(self) -> None:
+        if len(set(self.given)) < len(self.given):
+            raise UserError(f"data.columns: a column can have only one use, but these are {self.given}.")
+
+    @property
+    def labels(self) -> tuple[Column, ...]:
+        return () if self.label is None else self.label if isinstance(self.label, tuple) else (self.label,)
+
+    @property
+    def given(self) -> list[Column]:
+        return [each for each in (self.path, *self.labels, self.group, self.split) if each is not None]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,6 +77,11 @@ class DataConfig(Part):
     train_transforms: tuple[Transform, ...] = ()
     eval_transforms: tuple[Resize | CenterCrop | CustomTransform, ...] = ()
     mix: Mix = field(default_factory=Mix)
+    intensity_range: (
+        Annotated[tuple[float, float], Bound("[black, white]", lambda pair: pair[0] != pair[1])] | None
+    ) = None
+    folds: Annotated[int, Bound("at least 2", lambda value: value >= 2)] | None = None
+    fold: Natural = 0
 
     def __post_init__(self) -> None:
         for step, following in itertools.pairwise(self.train_transforms):
@@ -50,14 +89,19 @@ class DataConfig(Part):
                 raise UserError(
                     f"data.train_transforms: {step.name} acts on the normalised image. Put it last."
                 )
+        if self.fold >= (self.folds or 1):
+            limit = f"there are {self.folds} folds, counted from 0" if self.folds else "data.folds is not set"
+            raise UserError(f"data.fold is {self.fold}, but {limit}.")
         if (channels := getattr(self, "channels", 3)) not in (1, 3):
             raise UserError(f"data.channels: expected 1 (grey) or 3 (colour), got {channels}.")
 
     def build(self) -> Dataset:
         raise NotImplementedError
 
-    def build_validation(self, classes: list[str], trained_on: bool) -> Images:
-        """The validation images alone, labelled by a trained model's classes."""
+    def build_split(self, classes: list[str], split: str) -> Images | Pool | None:
+        """`val` or `test` alone, labelled by a trained model's classes. A pool has yet to be divided."""
+        if split == "test":
+            return None
         dataset = self.build()
         if dataset.classes != classes:
             raise UserError(f"data: {self.name} has other classes than the checkpoint.")
@@ -65,6 +109,8 @@ class DataConfig(Part):
 
     def idle_keys(self) -> Iterator[tuple[str, str]]:
         yield "cache", "it is for the image files of data=folder and data=list"
+        if not isinstance(self, CustomData):
+            yield "intensity_range", "these images have 8 bits"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,8 +119,9 @@ class Digits(DataConfig):
 
     def build(self) -> Dataset:
         from trainer.data.readers import public
+        from trainer.data.splits import with_folds
 
-        return public.digits()
+        return with_folds(public.digits(), self)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,8 +132,11 @@ class PublicData(DataConfig):
 
     def build(self) -> Dataset:
         from trainer.data.readers import public
+        from trainer.data.splits import with_folds
 
-        return public.fashion_mnist(self) if self.name == "fashion_mnist" else public.cifar(self)
+        return with_folds(
+            (public.fashion_mnist if self.name == "fashion_mnist" else public.cifar)(self), self
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -102,6 +152,8 @@ class _Files(DataConfig):
         first = self.train_transforms[:1]
         if not (self.cache or (first and isinstance(first[0], RandomResizedCrop))):
             yield "fast_decode", "the first step is no random_resized_crop"
+        if self.folds:
+            yield "val_fraction", "data.folds is set"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -113,10 +165,10 @@ class FolderData(_Files):
 
         return folder.load(self)
 
-    def build_validation(self, classes: list[str], trained_on: bool) -> Images:
+    def build_split(self, classes: list[str], split: str) -> Images | Pool | None:
         from trainer.data.readers import folder
 
-        return folder.load_validation(self, classes, trained_on)
+        return folder.load_split(self, classes, split)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -129,23 +181,56 @@ class ListData(_Files):
     delimiter: str | None = None
     class_names: str | None = None
     num_classes: Count | None = None
+    test_list: str | None = None
+    columns: Columns = field(default_factory=Columns)
+    header: bool | None = None
+    suffix: str = ""
+    encoding: str | None = None
+    tag_separator: str | None = None
+    first_label: Natural = 0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if len(self.columns.labels) > 1:
+            object.__setattr__(self, "multilabel", True)
+        try:
+            "".encode(codecs.lookup(self.encoding or "utf-8").name)
+        except LookupError:
+            raise UserError(f"data.encoding: Python knows no text encoding {self.encoding!r}.") from None
+        if self.columns.given and len(self.between or ",") != 1:
+            raise UserError("data.delimiter: with data.columns, it must be one character.")
+        if self.header is False and any(isinstance(column, str) for column in self.columns.given):
+            raise UserError("data.header is false, so give data.columns by number.")
+        if self.columns.split is not None and (self.val_list or self.test_list):
+            raise UserError(
+                "data.columns.split takes the place of data.val_list and data.test_list. Keep one."
+            )
+
+    @property
+    def between(self) -> str | None:
+        """The delimiter, for which a tab may be spelt out."""
+        return {"\\t": "\t", "tab": "\t"}.get(self.delimiter or "", self.delimiter)
 
     def build(self) -> Dataset:
         from trainer.data.readers import lists
 
         return lists.load(self)
 
-    def build_validation(self, classes: list[str], trained_on: bool) -> Images:
+    def build_split(self, classes: list[str], split: str) -> Images | Pool | None:
         from trainer.data.readers import lists
 
-        return lists.load_validation(self, classes)
+        return lists.load_split(self, classes, split)
 
     def idle_keys(self) -> Iterator[tuple[str, str]]:
         yield from super().idle_keys()
-        if self.val_list:
+        if self.val_list and not self.folds:
             yield "val_fraction split_seed", "data.val_list is set"
-        else:
+        if not self.val_list:
             yield "val_root", "data.val_list is not set"
+        if not self.columns.given:
+            yield "header", "data.columns is not set"
+        if not (self.multilabel and self.columns.given) or len(self.columns.labels) > 1:
+            yield "tag_separator", "it is for multi-label data with one column in data.columns.label"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -165,10 +250,10 @@ class CustomData(Target, DataConfig):
 
         return custom.load(self)
 
-    def build_validation(self, classes: list[str], trained_on: bool) -> Images:
+    def build_split(self, classes: list[str], split: str) -> Images | Pool | None:
         from trainer.data.readers import custom
 
-        return custom.load_validation(self, classes)
+        return custom.load_split(self, classes, split)
 
 
 def without_list_keys(section: Any) -> Any:

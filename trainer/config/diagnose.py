@@ -3,7 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from trainer.config.schema import Count, Natural, parse, to_plain
+from trainer.config.after_training import on_top
+from trainer.config.schema import Count, Natural, parse
 from trainer.config.train import TrainConfig, parse_train_config
 
 
@@ -32,12 +33,6 @@ def split(values: dict[str, Any]) -> tuple[DiagnoseConfig, dict[str, Any]]:
 def on_top_of(trained: TrainConfig, composed: dict[str, Any], overridden: tuple[str, ...]) -> TrainConfig:
     if "experiment" in overridden:
         return parse_train_config(composed)
-    values = to_plain(trained) | {key: composed[key] for key in ("device", "output_dir", "resume")}
-    # Groups come before the keys inside them.
-    for *path, last in sorted((key.split(".") for key in overridden), key=len):
-        if (path or [last])[0] in composed and path[:1] != ["model"]:
-            source, target = composed, values
-            for name in path:
-                source, target = source[name], target.setdefault(name, {})
-            target[last] = source.get(last)
-    return parse_train_config(values)
+    return parse_train_config(
+        on_top(trained, composed, [key for key in overridden if key.split(".")[0] != "model"])
+    )

@@ -12,7 +12,7 @@ from trainer.config.model import Distill, ModelConfig
 from trainer.config.optimizers import OptimizerConfig
 from trainer.config.registry import Target
 from trainer.config.schedules import ScheduleConfig
-from trainer.config.schema import Between, Bound, Count, Positive, parse
+from trainer.config.schema import Between, Bound, Count, Positive, convert, parse
 from trainer.runtime.errors import UserError
 
 _METRICS = {False: ("single-label", r"top[1-9]\d*|mean_per_class"), True: ("multi-label", r"map|f1")}
@@ -132,8 +132,7 @@ class TrainConfig:
             metrics=tuple(dict.fromkeys(self.metrics(classes))),
             monitor=self.monitor,
         )
-        scale = dataclasses.replace(self.amp.loss_scale, enabled=self.amp.scales_loss)
-        return dataclasses.replace(self, eval=evaluation, amp=dataclasses.replace(self.amp, loss_scale=scale))
+        return dataclasses.replace(self, eval=evaluation)
 
     @property
     def activation(self) -> Activation:
@@ -151,6 +150,7 @@ class TrainConfig:
 
 def parse_train_config(values: dict[str, Any]) -> TrainConfig:
     values = {key: without_list_keys(value) if key == "data" else value for key, value in values.items()}
+    values.pop("targets", None)  # It says what a checkpoint may call, and is no setting of a run.
     if missing := [
         group for group in ("data", "model", "loss", "optimizer", "schedule") if group not in values
     ]:
@@ -159,6 +159,6 @@ def parse_train_config(values: dict[str, Any]) -> TrainConfig:
         )
     loss, data = values["loss"], values["data"]
     if isinstance(loss, dict) and loss.get("name") == "auto":
-        multilabel = isinstance(data, dict) and data.get("multilabel")
+        multilabel = is_multilabel(convert(DataConfig, data, "data"))
         values["loss"] = {**loss, "name": "bce" if multilabel else "cross_entropy"}
     return parse(TrainConfig, values)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from trainer.config.data import DataConfig
 from trainer.data.sources import Dataset, Images
+from trainer.data.splits import validation_of
 
 
 def with_absolute_paths(config: DataConfig) -> DataConfig:
@@ -17,7 +18,7 @@ def with_absolute_paths(config: DataConfig) -> DataConfig:
         paths["cache"] = str(Path(config.cache).expanduser().resolve())
     if val_root := getattr(config, "val_root", None):
         paths["val_root"] = str(Path(val_root).expanduser().resolve())
-    for key in ("train_list", "val_list", "class_names"):
+    for key in ("train_list", "val_list", "test_list", "class_names"):
         if name := getattr(config, key, None):
             given = Path(name).expanduser()
             paths[key] = str(
@@ -31,5 +32,5 @@ def load(config: DataConfig) -> Dataset:
 
 
 def load_validation(config: DataConfig, classes: list[str], trained_on: bool) -> Images:
-    """The validation images alone, labelled by a trained model's classes."""
-    return config.build_validation(classes, trained_on)
+    """The validation images alone, labelled by a trained model's classes. A hold-out is drawn anew."""
+    return validation_of(config.build_split(classes, "val"), config, trained_on)

@@ -6,6 +6,7 @@ import os
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
@@ -13,10 +14,12 @@ from PIL import ExifTags, Image, ImageOps
 from trainer.runtime.errors import UserError, first_line
 
 Spare = Callable[[int, int], float]
+Range = tuple[float, float]  # the values that are black and white, in an image deeper than 8 bits
 
 MAX_PIXELS = 178_956_970  # Pillow's own limit
 EXTENSIONS = tuple(".jpg .jpeg .jpe .jfif .png .bmp .gif .webp .avif .tif .tiff .ppm .pgm .pbm .pnm".split())
 _OTHER_IMAGES = tuple(".heic .heif .jxl .jp2 .dng .cr2 .cr3 .nef .arw .psd .svg .dcm .exr .tga".split())
+_DEEP_COLOUR = (";16B", ";16L", ";16N")
 _CLUTTER = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume information", "lost+found"}
 _CLUTTER |= {"#recycle", "#snapshot", "@recycle", "@recently-snapshot", "recycler", "found.000"}
 
@@ -62,13 +65,19 @@ def _formats() -> list[str]:
     return list(dict.fromkeys(["JPEG", "PNG", *(name for name in Image.ID if name != "EPS")]))
 
 
-def read_image(path: str, channels: int, spare: Spare | None = None) -> Image.Image:
+def opened(path: str) -> Image.Image:
+    return Image.open(path, formats=_formats())
+
+
+def read_image(
+    path: str, channels: int, spare: Spare | None = None, intensities: Range | None = None
+) -> Image.Image:
     """The picture as a viewer shows it: upright, in 8 bits, and on white where it is transparent.
 
     `spare` is told its width and height, and says by what factor it may be smaller. A JPEG then may be.
     """
     try:
-        with Image.open(path, formats=_formats()) as image:
+        with opened(path) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
             if spare and image.format in ("JPEG", "MPO"):
@@ -76,12 +85,15 @@ def read_image(path: str, channels: int, spare: Spare | None = None) -> Image.Im
                 if (shrunk := next((each for each in (8, 4, 2) if each <= factor), 1)) > 1:
                     image.draft(None, (image.width // shrunk, image.height // shrunk))
                 spare = None
+            if intensities and has_deep_colour(image):
+                deep, image = image, _scaled(deep_values(image, path), intensities, image.mode)
+                image.getexif().update(deep.getexif())
             image.load()
             with contextlib.suppress(Exception):  # Whatever is wrong with its EXIF, the picture is whole.
                 ImageOps.exif_transpose(image, in_place=True)
         if spare:
             spare(*image.size)
-        return _in_8_bits(image, "L" if channels == 1 else "RGB")
+        return _in_8_bits(image, "L" if channels == 1 else "RGB", intensities)
     except Image.DecompressionBombError:
         reason = f"it has more than {MAX_PIXELS:,} pixels"
     except Image.UnidentifiedImageError:
@@ -93,17 +105,22 @@ def read_image(path: str, channels: int, spare: Spare | None = None) -> Image.Im
     raise UserError(f"{path}: cannot read this image ({reason}). Mend or remove it.")
 
 
-def as_shown(image: Image.Image, channels: int) -> Image.Image:
+def as_shown(image: Image.Image, channels: int, intensities: Range | None = None) -> Image.Image:
     """A copy of an image that someone else opened, as `read_image` would give it."""
     image = image.copy()
     with contextlib.suppress(Exception):
         ImageOps.exif_transpose(image, in_place=True)
-    return _in_8_bits(image, "L" if channels == 1 else "RGB")
+    return _in_8_bits(image, "L" if channels == 1 else "RGB", intensities)
+
+
+def pages(image: Image.Image) -> int:
+    """Only the first is ever read. A camera's JPEG may hold a preview too, which is no page."""
+    return 1 if image.format in ("JPEG", "MPO") else getattr(image, "n_frames", 1)
 
 
 def stored_size(path: str) -> tuple[int, int] | None:
     """The width and height in a file's header, or None if it cannot be read."""
-    with contextlib.suppress(Exception), Image.open(path, formats=_formats()) as image:
+    with contextlib.suppress(Exception), opened(path) as image:
         return image.size
     return None
 
@@ -114,12 +131,53 @@ def _lies_on_its_side(image: Image.Image) -> bool:
     return False
 
 
-def _in_8_bits(image: Image.Image, mode: str) -> Image.Image:
+def has_deep_colour(image: Any) -> bool:
+    """Whether an image that is not loaded yet has 16-bit channels, of which Pillow keeps the upper 8."""
+    return (
+        image.mode in ("RGB", "RGBA") and bool(image.tile) and _raw_mode(image.tile[0]).endswith(_DEEP_COLOUR)
+    )
+
+
+def is_deep(image: Image.Image) -> bool:
+    return image.mode[0] in "IF" or (hasattr(image, "tile") and has_deep_colour(image))
+
+
+def _raw_mode(tile: Any) -> str:
+    return str(tile[3][0] if isinstance(tile[3], tuple) else tile[3])
+
+
+def deep_values(image: Image.Image, path: str = "") -> np.ndarray:
     if image.mode[0] in "IF":
-        # PIL would clip these values instead of scaling them.
+        return np.asarray(image)
+    other: Any
+    with opened(path) as other:
+        # Told the other byte order, the decoder keeps the lower 8 bits.
+        raw = _raw_mode(other.tile[0])
+        grey = raw.startswith("LA")  # It has no other order, but its four bytes can be read as channels.
+        swapped = "RGBA" if grey else raw[:-1] + ("L" if raw[-1] == "B" else "B")
+        for index, tile in enumerate(other.tile):
+            changed = (*tile[:3], (swapped, *tile[3][1:]) if isinstance(tile[3], tuple) else swapped)
+            other.tile[index] = getattr(tile, "_make", tuple)(changed)
+        lower = np.asarray(other)[..., [1, 1, 1, 3]] if grey else np.asarray(other)
+    return np.asarray(image).astype(np.uint16) << 8 | lower
+
+
+def _scaled(values: np.ndarray, intensities: Range, mode: str) -> Image.Image:
+    black, white = intensities
+    shares = (np.nan_to_num(values.astype(np.float32), nan=black) - black) / ((white - black) / 255)
+    if mode == "RGBA":
+        shares[..., 3] = values[..., 3] / 257
+    return Image.fromarray(shares.clip(0, 255).round().astype(np.uint8))
+
+
+def _in_8_bits(image: Image.Image, mode: str, intensities: Range | None) -> Image.Image:
+    # PIL would clip deep values instead of scaling them.
+    if image.mode[0] in "IF" and intensities:
+        image = _scaled(np.asarray(image), intensities, image.mode)
+    elif image.mode[0] in "IF":  # As for runs that saved no range.
         values = np.nan_to_num(np.asarray(image))
         white = 65535
-        if image.mode == "F":  # Floats have no fixed range.
+        if image.mode == "F":
             white = next((top for top in (1, 255) if values.max() <= top), white)
         image = Image.fromarray((values.clip(0, white) / (white / 255)).round().astype(np.uint8))
     if image.has_transparency_data:

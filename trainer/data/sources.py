@@ -2,16 +2,16 @@
 
 import os
 from array import array
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Protocol, TypeVar, runtime_checkable
+from typing import Protocol, runtime_checkable
 
 import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
 
-from trainer.data.images import Spare, read_image
+from trainer.data.images import Range, Spare, read_image
 from trainer.runtime.errors import UserError
 
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -27,6 +27,8 @@ class Images(Protocol):
 
     def labels_of(self, indices: list[int]) -> Tensor:
         """Those of the images that were just read."""
+
+    def subset(self, indices: Tensor) -> "Images": ...
 
     @property
     def labels(self) -> Tensor:
@@ -65,11 +67,16 @@ class PathBlock:
         self._bytes += path.encode("utf-8", "surrogateescape")
         self._starts.append(len(self._bytes))
 
+    def __iter__(self) -> Iterator[str]:
+        return map(self.__getitem__, range(len(self._starts) - 1))
+
     def __getitem__(self, index: int) -> str:
         return self._bytes[self._starts[index] : self._starts[index + 1]].decode("utf-8", "surrogateescape")
 
 
 class FileImages:
+    intensities: Range | None = None
+
     def __init__(self, root: str, paths: Iterable[str] | PathBlock, labels: Tensor, channels: int) -> None:
         self.root, self.labels, self.channels = root, labels, channels
         self._paths = paths if isinstance(paths, PathBlock) else PathBlock(paths)
@@ -89,14 +96,22 @@ class FileImages:
         return os.path.join(self.root, self._paths[index])  # noqa: PTH118
 
     def image(self, index: int, spare: Spare | None = None) -> Image.Image:
-        return read_image(self.path(index), self.channels, spare)
+        return read_image(self.path(index), self.channels, spare, self.intensities)
 
     def subset(self, indices: Tensor) -> "FileImages":
         paths = (self._paths[index] for index in indices.numpy())
-        return FileImages(self.root, paths, self.labels[indices], self.channels)
+        part = FileImages(self.root, paths, self.labels[indices], self.channels)
+        part.intensities = self.intensities
+        return part
 
 
-Divisible = TypeVar("Divisible", ArrayImages, FileImages)
+@dataclass
+class Pool:
+    """Images to draw the validation set from. Those with one number in `groups` stay together."""
+
+    images: FileImages
+    groups: np.ndarray | None = None
+    flat: bool = False  # class folders that say nothing of a split
 
 
 @dataclass
@@ -110,15 +125,25 @@ class Dataset:
     size: tuple[int, int] = (224, 224)
     mean: tuple[float, ...] = IMAGENET_MEAN
     std: tuple[float, ...] = IMAGENET_STD
+    pool: Pool | None = None  # what both splits were drawn from, if they were
 
 
-def split(images: Divisible, fraction: float, seed: int) -> tuple[Divisible, Divisible]:
+def split(images: Images, fraction: float, seed: int) -> tuple[Images, Images]:
     """Hold out a seeded share of each class. A class with two images or more is in both parts."""
-    order = torch.from_numpy(np.random.RandomState(seed).permutation(len(images)))
-    strata = images.labels[order] if images.labels.dim() == 1 else torch.zeros_like(order)
-    held_out = torch.zeros(len(images), dtype=torch.bool)
+    return divided(images, held_out_share(images.labels, fraction, seed))
+
+
+def held_out_share(labels: Tensor, fraction: float, seed: int) -> Tensor:
+    """Runs that saved no split draw theirs again with this, so its result may never change."""
+    order = torch.from_numpy(np.random.RandomState(seed).permutation(len(labels)))
+    strata = labels[order] if labels.dim() == 1 else torch.zeros_like(order)
+    held_out = torch.zeros(len(labels), dtype=torch.bool)
     for members in order[strata.argsort(stable=True)].split(strata.bincount().tolist()):
         held_out[members[: min(max(1, round(fraction * len(members))), len(members) - 1)]] = True
-    if not held_out.any():
-        raise UserError("data: there are too few images to hold some out. Give a validation set.")
+    return held_out
+
+
+def divided(images: Images, held_out: Tensor) -> tuple[Images, Images]:
+    if not held_out.any() or held_out.all():
+        raise UserError("data: there are too few images or groups to hold some out. Give a validation set.")
     return images.subset((~held_out).nonzero()[:, 0]), images.subset(held_out.nonzero()[:, 0])

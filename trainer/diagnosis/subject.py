@@ -11,10 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from trainer import amp
+from trainer.checkpoints import run_data
 from trainer.checkpoints.checkpoint import Checkpoint
 from trainer.compat.torch_private import unseen_by_modes
 from trainer.config.train import TrainConfig
-from trainer.data import datasets
 from trainer.data.loading.batches import TrainingOrder, load_batches, without_unreadable
 from trainer.engine import build, classifier
 from trainer.models.factory import frozen_norms, logits_of
@@ -62,7 +62,7 @@ def prepare(
     """Fresh weights or a checkpoint's, with training's first batches or those that the checkpoint holds."""
     hardware.seed(config.seed, device)
     replayed = run.tensors.get("batch") if run else None
-    data = None if replayed else datasets.load(datasets.with_absolute_paths(config.data))
+    data = None if replayed else run_data.for_training(config.data, run)[0]
     if run:
         if data and (len(data.classes), data.channels) != (len(run.classes), run.preprocessing.channels):
             raise UserError(f"data: it has other classes or channels than {run.path}.")

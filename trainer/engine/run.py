@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import logging
+import shlex
 from pathlib import Path
 from typing import Any
 
@@ -13,13 +14,20 @@ from trainer.checkpoints.run_folder import carry_over as carry_over
 from trainer.compat.dynamo_private import BackendCompilerFailed
 from trainer.config import trust
 from trainer.config.idle_keys import idle_keys
+from trainer.config.model import SmallCnn
 from trainer.config.registry import Target, within
 from trainer.config.train import TrainConfig
 from trainer.data.loading.cache import CachedImages, fill
+from trainer.data.readers.custom import CustomImages
+from trainer.data.sources import FileImages
+from trainer.data.split_record import names_of
 from trainer.engine.loop import Loop
 from trainer.engine.training import Training
+from trainer.reporting import class_counts, provenance
 from trainer.reporting.run_report import Report, RunReport, describe_metrics
+from trainer.reporting.spreadsheets import as_text, write_csv
 from trainer.runtime import device as hardware
+from trainer.runtime import literals
 from trainer.runtime.errors import UserError, command_line, exhausted, first_line, resume_command
 from trainer.runtime.files import replacing, write_json
 from trainer.runtime.interrupts import stop_on_signals
@@ -34,7 +42,7 @@ def train(training: Training, given: TrainConfig, folder: Path) -> dict[str, Any
     leads, report = training.world.leads, Report(folder)
     if leads:
         with replacing(folder / "config.yaml") as scratch:
-            scratch.write_text(OmegaConf.to_yaml(training.settings()), encoding="utf-8")
+            scratch.write_text(OmegaConf.to_yaml(literals.escaped(training.settings())), encoding="utf-8")
         _announce(training, given, folder)
     if cached := [
         each for each in (training.data.train, training.data.val) if isinstance(each, CachedImages)
@@ -47,6 +55,8 @@ def train(training: Training, given: TrainConfig, folder: Path) -> dict[str, Any
         )
     loop, status, failure = Loop(training, report), "failed", {}
     try:
+        if leads:  # A run that is killed stays so, and never looks like the shorter one that it extends.
+            write_json(folder / "summary.json", loop.summary("running"))
         with stop_on_signals() as stop:
             status = "completed" if loop.run(stop) else "interrupted"
     except KeyboardInterrupt:
@@ -85,7 +95,8 @@ def _how_to_resume(loop: Loop, folder: Path) -> str:
     saved = f"Step {loop.saved_step} is saved." if loop.saved_step else "No step is saved."
     if command := resume_command(folder):
         return f"{saved} To go on, run:\n  {command}"
-    return f"{saved} To go on, repeat the command with output_dir={folder} resume=auto"
+    place = shlex.quote(f"output_dir={literals.for_override(str(folder))}")
+    return f"{saved} To go on, repeat the command with {place} resume=auto"
 
 
 def _announce(training: Training, given: TrainConfig, folder: Path) -> None:
@@ -93,11 +104,23 @@ def _announce(training: Training, given: TrainConfig, folder: Path) -> None:
     wanted, model = step.classifier.preprocessing, training.config.model
     parameters = sum(param.numel() for param in step.classifier.model.parameters())
     log.info(f"Run folder: {folder}")
+    start = provenance.record(folder, step.classifier.device, training.world.size)
+    versions = ", ".join(f"{name} {version}" for name, version in start["versions"].items())
+    log.info(f"Command: {start['command']}\nVersions: {versions}", extra={"console": False})
     log.info(
         f"Data: {training.config.data.name}, {len(data.train)} training and {len(data.val)} validation "
         f"images, {len(data.classes)} classes, {wanted.channels}x{wanted.size[0]}x{wanted.size[1]}"
     )
+    if not isinstance(data.train, CustomImages):  # Counting those would read every image.
+        class_counts.announce(data.train.labels, data.val.labels, data.classes)
+    if data.pool:
+        held_out = names_of(data.val) if isinstance(data.val, FileImages) else ()
+        write_csv(folder / "held_out.csv", ["path"], ([as_text(name)] for name in held_out))
     log.info(f"Model: {getattr(model, 'name', model.source)}, {parameters:,} parameters")
+    if isinstance(model, SmallCnn) and not model.pretrained and isinstance(data.train, FileImages):
+        log.info(
+            "This small network starts from random weights. For photos, experiment=finetune learns far more."
+        )
     precision = "O0, float32" if policy.level == "O0" else f"{policy.level}, {policy.dtype}"
     log.info(f"Precision: {precision}, on {hardware.describe(step.classifier.device)}")
     ranks = training.world.size
@@ -134,7 +157,7 @@ def _explain(error: Exception, loop: Loop) -> UserError | None:
         return error
     if isinstance(error, amp.PersistentOverflowError):
         path = loop.save(loop.training.overflow_checkpoint(loop.last_skipped_step), "overflow")
-        arguments = [f"checkpoint={path}"]
+        arguments = [f"checkpoint={literals.for_override(str(path))}"]
         if target := getattr(loop.config.model, "_target_", None):
             arguments.append(f"model._target_={target}")
         if others := list(within((loop.config.loss, loop.config.optimizer), Target)):

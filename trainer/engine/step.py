@@ -38,6 +38,7 @@ class TrainingStep:
     scaler: amp.LossScaler
     ema: optim.EMA | None
     seed: int = 0
+    shares: Callable[[int], None] | None = None  # readies a loss that must know the whole step's labels
 
     def __post_init__(self) -> None:
         self._compiler: Compiler | None = None
@@ -59,6 +60,9 @@ class TrainingStep:
     def __call__(self, index: int, batches: Iterator[Batch]) -> tuple[Tensor, int]:
         """Take step `index` with as many batches as it needs. Returns its loss and its count of images."""
         losses, count = [], 0
+        if self.shares:
+            with _outside_statistics():
+                self.shares(index)
         if self._loss_buffers:
             self._loss_buffers.remember()
         while True:

@@ -12,22 +12,25 @@ from torch import Tensor
 
 from trainer import amp, optim
 from trainer.amp import fp32_convolution
-from trainer.checkpoints import resuming
+from trainer.checkpoints import resuming, run_data
 from trainer.checkpoints.checkpoint import Checkpoint
 from trainer.config.schema import to_plain
 from trainer.config.train import TrainConfig
-from trainer.data import datasets
 from trainer.data.loading.batches import TrainingOrder, default_workers, load_batches, without_unreadable
 from trainer.data.loading.reductions import attach_cache
 from trainer.data.loading.unreadable import SkippedImages
+from trainer.data.sources import FileImages
+from trainer.data.split_record import SplitRecord
 from trainer.distributed.replica import DataParallel
 from trainer.distributed.strategies import distribute
 from trainer.distributed.world import ALONE, World
 from trainer.engine import build, checks, classifier
 from trainer.engine.callbacks.user import UserCallbacks
+from trainer.engine.class_weights import share_normalisers
 from trainer.engine.step import TrainingStep
 from trainer.engine.teacher import Teacher
 from trainer.evaluation.classifier import Classifier
+from trainer.evaluation.scoring import Scores
 from trainer.models.factory import frozen_norms
 from trainer.models.recompute import recompute_activations
 from trainer.runtime.errors import UserError
@@ -62,10 +65,14 @@ class Training:
         checks.check(config, device, world.size, resumed is not None)
         self.world = world
         self.callbacks = UserCallbacks(config.callbacks, world)
-        config = dataclasses.replace(config, data=datasets.with_absolute_paths(config.data))
         _seed(config.seed)  # A user's own data set may draw its split.
-        self.data = data = datasets.load(config.data)
+        data, data_config = run_data.for_training(config.data, resumed)
+        self.data, config = data, dataclasses.replace(config, data=data_config)
         _seed(config.seed)
+        self._split: dict[str, Tensor] = {}
+        if isinstance(data.train, FileImages) and isinstance(data.val, FileImages):
+            earlier = SplitRecord.load(resumed.tensors.get("split")) if resumed else None
+            self._split = SplitRecord.of(data.train, data.val, data.pool is not None, earlier).state_dict()
         if resumed:
             resuming.require_same_run(resumed, config, data.classes)
         parts = build.build_parts(config, data, device, resumed, getattr(config.model, "_target_", None))
@@ -141,6 +148,7 @@ class Training:
             scaler=amp.LossScaler(policy),
             ema=optim.EMA(replica.owned, loop.ema_decay, loop.ema_warmup, fused) if loop.ema_decay else None,
             seed=config.seed,
+            shares=share_normalisers(parts.loss, self.order, self.data.train),
         )
 
     def _trained(self) -> dict[str, Tensor]:
@@ -154,6 +162,7 @@ class Training:
             to_plain(self.config.spelled_out(len(self.data.classes))),
             self.step.classifier.device,
         )
+        values["resume"] = None  # It is how this process began, and no setting of the run.
         values["device"] = device.type if self.world.size > 1 else str(device)
         if self.config.data.workers is None:
             requests = self.order.requests(0, self.total_steps)
@@ -168,10 +177,10 @@ class Training:
         owned = ema.weights if which == "ema" and ema else optim.fp32_state_dict(replica.owned)
         return {name: replica.whole(name, value) for name, value in owned.items()}
 
-    def best_checkpoint(self, which: str) -> Checkpoint:
-        return self._checkpoint(
-            {"weights": which, "steps": self.progress.steps}, {"model": self.weights(which)}
-        )
+    def best_checkpoint(self, which: str, scores: Scores | None = None) -> Checkpoint:
+        """With its `scores`, from which a resumed run can write the files that describe it."""
+        tensors = {"model": self.weights(which), "scores": scores.state_dict() if scores else {}}
+        return self._checkpoint({"weights": which, "steps": self.progress.steps}, tensors)
 
     def last_checkpoint(self) -> Checkpoint:
         """The masters are saved once, as the model, so a run can resume at any level."""
@@ -207,7 +216,7 @@ class Training:
         )
 
     def _checkpoint(self, state: dict[str, Any], tensors: dict[str, dict[str, Tensor]]) -> Checkpoint:
-        tensors["loss"] = optim.fp32_state_dict(self.step.loss)
+        tensors |= {"loss": optim.fp32_state_dict(self.step.loss), "split": self._split}
         return Checkpoint(self.config, self.data.classes, self.step.classifier.preprocessing, state, tensors)
 
     def _restore(self, checkpoint: Checkpoint) -> None:

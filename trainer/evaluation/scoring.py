@@ -5,6 +5,7 @@ from collections.abc import Generator
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -29,6 +30,28 @@ class Scores:
     metrics: dict[str, Any]
     per_class: dict[str, list[float]]  # a column for each measure, with a row for each class
     confusion: Tensor | None = None  # [true class, predicted class]
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """All but the metrics. The columns are numbered, since a file sorts its tensors."""
+        state = {
+            f"{place}/{name}": torch.from_numpy(np.array(column))
+            for place, (name, column) in enumerate(self.per_class.items())
+        }
+        if self.confusion is not None:  # It is mostly zeros.
+            state["confusion"] = torch.cat(
+                [self.confusion.nonzero(), self.confusion[self.confusion > 0, None]], 1
+            )
+        return state
+
+    @classmethod
+    def load(cls, metrics: dict[str, Any], state: dict[str, Tensor]) -> "Scores":
+        columns = {key.partition("/")[2]: state[key].tolist() for key in sorted(state) if "/" in key}
+        confusion = None
+        if "confusion" in state:
+            confusion = torch.zeros((len(columns["samples"]),) * 2, dtype=torch.int64)
+            true, predicted, counts = state["confusion"].T
+            confusion[true, predicted] = counts
+        return cls(metrics, columns, confusion)
 
 
 @torch.no_grad()

@@ -1,5 +1,6 @@
 """Turns image files into named predictions."""
 
+import logging
 import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -9,19 +10,26 @@ import torch
 
 from trainer.config.after_training import InferConfig
 from trainer.config.train import TrainConfig
+from trainer.data import intensities
 from trainer.data.images import find_images
 from trainer.data.sources import FileImages
 from trainer.evaluation.classifier import Classifier
 from trainer.evaluation.scoring import THRESHOLD, predict, probabilities, ranked
-from trainer.runtime.errors import UserError
+from trainer.runtime.errors import UserError, listing
+
+log = logging.getLogger(__name__)
 
 
 def find_inputs(given: Sequence[str]) -> list[str]:
     paths: list[str] = []
+    unsupported: list[str] = []
     for path in (Path(name).expanduser() for name in given):
         if not path.exists():
             raise UserError(f"input: there is no file or folder {path}.")
-        paths += find_images(path) if path.is_dir() else [str(path)]
+        paths += find_images(path, unsupported=unsupported.append) if path.is_dir() else [str(path)]
+    if unsupported:
+        names = listing(unsupported)
+        log.warning(f"{len(unsupported)} image(s) are left out, in a format that cannot be read:\n{names}")
     if not paths:
         raise UserError(f"input: there are no images in {', '.join(given)}.")
     return paths
@@ -32,6 +40,8 @@ def classify(
 ) -> Iterator[dict[str, Any]]:
     """A record for each path. One that cannot be read has an `error`, so that it costs the rest nothing."""
     images = FileImages("", paths, torch.zeros(len(paths)), classifier.preprocessing.channels)
+    images.intensities = config.data.intensity_range
+    intensities.warn_of_pages(intensities.survey(images, len(images))[1])
     top_k = request.top_k or (len(classes) if config.multilabel else 5)
     threshold = request.threshold
     if threshold is None:

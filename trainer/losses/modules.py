@@ -24,6 +24,8 @@ class CrossEntropy(nn.Module):
     """Softmax cross-entropy on class indices or class probabilities."""
 
     class_weights: Tensor | None
+    # In training, if a batch is only a part of a step: the mean class weight of the whole step's labels.
+    mean_weight: Tensor | None = None
 
     def __init__(
         self,
@@ -37,13 +39,19 @@ class CrossEntropy(nn.Module):
         self.register_buffer("class_weights", _per_class(class_weights), persistent=False)
 
     def forward(self, logits: Tensor, target: Tensor) -> Tensor:
-        return functional.cross_entropy(
+        shared = self.mean_weight if self.training and not target.is_floating_point() else None
+        loss = functional.cross_entropy(
             logits,
             target,
             self.class_weights,
             ignore_index=self.ignore_index,
+            reduction="mean" if shared is None else "sum",
             label_smoothing=self.label_smoothing,
         )
+        if shared is None:
+            return loss
+        with unseen_by_modes():
+            return loss / (shared * len(target))
 
 
 class BinaryCrossEntropy(nn.Module):

@@ -59,6 +59,7 @@ class RunReport(Report):
         self._skipped = self._lines = 0
         self._keep_records_until(resumed_step, first_step, evaluation_due)
         self._plotted = time.monotonic()
+        self._first_line: tuple[int, float] | None = None
         self._confusion: Tensor | None = None
         self._bar = tqdm(
             total=total_steps, initial=first_step, unit="step", dynamic_ncols=True, disable=None, leave=False
@@ -122,9 +123,17 @@ class RunReport(Report):
         self._bar.set_postfix_str(figures)
         log.info(
             f"epoch {record['epoch']}  step {record['step']}/{self.total_steps}  {figures}  "
-            f"lr {record['lr']:.3g}  data wait {record['data_wait']:.0%}",
+            f"lr {record['lr']:.3g}  data wait {record['data_wait']:.0%}{self._time_left(record['step'])}",
             extra={"console": self._bar.disable},
         )
+
+    def _time_left(self, step: int) -> str:
+        """At the pace since the first line, which leaves the warm-up out and takes evaluations in."""
+        first, then = self._first_line = self._first_line or (step, time.monotonic())
+        if step in (first, self.total_steps):
+            return ""
+        seconds = (time.monotonic() - then) / (step - first) * (self.total_steps - step)
+        return f"  {tqdm.format_interval(seconds)} left"
 
     def evaluation_line(self, position: dict[str, int], results: dict[str, dict[str, Any]]) -> None:
         for weights, metrics in results.items():
@@ -138,6 +147,7 @@ class RunReport(Report):
     def best_scores(self, per_class: dict[str, list[float]], confusion: Tensor | None) -> None:
         write_per_class(self.folder, self.classes, per_class)
         self._confusion = confusion
+        (self.folder / "confusion_matrix.png").unlink(missing_ok=True)  # It is drawn with the curves.
 
     def _append(self, split: str, record: dict[str, Any], scalars: dict[str, float]) -> None:
         try:

@@ -11,6 +11,11 @@ from trainer.runtime.files import finite, replacing
 _FORMULA = re.compile(r"[\t\r\n]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
 _NEGATIVE_NUMBER = re.compile(r"-\d+(\.\d+)?(e[+-]?\d+)?")
 _NUMBER_OR_DATE = re.compile(r"[\s.,$+-]*\d[\d\s.,:/%eE+-]*")
+_MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)(uary|ruary|ch|il|e|y|ust|t|tember|ober|ember)?"
+_OTHER_VALUE = re.compile(
+    r"(?i)\s*(true|false|#[a-z/0]+[!?]?|\([\d.,]+\)|\d[\d\s:]*([ap]m|\s[ap])"
+    rf"|[\d\s.,/-]*{_MONTH}[\s.,/-]*\d[\d\s.,/-]*|[\d\s./-]+{_MONTH})\s*"
+)
 _PLAIN_NUMBER = re.compile(r"0|[1-9]\d{0,10}")
 
 
@@ -29,5 +34,6 @@ def _cell(value: Any) -> Any:
 
 
 def as_text(name: str) -> str:
-    """A name for a CSV cell. A spreadsheet would turn one such as 007, 1e5 or 3-4 into a number or a date."""
-    return f"'{name}" if _NUMBER_OR_DATE.fullmatch(name) and not _PLAIN_NUMBER.fullmatch(name) else name
+    """A name for a CSV cell. A spreadsheet would make a value of one such as 007, 1e5, Mar-1 or TRUE."""
+    changes = _NUMBER_OR_DATE.fullmatch(name) or _OTHER_VALUE.fullmatch(name)
+    return f"'{name}" if changes and not _PLAIN_NUMBER.fullmatch(name) else name

@@ -5,8 +5,10 @@ from pathlib import Path
 from typing import TextIO
 
 
-def open_text(path: Path) -> TextIO:
-    """UTF-8, or UTF-16 by its byte-order mark, with any line ending. Reading may raise UnicodeError."""
+def open_text(path: Path, encoding: str | None = None) -> TextIO:
+    """By default UTF-8, or UTF-16 by its byte-order mark. Reading may raise UnicodeError."""
+    if encoding:
+        return path.open(encoding=encoding)
     with path.open("rb") as file:
         wide = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
     return path.open(encoding="utf-16" if wide else "utf-8-sig")

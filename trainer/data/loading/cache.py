@@ -62,7 +62,7 @@ class Entry(NamedTuple):
 class CachedImages(FileImages):
     def __init__(self, images: FileImages, folder: Path, reduction: Reduction) -> None:
         super().__init__(images.root, images.names, images.labels, images.channels)
-        self.reduction = reduction
+        self.reduction, self.intensities = reduction, images.intensities
         self.folder = folder / _digest(f"{_VERSION} {PIL.__version__} {reduction!r}")[:16]
 
     def _place(self, index: int) -> Path:

@@ -75,16 +75,33 @@ class TrainingOrder:
         first = {size: length for length, size in reversed(self._batches)}
         return {size: len(range(self.rank, length, self.ranks)) for size, length in first.items()}
 
+    def _epoch(self, epoch: int) -> tuple[np.ndarray, np.ndarray, list[tuple[int, Size | None]], list[int]]:
+        """The order of its images, their seeds, its batches, and where each of those starts."""
+        known = vars(self).setdefault("_latest", {})
+        if epoch not in known:
+            generator = np.random.RandomState([self.seed, epoch])
+            order, seeds = generator.permutation(self.images), generator.randint(2**63, size=self.images)
+            batches = self._batches
+            if self.sizes:
+                batches = [batches[index] for index in generator.permutation(len(batches))]
+            for old in [
+                each for each in known if abs(each - epoch) > 1
+            ]:  # The loader runs ahead of the steps.
+                del known[old]
+            known[epoch] = order, seeds, batches, [0, *itertools.accumulate(length for length, _ in batches)]
+        return known[epoch]
+
+    def images_of(self, step: int) -> np.ndarray:
+        """Those of all its batches, on all ranks."""
+        epoch, within = divmod(step, self.steps_per_epoch)
+        order, _, _, edges = self._epoch(epoch)
+        bounds = edges[within * self.accumulate : (within + 1) * self.accumulate + 1]
+        return order[bounds[0] : bounds[-1]]
+
     def requests(self, first_step: int, total_steps: int) -> Iterator[Request]:
         for step in range(first_step, total_steps):
             epoch, within = divmod(step, self.steps_per_epoch)
-            if step == first_step or within == 0:
-                generator = np.random.RandomState([self.seed, epoch])
-                order, seeds = generator.permutation(self.images), generator.randint(2**63, size=self.images)
-                batches = self._batches
-                if self.sizes:
-                    batches = [batches[index] for index in generator.permutation(len(batches))]
-                edges = [0, *itertools.accumulate(length for length, _ in batches)]
+            order, seeds, batches, edges = self._epoch(epoch)
             first = within * self.accumulate
             bounds = edges[first : first + self.accumulate + 1]
             for index, (start, end) in enumerate(itertools.pairwise(bounds), first):

@@ -1,7 +1,7 @@
 """What the cache keeps of an image: as little as training's crops need, or evaluation's very input."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import ClassVar
 
@@ -9,7 +9,7 @@ from PIL import Image
 
 from trainer.config import transforms as steps
 from trainer.config.data import DataConfig, decodes_fast
-from trainer.data.images import read_image
+from trainer.data.images import Range, read_image
 from trainer.data.loading.cache import CachedImages
 from trainer.data.loading.order import Size
 from trainer.data.sources import Dataset, FileImages
@@ -30,6 +30,7 @@ class ForTraining:
     area: float = 1.0
     ratio: tuple[float, float] | None = None
     fast_decode: bool = True
+    intensities: Range | None = None
     final: ClassVar[bool] = False
 
     def spare(self, width: int, height: int) -> float:
@@ -53,24 +54,25 @@ class ForTraining:
             sizes.append((width, height))
             return self.spare(width, height) if self.fast_decode else 1.0
 
-        image = read_image(path, self.channels, note)
+        image = read_image(path, self.channels, note, self.intensities)
         return image.resize(self.size(*sizes[0]), Image.Resampling.LANCZOS), sizes[0]
 
 
 class ForEvaluation:
     final = True
 
-    def __init__(self, pipeline: Pipeline) -> None:
-        self.pipeline = pipeline
+    def __init__(self, pipeline: Pipeline, intensities: Range | None = None) -> None:
+        self.pipeline, self.intensities = pipeline, intensities
 
     def __repr__(self) -> str:
-        return f"{self.pipeline.steps} {self.pipeline.wanted.channels} {self.pipeline.wanted.size}"
+        wanted = self.pipeline.wanted
+        return f"{self.pipeline.steps} {wanted.channels} {wanted.size} {self.intensities}"
 
     def size(self, width: int, height: int) -> tuple[int, int]:
         return self.pipeline.wanted.size[::-1]
 
     def __call__(self, path: str) -> tuple[Image.Image, tuple[int, int]]:
-        image = read_image(path, self.pipeline.wanted.channels)
+        image = read_image(path, self.pipeline.wanted.channels, None, self.intensities)
         return self.pipeline.transform(image), image.size
 
 
@@ -100,11 +102,13 @@ def attach_cache(data: Dataset, config: DataConfig, wanted: Preprocessing, sizes
         raise UserError(
             f"data.cache: cannot make the folder {folder} ({error.strerror}). Name another."
         ) from None
-    data.train = CachedImages(
-        data.train, folder, for_training(config, data.channels, sizes or (wanted.size,))
-    )
+    scale = data.train.intensities
+    reduced = replace(for_training(config, data.channels, sizes or (wanted.size,)), intensities=scale)
+    data.train = CachedImages(data.train, folder, reduced)
     if any(isinstance(step, steps.CustomTransform) for step in config.eval_transforms):
         # Its code may change while its name stays, so its results are not kept.
-        data.val = CachedImages(data.val, folder, ForTraining(data.channels, None, fast_decode=False))
+        data.val = CachedImages(data.val, folder, replace(reduced, least=None, fast_decode=False))
     else:
-        data.val = CachedImages(data.val, folder, ForEvaluation(Pipeline(config.eval_transforms, wanted)))
+        data.val = CachedImages(
+            data.val, folder, ForEvaluation(Pipeline(config.eval_transforms, wanted), scale)
+        )

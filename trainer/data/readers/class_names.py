@@ -1,11 +1,15 @@
 """Reads a file that names the classes."""
 
+import ast
+import collections
+import json
 import logging
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 from trainer.data.readers.list_lines import LABEL_HEADING, SEPARATORS, cells, numbered_lines, unquoted
-from trainer.runtime.errors import UserError
+from trainer.runtime.errors import UserError, first_line
 
 log = logging.getLogger(__name__)
 
@@ -15,22 +19,81 @@ _HEADING = re.compile(rf"(?i:names?|sep=.?)|#\s.*|.+:|{LABEL_HEADING.pattern.rem
 
 _INDEX_HEADING = re.compile(r"(?i)((class|label)[ _-]?)?(id|idx|index|number)")
 
+_AS_JSON = 'If the numbers belong to the names, write the file as a JSON list: ["0 stars", "1 star"].'
+
 Lines = dict[int, str]
 
 
-def read_class_names(path: Path, expected: int | None = None) -> list[str]:
-    """Lines are `0 tench, Tinca tinca` in any order, or one bare name a line.
+def read_class_names(
+    path: Path,
+    expected: int | None = None,
+    encoding: str | None = None,
+    first: int = 0,
+    used: Sequence[str] = (),
+) -> list[str]:
+    """Lines are `0 tench, Tinca tinca` in any order, or one bare name a line. Or the file is JSON.
 
-    `expected` is the number of classes that the labels use. It tells a heading from a bare name.
+    `expected` is the number of classes that the labels use, which tells a heading from a bare name. `first`
+    is the number of the first class. `used` are names that are known to be in the file.
     """
-    lines = dict(numbered_lines(path, "class_names"))
+    lines = dict(numbered_lines(path, "class_names", None if path.suffix.lower() == ".json" else encoding))
+    names = _structured(path, "\n".join(lines.values()), first)
+    if names is None:
+        whole = list(map(unquoted, lines.values()))
+        names = whole if used and set(used) == set(whole) else _from_lines(path, lines, expected, first)
+    if shared := [name for name, count in collections.Counter(names).items() if count > 1]:
+        places = [str(place) for place, name in enumerate(names) if name == shared[0]]
+        log.warning(f"{path}: classes {' and '.join(places[:5])} share the name {shared[0]!r}.")
+    return names
+
+
+def _structured(path: Path, text: str, first: int) -> list[str] | None:
+    """A list, or a mapping between numbers and names, as JSON or Python writes it."""
+    if text[:1] + text[-1:] not in ("[]", "{}") and path.suffix.lower() != ".json":
+        return None
+    try:
+        content = (
+            json.loads(text)
+            if path.suffix.lower() == ".json" or "'" not in text[:20]
+            else ast.literal_eval(text)
+        )
+    except (ValueError, SyntaxError, RecursionError) as error:
+        if path.suffix.lower() != ".json" and text[:2].strip() not in ("{", "[", '{"', '["'):
+            return None
+        raise UserError(f"{path}: this is not valid JSON ({first_line(error)}).") from None
+    content = content.get("id2label", content) if isinstance(content, dict) else content
+    if isinstance(content, dict):
+        by_name = all(type(value) is int for value in content.values())
+        indexed = {
+            str(value if by_name else key): key if by_name else value for key, value in content.items()
+        }
+        content = [indexed.get(str(first + place)) for place in range(len(content))]
+    # ImageNet's index has a synset before each name.
+    names = (
+        [each[-1] if isinstance(each, list) and each else each for each in content]
+        if isinstance(content, list)
+        else []
+    )
+    if not names or not all(type(name) in (str, int) for name in names):
+        raise UserError(f"{path}: expected a list of names, or a name for each number from {first}.")
+    return list(map(str, names))
+
+
+def _from_lines(path: Path, lines: Lines, expected: int | None, first: int) -> list[str]:
     # A spreadsheet pads its rows with delimiters, but a lone one may be a class.
     trimmed = {number: text for number, line in lines.items() if (text := line.rstrip(SEPARATORS))}
     if sum(line != lines[number] for number, line in trimmed.items()) > len(trimmed) / 2:
         lines = trimmed
     if not lines:
         raise UserError(f"data.class_names: {path} is empty.")
-    return _indexed(path, _two_columns(trimmed)) or _bare(path, lines, expected)
+    names = _indexed(path, _two_columns(trimmed), first)
+    spaced = not any(mark in line for line in trimmed.values() for mark in ",;|\t:")
+    if names and spaced and len(set(names)) < 0.9 * len(names):
+        raise UserError(
+            f"{path}: the number that starts each line may be an index or part of the name, and as an index "
+            f"it leaves classes with one name, such as {max(names, key=names.count)!r}. {_AS_JSON}"
+        )
+    return names or _bare(path, lines, expected)
 
 
 def _two_columns(lines: Lines) -> Lines:
@@ -50,11 +113,13 @@ def _two_columns(lines: Lines) -> Lines:
     return lines
 
 
-def _indexed(path: Path, lines: Lines) -> list[str] | None:
+def _indexed(path: Path, lines: Lines, first: int) -> list[str] | None:
     for pattern in (_INDEX_FIRST, _INDEX_LAST):
         found = {number: pattern.fullmatch(line) for number, line in lines.items()}
         entries = {
-            number: (int(each["index"]), unquoted(each["name"])) for number, each in found.items() if each
+            number: (int(each["index"]) - first, unquoted(each["name"]))
+            for number, each in found.items()
+            if each
         }
         body = [number for number in lines if number >= min(entries, default=0)]
         names = dict(entries.values())
@@ -70,9 +135,17 @@ def _indexed(path: Path, lines: Lines) -> list[str] | None:
         if pattern is _INDEX_FIRST and (counts_from_0 or len(entries) > len(lines) / 2):
             seen: set[int] = set()
             for number in body:
-                if number not in entries or entries[number][0] >= len(body) or entries[number][0] in seen:
+                if (
+                    number not in entries
+                    or not 0 <= entries[number][0] < len(body)
+                    or entries[number][0] in seen
+                ):
+                    from_1 = sorted(names) == list(range(1, len(body) + 1))
                     raise UserError(
-                        f"{path}, line {number}: expected a new index from 0 to {len(body) - 1} and a name."
+                        f"{path}, line {number}: expected a new index from {first} to "
+                        f"{first + len(body) - 1} and a name."
+                        + f" {_AS_JSON} If names and labels count from 1, add: data.first_label=1"
+                        * from_1
                     )
                 seen.add(entries[number][0])
             return [names[index] for index in range(len(names))]

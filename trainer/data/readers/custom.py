@@ -2,6 +2,7 @@
 
 import functools
 import operator
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,8 @@ from tqdm import trange
 
 from trainer.config.data import CustomData
 from trainer.data.images import as_shown
-from trainer.data.sources import Dataset
+from trainer.data.sources import Dataset, Images
+from trainer.data.splits import folded
 from trainer.runtime.errors import UserError
 
 
@@ -32,19 +34,30 @@ class CustomImages:
         if not self._length:
             raise self.code.error(f"returned no images for split={split}.")
         self._read: dict[int, Tensor] = {}
+        self.intensities = config.intensity_range
+        self._rows: Sequence[int] = range(self._length)
         self.image(0)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A worker that is spawned opens it anew, since it may not pickle."""
-        return CustomImages, (self.config, self.split)
+        return CustomImages, (self.config, self.split), {"intensities": self.intensities, "_rows": self._rows}
 
     def __len__(self) -> int:
-        return self._length
+        return len(self._rows)
+
+    def subset(self, indices: Tensor) -> "CustomImages":
+        part = object.__new__(CustomImages)
+        rows = [self._rows[index] for index in indices.tolist()]
+        vars(part).update(vars(self), _rows=rows, _read={}, labels=self.labels[indices])
+        return part
+
+    def as_given(self, index: int) -> Image.Image:
+        return self._item(index)[0]
 
     def image(self, index: int) -> Image.Image:
         image, self._read[index] = self._item(index)
         with self.code.running(f"in {self._place(index)}"):  # PIL decodes only now.
-            return as_shown(image, self.config.channels)
+            return as_shown(image, self.config.channels, self.intensities)
 
     def labels_of(self, indices: list[int]) -> Tensor:
         read, self._read = self._read, {}
@@ -56,11 +69,11 @@ class CustomImages:
         return torch.stack([self._item(index)[1] for index in every])
 
     def _place(self, index: int) -> str:
-        return f"item {index} of split={self.split}"
+        return f"item {self._rows[index]} of split={self.split}"
 
     def _item(self, index: int) -> tuple[Image.Image, Tensor]:
         with self.code.running(f"for {self._place(index)}"):
-            item = self.items[index]
+            item = self.items[self._rows[index]]
         if not isinstance(item, tuple | list) or len(item) != 2:
             raise self.code.wrong_result(item, f"(PIL image, label), as {self._place(index)}")
         if not isinstance(item[0], Image.Image):
@@ -94,14 +107,16 @@ class CustomImages:
 
 def load(config: CustomData) -> Dataset:
     train = CustomImages(config, "train")
-    return Dataset(train, load_validation(config, train.classes), train.classes, config.channels)
+    parts = folded(train, config) if config.folds else (train, load_split(config, train.classes, "val"))
+    return Dataset(*parts, train.classes, config.channels)
 
 
-def load_validation(config: CustomData, classes: list[str]) -> CustomImages:
-    images = CustomImages(config, "val")
+def load_split(config: CustomData, classes: list[str], split: str) -> Images:
+    folding = bool(config.folds) and split == "val"
+    images = CustomImages(config, "train" if folding else split)
     if images.classes != classes:
         pairs = enumerate(zip(classes, images.classes, strict=False))
         moved = (f"class {index} is {new!r}, not {old!r}" for index, (old, new) in pairs if old != new)
         difference = next(moved, f"it has {len(images.classes)}, not {len(classes)}")
-        raise UserError(f"{config.code.key}: split=val needs the classes of training, but {difference}.")
-    return images
+        raise UserError(f"{config.code.key}: split={split} needs the classes of training, but {difference}.")
+    return folded(images, config)[1] if folding else images

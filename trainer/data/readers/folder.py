@@ -1,23 +1,26 @@
 """Images in one folder per class."""
 
 import logging
+import os
 import unicodedata
 from pathlib import Path
 
 import torch
 
 from trainer.config.data import FolderData
+from trainer.data import splits
 from trainer.data.images import find_images, has_image_extension, is_clutter, visible_entries
-from trainer.data.sources import Dataset, FileImages, Images, PathBlock, split
+from trainer.data.sources import Dataset, FileImages, Images, PathBlock, Pool
 from trainer.runtime.errors import UserError, listing, suggest
 
 log = logging.getLogger(__name__)
 
-_VALIDATION_NAMES = ("val", "valid", "validation")
+_FIRST_NAMES = ("train", "val", "valid", "validation")  # These are splits whatever they hold.
 
 
 def load(config: FolderData) -> Dataset:
-    train_folder, val_folder = _split_folders(config)
+    folders = _split_folders(config)
+    train_folder, val_folder = folders.get("train"), folders.get("val")
     if train_folder is None:
         raise UserError(f"data.root: {config.root} has no train folder. Expected train/CLASS/IMAGE there.")
     for scanned in filter(None, (train_folder, val_folder)) if isinstance(config.cache, str) else ():
@@ -29,38 +32,68 @@ def load(config: FolderData) -> Dataset:
         raise UserError(
             f"data.root: {train_folder} needs a folder of images for each of two classes or more."
         )
-    train = _index(train_folder, classes, config.channels)
+    _warn_of_a_level_too_high(train_folder, classes)
+    train = _index(train_folder, classes, config)
     counts = train.labels.bincount(minlength=len(classes)).tolist()
     if 0 in counts:
         raise UserError(
             f"{train_folder / classes[counts.index(0)]} has no images. Fill or remove this class."
         )
-    if val_folder:
-        if (config.val_fraction, config.split_seed) != (FolderData.val_fraction, FolderData.split_seed):
-            log.info(f"data.val_fraction and data.split_seed have no effect: {val_folder} exists.")
-        val = _index(val_folder, classes, config.channels)
-    else:
-        train, val = split(train, config.val_fraction, config.split_seed)
-        log.info(f"There is no val folder, so {len(val)} images are held out.")
-    return Dataset(train, val, classes, config.channels)
+    if not val_folder or config.folds:
+        if val_folder:
+            log.info(f"{val_folder} is not used: data.folds divides the training images.")
+        return splits.from_pool(Pool(train), config, classes, "There is no val folder")
+    if (config.val_fraction, config.split_seed) != (FolderData.val_fraction, FolderData.split_seed):
+        log.info(f"data.val_fraction and data.split_seed have no effect: {val_folder} exists.")
+    return Dataset(train, _index(val_folder, classes, config), classes, config.channels)
+
+
+def load_split(config: FolderData, classes: list[str], split: str) -> Images | Pool | None:
+    folders = _split_folders(config)
+    if split in folders and (split == "test" or not config.folds):
+        return _index(folders[split], classes, config)
+    if split == "test":
+        return None
+    source = folders.get("train", Path(config.root))
+    return Pool(_index(source, classes, config), flat=source == Path(config.root))
 
 
 def load_validation(config: FolderData, classes: list[str], trained_on: bool) -> Images:
-    """A root without splits is scored whole, unless it is the one that the model was `trained_on`."""
-    train_folder, val_folder = _split_folders(config)
-    images = _index(val_folder or train_folder or Path(config.root), classes, config.channels)
-    if val_folder or (train_folder == Path(config.root) and not trained_on):
-        return images
-    return split(images, config.val_fraction, config.split_seed)[1]
+    return splits.validation_of(load_split(config, classes, "val"), config, trained_on)
 
 
-def _split_folders(config: FolderData) -> tuple[Path | None, Path | None]:
+def _split_folders(config: FolderData) -> dict[str, Path]:
+    """By train, val and test. Class folders without splits are all for training."""
     root = Path(config.root)
     if not root.is_dir():
         raise UserError(f"data.root: there is no folder {root}.")
-    named = {name.lower(): root / name for name in _class_folders(root)}
-    val = next((named[name] for name in _VALIDATION_NAMES if name in named), None)
-    return named.get("train", None if val else root), val
+    named, folders = {name.lower(): root / name for name in _class_folders(root)}, {}
+    for name, side in splits.SIDES.items():
+        # A class may be called training or test. It holds images, where a split holds only folders.
+        if name in named and side not in folders and (name in _FIRST_NAMES or _holds_classes(named[name])):
+            folders[side] = named[name]
+    if "train" in folders and "test" in named:
+        folders.setdefault("test", named["test"])
+    others = [path for path in named.values() if path not in folders.values()]
+    has_splits = "train" in folders or any(name in named for name in _FIRST_NAMES) or (folders and not others)
+    return folders if has_splits else {"train": root}
+
+
+def _holds_classes(folder: Path) -> bool:
+    images = (entry for entry in visible_entries(folder) if has_image_extension(entry.name))
+    return len(_class_folders(folder)) > 1 and not any(entry.is_file() for entry in images)
+
+
+def _warn_of_a_level_too_high(folder: Path, classes: list[str]) -> None:
+    shared = set(_class_folders(folder / classes[0]))
+    for name in classes[1:]:
+        shared &= set(_class_folders(folder / name)) if shared else set()
+    if len(shared) > 1:
+        log.warning(
+            f"The classes are taken to be {', '.join(classes[:5])}, but each holds the same sub-folders: "
+            f"{', '.join(sorted(shared)[:5])}. If either of these are splits, arrange the images as "
+            "train/CLASS, val/CLASS and test/CLASS."
+        )
 
 
 def _class_folders(folder: Path) -> list[str]:
@@ -72,7 +105,7 @@ def _class_folders(folder: Path) -> list[str]:
     return [entry.name for entry in entries if entry.is_dir()]
 
 
-def _index(folder: Path, classes: list[str], channels: int) -> FileImages:
+def _index(folder: Path, classes: list[str], config: FolderData) -> FileImages:
     """Labels go by name, so a split that lacks a class keeps the others' indices."""
     # macOS and other systems encode accents differently.
     label_of = {unicodedata.normalize("NFC", name): label for label, name in enumerate(classes)}
@@ -80,6 +113,7 @@ def _index(folder: Path, classes: list[str], channels: int) -> FileImages:
     paths, labels, strangers = PathBlock(), [], []
     left_out = [entry.path for entry in visible_entries(folder) if has_image_extension(entry.name)]
     left_out = [path for path in left_out if Path(path).is_file()]
+    root = os.path.join(Path(config.root), "")  # noqa: PTH118
     above = frozenset([folder.resolve(), *folder.resolve().parents])
     for name in _class_folders(folder):
         label = label_of.get(name, label_of.get(unicodedata.normalize("NFC", name)))
@@ -89,7 +123,7 @@ def _index(folder: Path, classes: list[str], channels: int) -> FileImages:
                     f"{folder / name}: {name!r} is not one of the training classes.{suggest(name, classes)}"
                 )
                 break
-            paths.append(path)
+            paths.append(path.removeprefix(root))
             labels.append(label)
     if strangers:
         raise UserError(listing(strangers))
@@ -100,4 +134,4 @@ def _index(folder: Path, classes: list[str], channels: int) -> FileImages:
         )
     if not labels:
         raise UserError(f"data.root: {folder} has no class folders with images in them.")
-    return FileImages("", paths, torch.tensor(labels), channels)
+    return FileImages(config.root, paths, torch.tensor(labels), config.channels)

@@ -3,7 +3,6 @@
 import collections
 import contextlib
 import itertools
-import math
 import os
 import re
 import sys
@@ -14,17 +13,27 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from trainer.config.data import ListData
-from trainer.data.readers.list_lines import SEPARATORS, ListLines, unquoted
+from trainer.data.readers import targets
+from trainer.data.readers.list_lines import (
+    LABEL_HEADING,
+    PATH_HEADING,
+    DoubtError,
+    ListLines,
+    quoted,
+    unquoted,
+)
+from trainer.data.readers.table import Table
+from trainer.data.readers.table_advice import keys_to_add
 from trainer.data.sources import FileImages, PathBlock
+from trainer.data.splits import SIDES
 from trainer.runtime.errors import LISTED_PROBLEMS, UserError, suggest
 
 MAX_CLASSES = 1_000_000
 _WORTH_LISTING = 32  # files of one folder, from which reading it beats asking for each
 _NUMBER = re.compile(r"[+-]?\d+(\.\d*([eE][+-]\d+)?)?")
-_BETWEEN_TARGETS = re.compile(rf"[{SEPARATORS}\"'\[\]]+")
+_SIDES = ("train", "val", "test")
 
 
 class ListIndex:
@@ -40,31 +49,52 @@ class ListIndex:
         self.width: int | None = None  # of a multi-label line
         self._paths, self._numbers = PathBlock(), array("q")
         self._text_ids, self._targets = array("q"), array("f")
-        delimiter = {"\\t": "\t", "tab": "\t"}.get(config.delimiter or "", config.delimiter)
-        lines = ListLines(self.source, key, delimiter, config.multilabel, self._exists)
+        self._identities, self._groups, self._sides = array("q"), array("q"), array("b")
+        self._key, self._doubtful, self.declared = key, False, bool(config.columns.given)
+        lines = (
+            Table(self.source, key, config, self._exists)
+            if self.declared
+            else ListLines(self.source, key, config.between, config.multilabel, self._exists, config.encoding)
+        )
         self.column_names = lines.column_names
+        self.names_every_column = isinstance(lines, ListLines) and lines.names_every_column
         self._read(lines)
         if not self._numbers and not self.problems:
             raise UserError(f"data.{key}: {self.source} is empty.")
+        self.tags: list[list[str]] | None = None  # of each distinct cell
+        if config.multilabel and self.texts:
+            self._read_tags()
+        elif isinstance(lines, ListLines):
+            self._doubt_the_labels(lines)
 
-    def _read(self, lines: ListLines) -> None:
+    def _read(self, lines: ListLines | Table) -> None:
         hashes, folders = array("q"), collections.Counter[str]()
-        for number, line in lines:
+        groups: dict[str, int] = {"": -1}
+        root = os.path.normpath(self.root) + os.sep
+        for number, record in lines.records():
             try:
-                path, text = lines.split(line)
-                if self.config.multilabel:
-                    self._add_targets(text)
-                else:
-                    self._text_ids.append(self.texts.setdefault(text, len(self.texts)))
+                if isinstance(record, ValueError):
+                    raise record
+                self._add_label(record.labels)
             except ValueError as error:
+                self._doubtful |= isinstance(error, DoubtError)
                 self._note([(number, str(error))] * (self.problem_count < LISTED_PROBLEMS), 1)
                 continue
-            if not path.isascii() and len(_spellings(path)) > 1:
-                path = next(filter(self._is_file, _spellings(path)), path)
+            path = record.path + self.config.suffix
+            if (path[0] == "/" and not path.startswith(root)) or not path.isascii():
+                spellings = _spellings(path)
+                path = next(filter(self._is_file, spellings), path) if len(spellings) > 1 else path
             self._paths.append(path)
             self._numbers.append(number)
             hashes.append(hash(path))
+            whole = path if path[0] == "/" else root + path
+            self._identities.append(
+                hash(os.path.normpath(whole) if "./" in whole or "//" in whole else whole)
+            )
             folders[path[: path.rfind("/") + 1]] += 1
+            if self.declared:
+                self._groups.append(groups.setdefault(record.group, len(groups)))
+                self._sides.append(_SIDES.index(record.side))
         # On a network drive, a question for each of a million files would take many minutes.
         present = np.fromiter(itertools.chain(map(hash, self._files_in(folders)), [sys.maxsize]), np.int64)
         present.sort()
@@ -92,21 +122,95 @@ class ListIndex:
         return os.path.isfile(os.path.join(self.root, path))  # noqa: PTH113, PTH118
 
     def _exists(self, path: str) -> bool:
-        return any(map(self._is_file, _spellings(path)))
+        return self._is_spelt(path + self.config.suffix)
 
-    def _add_targets(self, text: str) -> None:
-        try:
-            targets = [float(part) for part in _BETWEEN_TARGETS.split(text) if part]
-        except ValueError:
-            targets = []
-        if not targets or math.isnan(sum(targets)) or min(targets) < 0 or max(targets) > 1:
-            raise ValueError(f"expected a 0 or 1 for each class, such as 0,1,0, but got {text[:80]!r}")
-        if ";" in text and "," in text:
-            raise ValueError(f"{text[:80]!r} may have decimal commas. Write a fraction as 0.5")
-        self.width = self.width or len(targets)
-        if len(targets) != self.width:
-            raise ValueError(f"there are {len(targets)} labels for {self.width} classes")
-        self._targets.extend(targets)
+    def _is_spelt(self, path: str) -> bool:
+        return any(map(self._is_file, _spellings(path.replace("\\", "/"))))
+
+    def _add_label(self, cells: list[str]) -> None:
+        if not self.config.multilabel or (self.declared and len(cells) == 1):
+            text = quoted(cells[0]) if self.declared else cells[0]
+            self._text_ids.append(self.texts.setdefault(text, len(self.texts)))
+            return
+        row = targets.in_columns(cells) if self.declared else targets.in_one_cell(cells[0])
+        self.width = self.width or len(row)
+        if len(row) != self.width:
+            raise DoubtError(f"there are {len(row)} labels for {self.width} classes")
+        self._targets.extend(row)
+
+    def _first_line(self, text_id: int) -> int:
+        return self._numbers[self._text_ids.index(text_id)]
+
+    def _read_tags(self) -> None:
+        """One declared column holds a row of targets or some tags. `texts` then has the distinct tags."""
+        cells, self.texts = list(map(unquoted, self.texts)), {}
+        if (
+            self.config.tag_separator is None
+            and (rows := targets.as_rows(cells)) is not None
+            and rows.shape[1] > 1
+        ):
+            self.width, self._targets = rows.shape[1], array("f", rows[np.asarray(self._text_ids)].tobytes())
+            return
+        self.tags = []
+        for text_id, cell in enumerate(cells):
+            try:
+                self.tags.append(list(map(quoted, targets.tags_in(cell, self.config.tag_separator))))
+            except ValueError as error:
+                self.tags.append([])
+                if not self.problems:
+                    self._note([(self._first_line(text_id), str(error))], 1)
+        self.texts = {tag: index for index, tag in enumerate(dict.fromkeys(itertools.chain(*self.tags)))}
+
+    def _doubt_the_labels(self, lines: ListLines) -> None:
+        """What looks like a heading may be a record, and what looks like a name two columns."""
+        for number, heading in lines.headings.items():
+            with contextlib.suppress(ValueError):
+                path, label = lines.split(heading)
+                known = as_name(label) in map(as_name, self.texts) and not LABEL_HEADING.fullmatch(
+                    as_name(label)
+                )
+                if known and heading[0] != "#" and not (" " in path or PATH_HEADING.fullmatch(path)):
+                    self._note([(number, f"there is no file {path!r} under data.{self.root_key}")], 1)
+        words = [re.split(r"[,\s]+", text) for text in self.texts if unquoted(text) == text]
+        if not words or len(words) < len(self.texts) or min(map(len, words)) < 2:
+            return
+        label = next(iter(self.texts))
+        after_a_comma = lines.first_record.rpartition(label)[0].rstrip().endswith(",")
+        if (
+            all(each[-1].lower() in SIDES for each in words)
+            or 2 <= lines.words_after_path <= min(map(len, words))
+            or (after_a_comma and all("," in text for text in self.texts))
+        ):
+            self._doubtful = True
+            self._note([(self._numbers[0], f"label {label[:80]!r} may be two columns")], 1)
+
+    def advice(self) -> str:
+        return keys_to_add(self.source, self._key, self.config, self._is_spelt, self._doubtful)
+
+    @property
+    def identities(self) -> np.ndarray:
+        """A number for each line, which is the same for lines of any list that name one file."""
+        return np.asarray(self._identities)
+
+    @property
+    def sides(self) -> dict[str, np.ndarray]:
+        """The rows that the split column gives to each side. Without one, all are for training."""
+        codes = np.asarray(self._sides) if self.declared else np.zeros(len(self._numbers))
+        return {side: rows for code, side in enumerate(_SIDES) if len(rows := np.flatnonzero(codes == code))}
+
+    @property
+    def groups(self) -> np.ndarray:
+        """A number for each line's group. A file's repeats are in one group, and tie theirs together."""
+        _, files = np.unique(self.identities, return_inverse=True)
+        if self.config.columns.group is None:
+            return _by_first_line(files)
+        import scipy.sparse.csgraph
+
+        named = np.asarray(self._groups)
+        ends = (files[named >= 0], named[named >= 0] + len(files))
+        size = len(files) + named.max() + 2
+        links = scipy.sparse.coo_array((np.ones(len(ends[0])), ends), shape=(size, size))
+        return _by_first_line(scipy.sparse.csgraph.connected_components(links, directed=False)[1][files])
 
     def _note(self, shown: list[tuple[int, str]], count: int) -> None:
         self.problems += shown
@@ -114,37 +218,62 @@ class ListIndex:
 
     def counts(self) -> dict[str, int]:
         """How many lines have each label."""
+        if self.tags is not None or not self.texts:
+            return dict.fromkeys(self.texts, 1)
         return dict(zip(self.texts, np.bincount(self._text_ids).tolist(), strict=True))
 
     def label(self, classes: int, by_name: Mapping[str, list[int]] | None, numbers: bool) -> FileImages:
         """`by_name` has the indices of each class name. With `numbers`, a number is an index."""
-        labels: Tensor
-        if self.config.multilabel:
+        if self.config.multilabel and self.tags is None:
             if self.width not in (None, classes):
-                reason = f"there are {self.width} labels for {classes} classes"
-                self._note([(self._numbers[0], reason)], 1)
-            labels = torch.from_numpy(np.asarray(self._targets)).reshape(-1, self.width or 1)
-        else:
-            meanings = np.full(len(self.texts), -1)
-            reasons: dict[int, str] = {}
-            for text_id, text in enumerate(self.texts):
-                try:
-                    meanings[text_id] = _meaning(
-                        text, classes, by_name, numbers, len(reasons) < LISTED_PROBLEMS
-                    )
-                except ValueError as error:
-                    if len(reasons) < LISTED_PROBLEMS:
-                        reasons[text_id] = str(error)
-            labels = torch.from_numpy(meanings[np.asarray(self._text_ids)])
-            bad = np.flatnonzero(labels < 0)
-            shown = [(self._numbers[row], reasons[self._text_ids[row]]) for row in bad[:LISTED_PROBLEMS]]
-            self._note(shown, len(bad))
+                self._doubtful = True
+                self._note([(self._numbers[0], f"there are {self.width} labels for {classes} classes")], 1)
+            rows = torch.from_numpy(np.asarray(self._targets)).reshape(-1, self.width or 1)
+            return FileImages(self.root, self._paths, rows, self.config.channels)
+        meanings = np.full(len(self.texts), -1)
+        reasons: dict[int, str] = {}
+        first = self.config.first_label
+        for text_id, text in enumerate(self.texts):
+            explain = len(reasons) < LISTED_PROBLEMS
+            try:
+                meanings[text_id] = _meaning(
+                    text, classes, by_name, first if numbers else None, explain, self.declared
+                )
+            except ValueError as error:
+                self._doubtful |= isinstance(error, DoubtError)
+                reasons[text_id] = str(error) if explain else ""
+        if self.tags is not None:
+            rows = torch.zeros(len(self.tags), classes)
+            for cell, tags in enumerate(self.tags):
+                rows[cell, [meanings[self.texts[tag]] for tag in tags]] = 1
+                wrong = [reasons[self.texts[tag]] for tag in tags if self.texts[tag] in reasons][:1]
+                self._note(
+                    [
+                        (self._first_line(cell), reason)
+                        for reason in wrong
+                        if reason and self.problem_count < LISTED_PROBLEMS
+                    ],
+                    len(wrong),
+                )
+            return FileImages(self.root, self._paths, rows[np.asarray(self._text_ids)], self.config.channels)
+        labels = torch.from_numpy(meanings[np.asarray(self._text_ids)])
+        bad = np.flatnonzero(labels < 0)
+        self._note(
+            [(self._numbers[row], reasons[self._text_ids[row]]) for row in bad[:LISTED_PROBLEMS]], len(bad)
+        )
         return FileImages(self.root, self._paths, labels, self.config.channels)
 
 
+def _by_first_line(groups: np.ndarray) -> np.ndarray:
+    """Numbers that are the same in every process, which hashes are not."""
+    _, firsts, members = np.unique(groups, return_index=True, return_inverse=True)
+    return firsts[members]
+
+
 def _spellings(path: str) -> dict[str, None]:
-    """macOS and other systems encode accents differently."""
-    return dict.fromkeys([path, unicodedata.normalize("NFC", path), unicodedata.normalize("NFD", path)])
+    """macOS and other systems encode accents differently. Some tools start a relative path with /."""
+    forms = [path, unicodedata.normalize("NFC", path), unicodedata.normalize("NFD", path)]
+    return dict.fromkeys([*forms, *(form.lstrip("/") for form in forms)])
 
 
 def as_number(text: str) -> int | None:
@@ -164,20 +293,33 @@ def is_one_name(text: str) -> bool:
     return not re.search(r"^[+-]?[\d.]+(\s|$)|[;|\t]|,(?! [^\W\d])", text) or as_number(text) is not None
 
 
+def as_value(name: str) -> str | None:
+    """One spelling for each number, since 7, 007 and 7.0 are one class."""
+    return repr(float(name)) if _NUMBER.fullmatch(name) else None
+
+
 def _meaning(
-    text: str, classes: int, by_name: Mapping[str, list[int]] | None, numbers: bool, explain: bool
+    text: str,
+    classes: int,
+    by_name: Mapping[str, list[int]] | None,
+    first: int | None,
+    explain: bool,
+    declared: bool,
 ) -> int:
-    index = as_number(text) if numbers else None
-    if index is not None:
-        if not 0 <= index < MAX_CLASSES:
+    """`first` is the number of the first class, or None if a number is a name."""
+    number = None if first is None else as_number(text)
+    if number is not None and first is not None:
+        if not 0 <= number - first < MAX_CLASSES:
             raise ValueError(
-                f"label {index} is out of range: labels count from 0, and stay below {MAX_CLASSES:,}"
+                f"label {number} is out of range: labels count from {first}, and stay below {MAX_CLASSES:,}"
             )
-        if index >= classes:
-            raise ValueError(f"label {index} is out of range for {classes} classes (0 to {classes - 1})")
-        return index
-    name = as_name(text)
-    indices = by_name.get(name, []) if by_name else []
+        if number - first >= classes:
+            raise ValueError(
+                f"label {number} is out of range for {classes} classes ({first} to {first + classes - 1})"
+            )
+        return number - first
+    name, known = as_name(text), by_name or {}
+    indices = known.get(name) or known.get(f"={as_value(name)}", [])
     if len(indices) == 1:
         return indices[0]
     shown = repr(name[:80])
@@ -185,16 +327,13 @@ def _meaning(
         raise ValueError(
             f"label {shown} is the name of classes {indices[0]} and {indices[1]}. Write the number"
         )
-    if re.fullmatch(r"[01]([,; ]+[01])+", name):
+    if not declared and re.fullmatch(r"[01]([,; ]+[01])+", name):
         raise ValueError(f"label {shown} is not a whole number; for several labels, set data.multilabel=true")
-    if not is_one_name(text):
-        raise ValueError(
-            f"label {shown} is not one whole number or name. Quote a name, or name the columns path and "
-            "label in a header"
-        )
+    if not declared and not is_one_name(text):
+        raise DoubtError(f"label {shown} is not one whole number or name")
     if by_name is None:
         raise ValueError(
             f"label {shown} is not a whole number, as the others are. To mix both, set data.class_names"
         )
-    way_out = suggest(name, by_name) if explain else ""
+    way_out = suggest(name, (each for each in by_name if each[:1] != "=")) if explain else ""
     raise ValueError(f"label {shown} is not one of the classes.{way_out}".rstrip("."))

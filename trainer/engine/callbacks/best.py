@@ -2,10 +2,14 @@
 
 import logging
 import math
+from pathlib import Path
 from typing import Any
 
+from trainer.checkpoints import checkpoint
 from trainer.engine.callbacks.run import Callback, Run
+from trainer.evaluation.scoring import Scores
 from trainer.reporting.run_report import Report
+from trainer.runtime.errors import UserError
 
 log = logging.getLogger(__name__)
 
@@ -13,6 +17,25 @@ log = logging.getLogger(__name__)
 class BestWeights(Callback):
     def __init__(self, report: Report) -> None:
         self.report = report
+
+    def on_start(self, run: Run) -> None:
+        """A run that was killed may have left the best checkpoint's files unwritten."""
+        progress, problem = run.training.progress, None
+        if progress.best is None:
+            return
+        if run.rank == 0:
+            try:
+                path = str(checkpoint.path_in(run.folder, "best"))
+                if scores := checkpoint.load(path, "best", sections=("model", "scores")).tensors["scores"]:
+                    best = Scores.load(progress.best["val"], scores)
+                    self.report.best_scores(best.per_class, best.confusion)
+            except UserError:
+                problem = "is damaged" if Path(path).exists() else "is missing"
+                log.warning(
+                    f"{path}, from step {progress.best['step']}, {problem}. The best is now sought anew."
+                )
+        if run.training.world.any(problem is not None):
+            progress.best, progress.evaluation_due = None, True
 
     def on_evaluation(self, run: Run, record: dict[str, Any]) -> None:
         if record["weights"] != "raw":  # The raw weights and the EMA are judged together.
@@ -31,7 +54,7 @@ class BestWeights(Callback):
                 "weights": which,
                 "val": progress.last[which],
             }
-            run.save(run.training.best_checkpoint(which), "best")
+            run.save(run.training.best_checkpoint(which, run.scores[which]), "best")
             self.report.best_scores(run.scores[which].per_class, run.scores[which].confusion)
 
 

@@ -29,4 +29,6 @@ class Checkpoints(Callback):
     def on_pause(self, run: Run) -> None:
         if run.save_due:
             run.save(run.training.last_checkpoint(), "last")
+            if run.rank == 0 and run.step > run.saved_step:  # They were the final ones of a shorter run.
+                (run.folder / "weights.safetensors").unlink(missing_ok=True)
             run.saved_step = run.step

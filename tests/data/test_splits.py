@@ -1,0 +1,262 @@
+import csv
+import os
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+
+from tests.data.test_files import load, paths
+from tests.support import ampclas, refusal
+from trainer.checkpoints import checkpoint
+from trainer.config.data import Columns, Digits, FolderData, ListData
+from trainer.data import datasets, splits
+from trainer.data.sources import held_out_share
+from trainer.reporting import sweep_table
+from trainer.runtime.files import write_json
+
+pytestmark = pytest.mark.usefixtures("unrendered")
+
+TINY = ["data.image_size=8", "model.width=2", "train.max_steps=2", "train.batch_size=8", "device=cpu"]
+
+
+def noise(root, classes=("cat", "dog"), count=10, seed=0):
+    generator = np.random.default_rng(seed)
+    for name in classes:
+        (root / name).mkdir(parents=True)
+        for index in range(count):
+            Image.fromarray(generator.integers(256, size=(8, 8, 3), dtype=np.uint8)).save(
+                root / name / f"{index}.png"
+            )
+    return root
+
+
+def held_out(run):
+    return (run.folder / "held_out.csv").read_text().split()[1:]
+
+
+@pytest.fixture
+def root(tmp_path):
+    return noise(tmp_path / "data")
+
+
+def trained(root, *more, folder="run"):
+    return ampclas(
+        "train",
+        root.parent / folder,
+        "data=folder",
+        f"data.root={root}",
+        "data.val_fraction=0.3",
+        *TINY,
+        *more,
+    )
+
+
+def scored(run, *more):
+    return ampclas("eval", run.folder.with_name("eval"), f"checkpoint={run}", *more).summary
+
+
+def a_training_image(root, run):
+    return next(path for path in sorted(root.glob("cat/*")) if f"cat/{path.name}" not in held_out(run))
+
+
+def test_each_image_keeps_its_side_when_the_data_changes(root, capsys):
+    run = trained(root)
+    before, gone = held_out(run), a_training_image(root, run)
+    gone.rename(root / "dog/new.png")
+    assert scored(run)["val"] == run.summary["val"]
+    assert f"1 training image(s) are gone (cat/{gone.name}); 1 image(s) are new" in capsys.readouterr().err
+    (root / before[0]).unlink()
+    assert scored(run)["val"]["samples"] == 5
+    assert held_out(trained(root, "resume=auto", "train.max_steps=3", "data.split_seed=4")) == before[1:]
+    assert "data.split_seed has no effect" in run.log
+
+
+def test_an_image_that_is_given_another_class_keeps_its_side(root):
+    for path in root.glob("*/*"):
+        path.rename(path.with_stem(path.parent.name + path.stem))
+    run = trained(root)
+    first = root / held_out(run)[0]
+    first.rename(root / "dog" / first.name)
+    assert f"dog/{first.name}" in held_out(trained(root, "resume=auto", "train.max_steps=3"))
+
+
+def test_moved_data_is_known_and_other_data_of_the_same_names_is_not(root, tmp_path, capsys):
+    run = trained(root)
+    assert scored(run, f"data.root={noise(tmp_path / 'other', seed=1)}")["val"]["samples"] == 20
+    assert "trained on" not in capsys.readouterr().err
+    assert scored(run, f"data.root={root.rename(tmp_path / 'moved')}")["val"] == run.summary["val"]
+    assert capsys.readouterr().err == ""
+    resumed = ampclas(
+        "train", tmp_path / "more", f"resume={run}", f"data.root={tmp_path / 'moved'}", "train.max_steps=3"
+    )
+    assert held_out(resumed) == held_out(run)
+
+
+def test_any_eval_warns_of_images_that_the_run_trained_on(root, tmp_path, capsys):
+    run = trained(root)
+    seen, mixed = a_training_image(root, run), noise(tmp_path / "mixed", seed=1)
+    shutil.copy(seen, mixed / "cat")
+    scored(run, f"data.root={mixed}")
+    assert "1 of these 20 images are images that the run trained on" in capsys.readouterr().err
+    (tmp_path / "all.txt").write_text("".join(f"{path} {path.parent.name}\n" for path in root.glob("*/*")))
+    scored(run, "data=list", f"data.root={tmp_path}", "data.val_list=all.txt")
+    assert "14 of these 20 images" in capsys.readouterr().err
+
+
+def test_a_run_that_saved_no_split_keeps_it_and_says_when_that_is_unsure(root, capsys):
+    run = trained(root)
+    best = checkpoint.load(str(run), "checkpoint")
+    best.save(best.path)
+    assert "split/record" not in run.tensors("checkpoints/best.safetensors")
+    capsys.readouterr()
+    assert scored(run)["val"] == run.summary["val"]
+    assert capsys.readouterr().err == ""
+    a_training_image(root, run).rename(root / "cat/renamed.png")
+    os.utime(root / "cat", (2e9, 2e9))
+    scored(run)
+    assert "can't be verified" in capsys.readouterr().err
+
+
+def test_the_hold_out_is_still_the_released_one():
+    drawn = held_out_share(torch.arange(20) % 2, 0.2, 0).nonzero()[:, 0].tolist()
+    assert drawn == [1, 8, 18, 19]
+    config = ListData(root="", val_fraction=0.2)
+    assert (
+        splits.held_out(torch.arange(20) % 2, np.arange(20)[::-1], config).nonzero()[:, 0].tolist() == drawn
+    )
+
+
+@pytest.mark.parametrize("names", [("train", "test"), ("Training", "Test"), ("Training", "Testing")])
+def test_a_test_folder_is_scored_only_by_eval(tmp_path, names):
+    root = noise(tmp_path / "data" / names[0]).parent
+    test = noise(root / names[1], count=2, seed=1)
+    (test / "cat/broken.png").touch()
+    run = trained(root)
+    assert (run.summary["classes"], run.summary["val"]["samples"]) == (["cat", "dog"], 6)
+    (test / "cat/broken.png").unlink()
+    summary = scored(run, "split=test")
+    assert (summary["test"]["samples"], "val" in summary) == (4, False)
+    shutil.rmtree(test)
+    assert "no test split" in refusal("eval", tmp_path / "none", f"checkpoint={run}", "split=test")
+
+
+def test_classes_may_be_called_training_and_test(tmp_path):
+    assert load(FolderData, noise(tmp_path, ["resting", "test", "training"])).classes == [
+        "resting",
+        "test",
+        "training",
+    ]
+
+
+def test_classes_that_hold_the_same_sub_folders_are_doubted(tmp_path, caplog):
+    noise(tmp_path / "seg_a"), noise(tmp_path / "seg_b")
+    load(FolderData, tmp_path)
+    assert "each holds the same sub-folders: cat, dog" in caplog.text
+
+
+def test_a_split_column_and_a_test_list_give_the_three_splits(root):
+    sides = ["Train"] * 6 + ["valid"] * 3 + ["test"]
+    rows = [
+        (f"{name}/{index}.png", name, side) for name in ("cat", "dog") for index, side in enumerate(sides)
+    ]
+    with (root / "all.csv").open("w", newline="") as file:
+        csv.writer(file).writerows([("path", "label", "part"), *rows])
+    listed = ["data=list", f"data.root={root}", "data.train_list=all.csv", *TINY]
+    run = ampclas("train", root.parent / "run", *listed, "data.columns.split=part")
+    assert "cat: 6 + 3, dog: 6 + 3" in run.log
+    assert (scored(run)["val"], scored(run, "split=test")["test"]["samples"]) == (run.summary["val"], 2)
+    (root / "test.txt").write_text("cat/9.png cat\n")
+    run = ampclas("train", root.parent / "other", *listed, "data.test_list=test.txt")
+    assert "1 path(s) are in both the train and the test split" in run.log
+    assert scored(run, "split=test")["test"]["samples"] == 1
+
+
+def test_repeats_are_counted_and_stay_on_one_side(root, caplog):
+    lines = [f"{path.relative_to(root)} {path.parent.name}\n" for path in sorted(root.glob("*/*"))]
+    (root / "train_list.txt").write_text(
+        "".join([*lines, *(f"./{line}" for line in lines), "cat/0.png dog\n"])
+    )
+    data = load(ListData, root, val_fraction=0.3)
+    train, val = ({os.path.normpath(path) for path in paths(images)} for images in (data.train, data.val))
+    assert (len(train), len(val), train & val) == (14, 6, set())
+    assert "21 line(s) of the train split repeat a path, 1 of them with another label" in caplog.text
+
+
+@given(st.lists(st.integers(0, 3), min_size=5, max_size=60), st.integers(2, 5), st.integers(0, 9))
+def test_folds_divide_every_class_evenly(labels, count, seed):
+    labels = torch.tensor(labels)
+    folds = torch.stack(
+        [
+            splits.held_out(labels, None, FolderData(root="", folds=count, fold=fold, split_seed=seed))
+            for fold in range(count)
+        ]
+    )
+    assert (folds.sum(0) == 1).all()
+    sizes = torch.stack([labels[fold].bincount(minlength=4) for fold in folds])
+    assert (sizes.amax(0) - sizes.amin(0)).max() <= 1
+    assert folds.sum(1).max() - folds.sum(1).min() <= 1
+
+
+@given(
+    st.lists(st.tuples(st.integers(0, 2), st.integers(0, 11)), max_size=60),
+    st.sampled_from([None, 3]),
+    st.booleans(),
+)
+def test_a_group_is_never_on_both_sides(rows, folds, multilabel):
+    labels, groups = torch.tensor([(0, 0), (1, 1), (0, 2), *rows]).T
+    labels = torch.eye(3)[labels] if multilabel else labels
+    drawn = splits.held_out(labels, groups.numpy(), ListData(root="", folds=folds, columns=Columns(group=2)))
+    assert drawn.any()
+    assert not set(groups[drawn].tolist()) & set(groups[~drawn].tolist())
+
+
+def test_groups_are_held_out_in_about_the_share_of_each_class():
+    groups = np.repeat(np.arange(200), np.random.default_rng(0).integers(1, 20, 200))
+    labels = torch.from_numpy(groups % 10 == 0).long()
+    drawn = splits.held_out(labels, groups, ListData(root="", val_fraction=0.2, columns=Columns(group=2)))
+    assert (labels[drawn].bincount() / labels.bincount()).tolist() == pytest.approx([0.2, 0.2], abs=0.03)
+
+
+def test_a_new_image_joins_the_side_of_its_group(root):
+    rows = [f"{name}/{index}.png,{name},p{index % 5}\n" for index in range(10) for name in ("cat", "dog")]
+    (root / "train_list.txt").write_text("".join(rows[:10]))
+    listed = [
+        "data=list",
+        f"data.root={root}",
+        "data.columns.group=2",
+        "data.val_fraction=0.2",
+        *TINY,
+        "resume=auto",
+    ]
+    first = held_out(ampclas("train", root.parent / "run", *listed))
+    (root / "train_list.txt").write_text("".join(rows))
+    second = held_out(ampclas("train", root.parent / "run", *listed, "train.max_steps=3"))
+    assert len({int(name[4]) % 5 for name in second}) == 1
+    assert (len(first), len(second), second[:2]) == (2, 4, first)
+
+
+def test_any_data_set_has_folds_and_eval_repeats_them(tmp_path):
+    whole, first, second = (
+        datasets.load(Digits(**keys)) for keys in ({}, {"folds": 2}, {"folds": 2, "fold": 1})
+    )
+    assert torch.equal(first.val.pixels, second.train.pixels)
+    assert len(first.train) + len(first.val) == len(whole.train)
+    run = ampclas("train", tmp_path / "run", *TINY, "data.folds=4", "data.fold=3")
+    assert scored(run)["val"] == run.summary["val"]
+    assert "there are 4 folds" in refusal("train", tmp_path / "no", "data.folds=4", "data.fold=4")
+
+
+def test_a_sweep_over_folds_ends_with_their_mean_and_spread(tmp_path, capsys):
+    scores = [("O0", 0.5), ("O0", 0.7), ("O0", 0.9), ("O2", 0.4), ("O2", 0.6), ("O2", None)]
+    for number, (level, top1) in enumerate(scores):
+        job = {"number": number, "overrides": {"amp.level": level, "data.fold": str(number % 3)}}
+        job |= {"status": "completed" if top1 else "failed", "val": {"top1": top1} if top1 else {}}
+        write_json(tmp_path / f"{number}/job.json", job | {"peak_memory_bytes": 1, "train_images_per_s": 1.0})
+    sweep_table.report(tmp_path)
+    printed = capsys.readouterr().out
+    assert "amp.level=O0  top1  0.7000 +/- 0.2000  (3 folds)" in printed
+    assert "amp.level=O2  top1  0.5000 +/- 0.1414  (only 2 of 3 folds)" in printed

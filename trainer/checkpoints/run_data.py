@@ -1,0 +1,114 @@
+"""Opens a run's data again, so that each image is read as it was and stays on its side."""
+
+import dataclasses
+import logging
+import os
+import re
+from pathlib import Path
+
+import torch
+
+from trainer.checkpoints.checkpoint import Checkpoint
+from trainer.config.data import DataConfig
+from trainer.data import datasets, intensities, splits
+from trainer.data.sources import Dataset, FileImages, Images, Pool, split
+from trainer.data.split_record import SplitRecord
+from trainer.runtime.errors import UserError
+
+log = logging.getLogger(__name__)
+
+_DRAWING = ("val_fraction", "split_seed", "folds", "fold")
+
+
+def for_training(config: DataConfig, run: Checkpoint | None) -> tuple[Dataset, DataConfig]:
+    """The data, and its config with the range of intensities that it is read with."""
+    config = datasets.with_absolute_paths(config)
+    if run and (changed := _redrawn(config, run)):
+        log.warning(f"data.{changed[0]} has no effect: a run keeps its split. Start a new run for another.")
+        config = dataclasses.replace(config, **{key: getattr(run.config.data, key) for key in changed})
+    data = datasets.load(config)
+    if run and data.pool:
+        data.train, data.val = _own_split(data.pool, run) or (data.train, data.val)
+    if config.intensity_range is None:
+        scale = run.config.data.intensity_range if run else intensities.measure(data.train)
+        config = dataclasses.replace(config, intensity_range=scale)
+    intensities.apply(config.intensity_range, data.train, data.val)
+    return data, config
+
+
+def _redrawn(config: DataConfig, run: Checkpoint) -> list[str]:
+    before = run.config.data
+    shared = (key for key in _DRAWING if hasattr(config, key) and hasattr(before, key))
+    return [key for key in shared if getattr(config, key) != getattr(before, key)]
+
+
+def _own_split(pool: Pool, run: Checkpoint) -> tuple[Images, Images] | None:
+    record = SplitRecord.load(run.tensors.get("split"))
+    if record is None:
+        return _drawn_again(pool, run)
+    if record.drawn and record.knows_any(pool.images):
+        return record.kept(pool)
+    log.warning("These are not the images that the run held some out from, so its split is drawn anew.")
+    return None
+
+
+def _drawn_again(pool: Pool, run: Checkpoint) -> tuple[Images, Images] | None:
+    """For a run of an earlier release, which saved only how to draw its split."""
+    data = run.config.data
+    if not hasattr(data, "val_fraction"):
+        return None
+    train, val = split(pool.images, data.val_fraction, getattr(data, "split_seed", 0))
+    if not _is_unchanged(pool.images, (len(train), len(val)), run):
+        log.warning(
+            "This run did not save which images it held out, and its data may have changed since, so its "
+            "split can't be verified. If it has, the score includes images that the run trained on."
+        )
+    return train, val
+
+
+def _is_unchanged(images: FileImages, counts: tuple[int, int], run: Checkpoint) -> bool:
+    """The run's log has these counts, and no list or folder is newer than the run's config."""
+    folder = run.path.parent.parent
+    try:
+        logged = re.findall(r"(\d+) training and (\d+) validation", (folder / "train.log").read_text("utf-8"))
+        listed = getattr(run.config.data, "train_list", None)
+        sources = [listed] if listed else {os.path.dirname(images.path(i)) for i in range(len(images))}  # noqa: PTH120
+        newest = max(Path(source).stat().st_mtime for source in sources)
+        return set(logged) == {tuple(map(str, counts))} and newest <= (folder / "config.yaml").stat().st_mtime
+    except (OSError, UnicodeError):
+        return False
+
+
+def for_evaluation(config: DataConfig, run: Checkpoint, which: str) -> Images:
+    """`which` is val or test. It warns of any image that the run trained on."""
+    found, record = config.build_split(run.classes, which), SplitRecord.load(run.tensors.get("split"))
+    if found is None:
+        raise UserError(
+            "split=test: this data has no test split. It comes from a test folder, from data.test_list, or "
+            "from a column named in data.columns.split."
+        )
+    images = _held_out(found, config, run, record) if isinstance(found, Pool) else found
+    if record and isinstance(images, FileImages):
+        record.warn_of_training_images(images)
+    elif changed := _redrawn(config, run):
+        log.warning(
+            f"data.{changed[0]} differs from the run's, so the score includes images that it trained on."
+        )
+    intensities.apply(config.intensity_range, images)
+    return images
+
+
+def _held_out(pool: Pool, config: DataConfig, run: Checkpoint, record: SplitRecord | None) -> Images:
+    same_place = getattr(config, "root", None) == getattr(run.config.data, "root", None)
+    if _redrawn(config, run):
+        return splits.drawn(pool, config)[1]
+    if record and record.drawn and record.describes(pool.images):
+        return pool.images.subset(torch.from_numpy(record.sides(pool)[1]).nonzero()[:, 0])
+    if pool.flat and not same_place:
+        log.info(f"These are not known as the run's own images, so all {len(pool.images)} are scored.")
+        if record is None and hasattr(run.config.data, "val_fraction"):
+            log.warning(
+                "This run did not save its split, so it can't be verified that it trained on none of them."
+            )
+        return pool.images
+    return ((None if record else _drawn_again(pool, run)) or splits.drawn(pool, config))[1]

@@ -1,0 +1,50 @@
+"""`ampclas check_data`."""
+
+import dataclasses
+import logging
+from typing import Any
+
+from trainer.commands import folders
+from trainer.config.data import CustomData
+from trainer.config.train import parse_train_config
+from trainer.reporting.logs import logging_to_console
+from trainer.runtime.errors import UserError
+from trainer.runtime.files import write_json
+
+log = logging.getLogger(__name__)
+
+
+def main(values: dict[str, Any]) -> dict[str, Any]:
+    config = parse_train_config(values)
+
+    from trainer.checkpoints import run_data
+    from trainer.data import intensities
+    from trainer.data.checking.inspection import inspect
+    from trainer.data.sources import Images
+    from trainer.data.transforms.pipeline import Preprocessing
+    from trainer.engine.classifier import preprocessing_for
+    from trainer.reporting.data_check import DataCheck
+
+    with logging_to_console():
+        log.info("Only data, seed and the batch's keys have an effect: no model is built.")
+        data, data_config = run_data.for_training(config.data, None)
+        config = dataclasses.replace(config, data=data_config)
+        wanted = preprocessing_for(data_config, Preprocessing(data.channels, data.size, data.mean, data.std))
+        splits = {"train": data.train, "val": data.val}
+        try:
+            test = (
+                None if isinstance(data_config, CustomData) else data_config.build_split(data.classes, "test")
+            )
+        except UserError as error:  # such as a folder of images without labels
+            log.warning(f"The test split is left out. {error}")
+        else:
+            splits |= {"test": test} if isinstance(test, Images) else {}
+        intensities.apply(data_config.intensity_range, *splits.values())
+        folder = folders.make(config.output_dir, "check_data")
+        check = DataCheck(config, data, splits, inspect(splits))
+        write_json(folder / "check_data.json", check.found)
+        check.write_page(folder / "check_data.html", wanted)
+        for finding in check.findings():
+            log.warning(finding)
+        log.info(f"Checked {check.found['images']:,} images. The report is {folder / 'check_data.html'}")
+        return {"status": "completed"}

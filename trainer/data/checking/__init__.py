@@ -1,0 +1,1 @@
+"""What `check_data` finds out about a data set."""

@@ -1,0 +1,106 @@
+"""Reads every image once, and keeps a few hundred bytes of each."""
+
+import collections
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from multiprocessing.pool import ThreadPool
+from typing import NamedTuple
+
+import numpy as np
+from PIL import Image
+from tqdm import tqdm
+
+from trainer.data import images as files
+from trainer.data.checking import duplicates
+from trainer.data.sources import FileImages, Images
+from trainer.runtime import limits
+from trainer.runtime.errors import UserError
+
+_MODES = {"1": "1-bit", "L": "8-bit grey", "P": "8-bit palette", "I": "32-bit integer", "F": "32-bit float"}
+_AT_ONCE = 256
+
+
+class Place(NamedTuple):
+    split: str
+    row: int
+
+
+class _Seen(NamedTuple):
+    size: tuple[int, int]
+    depth: str
+    pages: int
+    digest: bytes
+    fingerprint: duplicates.Fingerprint
+
+
+@dataclass
+class Inspection:
+    """`places`, `digests` and `fingerprints` have an entry for each image that could be read."""
+
+    fingerprints: duplicates.Fingerprints
+    places: list[Place] = field(default_factory=list)
+    digests: list[bytes] = field(default_factory=list)
+    sizes: collections.Counter[tuple[int, int]] = field(default_factory=collections.Counter)
+    depths: collections.Counter[str] = field(default_factory=collections.Counter)
+    unreadable: dict[Place, str] = field(default_factory=dict)
+    paged: list[Place] = field(default_factory=list)
+
+
+def inspect(splits: Mapping[str, Images]) -> Inspection:
+    total = sum(map(len, splits.values()))
+    found = Inspection(duplicates.Fingerprints(total))
+    with tqdm(total=total, desc="reading", unit="image", disable=None, leave=False) as bar:
+        for split, images in splits.items():
+            # Pillow releases the interpreter's lock, but a user's own data set may not expect threads.
+            with ThreadPool(limits.cores() if isinstance(images, FileImages) else 1) as pool:
+                for start in range(0, len(images), _AT_ONCE):
+                    rows = range(start, min(start + _AT_ONCE, len(images)))
+                    for row, seen in zip(
+                        rows, pool.starmap(_look, ((images, row) for row in rows)), strict=True
+                    ):
+                        _note(found, Place(split, row), seen)
+                    bar.update(len(rows))
+    return found
+
+
+def _note(found: Inspection, place: Place, seen: _Seen | str) -> None:
+    if isinstance(seen, str):
+        found.unreadable[place] = seen
+        return
+    found.places.append(place)
+    found.digests.append(seen.digest)
+    found.fingerprints.append(seen.fingerprint)
+    found.sizes[seen.size] += 1
+    found.depths[seen.depth] += 1
+    found.paged += [place] * (seen.pages > 1)
+
+
+def _look(images: Images, row: int) -> _Seen | str:
+    """Or why it cannot be read."""
+    if not isinstance(images, FileImages):
+        image = images.image(row)
+        return _Seen(image.size, _depth(image), 1, _digest(image, image.size), duplicates.fingerprint(image))
+    sizes = []
+
+    def spare(width: int, height: int) -> float:
+        sizes.append((width, height))
+        return min(width, height) / duplicates.LEAST_SIDE
+
+    try:
+        image = files.read_image(images.path(row), 3, spare, images.intensities)
+        with files.opened(images.path(row)) as stored:
+            depth, pages = _depth(stored), files.pages(stored)
+    except (UserError, OSError, EOFError) as error:
+        return str(error)
+    return _Seen(sizes[0], depth, pages, _digest(image, sizes[0]), duplicates.fingerprint(image))
+
+
+def _digest(image: Image.Image, size: tuple[int, int]) -> bytes:
+    return hashlib.blake2b(np.array(size).tobytes() + image.tobytes(), digest_size=16).digest()
+
+
+def _depth(image: Image.Image) -> str:
+    if image.mode.startswith("I;16"):
+        return "16-bit grey"
+    return _MODES.get(image.mode) or f"{16 if files.is_deep(image) else 8}-bit {image.mode}"

@@ -1,0 +1,55 @@
+"""The labels of a multi-label list: a number for each class, or tags."""
+
+import math
+import re
+
+import numpy as np
+
+from trainer.data.readers.list_lines import SEPARATORS, DoubtError
+
+_BETWEEN_TARGETS = re.compile(rf"[{SEPARATORS}\"'\[\]]+")
+_WORDS = {"": 0.0, "false": 0.0, "true": 1.0}
+
+
+def in_one_cell(text: str) -> list[float]:
+    try:
+        targets = [float(part) for part in _BETWEEN_TARGETS.split(text) if part]
+    except ValueError:
+        targets = []
+    if not targets or math.isnan(sum(targets)) or min(targets) < 0 or max(targets) > 1:
+        raise DoubtError(f"expected a 0 or 1 for each class, such as 0,1,0, but got {text[:80]!r}")
+    if ";" in text and "," in text:
+        raise DoubtError(f"{text[:80]!r} may have decimal commas. Write a fraction as 0.5")
+    if re.search(r"(^|[,;|])\s*[,;|]", text.strip("\"'[] ").rstrip(",;| ")):
+        raise DoubtError("a cell is blank. Write 0 there")
+    return targets
+
+
+def in_columns(cells: list[str]) -> list[float]:
+    """A blank is 0. In a cell of its own, a comma can only be a decimal one."""
+    targets = []
+    for cell in cells:
+        try:
+            targets.append(_WORDS[cell.lower()] if cell.lower() in _WORDS else float(cell.replace(",", ".")))
+        except ValueError:
+            targets.append(math.nan)
+        if not 0 <= targets[-1] <= 1:
+            raise ValueError(f"expected a number from 0 to 1 for each class, but got {cell[:80]!r}")
+    return targets
+
+
+def as_rows(texts: list[str]) -> np.ndarray | None:
+    """The cells of a label column as targets, if each has one for every class. Otherwise they hold tags."""
+    try:
+        rows = [in_one_cell(text) for text in texts]
+    except ValueError:
+        return None
+    return np.array(rows, dtype=np.float32) if len(set(map(len, rows))) == 1 else None
+
+
+def tags_in(text: str, separator: str | None) -> list[str]:
+    if text[:1] + text[-1:] == "[]":  # a list, as Python or JSON writes it
+        return [tag for part in text[1:-1].split(separator or ",") if (tag := part.strip(" \"'"))]
+    if separator is None and (mark := re.search("[,;|]", text)):
+        raise ValueError(f"its tags are not separated by spaces. Add 'data.tag_separator={mark[0]}'")
+    return [tag for part in text.split(separator) if (tag := part.strip())]

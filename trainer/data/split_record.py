@@ -1,0 +1,157 @@
+"""Which images a run trained on and which it held out, by names that survive moving the data."""
+
+import collections
+import contextlib
+import filecmp
+import functools
+import json
+import logging
+import os
+import unicodedata
+import zlib
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trainer.data.sources import FileImages, Images, Pool, divided
+from trainer.runtime.errors import UserError
+
+log = logging.getLogger(__name__)
+
+_SAMPLES = 32
+
+
+def names_of(images: FileImages) -> Iterator[str]:
+    """Paths below the root, spelt alike on every system."""
+    root = images.root.rstrip(os.sep) + os.sep
+    for name in images.names:
+        plain = os.path.normpath(name.removeprefix(root)).replace(os.sep, "/")
+        yield plain if plain.isascii() else unicodedata.normalize("NFC", plain)
+
+
+def _checksum(path: str | Path) -> int | None:
+    with contextlib.suppress(OSError), Path(path).open("rb") as file:
+        return zlib.crc32(file.read(2**20))
+    return None
+
+
+def _base(name: str) -> str:
+    return name.rpartition("/")[2]
+
+
+def _examples(names: Iterable[str]) -> str:
+    listed = sorted(names)
+    return ", ".join(listed[:3]) + ", ..." * (len(listed) > 3)
+
+
+@dataclass
+class SplitRecord:
+    """`train` has every image that the run has ever trained on. `samples` has the checksums of a few."""
+
+    root: str
+    train: list[str]
+    val: list[str]
+    drawn: bool
+    samples: dict[str, int | None]
+
+    @classmethod
+    def of(
+        cls, train: FileImages, val: FileImages, drawn: bool, earlier: "SplitRecord | None"
+    ) -> "SplitRecord":
+        trained, scored = list(names_of(train)), list(names_of(val))
+        some = np.linspace(0, len(train) - 1, _SAMPLES).astype(int).tolist()
+        samples = {trained[index]: _checksum(train.path(index)) for index in some}
+        if earlier:  # An image that comes back keeps its side.
+            trained = list(dict.fromkeys([*trained, *earlier.train]))
+            scored = list(dict.fromkeys([*scored, *earlier.val])) if drawn and earlier.drawn else scored
+        return cls(train.root, trained, scored, drawn, samples)
+
+    def state_dict(self) -> dict[str, Tensor]:
+        packed = zlib.compress(json.dumps(vars(self)).encode())
+        return {"record": torch.frombuffer(bytearray(packed), dtype=torch.uint8)}
+
+    @classmethod
+    def load(cls, tensors: dict[str, Tensor] | None) -> "SplitRecord | None":
+        return cls(**json.loads(zlib.decompress(tensors["record"].numpy().data))) if tensors else None
+
+    def knows_any(self, images: FileImages) -> bool:
+        return not {*self.train, *self.val}.isdisjoint(names_of(images))
+
+    def describes(self, images: FileImages) -> bool:
+        """Whether these are the run's own images, wherever they are now. Names such as 1.png prove little."""
+        if images.root == self.root:
+            return not set(self.train).isdisjoint(names_of(images))
+        places = {name: index for index, name in enumerate(names_of(images))}
+        alike = [
+            _checksum(images.path(places[name])) == sum_
+            for name, sum_ in self.samples.items()
+            if name in places
+        ]
+        return sum(alike) > len(alike) / 2
+
+    def sides(self, pool: Pool) -> tuple[np.ndarray, np.ndarray]:
+        """Whether each image was trained on, and whether it was held out. Changes are logged."""
+        names, sides = list(names_of(pool.images)), dict.fromkeys(self.val, 2) | dict.fromkeys(self.train, 1)
+        gone, new = sides.keys() - set(names), set(names) - sides.keys()
+        # An image that was given another class has moved to another folder.
+        sources = collections.defaultdict(set)
+        for name in gone:
+            sources[_base(name)].add(sides[name])
+        moved = {name: min(sources[_base(name)]) for name in new if _base(name) in sources}
+        changes = {
+            "held-out image(s) are gone": [name for name in gone if sides[name] == 2],
+            "training image(s) are gone": [name for name in gone if sides[name] == 1],
+            "image(s) are new or have moved": new,
+        }
+        if listed := [f"{len(some)} {what} ({_examples(some)})" for what, some in changes.items() if some]:
+            log.warning(f"The data has changed: {'; '.join(listed)}. The others keep their sides.")
+        found = np.array([sides.get(name) or moved.get(name, 0) for name in names])
+        if pool.groups is not None:  # A new image joins its group.
+            for side in (1, 2):
+                found[(found == 0) & np.isin(pool.groups, pool.groups[found == side])] = side
+        if not (found == 2).any():
+            raise UserError("data: none of the images that this run held out is left. Give a validation set.")
+        return found == 1, found == 2
+
+    def kept(self, pool: Pool) -> tuple[Images, Images]:
+        """New images are for training, so that the run's scores stay comparable."""
+        return divided(pool.images, torch.from_numpy(self.sides(pool)[1]))
+
+    def warn_of_training_images(self, images: FileImages) -> None:
+        """Files that have a training image's name, and its bytes where that image can still be found."""
+        names, own = list(names_of(images)), set(self.val)
+        bases, namesakes = set(map(_base, names)), collections.defaultdict(list)
+        for name in self.train:
+            if _base(name) in bases:
+                namesakes[_base(name)].append(name)
+
+        @functools.cache
+        def originals(base: str) -> tuple[dict[int, list[Path]], set[tuple[str, ...]]]:
+            by_size, lost = collections.defaultdict(list), set()
+            for name in namesakes[base]:
+                if (path := Path(self.root, name)).is_file():
+                    by_size[path.stat().st_size].append(path)
+                else:
+                    lost.add(PurePosixPath(name).parts)
+            return by_size, lost
+
+        sure, likely = [], []
+        for index, name in enumerate(names):
+            if _base(name) in namesakes and (path := Path(images.path(index))).is_file():
+                by_size, lost = originals(_base(name))
+                if any(filecmp.cmp(path, each, shallow=False) for each in by_size[path.stat().st_size]):
+                    sure.append(name)
+                elif name not in own and any(
+                    path.parts[-depth:] in lost for depth in range(1, len(path.parts) + 1)
+                ):
+                    likely.append(name)
+        for found, how in ((sure, "are"), (likely, "have the paths of")):
+            if found:
+                log.warning(
+                    f"{len(found)} of these {len(images)} images {how} images that the run trained on "
+                    f"({_examples(found)}), so the score may be too high."
+                )

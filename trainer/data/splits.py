@@ -1,0 +1,105 @@
+"""Draws the validation images: a share or a fold of each class, with each group on one side."""
+
+import dataclasses
+import logging
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trainer.config.data import DataConfig
+from trainer.data.sources import Dataset, Images, Pool, divided, held_out_share
+from trainer.runtime.errors import UserError
+
+log = logging.getLogger(__name__)
+
+SIDES = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("val", "valid", "validation", "dev"), "val"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
+
+
+def held_out(labels: Tensor, groups: np.ndarray | None, config: DataConfig) -> Tensor:
+    """Whether each image is for validation."""
+    seed, fraction = getattr(config, "split_seed", 0), getattr(config, "val_fraction", 0.0)
+    strata = _strata(labels)
+    groups = np.arange(len(labels)) if groups is None else groups
+    _, firsts, members = np.unique(groups, return_index=True, return_inverse=True)
+    if config.folds:
+        if len(firsts) < config.folds:
+            raise UserError(
+                f"data.folds is {config.folds}, but there are only {len(firsts)} images or groups."
+            )
+        sides = _dealt(strata, members, np.full(config.folds, 1 / config.folds), seed)
+        return torch.from_numpy(sides == config.fold)
+    if getattr(getattr(config, "columns", None), "group", None) is not None:
+        return torch.from_numpy(_dealt(strata, members, np.array([1 - fraction, fraction]), seed) == 1)
+    # Any groups are the repeats of an image, and each counts once.
+    order = firsts.argsort()
+    drawn = held_out_share(labels[firsts[order]], fraction, seed)
+    return drawn[order.argsort()][members]
+
+
+def _strata(labels: Tensor) -> np.ndarray:
+    """An image with several classes counts under its rarest."""
+    if labels.dim() == 1:
+        return labels.numpy()
+    present = labels.numpy() >= 0.5
+    rarest_first = present.sum(0).argsort(kind="stable")
+    return np.where(present.any(1), present[:, rarest_first].argmax(1), present.shape[1])
+
+
+def _dealt(strata: np.ndarray, members: np.ndarray, shares: np.ndarray, seed: int) -> np.ndarray:
+    """The side of each image. From the largest down, a group goes where its classes are furthest behind."""
+    sizes, totals = np.bincount(members), np.bincount(strata)
+    shuffled = np.random.RandomState(seed).permutation(len(sizes))
+    pairs, counts = np.unique(members * len(totals) + strata, return_counts=True)
+    starts = np.searchsorted(pairs, np.arange(len(sizes) + 1) * len(totals))
+    filled, images = np.zeros((len(totals), len(shares))), np.zeros(len(shares))
+    sides = np.empty(len(sizes), dtype=np.int64)
+    first_class = pairs[starts[:-1]] % len(totals)
+    for done, group in enumerate(shuffled[np.lexsort((first_class[shuffled], -sizes[shuffled]))]):
+        own = slice(starts[group], starts[group + 1])
+        classes = pairs[own] % len(totals)
+        parts = counts[own] / totals[classes]
+        cost = parts @ (filled[classes] + parts[:, None] / 2) / shares
+        if len(sizes) - done <= (images == 0).sum():  # No side may stay empty.
+            cost[images > 0] = np.inf
+        sides[group] = side = np.lexsort((images / shares, cost.round(12)))[0]
+        filled[classes, side] += parts
+        images[side] += sizes[group]
+    return sides[members]
+
+
+def drawn(pool: Pool, config: DataConfig) -> tuple[Images, Images]:
+    return divided(pool.images, held_out(pool.images.labels, pool.groups, config))
+
+
+def validation_of(found: Any, config: DataConfig, trained_on: bool) -> Images:
+    """Class folders without splits are scored whole, unless the model was `trained_on` them."""
+    if not isinstance(found, Pool):
+        return found
+    return found.images if found.flat and not trained_on else drawn(found, config)[1]
+
+
+def folded(images: Images, config: DataConfig) -> tuple[Images, Images]:
+    return divided(images, held_out(images.labels, None, config))
+
+
+def with_folds(data: Dataset, config: DataConfig) -> Dataset:
+    """Folds divide the training images, and leave a data set's own validation images aside."""
+    if not config.folds:
+        return data
+    train, val = folded(data.train, config)
+    return dataclasses.replace(data, train=train, val=val)
+
+
+def from_pool(pool: Pool, config: DataConfig, classes: list[str], why: str) -> Dataset:
+    train, val = drawn(pool, config)
+    if config.folds:
+        log.info(f"Validating on fold {config.fold} of {config.folds} of the training images.")
+    else:
+        log.info(f"{why}, so {len(val)} images are held out.")
+    return Dataset(train, val, classes, pool.images.channels, pool=pool)

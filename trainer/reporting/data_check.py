@@ -1,0 +1,149 @@
+"""Turns an inspection of the data into check_data.json and its page."""
+
+import itertools
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from trainer.config.train import TrainConfig
+from trainer.data.checking import previews
+from trainer.data.checking.inspection import Inspection, Place
+from trainer.data.loading.order import TrainingOrder
+from trainer.data.sources import Dataset, FileImages, Images
+from trainer.data.transforms.pipeline import Preprocessing
+from trainer.reporting import class_counts
+from trainer.reporting.pages import embedded, write_page
+
+_SETS, _MEMBERS, _CROPS = 24, 6, 9
+# The kinds of duplicate, from the most harmful, with what each is called and what it does.
+_KINDS = {
+    "leaks": ("The same picture in two splits", "are in two splits, which makes the score too high"),
+    "conflicts": ("The same picture with different labels", "have copies with different labels"),
+    "duplicates": ("Other duplicates", "occur more than once"),
+}
+
+
+class DataCheck:
+    def __init__(
+        self, config: TrainConfig, data: Dataset, splits: Mapping[str, Images], seen: Inspection
+    ) -> None:
+        self.config, self.data, self.splits, self.seen = config, data, splits, seen
+        rows = seen.fingerprints.groups(seen.digests)
+        groups = [[seen.places[row] for row in group] for group in rows]
+        self.groups = {
+            "duplicates": groups,
+            "exact": [
+                each
+                for each, own in zip(groups, rows, strict=True)
+                if len({seen.digests[row] for row in own}) == 1
+            ],
+            "leaks": [each for each in groups if len({place.split for place in each}) > 1],
+            "conflicts": [
+                each for each in groups if len({str(self._label(place).tolist()) for place in each}) > 1
+            ],
+        }
+        sides = np.repeat([min(size) for size in seen.sizes], list(seen.sizes.values()))
+        self.found: dict[str, Any] = {
+            "images": sum(map(len, splits.values())),
+            "counts": {
+                name: class_counts.counted(each.labels, data.classes) for name, each in splits.items()
+            },
+            "sizes": {f"{width}x{height}": count for (width, height), count in seen.sizes.most_common()},
+            "shorter_side": {
+                "least": int(sides.min()),
+                "median": int(np.median(sides)),
+                "most": int(sides.max()),
+            }
+            if len(sides)
+            else None,
+            "bit_depths": dict(seen.depths.most_common()),
+            "intensity_range": config.data.intensity_range,
+            "unreadable": list(map(self._path, seen.unreadable)),
+            "unreadable_reasons": list(seen.unreadable.values()),
+            "several_pages": list(map(self._path, seen.paged)),
+            **{kind: [list(map(self._path, each)) for each in some] for kind, some in self.groups.items()},
+        }
+
+    def _path(self, place: Place) -> str:
+        images = self.splits[place.split]
+        return images.path(place.row) if isinstance(images, FileImages) else f"{place.split}[{place.row}]"
+
+    def _label(self, place: Place) -> Any:
+        return self.splits[place.split].labels[place.row]
+
+    def findings(self) -> list[str]:
+        found = self.found
+        lines = [
+            f"{len(found[kind]):,} picture(s) {harm}." for kind, (_, harm) in _KINDS.items() if found[kind]
+        ]
+        if found["unreadable"]:
+            lines.append(f"{len(found['unreadable']):,} file(s) cannot be read.")
+        if paged := found["several_pages"]:
+            lines.append(
+                f"{len(paged):,} file(s) have several pages, and only the first is read. One is {paged[0]}"
+            )
+        for split, counts in found["counts"].items():
+            if absent := [name for name, count in counts.items() if not count]:
+                lines.append(
+                    f"The {split} split has no image of {len(absent)} class(es), such as {absent[0]!r}."
+                )
+        return [*lines, *filter(None, [class_counts.imbalance(found["counts"]["train"])])]
+
+    def write_page(self, path: Path, wanted: Preprocessing) -> None:
+        config, loop = self.config, self.config.train
+        sizes = tuple((size, size) if isinstance(size, int) else size for size in config.data.multi_scale)
+        order = TrainingOrder(
+            len(self.data.train), loop.batch_size, loop.accumulate, loop.drop_last, config.seed, sizes=sizes
+        )
+        batches = previews.training_batches(self.data, config.data, wanted, order)
+        write_page(
+            path,
+            "check_data.html",
+            source=getattr(config.data, "root", None) or config.data.name,
+            classes=self.data.classes,
+            size=wanted.size,
+            found=self.found,
+            findings=self.findings(),
+            galleries=self._galleries(),
+            batches=[[(embedded(image), label) for image, label in batch] for batch in batches],
+            crops=self._crops(wanted),
+        )
+
+    def _galleries(self) -> list[tuple[str, int, list[Any]]]:
+        harmful = {group[0] for group in itertools.chain(self.groups["leaks"], self.groups["conflicts"])}
+        galleries = []
+        for kind, (title, _) in _KINDS.items():
+            groups = [group for group in self.groups[kind] if kind != "duplicates" or group[0] not in harmful]
+            shown = [(self._members(group), max(0, len(group) - _MEMBERS)) for group in groups[:_SETS]]
+            galleries.append((title, len(groups), shown))
+        return galleries
+
+    def _members(self, group: list[Place]) -> list[tuple[str, str, str, str]]:
+        """Of a large set, one of each split and label comes first."""
+        varied = {(place.split, str(self._label(place).tolist())): place for place in reversed(group)}
+        root = f"{getattr(self.config.data, 'root', '')}/"
+        return [
+            (
+                embedded(self.splits[place.split].image(place.row)),
+                place.split,
+                previews.caption(self._label(place), self.data.classes),
+                self._path(place).removeprefix(root),
+            )
+            for place in list(dict.fromkeys([*sorted(varied.values(), key=group.index), *group]))[:_MEMBERS]
+        ]
+
+    def _crops(self, wanted: Preprocessing) -> list[tuple[str, str, float | None, str]]:
+        readable, crops = [place for place in self.seen.places if place.split == "val"], []
+        for place in readable[:: max(1, len(readable) // _CROPS)][:_CROPS]:
+            whole, given, kept = previews.evaluation_crop(self.data.val, place.row, self.config.data, wanted)
+            crops.append(
+                (
+                    embedded(whole),
+                    embedded(given),
+                    kept,
+                    previews.caption(self._label(place), self.data.classes),
+                )
+            )
+        return crops

@@ -1,0 +1,32 @@
+"""Self-contained HTML pages. Their templates escape every value."""
+
+import base64
+import io
+from pathlib import Path
+from typing import Any
+
+import jinja2
+from PIL import Image
+
+from trainer.runtime.files import replacing
+
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
+    autoescape=True,
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+)
+
+
+def embedded(image: Image.Image, side: int = 160) -> str:
+    """A thumbnail as an address that holds it."""
+    small, file = image.convert("RGB"), io.BytesIO()
+    small.thumbnail((side, side))
+    kind = "png" if max(small.size) <= 64 else "jpeg"  # Enlarged, JPEG's blocks would show.
+    small.save(file, kind, quality=80)
+    return f"data:image/{kind};base64,{base64.b64encode(file.getvalue()).decode()}"
+
+
+def write_page(path: Path, template: str, **values: Any) -> None:
+    with replacing(path) as scratch:
+        scratch.write_text(_TEMPLATES.get_template(template).render(values), "utf-8", errors="replace")

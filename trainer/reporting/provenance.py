@@ -1,0 +1,51 @@
+"""Records how a run was started, and with what."""
+
+import contextlib
+import importlib.metadata
+import json
+import math
+import platform
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from trainer.runtime import device as hardware
+from trainer.runtime import limits
+from trainer.runtime.errors import typed_command
+from trainer.runtime.files import write_json
+
+_LIBRARIES = "ampclas torch torchvision triton timm hydra-core omegaconf numpy pillow safetensors".split()
+
+
+def record(folder: Path, device: torch.device, ranks: int) -> dict[str, Any]:
+    """Write environment.json. The starts before a resume are kept under `earlier`."""
+    versions = {"python": platform.python_version()}
+    for name in _LIBRARIES:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            versions[name] = importlib.metadata.version(name)
+    versions |= {"torch": str(torch.__version__)} | (
+        {"cuda": torch.version.cuda} if torch.version.cuda else {}
+    )
+    memory = limits.memory_bytes()
+    start = {
+        "started": time.strftime("%Y-%m-%dT%H:%M:%S%z"),
+        "command": typed_command(),
+        "working_folder": str(Path.cwd()),
+        "versions": versions,
+        "hardware": {
+            "device": hardware.describe(device),
+            "cpu": hardware.describe(torch.device("cpu")),
+            "cores": limits.cores(),
+            "free_memory_bytes": None if math.isinf(memory) else int(memory),
+            "ranks": ranks,
+            "system": platform.platform(),
+        },
+    }
+    path, earlier = folder / "environment.json", []
+    with contextlib.suppress(OSError, ValueError):
+        before = json.loads(path.read_text(encoding="utf-8"))
+        earlier = [*before.pop("earlier", []), before]
+    write_json(path, start | {"earlier": earlier})
+    return start

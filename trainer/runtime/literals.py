@@ -1,0 +1,88 @@
+"""Keeps paths and other plain text as typed, where Hydra or YAML would read a number or a reference."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+# The last parts of the keys whose values are such text.
+TEXT_KEYS = frozenset(
+    """output_dir resume checkpoint input root val_root train_list val_list test_list class_names cache
+    pretrained suffix delimiter tag_separator dir""".split()
+)
+_WORDS = ("null", "true", "false")
+_SWITCHES = ("cache", "pretrained")  # They take true and false too.
+_REFERENCE = re.compile(r"(\\*)\$\{")
+
+
+def without_references(text: str) -> str:
+    """As OmegaConf must be given it, to leave a `${` alone."""
+    return _REFERENCE.sub(lambda found: found[1] * 2 + "\\${", text)
+
+
+def _quoted(text: str) -> str:
+    """In Hydra's grammar, backslashes are special only before a quote."""
+    return (
+        '"' + re.sub(r'(\\*)("|\Z)', lambda found: found[1] * 2 + "\\" * len(found[2]) + found[2], text) + '"'
+    )
+
+
+def for_override(text: str) -> str:
+    """What to write after `key=` for it to get just this text."""
+    plain = re.fullmatch(r"[\w/.-]+", text, re.ASCII) and re.match(r"[/A-Za-z]|\.+[/A-Za-z]", text)
+    is_word = text.lower() in (*_WORDS, "inf", "nan")
+    return text if plain and not is_word else _quoted(without_references(text))
+
+
+def as_typed(key: str, value: str, sweeping: bool) -> str:
+    """An override's value, quoted if its key takes text that Hydra's grammar would change or refuse."""
+    name = key.rpartition(".")[2]
+    keeps_its_meaning = value.lower() in (_WORDS if name in _SWITCHES else _WORDS[:1])
+    if name not in TEXT_KEYS or ".args." in key or keeps_its_meaning or re.match(r"""["'\[{]|$""", value):
+        return value
+    if sweeping and re.match(r"(choice|glob|range|sort|shuffle)\(", value):
+        return value
+    if (
+        sweeping
+        and "," in value
+        and name not in ("output_dir", "dir")
+        and not re.search(r"\\,|\$\{|^,$", value)
+    ):
+        return ",".join(as_typed(key, each.strip(), False) for each in value.split(","))
+    # A folder may really have such a name. Otherwise these are Hydra's escapes and references.
+    special = list(re.finditer(r"(\\[ ,=:()\[\]{}]|\$\{)[^/]*", value))
+    if special and not _exists(value[: special[-1].end()]):
+        return value if "\\" in value or "${" not in value else _quoted(value)
+    return _quoted(without_references(value))
+
+
+def _exists(path: str) -> bool:
+    try:
+        return Path(path).expanduser().exists()
+    except (OSError, RuntimeError):
+        return False
+
+
+def with_text_quoted(text: str) -> str:
+    """YAML in which `root: 2023_11` is that folder, and not the number 202311."""
+    spans, key = [], None
+    for token in yaml.scan(text, yaml.SafeLoader):
+        if isinstance(token, yaml.ScalarToken):
+            if key in TEXT_KEYS and token.plain and re.fullmatch(r"[-+.\d][\w.:+-]*", token.value):
+                spans.append((token.start_mark.index, token.end_mark.index))
+            key = token.value
+        elif not isinstance(token, yaml.ValueToken):
+            key = None
+    for start, end in reversed(spans):
+        text = f"{text[:start]}'{text[start:end]}'{text[end:]}"
+    return text
+
+
+def escaped(value: Any) -> Any:
+    """A resolved config, as it must be written to be read back the same."""
+    if isinstance(value, dict):
+        return {key: escaped(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(escaped, value))
+    return without_references(value) if isinstance(value, str) else value
