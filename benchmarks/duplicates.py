@@ -97,3 +97,9 @@ if __name__ == "__main__":
                 many(Path(scratch))
             elif source:
                 planted(name, list(find_images(source.resolve())), Path(scratch))
+    with tempfile.TemporaryDirectory() as scratch:
+        if options.photos:
+            small = [f"{scratch}/{row}.png" for row, _ in enumerate(find_images(options.photos))]
+            for photo, path in zip(find_images(options.photos), small, strict=True):
+                Image.open(photo).convert("RGB").resize((64, 64)).save(path)
+            planted("The photos at 64 px", small, Path(scratch))

@@ -112,10 +112,15 @@ def test_a_local_change_another_tint_and_plain_colours_are_no_duplicates():
     assert grouped([picture(0), marked, grey, *plain]) == [[5, 6]]
 
 
+def test_a_resized_copy_of_a_small_image_is_found():
+    small = [picture(seed, (12, 12)).resize((40, 40), Image.Resampling.NEAREST) for seed in range(3)]
+    assert grouped([*small, small[1].resize((24, 24), Image.Resampling.BILINEAR)]) == [[1, 3]]
+
+
 def test_the_pairs_that_are_compared_grow_in_step_with_the_images():
     prints = duplicates.Fingerprints(4000)
     prints.count = 4000  # All share one hash, which is the worst case.
-    assert sum(map(len, prints._proposed(np.arange(4000)))) < 100 * 4000
+    assert sum(pairs.shape[1] for pairs in prints._proposed(np.arange(4000))) < 100 * 4000
 
 
 def test_it_runs_on_images_in_memory(tmp_path):

@@ -30,15 +30,10 @@ class DataCheck:
         self, config: TrainConfig, data: Dataset, splits: Mapping[str, Images], seen: Inspection
     ) -> None:
         self.config, self.data, self.splits, self.seen = config, data, splits, seen
-        rows = seen.fingerprints.groups(seen.digests)
-        groups = [[seen.places[row] for row in group] for group in rows]
+        groups = seen.copies
         self.groups = {
             "duplicates": groups,
-            "exact": [
-                each
-                for each, own in zip(groups, rows, strict=True)
-                if len({seen.digests[row] for row in own}) == 1
-            ],
+            "exact": seen.exact_copies,
             "leaks": [each for each in groups if len({place.split for place in each}) > 1],
             "conflicts": [
                 each for each in groups if len({str(self._label(place).tolist()) for place in each}) > 1

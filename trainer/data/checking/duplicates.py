@@ -14,9 +14,11 @@ from scipy.sparse.csgraph import connected_components
 
 LEAST_SIDE = 128  # pixels that a large JPEG is decoded to
 _SIDE, _HASH_SIDE = 32, 8
+_PAIRS_AT_ONCE = 512
 _ROUNDS, _NEIGHBOURS, _MOST_BITS = 24, 4, 10
 # The largest difference between two thumbnails, as a share of their contrast: overall, and in any one part.
-_MOST_OVERALL, _MOST_LOCAL, _PART = 0.1, 0.15, 4
+# Resizing changes more than saving does, and a set of one size may show many parts that are nearly alike.
+_MOST_IF_RESIZED, _MOST_AT_ONE_SIZE, _PART = (0.11, 0.16), (0.07, 0.09), 4
 _LEAST_CONTRAST, _MOST_TINT = 4.0, 6  # in levels of 255
 _BITS_SET = np.array([bin(value).count("1") for value in range(256)], dtype=np.uint8)
 
@@ -25,13 +27,17 @@ class Fingerprint(NamedTuple):
     bits: np.ndarray
     thumbnail: np.ndarray  # grey
     colours: np.ndarray  # of its quarters
+    size: tuple[int, int]
 
 
-def fingerprint(image: Image.Image) -> Fingerprint:
+def fingerprint(image: Image.Image, size: tuple[int, int] | None = None) -> Fingerprint:
+    """`size` is that of the file, if the image was decoded to a smaller one."""
     small = image.convert("RGB").resize((_SIDE, _SIDE), Image.Resampling.LANCZOS, reducing_gap=3)
     grey = small.convert("L")
     bits = np.packbits(imagehash.phash(grey, _HASH_SIDE).hash)
-    return Fingerprint(bits, np.asarray(grey), np.asarray(small.reduce(_SIDE // 2)).ravel())
+    return Fingerprint(
+        bits, np.asarray(grey), np.asarray(small.reduce(_SIDE // 2)).ravel(), size or image.size
+    )
 
 
 class Fingerprints:
@@ -41,10 +47,11 @@ class Fingerprints:
             np.zeros((most, _SIDE, _SIDE), np.uint8),
             np.zeros((most, 12), np.uint8),
         )
-        self.count = 0
+        self.sizes, self.count = np.zeros((most, 2), np.int32), 0
 
     def append(self, one: Fingerprint) -> None:
-        self.bits[self.count], self.thumbnails[self.count], self.colours[self.count] = one
+        row = self.count
+        self.bits[row], self.thumbnails[row], self.colours[row], self.sizes[row] = one
         self.count += 1
 
     def groups(self, digests: Sequence[bytes]) -> list[list[int]]:
@@ -53,10 +60,8 @@ class Fingerprints:
         originals = np.array(
             [first.setdefault(digest, row) for row, digest in enumerate(digests)], dtype=np.int64
         )
-        proposed = np.unique(np.concatenate([np.empty(0, np.int64), *self._proposed(np.unique(originals))]))
-        pairs = np.stack(np.divmod(proposed, max(1, self.count)))
         alike = [
-            part[:, self._alike(*part)] for part in np.array_split(pairs, 1 + pairs.shape[1] // 4096, axis=1)
+            pairs[:, self._alike(*pairs)] for pairs in self._proposed(np.unique(originals)) if pairs.size
         ]
         ends = np.hstack([np.stack([np.arange(self.count), originals]), *alike])
         links = sparse.coo_array((np.ones(ends.shape[1]), tuple(ends)), shape=(self.count, self.count))
@@ -78,14 +83,28 @@ class Fingerprints:
             for gap in range(1, _NEIGHBOURS + 1):
                 ones, others = np.sort([order[:-gap], order[gap:]], axis=0)
                 near = _BITS_SET[self.bits[ones] ^ self.bits[others]].sum(1) <= _MOST_BITS
-                yield ones[near] * self.count + others[near]
+                pairs = np.stack([ones[near], others[near]])
+                yield from np.array_split(pairs, 1 + pairs.shape[1] // _PAIRS_AT_ONCE, axis=1)
 
     def _alike(self, ones: np.ndarray, others: np.ndarray) -> np.ndarray:
         first, second = (self.thumbnails[rows].astype(np.float32) for rows in (ones, others))
         contrast = np.minimum(first.std((1, 2)), second.std((1, 2)))
-        parts = (first - second).reshape(-1, _SIDE // _PART, _PART, _SIDE // _PART, _PART)
-        local = np.abs(parts.mean((2, 4))).max((1, 2))
-        overall = np.sqrt(np.square(parts).mean((1, 2, 3, 4)))
+        difference, resized = first - second, (self.sizes[ones] != self.sizes[others]).any(1)
+        # A small image has less detail than a thumbnail, so the pair is compared at the detail that it has.
+        side = np.minimum(self.sizes[ones], self.sizes[others]).min(1)
+        coarseness = np.select([side >= 112, side >= 56, side >= 24], [1, 2, 4], 8).clip(
+            max=np.where(resized, 8, 2)
+        )
+        overall, local = np.zeros((2, len(ones)))
+        for factor in np.unique(coarseness):
+            some = difference[coarseness == factor]
+            overall[coarseness == factor] = np.sqrt(np.square(_pooled(some, factor)).mean((1, 2)))
+            local[coarseness == factor] = np.abs(_pooled(some, max(_PART, 2 * factor))).max((1, 2))
+        most = np.where(resized[:, None], _MOST_IF_RESIZED, _MOST_AT_ONE_SIZE) * contrast[:, None]
         tint = np.abs(self.colours[ones].astype(np.int16) - self.colours[others]).max(1)
-        similar = (overall <= _MOST_OVERALL * contrast) & (local <= _MOST_LOCAL * contrast)
+        similar = (overall <= most[:, 0]) & (local <= most[:, 1])
         return similar & (tint <= _MOST_TINT) & (contrast >= _LEAST_CONTRAST)
+
+
+def _pooled(images: np.ndarray, factor: int) -> np.ndarray:
+    return images.reshape(-1, _SIDE // factor, factor, _SIDE // factor, factor).mean((2, 4))

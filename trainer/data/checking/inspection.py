@@ -1,8 +1,8 @@
-"""Reads every image once, and keeps a few hundred bytes of each."""
+"""Reads every image once, and keeps about a kilobyte of each until its copies are found."""
 
 import collections
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from multiprocessing.pool import ThreadPool
 from typing import NamedTuple
@@ -36,11 +36,11 @@ class _Seen(NamedTuple):
 
 @dataclass
 class Inspection:
-    """`places`, `digests` and `fingerprints` have an entry for each image that could be read."""
+    """`places` are the images that could be read. `copies` are the sets that show one picture."""
 
-    fingerprints: duplicates.Fingerprints
     places: list[Place] = field(default_factory=list)
-    digests: list[bytes] = field(default_factory=list)
+    copies: list[list[Place]] = field(default_factory=list)
+    exact_copies: list[list[Place]] = field(default_factory=list)  # those of them whose pixels are equal
     sizes: collections.Counter[tuple[int, int]] = field(default_factory=collections.Counter)
     depths: collections.Counter[str] = field(default_factory=collections.Counter)
     unreadable: dict[Place, str] = field(default_factory=dict)
@@ -49,31 +49,31 @@ class Inspection:
 
 def inspect(splits: Mapping[str, Images]) -> Inspection:
     total = sum(map(len, splits.values()))
-    found = Inspection(duplicates.Fingerprints(total))
-    with tqdm(total=total, desc="reading", unit="image", disable=None, leave=False) as bar:
-        for split, images in splits.items():
-            # Pillow releases the interpreter's lock, but a user's own data set may not expect threads.
-            with ThreadPool(limits.cores() if isinstance(images, FileImages) else 1) as pool:
-                for start in range(0, len(images), _AT_ONCE):
-                    rows = range(start, min(start + _AT_ONCE, len(images)))
-                    for row, seen in zip(
-                        rows, pool.starmap(_look, ((images, row) for row in rows)), strict=True
-                    ):
-                        _note(found, Place(split, row), seen)
-                    bar.update(len(rows))
+    found, fingerprints, digests = Inspection(), duplicates.Fingerprints(total), []
+    for place, seen in tqdm(_looks(splits), "reading", total, unit="image", disable=None, leave=False):
+        if isinstance(seen, str):
+            found.unreadable[place] = seen
+            continue
+        found.places.append(place)
+        found.sizes[seen.size] += 1
+        found.depths[seen.depth] += 1
+        found.paged += [place] * (seen.pages > 1)
+        digests.append(seen.digest)
+        fingerprints.append(seen.fingerprint)
+    for rows in fingerprints.groups(digests):
+        found.copies.append([found.places[row] for row in rows])
+        found.exact_copies += found.copies[-1:] * (len({digests[row] for row in rows}) == 1)
     return found
 
 
-def _note(found: Inspection, place: Place, seen: _Seen | str) -> None:
-    if isinstance(seen, str):
-        found.unreadable[place] = seen
-        return
-    found.places.append(place)
-    found.digests.append(seen.digest)
-    found.fingerprints.append(seen.fingerprint)
-    found.sizes[seen.size] += 1
-    found.depths[seen.depth] += 1
-    found.paged += [place] * (seen.pages > 1)
+def _looks(splits: Mapping[str, Images]) -> Iterator[tuple[Place, _Seen | str]]:
+    for split, images in splits.items():
+        # Pillow releases the interpreter's lock, but a user's own data set may not expect threads.
+        with ThreadPool(limits.cores() if isinstance(images, FileImages) else 1) as pool:
+            for start in range(0, len(images), _AT_ONCE):
+                rows = range(start, min(start + _AT_ONCE, len(images)))
+                looks = pool.starmap(_look, ((images, row) for row in rows))
+                yield from zip((Place(split, row) for row in rows), looks, strict=True)
 
 
 def _look(images: Images, row: int) -> _Seen | str:
@@ -93,7 +93,7 @@ def _look(images: Images, row: int) -> _Seen | str:
             depth, pages = _depth(stored), files.pages(stored)
     except (UserError, OSError, EOFError) as error:
         return str(error)
-    return _Seen(sizes[0], depth, pages, _digest(image, sizes[0]), duplicates.fingerprint(image))
+    return _Seen(sizes[0], depth, pages, _digest(image, sizes[0]), duplicates.fingerprint(image, sizes[0]))
 
 
 def _digest(image: Image.Image, size: tuple[int, int]) -> bytes:

@@ -74,7 +74,7 @@ def _advice(
         )
         keys |= {"header": "true"} if header and named(place) == str(place) else {}
         if unused := [named(index) for index in others if index not in labels]:
-            further = f" (the label could also be in column {' or '.join(unused[:5])})"
+            further = f" (leaving out column {', '.join(unused[:5])})"
     overrides = shlex.join(f"data.{name}={value}" for name, value in keys.items())
     return overrides and f"To read it as a table{further}, add: {overrides}"
 
