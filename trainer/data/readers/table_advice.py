@@ -42,7 +42,7 @@ def keys_to_add(
 def _advice(
     config: ListData, header: list[str], rows: list[list[str]], place: int, suffix: str, doubtful: bool
 ) -> str:
-    keys = {"suffix": suffix} if suffix else {}
+    keys = {"suffix": suffix} if suffix not in ("", config.suffix) else {}
     further = ""
     if config.columns.given:
         by_number = not any(isinstance(column, str) for column in config.columns.given)
