@@ -9,6 +9,7 @@ from tests import faults
 from tests.support import ampclas, refusal
 from trainer.diagnosis import comparison
 from trainer.kernels.cpu import patches
+from trainer.reporting.diagnosis import as_text
 
 TARGET = "model._target_=tests.faults.planted"
 QUICK = ["diagnose.timed_steps=0"]
@@ -191,5 +192,69 @@ def test_the_page_is_self_contained_and_names_stay_text(tmp_path):
     assert tags.count("svg") == 4
     assert not {"script", "src", "href"} & set(tags)
     assert "<script>&'.middle.0" in text
+    assert "▲ First at fault: <script>&'.middle.0, not finite" in text
     run = ampclas("train", tmp_path / "run", *overrides, *found["overrides"], "train.max_steps=5")
     assert run.summary["skipped_steps"] < 5
+
+
+def test_weights_that_have_diverged_get_no_cure_but_a_lower_rate(tmp_path):
+    plain = ["model=custom", "model._target_=tests.models.Plain", "amp.dtype=float16", "optimizer=sgd"]
+    run = ampclas("train", tmp_path / "run", *plain, "train.max_steps=3")
+    assert diagnose(tmp_path / "before", f"checkpoint={run}", plain[1], *QUICK)["cause"] == "healthy"
+    message = refusal("train", run.folder, *plain, "resume=auto", "optimizer.lr=300", "train.max_steps=99")
+    found = diagnose(tmp_path / "after", *shlex.split(message.splitlines()[-1])[2:], *QUICK)
+    assert (found["cause"], found["overrides"], found["verified"]) == ("diverged", [], False)
+    assert found["fp32_loss"] > 1000
+    assert f"model.pretrained={run}/checkpoints/best.safetensors" in found["explanation"]
+
+
+def test_moving_nearly_all_work_to_fp32_is_not_called_a_cure():
+    found = {"layers": [], "comparison": [], "explanation": "", "bfloat16_works": False, "overrides": ["x"]}
+    assert "cure it" in as_text(found | {"low_share": 0.4})
+    assert "only by giving up mixed precision: just 0.0%" in as_text(found | {"low_share": 0.0})
+
+
+@pytest.mark.parametrize(("change", "scale"), [("init=1", 1), ("growth_interval=99", 512)])
+def test_a_resumed_run_starts_at_a_scale_that_is_given_anew(tmp_path, change, scale):
+    start = [
+        "model.width=2",
+        "amp.dtype=float16",
+        "amp.loss_scale.init=256",
+        "amp.loss_scale.growth_interval=2",
+    ]
+    run = ampclas("train", tmp_path, *start, "train.max_steps=2")
+    ampclas("train", tmp_path, f"resume={run}", "train.max_steps=3", f"amp.loss_scale.{change}")
+    assert run.metrics("train")[-1]["loss_scale"] == scale
+
+
+@pytest.mark.parametrize(
+    ("rounds", "expected"), [([0.5, 1.55, 0.78], "too noisy to say"), ([0.5, 0.55, 0.6], "is worth it")]
+)
+def test_rounds_that_disagree_give_no_verdict(rounds, expected):
+    times = {"fp32": [1.0] * 3, "O1": [0.8] * 3, "O2": rounds}
+    rows = [
+        {"setting": name, "step_seconds": 1, "rounds_seconds": each, "peak_tensor_bytes": 1}
+        for name, each in times.items()
+    ]
+    assert expected in comparison.verdict(rows)
+    assert f"(0.50x to {max(rounds):.2f}x in 3 rounds)" in comparison.verdict(rows)
+
+
+def drawing(num_classes, in_chans, op):
+    """As on a GPU, the generator is somewhere else for another dtype."""
+
+    def formula(x):
+        torch.randint(2, (x.element_size(),))
+        if op == "dropout":
+            return torch.nn.functional.dropout(x, 0.5)
+        if op == "attention":
+            return torch.nn.functional.scaled_dot_product_attention(x, x, x, dropout_p=0.5)
+        return x * x.new_empty(len(x), 1, 1, 1).bernoulli_(0.5)
+
+    return faults.Net(num_classes, in_chans, faults.Formula(formula))
+
+
+@pytest.mark.parametrize("op", ["dropout", "attention", "depth"])
+def test_masks_that_depend_on_the_dtype_are_no_fault(tmp_path, op):
+    model = ["model=custom", f"model._target_={__name__}.drawing", f"model.args.op={op}"]
+    assert diagnose(tmp_path, *model, "amp.dtype=float16", *QUICK)["cause"] == "healthy"

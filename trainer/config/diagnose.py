@@ -12,7 +12,7 @@ from trainer.config.train import TrainConfig, parse_train_config
 class Effort:
     batches: Count = 2
     trials: Count = 60
-    timed_steps: Natural = 3
+    timed_steps: Natural = 5
     autocast: bool | None = None
 
 

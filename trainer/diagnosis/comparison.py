@@ -14,6 +14,7 @@ from trainer import amp
 from trainer.amp import fp32_convolution
 from trainer.compat.torch_private import CAST_OP, TorchDispatchMode, storage_identity, tree_leaves
 from trainer.config.optimizers import OptimizerConfig
+from trainer.diagnosis.randomness import SameInEveryDtype
 from trainer.diagnosis.trace import Trace
 from trainer.diagnosis.trial import FP32, Bench, gradient_error
 from trainer.engine.build import build_optimizer
@@ -85,7 +86,8 @@ class _Contender:
     def inspect(self) -> dict[str, Any]:
         """Takes a first step, which also warms up."""
         with _Allocations() as allocations:
-            with amp.collect_operator_stats() as stats:
+            alike = SameInEveryDtype(self.subject.samples[0].seed, self.subject.device)
+            with alike, amp.collect_operator_stats() as stats:
                 loss = self.forward()
             casts = allocations.casts if self.autocast else sum(stats.counts.get("cast", {}).values())
             (loss * self.scale).backward()
@@ -129,27 +131,43 @@ def compare(
     rows = [{"setting": name, **contender.inspect()} for name, contender in contenders.items()]
     if bench.subject.device.type == "cpu":  # as in training, or O2 would get the credit for this too
         fp32_convolution.install(contenders["fp32"].model)
-        contenders["fp32"].time_a_step()
-        contenders["fp32"].seconds.clear()
-    for _ in range(steps):
+    for _ in range(1 + steps):  # The first round warms up.
         for contender in contenders.values():
             contender.time_a_step()
     loading = bench.subject.load_seconds
     for row, contender in zip(rows, contenders.values(), strict=True):
-        seconds = statistics.median(contender.seconds)
+        row["rounds_seconds"] = rounds = contender.seconds[1:]
+        seconds = statistics.median(rounds)
+        row["spread"] = (max(rounds) - min(rounds)) / seconds if rounds[1:] else None
         row["step_seconds"], row["images_per_s"] = seconds, len(bench.subject.samples[0].images) / seconds
         row["data_wait"] = None if loading is None else loading / (loading + seconds)
     return rows
 
 
 def verdict(rows: list[dict[str, Any]]) -> str:
+    """It is given only if each round of timings, taken alone, leads to the same one."""
     fp32, o1, o2 = (next(row for row in rows if row["setting"] == name) for name in ("fp32", "O1", "O2"))
-    time_ratio, memory_ratio = (o2[key] / fp32[key] for key in ("step_seconds", "peak_tensor_bytes"))
-    figures = f"it takes {time_ratio:.2f}x the time and {memory_ratio:.2f}x the memory of fp32"
-    if time_ratio > WORTHWHILE and memory_ratio > WORTHWHILE:
-        return f"O2 is not worth it for this model on this machine: {figures}."
-    if time_ratio > WORTHWHILE:
-        return f"O2 is not worth it here unless memory is short: {figures}."
-    if all(o2[key] > WORTHWHILE * o1[key] for key in ("step_seconds", "peak_tensor_bytes")):
-        return f"O2 is not worth it over O1, which gains as much: {figures}."
-    return f"O2 is worth it: {figures}."
+    memory = [o2["peak_tensor_bytes"] / row["peak_tensor_bytes"] for row in (fp32, o1)]
+    rounds = list(
+        zip(*(row.get("rounds_seconds", [row["step_seconds"]]) for row in (fp32, o1, o2)), strict=True)
+    )
+    verdicts = {_verdict([own / first, own / second], memory) for first, second, own in rounds}
+    ratios = sorted(own / first for first, _, own in rounds)
+    spread = f" ({ratios[0]:.2f}x to {ratios[-1]:.2f}x in {len(ratios)} rounds)" * (len(ratios) > 1)
+    figures = (
+        f"it takes {statistics.median(ratios):.2f}x the time{spread} and {memory[0]:.2f}x the memory of fp32"
+    )
+    if len(verdicts) > 1:
+        return f"The timings are too noisy to say whether O2 is worth it: {figures}. Try a quiet machine."
+    return f"{verdicts.pop()}: {figures}."
+
+
+def _verdict(time: list[float], memory: list[float]) -> str:
+    """Each has O2's ratio to fp32, and to O1."""
+    if time[0] > WORTHWHILE and memory[0] > WORTHWHILE:
+        return "O2 is not worth it for this model on this machine"
+    if time[0] > WORTHWHILE:
+        return "O2 is not worth it here unless memory is short"
+    if time[1] > WORTHWHILE and memory[1] > WORTHWHILE:
+        return "O2 is not worth it over O1, which gains as much"
+    return "O2 is worth it"

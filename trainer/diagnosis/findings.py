@@ -1,7 +1,9 @@
 """Puts the trials together into the contents of diagnosis.json."""
 
+import copy
 import dataclasses
 import math
+import shlex
 from typing import Any
 
 import torch
@@ -10,14 +12,18 @@ from trainer import amp
 from trainer.diagnosis import search
 from trainer.diagnosis.layers import layer_rows
 from trainer.diagnosis.trace import Op, Trace, peak
-from trainer.diagnosis.trial import Bench, Trial
+from trainer.diagnosis.trial import FP32, Bench, Trial
+from trainer.models.factory import logits_of
+from trainer.runtime.literals import for_override
+
+EXPLODED = 20  # times the loss of a model that knows nothing
 
 
 def examine(bench: Bench, policy: amp.Policy, budget: int) -> tuple[dict[str, Any], amp.Policy | None]:
     """The findings, and the policy under which the model trains, if there is one."""
     findings: dict[str, Any] = {"first_nonfinite": None, "overrides": [], "verified": False, "layers": []}
     findings |= {"bfloat16_works": None, "low_share": None}
-    if beyond_amp := _bad_input(bench, policy) or _fails_in_fp32(bench):
+    if beyond_amp := _bad_input(bench, policy) or _fails_in_fp32(bench) or _diverged(bench):
         return findings | beyond_amp, None
     if policy.level == "O0":
         explanation = "amp.level is O0, and fp32 is finite on these batches. Choose another level to test it."
@@ -88,6 +94,28 @@ def _fails_in_fp32(bench: Bench) -> dict[str, Any] | None:
             "first_nonfinite": _place(op, direction),
         }
     return None
+
+
+def _diverged(bench: Bench) -> dict[str, Any] | None:
+    """Weights that training has thrown off overflow too, but more precision does not bring them back."""
+    subject, reference = bench.subject, max(bench.references, key=lambda each: each.loss)
+    if subject.checkpoint is None:
+        return None
+    sample = subject.samples[bench.references.index(reference)]
+    with torch.no_grad():
+        logits = logits_of(subject.under(FP32)(sample.images))
+        ignorant = float(copy.deepcopy(subject.loss)(torch.zeros_like(logits), sample.labels))
+    if not reference.loss > EXPLODED * ignorant > 0:
+        return None
+    best = subject.checkpoint.with_stem("best")
+    earlier = best != subject.checkpoint and best.is_file()
+    start = shlex.quote(f"model.pretrained={for_override(str(best))}")
+    explanation = (
+        f"Training has diverged, which no precision cures: in fp32 the loss is {reference.loss:,.1f}, where "
+        f"guessing would give {ignorant:.2g}. Lower optimizer.lr, or add a warm-up or optimizer.clip_norm. "
+        + (f"Then start from the last good weights, with {start}" if earlier else "Then start again.")
+    )
+    return {"cause": "diverged", "explanation": explanation, "fp32_loss": reference.loss}
 
 
 def _origin(result: Trace, direction: str) -> int:

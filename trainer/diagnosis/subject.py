@@ -5,6 +5,7 @@ import itertools
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -38,6 +39,7 @@ class Subject:
     loss: nn.Module
     samples: Sequence[Sample]
     load_seconds: float | None  # for one batch, in one process
+    checkpoint: Path | None = None  # where its weights are from, unless they are fresh
 
     @property
     def device(self) -> torch.device:
@@ -92,10 +94,6 @@ def prepare(
     for pixels, labels, seed in batches:
         samples.append(Sample(*parts.augment(student.normalize(pixels), labels.to(device), seed), seed))
     student.model.train()
-    still = frozen_norms(student.model) if config.model.freeze else []
-    if device.type != "cpu":
-        # A GPU draws another mask for another dtype, which would pass for an error.
-        still += [module for module in student.model.modules() if isinstance(module, nn.Dropout)]
-    for module in still:
+    for module in frozen_norms(student.model) if config.model.freeze else []:
         module.eval()
-    return Subject(student.model, parts.loss, samples, seconds)
+    return Subject(student.model, parts.loss, samples, seconds, run.path if run else None)

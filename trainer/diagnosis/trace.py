@@ -14,6 +14,7 @@ from trainer.amp.operands import first_tensor
 from trainer.amp.stats import Call
 from trainer.compat.torch_private import unseen_by_modes
 from trainer.config import op_names
+from trainer.diagnosis.randomness import SameInEveryDtype
 from trainer.diagnosis.subject import Sample, Subject
 
 LOSS = "(loss)"  # stands for the module of the ops that follow the model
@@ -63,7 +64,7 @@ def trace(subject: Subject, model: nn.Module, policy: amp.Policy, sample: Sample
     watcher = _Watcher()
     hooks = [hook for name, module in model.named_modules() for hook in watcher.watch(name, module)]
     try:
-        with listening(watcher.on_call):
+        with SameInEveryDtype(sample.seed, subject.device), listening(watcher.on_call):
             loss = subject.forward(model, policy, sample)
     finally:
         for hook in hooks:

@@ -14,6 +14,7 @@ from trainer import amp, optim
 from trainer.amp import fp32_convolution
 from trainer.checkpoints import resuming, run_data
 from trainer.checkpoints.checkpoint import Checkpoint
+from trainer.config.amp import AmpConfig
 from trainer.config.schema import to_plain
 from trainer.config.train import TrainConfig
 from trainer.data.loading.batches import TrainingOrder, default_workers, load_batches, without_unreadable
@@ -230,7 +231,11 @@ class Training:
             step.ema.load_state_dict(
                 {key: step.replica.part(key.removeprefix("weights/"), value) for key, value in saved}
             )
-        step.scaler.load_state_dict({**state["scaler"], "incurable_steps": 0})
+        scaler = {**state["scaler"], "incurable_steps": 0}
+        if _casts(checkpoint.config.amp) != _casts(self.config.amp):
+            # The saved scale suited other casts, or overflow drove it down. `diagnose` verifies from `init`.
+            scaler["scale"] = step.policy.loss_scale.init
+        step.scaler.load_state_dict(scaler)
         names = {each.name for each in dataclasses.fields(Progress)}
         self.progress = Progress(**{name: value for name, value in state.items() if name in names})
         self.resumed_step = self.progress.steps
@@ -246,3 +251,7 @@ def _seed(seed: int) -> None:
     random.seed(seed)
     np.random.seed(seed)
     torch.manual_seed(seed)
+
+
+def _casts(config: AmpConfig) -> tuple[Any, ...]:
+    return config.fp32_modules, config.custom_black_list, config.custom_white_list, config.loss_scale.init

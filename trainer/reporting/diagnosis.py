@@ -9,6 +9,7 @@ from typing import Any
 from trainer.reporting.tables import text_table
 
 _RANKED_IN_TEXT = 8
+_HARDLY_ANY = 0.1
 
 # For each column of a table: its heading, the key of its value, and how to write that.
 _Columns = list[tuple[str, str, Callable[[Any], str]]]
@@ -22,6 +23,7 @@ _LAYER_COLUMNS: _Columns = [
 _COMPARISON_COLUMNS: _Columns = [
     ("setting", "setting", str),
     ("step ms", "step_seconds", lambda seconds: f"{seconds * 1e3:.1f}"),
+    ("spread", "spread", "{:.0%}".format),
     ("img/s", "images_per_s", "{:.0f}".format),
     ("peak MiB", "peak_tensor_bytes", lambda size: f"{size / 2**20:.1f}"),
     ("data wait", "data_wait", "{:.0%}".format),
@@ -36,7 +38,7 @@ def _cells(rows: list[dict[str, Any]], columns: _Columns) -> list[list[str]]:
 
     return [
         [title for title, _, _ in columns],
-        *([cell(row[key], write) for _, key, write in columns] for row in rows),
+        *([cell(row.get(key), write) for _, key, write in columns] for row in rows),
     ]
 
 
@@ -50,6 +52,8 @@ def _advice(diagnosis: dict[str, Any]) -> tuple[str, str, str]:
     if diagnosis["overrides"]:
         kept = f"{diagnosis['low_share']:.1%} of the work"
         lead = f"These overrides cure it, verified by a rerun, and keep {kept} in 16 bits:"
+        if diagnosis["low_share"] < _HARDLY_ANY:
+            lead = f"These overrides help only by giving up mixed precision: just {kept} stays in 16 bits."
     elif diagnosis["layers"] and not diagnosis["verified"]:
         lead = "No overrides were found that cure it. Train with amp.level=O0."
     alternative = "As an alternative, amp.dtype=bfloat16 passes without overrides, on hardware that has it."
@@ -83,7 +87,8 @@ td, th { text-align: right; padding: .2rem .6rem; border-bottom: 1px solid #dde1
 td:first-child, th:first-child { text-align: left; overflow-wrap: anywhere; }
 .charts { display: grid; gap: 1rem;
   grid-template-columns: repeat(auto-fit, minmax(min(24rem, 100%), 1fr)); }
-figure { margin: 0; } svg { width: 100%; } svg text { font-size: 11px; fill: #556; }
+figure, figure p { margin: 0; overflow-wrap: anywhere; } figcaption { font-weight: 600; }
+svg { width: 100%; } svg text { font-size: 11px; fill: #556; }
 svg line { stroke: #dde1e6; } rect { fill: #3b78b5; } rect.bad { fill: #c0392b; }
 """
 
@@ -169,7 +174,20 @@ def _chart(
             box += f' height="{top + height - y:.1f}" class="{"bad" * is_bad(value)}"'
             label = escape(f"{row['module'] or '(model)'}: {value:.3g}")
             shapes.append(f"<rect {box}><title>{label}</title></rect>")
+    # Names would overlap under so many bars, so the ends and the worst one are named.
+    known = [(row[key], index) for index, row in enumerate(rows) if row[key] is not None]
+    names = [escape(row["module"] or "(model)") for row in rows]
+    shapes.append(f'<text x="{left}" y="{top + height + 24}">{names[0]}</text>')
+    shapes.append(f'<text x="{left + width}" y="{top + height + 24}" text-anchor="end">{names[-1]}</text>')
+    note = ""
+    if known:
+        first_bad = next((each for each in known if is_bad(each[0])), None)
+        value, index = first_bad or (min if is_bad(ticks[0]) else max)(known)
+        middle = left + (index + 0.425) * step
+        shapes.append(f'<text x="{middle:.1f}" y="{top + height + 11}" text-anchor="middle">▲</text>')
+        figure = "not finite" if math.isinf(value) else f"{value:.3g}"
+        note = f"<p>▲ {'First at fault' if first_bad else 'Worst'}: {names[index]}, {figure}</p>"
     if all(row[key] is None for row in rows):
         shapes.append(f'<text x="{left + 8}" y="{top + 40}">No gradients: the forward pass failed.</text>')
-    picture = f'<svg viewBox="0 0 480 150" role="img">{"".join(shapes)}</svg>'
-    return f"<figure><figcaption>{escape(title)}</figcaption>{picture}</figure>"
+    picture = f'<svg viewBox="0 0 480 168" role="img">{"".join(shapes)}</svg>'
+    return f"<figure><figcaption>{escape(title)}</figcaption>{picture}{note}</figure>"
