@@ -3,12 +3,13 @@ import zlib
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, TiffImagePlugin
 
 from tests.support import ampclas, assert_identical, refusal
 from trainer.checkpoints import checkpoint, run_data
 from trainer.config.data import FolderData
 from trainer.data.images import read_image
+from trainer.runtime.errors import UserError
 
 pytestmark = pytest.mark.usefixtures("unrendered")
 
@@ -120,3 +121,13 @@ def test_a_narrow_band_is_pointed_out_and_a_range_may_invert(tmp_path, caplog):
     assert np.asarray(read_image(str(tmp_path / "0/0.png"), 1, None, (29099, 29000)))[
         [0, -1], [0, -1]
     ].tolist() == [255, 0]
+
+
+def test_deep_colour_in_separate_planes_is_refused_rather_than_misread(tmp_path):
+    # Width, height, bits, RGB, where each plane starts, channels, each plane's bytes, and separate planes.
+    tags = {256: [1], 257: [1], 258: [16] * 3, 262: [2], 273: [0, 2, 4], 277: [3], 279: [2] * 3, 284: [2]}
+    directory = TiffImagePlugin.ImageFileDirectory_v2()
+    directory.update({tag: tuple(values) for tag, values in tags.items()})
+    (tmp_path / "a.tif").write_bytes(b"II*\0\x08\0\0\0" + directory.tobytes(8) + bytes(range(99)))
+    with pytest.raises(UserError, match="plane by plane"):
+        read_image(str(tmp_path / "a.tif"), 3)

@@ -115,6 +115,14 @@ def test_a_run_that_saved_no_split_keeps_it_and_says_when_that_is_unsure(root, c
     capsys.readouterr()
     assert scored(run)["val"] == run.summary["val"]
     assert capsys.readouterr().err == ""
+    mixed = noise(root.with_name("mixed"), count=4, seed=1)
+    shutil.copy(a_training_image(root, run), mixed / "dog")
+    scored(run, f"data.root={mixed}")
+    assert "images that the run trained on" in capsys.readouterr().err
+    assert (
+        scored(run, f"data.root={shutil.copytree(root, root.with_name('copy'))}")["val"] == run.summary["val"]
+    )
+    assert "can't be verified" in capsys.readouterr().err
     a_training_image(root, run).rename(root / "cat/renamed.png")
     os.utime(root / "cat", (2e9, 2e9))
     scored(run)

@@ -1,10 +1,11 @@
 """Opens a run's data again, so that each image is read as it was and stays on its side."""
 
+import contextlib
 import dataclasses
 import logging
-import os
 import re
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -52,13 +53,17 @@ def _own_split(pool: Pool, run: Checkpoint) -> tuple[Images, Images] | None:
     return None
 
 
+def _as_released(pool: Pool, data: Any) -> tuple[Any, Any]:
+    return split(pool.images, data.val_fraction, data.split_seed)
+
+
 def _drawn_again(pool: Pool, run: Checkpoint) -> tuple[Images, Images] | None:
     """For a run of an earlier release, which saved only how to draw its split."""
     data = run.config.data
     if not hasattr(data, "val_fraction"):
         return None
-    train, val = split(pool.images, data.val_fraction, getattr(data, "split_seed", 0))
-    if not _is_unchanged(pool.images, (len(train), len(val)), run):
+    train, val = _as_released(pool, data)
+    if not (_has_the_logged_counts(train, val, run) and _is_older_than(run, pool.images)):
         log.warning(
             "This run did not save which images it held out, and its data may have changed since, so its "
             "split can't be verified. If it has, the score includes images that the run trained on."
@@ -66,17 +71,40 @@ def _drawn_again(pool: Pool, run: Checkpoint) -> tuple[Images, Images] | None:
     return train, val
 
 
-def _is_unchanged(images: FileImages, counts: tuple[int, int], run: Checkpoint) -> bool:
-    """The run's log has these counts, and no list or folder is newer than the run's config."""
-    folder = run.path.parent.parent
-    try:
-        logged = re.findall(r"(\d+) training and (\d+) validation", (folder / "train.log").read_text("utf-8"))
-        listed = getattr(run.config.data, "train_list", None)
-        sources = [listed] if listed else {os.path.dirname(images.path(i)) for i in range(len(images))}  # noqa: PTH120
-        newest = max(Path(source).stat().st_mtime for source in sources)
-        return set(logged) == {tuple(map(str, counts))} and newest <= (folder / "config.yaml").stat().st_mtime
-    except (OSError, UnicodeError):
-        return False
+def _has_the_logged_counts(train: Images, val: Images, run: Checkpoint) -> bool:
+    with contextlib.suppress(OSError, UnicodeError):
+        text = (run.path.parent.parent / "train.log").read_text("utf-8")
+        return set(re.findall(r"(\d+) training and (\d+) validation", text)) == {
+            (str(len(train)), str(len(val)))
+        }
+    return False
+
+
+def _is_older_than(run: Checkpoint, images: FileImages) -> bool:
+    """Whether its list, or each of its folders, is still where it was and older than the run's config."""
+    data = run.config.data
+    listed = getattr(data, "train_list", None)
+    sources = [listed] if listed else {Path(images.path(index)).parent for index in range(len(images))}
+    with contextlib.suppress(OSError):
+        started = (run.path.parent.parent / "config.yaml").stat().st_mtime
+        return images.root == getattr(data, "root", None) and all(
+            Path(each).stat().st_mtime <= started for each in sources
+        )
+    return False
+
+
+def _inferred_record(run: Checkpoint) -> SplitRecord | None:
+    """What a run of an earlier release trained on, as far as its data still tells."""
+    data = run.config.data
+    with contextlib.suppress(UserError):
+        found = data.build_split(run.classes, "val") if hasattr(data, "val_fraction") else None
+        if isinstance(found, Pool):
+            train, val = _as_released(found, data)
+            return SplitRecord.of(train, val, True, None)
+        if found is not None:
+            whole: Any = data.build()
+            return SplitRecord.of(whole.train, whole.val, False, None)
+    return None
 
 
 def for_evaluation(config: DataConfig, run: Checkpoint, which: str) -> Images:
@@ -88,6 +116,8 @@ def for_evaluation(config: DataConfig, run: Checkpoint, which: str) -> Images:
             "from a column named in data.columns.split."
         )
     images = _held_out(found, config, run, record) if isinstance(found, Pool) else found
+    if record is None and (config != run.config.data or which == "test"):
+        record = _inferred_record(run)
     if record and isinstance(images, FileImages):
         record.warn_of_training_images(images)
     elif changed := _redrawn(config, run):
@@ -104,9 +134,14 @@ def _held_out(pool: Pool, config: DataConfig, run: Checkpoint, record: SplitReco
         return splits.drawn(pool, config)[1]
     if record and record.drawn and record.describes(pool.images):
         return pool.images.subset(torch.from_numpy(record.sides(pool)[1]).nonzero()[:, 0])
+    was_drawn = record is None and hasattr(run.config.data, "val_fraction")
+    if (
+        was_drawn and not same_place and len(pool.images) > len(run.classes)
+    ):  # Its counts are all that tells moved data from other data.
+        same_place = _has_the_logged_counts(*_as_released(pool, run.config.data), run)
     if pool.flat and not same_place:
         log.info(f"These are not known as the run's own images, so all {len(pool.images)} are scored.")
-        if record is None and hasattr(run.config.data, "val_fraction"):
+        if was_drawn:
             log.warning(
                 "This run did not save its split, so it can't be verified that it trained on none of them."
             )

@@ -26,7 +26,9 @@ def main(values: dict[str, Any]) -> dict[str, Any]:
     from trainer.reporting.data_check import DataCheck
 
     with logging_to_console():
-        log.info("Only data, seed and the batch's keys have an effect: no model is built.")
+        log.info(
+            "No model is built and no cache is used, so only the keys that shape batches have an effect."
+        )
         data, data_config = run_data.for_training(config.data, None)
         config = dataclasses.replace(config, data=data_config)
         wanted = preprocessing_for(data_config, Preprocessing(data.channels, data.size, data.mean, data.std))

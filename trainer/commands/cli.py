@@ -106,7 +106,7 @@ def _as_command_line(arguments: list[str], typed: Sequence[str]) -> Iterator[Non
 
 
 def all_for_hydra(command: str, arguments: Sequence[str]) -> list[str]:
-    key = "resume=(?!null$)" if command == "train" else "checkpoint="
+    key = "resume=(?!(null|auto)$)" if command == "train" else "checkpoint="
     from_checkpoint = any(re.match(key, argument) for argument in arguments)
     sweeping = any(re.fullmatch("-m|--multirun|hydra.mode=MULTIRUN", argument) for argument in arguments)
     return [_for_hydra(command, argument, from_checkpoint, sweeping) for argument in arguments]

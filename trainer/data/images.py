@@ -85,6 +85,8 @@ def read_image(
                 if (shrunk := next((each for each in (8, 4, 2) if each <= factor), 1)) > 1:
                     image.draft(None, (image.width // shrunk, image.height // shrunk))
                 spare = None
+            if _has_deep_planes(image) and (intensities or not has_deep_colour(image)):
+                raise ValueError("its 16-bit colour is stored plane by plane, which Pillow misreads")
             if intensities and has_deep_colour(image):
                 deep, image = image, _scaled(deep_values(image, path), intensities, image.mode)
                 image.getexif().update(deep.getexif())
@@ -135,6 +137,13 @@ def has_deep_colour(image: Any) -> bool:
     """Whether an image that is not loaded yet has 16-bit channels, of which Pillow keeps the upper 8."""
     return (
         image.mode in ("RGB", "RGBA") and bool(image.tile) and _raw_mode(image.tile[0]).endswith(_DEEP_COLOUR)
+    )
+
+
+def _has_deep_planes(image: Any) -> bool:
+    tags = image.tag_v2 if image.format == "TIFF" and image.mode in ("RGB", "RGBA") else {}
+    return tags.get(ExifTags.Base.PlanarConfiguration) == 2 and 16 in tags.get(
+        ExifTags.Base.BitsPerSample, ()
     )
 
 

@@ -54,7 +54,7 @@ def as_typed(key: str, value: str, sweeping: bool) -> str:
     special = list(re.finditer(r"(\\[ ,=:()\[\]{}]|\$\{)[^/]*", value))
     if special and not _exists(value[: special[-1].end()]):
         return value if "\\" in value or "${" not in value else _quoted(value)
-    return _quoted(without_references(value))
+    return for_override(value)
 
 
 def _exists(path: str) -> bool:

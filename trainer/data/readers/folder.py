@@ -15,6 +15,7 @@ from trainer.runtime.errors import UserError, listing, suggest
 
 log = logging.getLogger(__name__)
 
+_NAMES = {name: side for name, side in splits.SIDES.items() if name != "dev"}  # Releases passed dev/ over.
 _FIRST_NAMES = ("train", "val", "valid", "validation")  # These are splits whatever they hold.
 
 
@@ -68,7 +69,7 @@ def _split_folders(config: FolderData) -> dict[str, Path]:
     if not root.is_dir():
         raise UserError(f"data.root: there is no folder {root}.")
     named, folders = {name.lower(): root / name for name in _class_folders(root)}, {}
-    for name, side in splits.SIDES.items():
+    for name, side in _NAMES.items():
         # A class may be called training or test. It holds images, where a split holds only folders.
         if name in named and side not in folders and (name in _FIRST_NAMES or _holds_classes(named[name])):
             folders[side] = named[name]

@@ -16,6 +16,10 @@ import torch
 
 from trainer.config.data import ListData
 from trainer.data.readers import targets
+from trainer.data.readers.labels import MAX_CLASSES as MAX_CLASSES
+from trainer.data.readers.labels import as_name, meaning
+from trainer.data.readers.labels import as_number as as_number
+from trainer.data.readers.labels import is_one_name as is_one_name
 from trainer.data.readers.list_lines import (
     LABEL_HEADING,
     PATH_HEADING,
@@ -28,11 +32,9 @@ from trainer.data.readers.table import Table
 from trainer.data.readers.table_advice import keys_to_add
 from trainer.data.sources import FileImages, PathBlock
 from trainer.data.splits import SIDES
-from trainer.runtime.errors import LISTED_PROBLEMS, UserError, suggest
+from trainer.runtime.errors import LISTED_PROBLEMS, UserError
 
-MAX_CLASSES = 1_000_000
 _WORTH_LISTING = 32  # files of one folder, from which reading it beats asking for each
-_NUMBER = re.compile(r"[+-]?\d+(\.\d*([eE][+-]\d+)?)?")
 _SIDES = ("train", "val", "test")
 
 
@@ -236,7 +238,7 @@ class ListIndex:
         for text_id, text in enumerate(self.texts):
             explain = len(reasons) < LISTED_PROBLEMS
             try:
-                meanings[text_id] = _meaning(
+                meanings[text_id] = meaning(
                     text, classes, by_name, first if numbers else None, explain, self.declared
                 )
             except ValueError as error:
@@ -274,66 +276,3 @@ def _spellings(path: str) -> dict[str, None]:
     """macOS and other systems encode accents differently. Some tools start a relative path with /."""
     forms = [path, unicodedata.normalize("NFC", path), unicodedata.normalize("NFD", path)]
     return dict.fromkeys([*forms, *(form.lstrip("/") for form in forms)])
-
-
-def as_number(text: str) -> int | None:
-    """pandas writes 3.0 when a column has gaps, and numpy writes 3.000e+00."""
-    text = unquoted(text).strip()
-    return int(float(text)) if _NUMBER.fullmatch(text) and float(text).is_integer() else None
-
-
-def as_name(text: str) -> str:
-    return unicodedata.normalize("NFC", unquoted(text).strip())
-
-
-def is_one_name(text: str) -> bool:
-    """Unquoted, `3 train` or `cat,train` is more likely two columns than a class."""
-    if unquoted(text) != text:
-        return bool(as_name(text)) and not re.fullmatch(r"[\d.,; ]*[.,; ][\d.,; ]*", as_name(text))
-    return not re.search(r"^[+-]?[\d.]+(\s|$)|[;|\t]|,(?! [^\W\d])", text) or as_number(text) is not None
-
-
-def as_value(name: str) -> str | None:
-    """One spelling for each number, since 7, 007 and 7.0 are one class."""
-    return repr(float(name)) if _NUMBER.fullmatch(name) else None
-
-
-def _meaning(
-    text: str,
-    classes: int,
-    by_name: Mapping[str, list[int]] | None,
-    first: int | None,
-    explain: bool,
-    declared: bool,
-) -> int:
-    """`first` is the number of the first class, or None if a number is a name."""
-    number = None if first is None else as_number(text)
-    if number is not None and first is not None:
-        if not 0 <= number - first < MAX_CLASSES:
-            raise ValueError(
-                f"label {number} is out of range: labels count from {first}, and stay below {MAX_CLASSES:,}"
-            )
-        if number - first >= classes:
-            raise ValueError(
-                f"label {number} is out of range for {classes} classes ({first} to {first + classes - 1})"
-            )
-        return number - first
-    name, known = as_name(text), by_name or {}
-    indices = known.get(name) or known.get(f"={as_value(name)}", [])
-    if len(indices) == 1:
-        return indices[0]
-    shown = repr(name[:80])
-    if indices:
-        raise ValueError(
-            f"label {shown} is the name of classes {indices[0]} and {indices[1]}. Write the number"
-        )
-    if not declared and re.fullmatch(r"[01]([,; ]+[01])+", name):
-        raise ValueError(f"label {shown} is not a whole number; for several labels, set data.multilabel=true")
-    if not declared and not is_one_name(text):
-        raise DoubtError(f"label {shown} is not one whole number or name")
-    if by_name is None:
-        raise ValueError(
-            f"label {shown} is not a whole number, as the others are. To mix both, set data.class_names"
-        )
-    way_out = suggest(name, (each for each in by_name if each[:1] != "=")) if explain else ""
-    raise ValueError(f"label {shown} is not one of the classes.{way_out}".rstrip("."))

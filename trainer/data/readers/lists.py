@@ -1,7 +1,6 @@
 """Images named in list files: PaddleClas's formats, and what spreadsheets and scripts make of them."""
 
 import collections
-import itertools
 import logging
 import re
 import unicodedata
@@ -12,8 +11,10 @@ import torch
 
 from trainer.config.data import ListData
 from trainer.data import splits
+from trainer.data.readers import list_warnings
 from trainer.data.readers.class_names import read_class_names as read_class_names
-from trainer.data.readers.list_index import MAX_CLASSES, ListIndex, as_name, as_number, as_value, is_one_name
+from trainer.data.readers.labels import MAX_CLASSES, as_name, as_number, as_value, is_one_name
+from trainer.data.readers.list_index import ListIndex
 from trainer.data.sources import Dataset, FileImages, Images, Pool
 from trainer.runtime.errors import UserError, listing
 
@@ -37,11 +38,13 @@ def load(config: ListData) -> Dataset:
         raise UserError(f"{config.train_list}: no line has train as its split.")
     parts = labelled | {side: _part(labelled["train"], some) for side, some in rows.items()}
     files = {side: each.identities for side, each in lists.items()}
-    _warn_of_repeats(parts, files | {side: index.identities[some] for side, some in rows.items()})
+    list_warnings.warn_of_repeats(
+        parts, files | {side: index.identities[some] for side, some in rows.items()}
+    )
     if not config.multilabel:
-        _warn_of_doubtful_classes(parts["train"], names, config.train_list)
+        list_warnings.warn_of_doubtful_classes(parts["train"], names, config.train_list)
     if "val" in parts and not config.folds:
-        _warn_of_divided_groups(index, rows)
+        list_warnings.warn_of_divided_groups(index, rows)
         return Dataset(parts["train"], parts["val"], names, config.channels)
     if "val" in parts:
         log.info("The validation list or rows are not used: data.folds divides the training images.")
@@ -196,44 +199,3 @@ def _counting_from_1(index: ListIndex, names: list[str]) -> str:
         not index.config.first_label and len(names) in numbers and not numbers & {0, len(names) + 1, None}
     )
     return "No label is 0. If they count from 1, add: data.first_label=1" if looks_so else ""
-
-
-def _warn_of_repeats(parts: dict[str, FileImages], files: dict[str, np.ndarray]) -> None:
-    for first, second in itertools.combinations(parts, 2):
-        if len(shared := np.intersect1d(files[first], files[second], return_indices=True)[1]):
-            log.warning(
-                f"{len(shared)} path(s) are in both the {first} and the {second} split, which makes the "
-                f"score too high. One is {parts[first].path(int(shared.min()))}"
-            )
-    for side, images in parts.items():
-        _, firsts, members = np.unique(files[side], return_index=True, return_inverse=True)
-        if len(repeats := np.flatnonzero(firsts[members] != np.arange(len(members)))):
-            differs = images.labels[repeats] != images.labels[firsts[members[repeats]]]
-            log.warning(
-                f"{len(repeats)} line(s) of the {side} split repeat a path, "
-                f"{int(differs.reshape(len(repeats), -1).any(1).sum())} of them with another label. "
-                f"One is {images.path(int(repeats[0]))}"
-            )
-
-
-def _warn_of_divided_groups(index: ListIndex, rows: dict[str, np.ndarray]) -> None:
-    if index.config.columns.group is None:
-        return
-    if "val" not in rows:
-        log.info("data.columns.group has no effect: data.val_list is set.")
-    elif len(shared := np.intersect1d(index.groups[rows["train"]], index.groups[rows["val"]])):
-        log.warning(f"The split column puts {len(shared)} group(s) in both the train and the val split.")
-
-
-def _warn_of_doubtful_classes(train: Images, names: list[str], source: str) -> None:
-    empty = (train.labels.bincount(minlength=len(names)) == 0).nonzero()[:, 0].tolist()
-    if empty:
-        hint = " Labels count from 0." * (empty == [0])
-        shown = ", ".join(names[label] for label in empty[:5]) + ", ..." * (len(empty) > 5)
-        log.warning(f"{source} has no image for {len(empty)} of the {len(names)} classes: {shown}.{hint}")
-    first_spellings: dict[str, str] = {}
-    for name in names:
-        plain = unicodedata.normalize("NFKC", name).casefold().strip(" .")
-        if len(plain) > 1 and first_spellings.setdefault(plain, name) != name:
-            log.warning(f"{source}: {first_spellings[plain]!r} and {name!r} are taken as two classes.")
-            return
