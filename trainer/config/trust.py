@@ -11,7 +11,9 @@ from trainer.runtime.errors import UserError
 def named_in(values: Any) -> set[str]:
     """The targets that the user's own overrides name, as `targets=[...]` or as any `_target_`."""
     listed = values.get("targets") or ()
-    return {*([listed] if isinstance(listed, str) else map(str, listed)), *_targets(values)}
+    callbacks = values.get("callbacks")
+    bare = [each for each in callbacks if isinstance(each, str)] if isinstance(callbacks, list) else []
+    return {*([listed] if isinstance(listed, str) else map(str, listed)), *bare, *_targets(values)}
 
 
 def _targets(value: Any) -> Iterator[str]:

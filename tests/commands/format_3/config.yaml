@@ -50,7 +50,7 @@ amp:
   custom_black_list: []
   fp32_modules: []
   loss_scale:
-    enabled: false
+    enabled: null
     init: 65536.0
     dynamic: true
     growth_factor: 2.0
@@ -77,6 +77,9 @@ data:
     cutmix_alpha: 0.0
     p: 1.0
     cutmix_share: 0.5
+  intensity_range: null
+  folds: null
+  fold: 0
 model:
   source: small_cnn
   pretrained: false
