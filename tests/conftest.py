@@ -33,7 +33,14 @@ optim/test_any_optimizer data/test_cache data/test_splits data/test_deep_images 
 commands/test_sweep commands/test_resume commands/test_train. commands/test_recipes commands/test_diagnose
 commands/test_after_training commands/test_own_parts commands/test_run_records commands/test_devices
 commands/test_gpu_path commands/test_python_api paddleclas/test_command test_benchmarks test_examples
+data/test_tables commands/test_config
 """.split()
+
+
+def pytest_ignore_collect(collection_path, config):
+    """Importing the slow files would take a good part of the quick tests' time."""
+    name = collection_path.as_posix().rpartition("/tests/")[2]
+    return (config.option.markexpr == "not slow" and name.startswith(tuple(SLOW))) or None
 
 
 def pytest_itemcollected(item):
