@@ -72,6 +72,20 @@ def test_resume_alone_calls_no_code_that_only_the_checkpoint_names(tmp_path):
     assert ampclas("train", tmp_path, *again, *shlex.split(keys)).summary["steps"] == 3
 
 
+def test_nor_a_teachers_factory(tmp_path):
+    teacher = ampclas(
+        "train", tmp_path / "teacher", "model=custom", "model._target_=tests.models.Plain", *TINY[1:]
+    )
+    taught = [f"distill.checkpoint={teacher}", "distill.target=tests.models.Plain"]
+    run = ampclas("train", tmp_path / "run", *TINY, *taught)
+    assert "tests.models.Plain for distill.target" in refusal("train", run.folder, f"resume={run}")
+    for steps, named in ((3, taught[1]), (4, "targets=[tests.models.Plain]")):
+        assert (
+            ampclas("train", run.folder, f"resume={run}", f"train.max_steps={steps}", named).summary["steps"]
+            == steps
+        )
+
+
 def test_a_runs_config_starts_a_fresh_run_even_if_it_once_resumed(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     run = ampclas("train", tmp_path / "run", *TINY)

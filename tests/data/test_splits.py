@@ -268,3 +268,15 @@ def test_a_sweep_over_folds_ends_with_their_mean_and_spread(tmp_path, capsys):
     printed = capsys.readouterr().out
     assert "amp.level=O0  top1  0.7000 +/- 0.2000  (3 folds)" in printed
     assert "amp.level=O2  top1  0.5000 +/- 0.1414  (only 2 of 3 folds)" in printed
+
+
+def test_a_runs_folds_do_not_divide_other_data(root, tmp_path):
+    run = trained(root, "data.folds=4", "data.fold=1")
+    other = noise(tmp_path / "other/train", seed=1).parent
+    noise(other / "val", count=3, seed=2)
+    assert scored(run, f"data.root={other}")["val"]["samples"] == 6
+    assert scored(run, f"data.root={other}/train")["val"]["samples"] == 20
+    (root / "train_list.txt").write_text("".join(f"{path} {path.parent.name}\n" for path in root.glob("*/*")))
+    (root / "two.txt").write_text("cat/0.png cat\ndog/0.png dog\n")
+    listed = ampclas("train", tmp_path / "listed", "data=list", f"data.root={root}", "data.folds=4", *TINY)
+    assert scored(listed, "data.val_list=two.txt")["val"]["samples"] == 2

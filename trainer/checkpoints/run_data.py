@@ -110,6 +110,10 @@ def _inferred_record(run: Checkpoint) -> SplitRecord | None:
 def for_evaluation(config: DataConfig, run: Checkpoint, which: str) -> Images:
     """`which` is val or test. It warns of any image that the run trained on."""
     found, record = config.build_split(run.classes, which), SplitRecord.load(run.tensors.get("split"))
+    is_other = isinstance(found, Pool) and record is not None and not record.describes(found.images)
+    if is_other and config.folds and not _redrawn(config, run):  # The run's folds say nothing of other data.
+        config = dataclasses.replace(config, folds=None, fold=0)
+        found = config.build_split(run.classes, which)
     if found is None:
         raise UserError(
             "split=test: this data has no test split. It comes from a test folder, from data.test_list, or "
@@ -130,14 +134,14 @@ def for_evaluation(config: DataConfig, run: Checkpoint, which: str) -> Images:
 
 def _held_out(pool: Pool, config: DataConfig, run: Checkpoint, record: SplitRecord | None) -> Images:
     same_place = getattr(config, "root", None) == getattr(run.config.data, "root", None)
-    if _redrawn(config, run):
+    is_own = record is not None and record.drawn and record.describes(pool.images)
+    if _redrawn(config, run) and (is_own or record is None or config.folds):
         return splits.drawn(pool, config)[1]
-    if record and record.drawn and record.describes(pool.images):
+    if record and is_own:
         return pool.images.subset(torch.from_numpy(record.sides(pool)[1]).nonzero()[:, 0])
     was_drawn = record is None and hasattr(run.config.data, "val_fraction")
-    if (
-        was_drawn and not same_place and len(pool.images) > len(run.classes)
-    ):  # Its counts are all that tells moved data from other data.
+    # Its counts are all that tells such a run's moved data from other data.
+    if was_drawn and not same_place and len(pool.images) > len(run.classes):
         same_place = _has_the_logged_counts(*_as_released(pool, run.config.data), run)
     if pool.flat and not same_place:
         log.info(f"These are not known as the run's own images, so all {len(pool.images)} are scored.")

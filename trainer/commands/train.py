@@ -104,7 +104,8 @@ def _on_top_of_the_resumed_run(values: dict[str, Any]) -> dict[str, Any]:
     merged = on_top(run.config, values, keys)
     if "train.epochs" in keys and "train.max_steps" not in keys:
         merged["train"]["max_steps"] = None
-    trust.require_named(parse_train_config(merged), named, run.path)
+    config = parse_train_config(merged)
+    trust.require_named((config, trust.teacher_of(config.distill, values["distill"])), named, run.path)
     return merged
 
 

@@ -108,6 +108,11 @@ def overridden(trained: TrainConfig, **sections: dict[str, Any]) -> TrainConfig:
         values["data"] |= {"channels": len(values["data"]["mean"])} if files else {}
     elif "root" in data and "root" in values["data"]:
         _leave_the_root(values["data"])
+    # A list that is given now takes the place of however the run divided its images.
+    if data.get("val_list"):
+        values["data"] |= {"folds": None, "fold": 0}
+    if (data.get("val_list") or data.get("test_list")) and "columns" in values["data"]:
+        values["data"]["columns"]["split"] = None
     if data.get("name") in ("list", "custom"):
         values["data"]["multilabel"] = trained.multilabel
     for name, changes in sections.items():

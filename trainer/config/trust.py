@@ -4,7 +4,9 @@ import shlex
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from trainer.config.model import Distill
 from trainer.config.registry import Target, within
+from trainer.config.schema import parse
 from trainer.runtime.errors import UserError
 
 
@@ -46,3 +48,12 @@ def model_target(model: Any, given: str | None, named: set[str]) -> str | None:
     """The factory for a checkpoint's model: `model._target_` if it is given, or its own if that is named."""
     saved = getattr(model, "_target_", None)
     return given or (saved if saved in named else None)
+
+
+def teacher_of(saved: Distill, given: dict[str, Any]) -> Target | None:
+    """A teacher's factory that only the checkpoint names. `given` is the user's own section."""
+    if "checkpoint_path" in getattr(saved.model, "args", {}) and not given["model"]:
+        raise UserError("distill.model: a checkpoint may not name a file to unpickle. Give that key again.")
+    if saved.target in (None, given["target"]):
+        return None
+    return parse(Target, {"_target_": saved.target}, "distill.target")

@@ -46,5 +46,7 @@ class Teacher:
             images = (images * self.student.std + self.student.mean - own.mean) / own.std
             if images.shape[2:] != size:
                 images = F.interpolate(images, size, mode="bilinear", antialias=True)
-            teacher_logits = logits_of(self.classifier.model(images.contiguous(memory_format=own.layout)))
+            # `contiguous` would leave a one-channel batch the student's strides, which convolutions follow.
+            laid_out = torch.empty(images.shape, device=images.device, memory_format=own.layout).copy_(images)
+            teacher_logits = logits_of(self.classifier.model(laid_out))
         return label_loss.lerp(self.loss(logits, teacher_logits), self.weight)
