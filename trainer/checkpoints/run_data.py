@@ -7,8 +7,6 @@ import re
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from trainer.checkpoints.checkpoint import Checkpoint
 from trainer.config.data import DataConfig
 from trainer.data import datasets, intensities, splits
@@ -138,7 +136,7 @@ def _held_out(pool: Pool, config: DataConfig, run: Checkpoint, record: SplitReco
     if _redrawn(config, run) and (is_own or record is None or config.folds):
         return splits.drawn(pool, config)[1]
     if record and is_own:
-        return pool.images.subset(torch.from_numpy(record.sides(pool)[1]).nonzero()[:, 0])
+        return pool.images.subset(record.held_out(pool).nonzero()[:, 0])
     was_drawn = record is None and hasattr(run.config.data, "val_fraction")
     # Its counts are all that tells such a run's moved data from other data.
     if was_drawn and not same_place and len(pool.images) > len(run.classes):

@@ -21,8 +21,7 @@ def main(values: dict[str, Any]) -> dict[str, Any]:
     from trainer.data import intensities
     from trainer.data.checking.inspection import inspect
     from trainer.data.sources import Images
-    from trainer.data.transforms.pipeline import Preprocessing
-    from trainer.engine.classifier import preprocessing_for
+    from trainer.engine.classifier import preprocessing_of
     from trainer.reporting.data_check import DataCheck
 
     with logging_to_console():
@@ -31,7 +30,7 @@ def main(values: dict[str, Any]) -> dict[str, Any]:
         )
         data, data_config = run_data.for_training(config.data, None)
         config = dataclasses.replace(config, data=data_config)
-        wanted = preprocessing_for(data_config, Preprocessing(data.channels, data.size, data.mean, data.std))
+        wanted = preprocessing_of(data_config, data)
         splits = {"train": data.train, "val": data.val}
         try:
             test = (

@@ -95,6 +95,11 @@ class DataConfig(Part):
         if (channels := getattr(self, "channels", 3)) not in (1, 3):
             raise UserError(f"data.channels: expected 1 (grey) or 3 (colour), got {channels}.")
 
+    @property
+    def training_sizes(self) -> tuple[tuple[int, int], ...]:
+        """Each of `multi_scale` as (height, width)."""
+        return tuple((size, size) if isinstance(size, int) else size for size in self.multi_scale)
+
     def build(self) -> Dataset:
         raise NotImplementedError
 

@@ -93,8 +93,8 @@ class SplitRecord:
         ]
         return sum(alike) > len(alike) / 2
 
-    def sides(self, pool: Pool) -> tuple[np.ndarray, np.ndarray]:
-        """Whether each image was trained on, and whether it was held out. Changes are logged."""
+    def held_out(self, pool: Pool) -> Tensor:
+        """Whether each image is one that the run holds out. Changes are logged."""
         names, sides = list(names_of(pool.images)), dict.fromkeys(self.val, 2) | dict.fromkeys(self.train, 1)
         gone, new = sides.keys() - set(names), set(names) - sides.keys()
         # An image that was given another class has moved to another folder.
@@ -115,11 +115,11 @@ class SplitRecord:
                 found[(found == 0) & np.isin(pool.groups, pool.groups[found == side])] = side
         if not (found == 2).any():
             raise UserError("data: none of the images that this run held out is left. Give a validation set.")
-        return found == 1, found == 2
+        return torch.from_numpy(found == 2)
 
     def kept(self, pool: Pool) -> tuple[Images, Images]:
         """New images are for training, so that the run's scores stay comparable."""
-        return divided(pool.images, torch.from_numpy(self.sides(pool)[1]))
+        return divided(pool.images, self.held_out(pool))
 
     def warn_of_training_images(self, images: FileImages) -> None:
         """Files that have a training image's name, and its bytes where that image can still be found."""

@@ -24,7 +24,6 @@ SIDES = {
 def held_out(labels: Tensor, groups: np.ndarray | None, config: DataConfig) -> Tensor:
     """Whether each image is for validation."""
     seed, fraction = getattr(config, "split_seed", 0), getattr(config, "val_fraction", 0.0)
-    strata = _strata(labels)
     groups = np.arange(len(labels)) if groups is None else groups
     _, firsts, members = np.unique(groups, return_index=True, return_inverse=True)
     if config.folds:
@@ -32,10 +31,12 @@ def held_out(labels: Tensor, groups: np.ndarray | None, config: DataConfig) -> T
             raise UserError(
                 f"data.folds is {config.folds}, but there are only {len(firsts)} images or groups."
             )
-        sides = _dealt(strata, members, np.full(config.folds, 1 / config.folds), seed)
+        sides = _dealt(_strata(labels), members, np.full(config.folds, 1 / config.folds), seed)
         return torch.from_numpy(sides == config.fold)
     if getattr(getattr(config, "columns", None), "group", None) is not None:
-        return torch.from_numpy(_dealt(strata, members, np.array([1 - fraction, fraction]), seed) == 1)
+        return torch.from_numpy(
+            _dealt(_strata(labels), members, np.array([1 - fraction, fraction]), seed) == 1
+        )
     # Any groups are the repeats of an image, and each counts once.
     order = firsts.argsort()
     drawn = held_out_share(labels[firsts[order]], fraction, seed)

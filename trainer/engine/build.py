@@ -61,7 +61,7 @@ def build_parts(
         amp=dataclasses.replace(config.amp, dtype=policy.dtype),
         data=dataclasses.replace(config.data, image_size=wanted.size, mean=wanted.mean, std=wanted.std),
         train=dataclasses.replace(config.train, channels_last=student.channels_last),
-        loss=config.loss.settled(_terms_of(loss), config.multilabel),
+        loss=config.loss.settled(terms_of(loss), config.multilabel),
     )
     if config.outputs_probabilities:
         classifier.require_probabilities(student)
@@ -88,7 +88,7 @@ def loss_for(config: LossConfig, classes: int, images: Images | None, saved: Che
 
 def for_another_split(config: LossConfig, loss: nn.Module, classes: int, images: Images) -> nn.Module:
     """Terms that follow a split's labels are built anew. The others are shared, with what they learn."""
-    terms = zip(loss_terms(config), _terms_of(loss), strict=True)
+    terms = zip(loss_terms(config), terms_of(loss), strict=True)
     return _added(
         [(t.weight, t.build(classes, images.labels) if t.needs_labels else built) for t, built in terms]
     )
@@ -98,7 +98,7 @@ def _added(terms: list[tuple[float, nn.Module]]) -> nn.Module:
     return terms[0][1] if [weight for weight, _ in terms] == [1] else losses.WeightedSum(terms)
 
 
-def _terms_of(loss: nn.Module) -> list[nn.Module]:
+def terms_of(loss: nn.Module) -> list[nn.Module]:
     return list(loss.terms) if isinstance(loss, losses.WeightedSum) else [loss]
 
 
@@ -133,10 +133,10 @@ def build_optimizer(
     if owned is not None:
         stand_ins = {id(param): owned[name] for name, param in model.named_parameters()}
         groups = [{**group, "params": [stand_ins.get(id(p), p) for p in group["params"]]} for group in groups]
-    multipliers = {id(param): group["lr_multiplier"] for group in groups for param in group["params"]}
+    given = {id(param) for group in groups for param in group["params"]}
     optimizer = config.build(groups)
     require_steppable(config, optimizer, sharded=False)
-    _follow_schedule(config, optimizer, multipliers)
+    _follow_schedule(config, optimizer, given)
     stepper = optim.with_masters(optimizer)
     if isinstance(stepper, optim.MasterWeights):
         stepper.code = config.code
@@ -146,15 +146,13 @@ def build_optimizer(
     return stepper
 
 
-def _follow_schedule(
-    config: OptimizerConfig, optimizer: torch.optim.Optimizer, given: dict[int, float]
-) -> None:
+def _follow_schedule(config: OptimizerConfig, optimizer: torch.optim.Optimizer, given: set[int]) -> None:
     """A factory may regroup the parameters. A group then keeps its rate's ratio to `optimizer.lr`."""
     held = {id(param) for group in optimizer.param_groups for param in group["params"]}
-    if held != set(given):
+    if held != given:
         raise config.code.error(
             f"must optimize the {len(given)} parameters that it is given, but leaves out "
-            f"{len(set(given) - held)} and adds {len(held - set(given))}. For fewer, use model.freeze."
+            f"{len(given - held)} and adds {len(held - given)}. For fewer, use model.freeze."
         )
     for group in optimizer.param_groups:
         rate, multiplier = group.get("lr"), group.get("lr_multiplier", 1.0)

@@ -11,6 +11,7 @@ from torch import nn
 from trainer import losses
 from trainer.data.loading.order import TrainingOrder
 from trainer.data.sources import Images
+from trainer.engine.build import terms_of
 from trainer.runtime import device as hardware
 
 
@@ -18,7 +19,7 @@ def share_normalisers(loss: nn.Module, order: TrainingOrder, images: Images) -> 
     """What to call with each step's index, if that is needed."""
     terms = [
         (term, term.class_weights)
-        for term in (loss.terms if isinstance(loss, losses.WeightedSum) else [loss])
+        for term in terms_of(loss)
         if isinstance(term, losses.CrossEntropy) and term.class_weights is not None
     ]
     if not terms or order.accumulate == order.ranks == 1:

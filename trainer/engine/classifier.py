@@ -45,7 +45,7 @@ def build(
     config: TrainConfig, model_config: ModelConfig, key: str, data: Dataset, device: torch.device
 ) -> Classifier:
     """The model for a data set, with pretrained weights if its config asks for them."""
-    wanted = preprocessing_for(config.data, Preprocessing(data.channels, data.size, data.mean, data.std))
+    wanted = preprocessing_of(config.data, data)
     model = build_model(model_config, len(data.classes), data.channels, wanted.size)
     own = model_config.code if isinstance(model_config, CustomModel) else None
     _check_output(model, (data.channels, *wanted.size), len(data.classes), own)
@@ -61,6 +61,10 @@ def build(
             given = config.data if key == "model" else dataclasses.replace(config.data, mean=None, std=None)
             wanted = preprocessing_for(given, Preprocessing(data.channels, wanted.size, *weights.statistics))
     return _placed(model, wanted, device, config.train.channels_last)
+
+
+def preprocessing_of(config: DataConfig, data: Dataset) -> Preprocessing:
+    return preprocessing_for(config, Preprocessing(data.channels, data.size, data.mean, data.std))
 
 
 def preprocessing_for(config: DataConfig, default: Preprocessing) -> Preprocessing:

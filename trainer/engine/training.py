@@ -106,7 +106,7 @@ class Training:
 
     def _order(self, student: Classifier) -> TrainingOrder:
         data, loop = self.config.data, self.config.train
-        sizes = tuple((size, size) if isinstance(size, int) else size for size in data.multi_scale)
+        sizes = data.training_sizes
         classifier.require_sizes(student, sizes)
         attach_cache(self.data, data, student.preprocessing, sizes)
         batches = (loop.batch_size, loop.accumulate, loop.drop_last)

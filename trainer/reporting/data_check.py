@@ -88,7 +88,7 @@ class DataCheck:
 
     def write_page(self, path: Path, wanted: Preprocessing) -> None:
         config, loop = self.config, self.config.train
-        sizes = tuple((size, size) if isinstance(size, int) else size for size in config.data.multi_scale)
+        sizes = config.data.training_sizes
         order = TrainingOrder(
             len(self.data.train), loop.batch_size, loop.accumulate, loop.drop_last, config.seed, sizes=sizes
         )

@@ -27,15 +27,15 @@ class CustomImages:
         if not all(hasattr(self.items, name) for name in ("__len__", "__getitem__")):
             raise self.code.wrong_result(self.items, "a data set with a length and numbered items")
         with self.code.running(f"for split={split}"):
-            self._length, classes = len(self.items), getattr(self.items, "classes", None)
+            length, classes = len(self.items), getattr(self.items, "classes", None)
             self.classes = [] if classes is None or isinstance(classes, str) else list(map(str, classes))
         if not self.classes or len(set(self.classes)) < len(self.classes):
             raise self.code.error("must return a data set with .classes, a list of distinct names.")
-        if not self._length:
+        if not length:
             raise self.code.error(f"returned no images for split={split}.")
         self._read: dict[int, Tensor] = {}
         self.intensities = config.intensity_range
-        self._rows: Sequence[int] = range(self._length)
+        self._rows: Sequence[int] = range(length)
         self.image(0)
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -40,7 +40,6 @@ class Table:
         given = (columns.path, *columns.labels, self._group, columns.split)
         self._names = [_plain(column) for column in given if isinstance(column, str)]
         self._has_header = config.header or any(isinstance(column, str) for column in columns.given)
-        self.headings: dict[int, str] = {}
         self.header: list[str] = []
         sample = list(itertools.islice(numbered_lines(path, key, config.encoding), SAMPLED_LINES))
         sample = [(number, line) for number, line in sample if not _declares_the_delimiter(line)]
