@@ -1,5 +1,7 @@
 """Models with one planted float16 fault each. All of them train in fp32."""
 
+import os
+
 import torch
 from torch import nn
 
@@ -74,9 +76,38 @@ MIDDLES = {
     "epsilon": lambda: Formula(tiny_epsilon),
     "vanishing": lambda: shrinks_gradients(1e-13),
     "cancellation": lambda: Formula(cancellation),
+    "range": lambda: Formula(lambda x: x * 1024 * 1024 / 1024 / 1024),
+    "gradient": lambda: Formula(
+        lambda x: x.detach() + (x - x.detach()) / 2**15 / 2**15 / 2**15 * 2**15 * 2**15 * 2**15
+    ),
     "fp32": lambda: Formula(lambda x: (x - 1).log()),
 }
 
 
 def planted(num_classes, in_chans, fault):
     return Net(num_classes, in_chans, MIDDLES[fault]())
+
+
+class Late(Net):
+    """Its fault starts after `start` training batches, and strikes `when` and on the `rank` that it says."""
+
+    def __init__(self, num_classes, in_chans, fault, start, when="always", rank=None):
+        super().__init__(num_classes, in_chans, MIDDLES[fault]())
+        self.start, self.when, self.spared = start, when, rank not in (None, int(os.environ.get("RANK", 0)))
+        self.register_buffer("seen", torch.zeros((), dtype=torch.int64))
+
+    def strikes(self, images):
+        if self.spared or self.seen <= self.start:
+            return False
+        if self.when == "fifth":
+            return int(images.double().abs().sum() * 100) % 5 == 0
+        return not self.training if self.when == "evaluation" else True
+
+    def forward(self, images):
+        self.seen += self.training
+        x = self.stem(images)
+        if self.strikes(images):
+            x = self.middle(x)
+        elif list(self.middle.parameters()):  # Every rank must call each layer that has weights.
+            x = x + 0 * self.middle(0 * x)
+        return self.head(self.body(x).flatten(1))

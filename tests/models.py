@@ -106,3 +106,17 @@ class Blocks(nn.Module):
 
     def forward(self, x):
         return self.head(self.blocks(x.flatten(1)))
+
+
+class LateOverflow(nn.Module):
+    """It overflows float16 from its fourth training batch on, and has no branch that would split a graph."""
+
+    def __init__(self, num_classes, in_chans):
+        super().__init__()
+        self.head = nn.Linear(64 * in_chans, num_classes)
+        self.register_buffer("seen", torch.zeros((), dtype=torch.int64))
+
+    def forward(self, x):
+        self.seen += self.training
+        gain = 1 + 1023 * (self.seen > 3)
+        return self.head(x.flatten(1)) * gain * gain / gain / gain

@@ -5,6 +5,9 @@ master_grad: false        # at O2, accumulate gradients in fp32
 custom_white_list: []     # ops that always run in 16 bits
 custom_black_list: []     # ops that always run in fp32
 fp32_modules: []          # module names or globs that store and compute in fp32
+teacher_fp32_modules: []  # the same, for a distillation teacher alone
+on_overflow: heal         # heal: find the op, move it to fp32 and go on | stop
+max_heals: 5
 loss_scale:
   enabled: null           # null: on for float16, and for any static scale
   init: 65536.0

@@ -102,7 +102,7 @@ def test_gradients_that_a_scale_can_save_cost_no_16_bit_work(tmp_path):
 
 
 def test_persistent_overflow_prints_the_command_that_replays_it(tmp_path, capsys):
-    message = refusal("train", tmp_path / "run", *planted("conv"))
+    message = refusal("train", tmp_path / "run", *planted("conv", "amp.on_overflow=stop"))
     command = shlex.split(message.splitlines()[-1])
     assert command[:2] == ["ampclas", "diagnose"]
     found = diagnose(tmp_path / "replay", *command[2:], *QUICK)
@@ -202,6 +202,8 @@ def test_weights_that_have_diverged_get_no_cure_but_a_lower_rate(tmp_path):
     run = ampclas("train", tmp_path / "run", *plain, "train.max_steps=3")
     assert diagnose(tmp_path / "before", f"checkpoint={run}", plain[1], *QUICK)["cause"] == "healthy"
     message = refusal("train", run.folder, *plain, "resume=auto", "optimizer.lr=300", "train.max_steps=99")
+    assert "Training has diverged" in message
+    assert (run.summary["heals"], f"{run}/checkpoints/best.safetensors" in message) == ([], True)
     found = diagnose(tmp_path / "after", *shlex.split(message.splitlines()[-1])[2:], *QUICK)
     assert (found["cause"], found["overrides"], found["verified"]) == ("diverged", [], False)
     assert found["fp32_loss"] > 1000

@@ -129,7 +129,7 @@ def test_persistent_overflow_ends_the_run(tmp_path, steps):
     overrides = custom(
         "Overflowing", f"+model.batches={list(range(101))}", *FLOAT16, f"train.max_steps={steps}"
     )
-    assert "diagnose" in refusal("train", tmp_path, *overrides)
+    assert "diagnose" in refusal("train", tmp_path, *overrides, "amp.on_overflow=stop")
     assert (Output(tmp_path).summary["status"], Output(tmp_path).summary["steps"]) == (
         "failed",
         min(steps, 20),

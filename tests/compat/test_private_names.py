@@ -41,6 +41,28 @@ def test_the_stack_of_modes():
     assert (outer.seen, inner.seen) == ([private.TensorBase.exp], [private.TensorBase.abs])
 
 
+def test_ddp_lets_go_of_a_model():
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    try:
+        layer, reduced = nn.Linear(2, 2), []
+        engine = nn.parallel.DistributedDataParallel(layer)
+
+        def reduce(_state, bucket):
+            reduced.append(bucket)
+            done = torch.futures.Future()
+            done.set_result(bucket.buffer())
+            return done
+
+        engine.register_comm_hook(None, reduce)
+        engine(torch.ones(2)).sum().backward()
+        output = engine(torch.ones(2))
+        private.stop_reducing(engine)
+        output.sum().backward()
+        assert len(reduced) == 1
+    finally:
+        torch.distributed.destroy_process_group()
+
+
 def test_a_dispatch_mode_sees_a_cast():
     class Noting(private.TorchDispatchMode):
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):

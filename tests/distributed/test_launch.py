@@ -92,6 +92,7 @@ def test_two_torchrun_nodes_share_one_run_folder_though_one_starts_late(tmp_path
 def test_a_sweep_of_jobs_on_two_ranks_outlives_one_that_fails(tmp_path):
     # In float16 this model overflows for good; in fp32 it trains.
     model = ["model=custom", "model._target_=tests.faults.planted", "+model.fault=conv", "amp.dtype=float16"]
+    model.append("amp.on_overflow=stop")
     swept = ["amp.level=O2,O0", "distributed.strategy=stage3,ddp", "distributed.nproc=2", "train.max_steps=2"]
     command = [sys.executable, TRAIN[0], "-m", *TRAIN[1:], *model, *swept, f"hydra.sweep.dir={tmp_path}"]
     done = subprocess.run(command, capture_output=True, text=True, timeout=240)

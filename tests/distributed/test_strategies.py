@@ -51,6 +51,15 @@ OWN = [*SMALL, *EVERYTHING, "amp.dtype=float16", "loss=custom", "loss._target_=t
 OWN += ["optimizer=custom", "optimizer._target_=torch.optim.NAdam", "optimizer.layer_decay=0.5"]
 OWN += ["schedule=constant", "train.max_steps=4", "train.log_every=1"]
 OWN += ["callbacks=[tests.own_parts.Recorder,{_target_:tests.own_parts.Fingerprint,every_rank:true}]"]
+HEALED = ["model=custom", "model._target_=tests.faults.Late", "+model.fault=conv", "+model.start=6"]
+HEALED += [
+    "+model.rank=1",
+    *SHORT,
+    *EVERYTHING,
+    "amp.dtype=float16",
+    "train.max_steps=8",
+    "train.log_every=3",
+]
 WEIGHTED = [*NO_NORM, "train.max_steps=3", "loss.class_weights=[50,1,1,1,1,1,1,1,1,1]"]
 
 
@@ -71,6 +80,7 @@ def runs(tmp_path_factory):
         jobs |= {
             f"overflow{n}-{strategy}": [*OVERFLOW, *under(strategy), f"train.max_steps={n}"] for n in (2, 3)
         }
+        jobs[f"healed-{strategy}"] = [*HEALED, *under(strategy)]
         for batches in (1, 2):
             one_step = [*SMALL, "train.max_steps=1", "optimizer=momentum", f"train.accumulate={batches}"]
             jobs[f"step{batches}-{strategy}"] = [*one_step, *under(strategy)]
@@ -87,6 +97,7 @@ def runs(tmp_path_factory):
                 f"amp.level={level}",
                 *under(strategy),
             ]
+    jobs["healed-low"] = [*HEALED, "amp.master_grad=false"]
     jobs["start"] = [*SMALL, "train.max_steps=1", "optimizer.lr=0"]
     jobs["exact-step"] = [*jobs["step1-ddp"], "amp.master_grad=true"]
     jobs["no-norm"] = [*NO_NORM, "train.batch_size=359", *under("stage3")]
@@ -227,3 +238,14 @@ def test_a_callback_runs_on_the_leader_and_stops_every_rank(runs):
 def test_class_weights_give_one_processs_step(runs, tmp_path):
     alone = ampclas("train", tmp_path, *WEIGHTED, "train.batch_size=32")
     torch.testing.assert_close(runs("weighted").tensors(), alone.tensors(), rtol=0, atol=1e-6)
+
+
+@pytest.mark.parametrize("strategy", ["low", "ddp", *STAGES])
+def test_overflow_on_one_rank_is_healed_on_both(runs, strategy):
+    run = runs(f"healed-{strategy}")
+    (heal,) = run.summary["heals"]
+    assert (heal["step"], heal["retaken_steps"], heal["overrides"]) == (6, 4, ["amp.fp32_modules=[middle.0]"])
+    assert of_rank(run, 1)["heals"] == [heal]
+    assert run.tensors(LAST)["optimizer/stem.0.weight/step"] == run.tensors(LAST)["ema/updates"] == 8
+    if strategy in STAGES:
+        assert_same_run(run, runs("healed-ddp"))

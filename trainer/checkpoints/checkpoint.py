@@ -23,6 +23,7 @@ from trainer.runtime.files import replacing
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 3  # 1 had no checksums, and 2 no state of users' own parts
+SECTIONS = ("model", "loss", "optimizer", "ema", "callbacks", "split", "scores", "batch")
 _HEADER_KEY, _CHECKSUMS_KEY = "ampclas", "ampclas_crc32"
 
 
@@ -48,7 +49,7 @@ class Checkpoint:
         header = {"format_version": FORMAT_VERSION, "classes": self.classes, "state": self.state}
         header |= {"config": to_plain(self.config), "preprocessing": to_plain(self.preprocessing)}
         text = json.dumps(header)
-        sections = {section: _on_host(part) for section, part in self.tensors.items()}
+        sections = {section: on_host(part) for section, part in self.tensors.items()}
         checksums = {section: _checksum(part) for section, part in sections.items()}
         checksums["header"] = zlib.crc32(text.encode())
         flat = {
@@ -58,10 +59,10 @@ class Checkpoint:
 
 
 def save_tensors(tensors: dict[str, Tensor], path: Path, metadata: dict[str, str] | None = None) -> None:
-    _write(_on_host(tensors), path, metadata or {})
+    _write(on_host(tensors), path, metadata or {})
 
 
-def _on_host(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+def on_host(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     # Copies, because safetensors refuses tied weights and views.
     return {
         name: value.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
@@ -147,9 +148,8 @@ def load(given: str, key: str, preferred: str = "best", sections: tuple[str, ...
 
 def load_to_resume(given: str, fall_back: bool) -> tuple[Checkpoint, Path | None]:
     """The checkpoint, and the damaged one that it stands in for."""
-    sections = ("model", "loss", "optimizer", "ema", "callbacks", "split")
     try:
-        return load(given, "resume", "last", sections), None
+        return load(given, "resume", "last", SECTIONS), None
     except DamagedCheckpointError as error:
         previous = error.path.with_stem("previous")
         if error.path.stem != "last" or not previous.is_file():
@@ -157,7 +157,7 @@ def load_to_resume(given: str, fall_back: bool) -> tuple[Checkpoint, Path | None
         if not fall_back:
             raise UserError(f"{error} To go on from the one before, use resume={previous}") from None
         log.warning(f"{error} Falling back to {previous}.")
-        return load(str(previous), "resume", "last", sections), error.path
+        return load(str(previous), "resume", "last", SECTIONS), error.path
 
 
 def _locate(path: Path, key: str, preferred: str) -> Path:

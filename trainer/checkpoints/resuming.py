@@ -1,9 +1,11 @@
 """Compares a run's config with that of the checkpoint which it continues."""
 
+import dataclasses
 import logging
 from typing import Any
 
 from trainer.checkpoints.checkpoint import Checkpoint
+from trainer.config.amp import AmpConfig
 from trainer.config.schema import to_plain
 from trainer.config.train import TrainConfig
 from trainer.runtime.errors import UserError
@@ -53,6 +55,18 @@ def require_same_run(checkpoint: Checkpoint, config: TrainConfig, classes: list[
     now["data.channels"] = getattr(config.data, "channels", before["data.channels"])
     if changes := _changes(before, now):
         raise UserError(f"resume: {changes}. Repeat the overrides that {checkpoint.path} was trained with.")
+
+
+def with_heals(checkpoint: Checkpoint, given: AmpConfig, dtype: str) -> AmpConfig:
+    """The command that started a run also resumes it, and knows nothing of what has been healed since."""
+    saved, plain = checkpoint.config.amp, to_plain(given)
+    if (given.level, dtype) != (saved.level, saved.dtype):
+        return given
+    unhealed = checkpoint.state.get("unhealed", {})
+    healed = {key: getattr(saved, key) for key, value in unhealed.items() if plain[key] == value}
+    if healed:
+        log.info(f"{', '.join(f'amp.{key}' for key in healed)}: the run keeps what it was healed with.")
+    return dataclasses.replace(given, **healed)
 
 
 def warn_of_changes(checkpoint: Checkpoint, config: TrainConfig) -> None:

@@ -51,6 +51,7 @@ def train_as(
     world: "World", config: TrainConfig, device: "torch.device", output_dir: str | None, resume: str | None
 ) -> dict[str, Any]:
     from trainer.checkpoints import checkpoint, run_folder
+    from trainer.diagnosis import in_training
     from trainer.engine import run
     from trainer.engine.training import Training
     from trainer.runtime import device as hardware
@@ -80,7 +81,7 @@ def train_as(
             run_folder.prepare(folder, resumed.path if resumed else None, damaged)
             logs.write_to(folder / "train.log")
         del resumed
-        return run.train(training, config, folder)
+        return run.train(training, config, folder, in_training.search)
 
 
 def _on_top_of_the_resumed_run(values: dict[str, Any]) -> dict[str, Any]:

@@ -102,6 +102,11 @@ def before_data_parallel(module: nn.Module, replicate: Callable[[], Any]) -> Non
     vars(module)["_replicate_for_data_parallel"] = replicate
 
 
+def stop_reducing(engine: nn.parallel.DistributedDataParallel) -> None:
+    """Take DDP's hooks off its model's parameters now, rather than when it is collected."""
+    engine._remove_autograd_hooks()
+
+
 def mark_stepped(optimizer: torch.optim.Optimizer) -> None:
     """After a skipped step, a scheduler would otherwise warn that it was stepped before its optimizer."""
     vars(optimizer)["_opt_called"] = True

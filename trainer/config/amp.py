@@ -36,6 +36,9 @@ class AmpConfig:
     custom_black_list: tuple[str, ...] = ()
     fp32_modules: tuple[str, ...] = ()
     loss_scale: LossScale = field(default_factory=LossScale)
+    teacher_fp32_modules: tuple[str, ...] = ()
+    on_overflow: Literal["heal", "stop"] = "heal"
+    max_heals: Count = 5
 
     def __post_init__(self) -> None:
         check_fields(self, "amp")

@@ -18,9 +18,10 @@ def _changed(section: Any, key: str, names: str, reason: str) -> Iterator[str]:
 def idle_amp_keys(amp: AmpConfig, low: str) -> Iterator[str]:
     """`low` is what `amp.dtype` resolved to."""
     if amp.level == "O0":
-        yield from _changed(
-            amp, "amp", "dtype custom_white_list custom_black_list fp32_modules", "O0 casts nothing"
-        )
+        keys = "dtype custom_white_list custom_black_list fp32_modules teacher_fp32_modules"
+        yield from _changed(amp, "amp", f"{keys} on_overflow max_heals", "O0 casts nothing")
+    elif amp.on_overflow == "stop":
+        yield from _changed(amp, "amp", "max_heals", "amp.on_overflow is stop")
     if amp.level != "O2":
         yield from _changed(amp, "amp", "use_promote", "it matters only at O2")
         yield from _changed(amp, "amp", "master_grad", "gradients are fp32 below O2")
@@ -58,6 +59,7 @@ def idle_keys(config: TrainConfig, low: str, ranks: int, on_cpu: bool) -> Iterat
         yield from _changed(train, "train", "ema_warmup", "train.ema_decay is not set")
     if not config.distill.enabled:
         yield from _changed(config.distill, "distill", "weight temperature", "there is no teacher")
+        yield from _changed(config.amp, "amp", "teacher_fp32_modules", "there is no teacher")
     if not config.distill.checkpoint:
         yield from _changed(config.distill, "distill", "target", "distill.checkpoint is not set")
     if not (mix.mixup_alpha or mix.cutmix_alpha):

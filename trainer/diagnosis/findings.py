@@ -23,7 +23,7 @@ def examine(bench: Bench, policy: amp.Policy, budget: int) -> tuple[dict[str, An
     """The findings, and the policy under which the model trains, if there is one."""
     findings: dict[str, Any] = {"first_nonfinite": None, "overrides": [], "verified": False, "layers": []}
     findings |= {"bfloat16_works": None, "low_share": None}
-    if beyond_amp := _bad_input(bench, policy) or _fails_in_fp32(bench) or _diverged(bench):
+    if beyond_amp := beyond_precision(bench, policy):
         return findings | beyond_amp, None
     if policy.level == "O0":
         explanation = "amp.level is O0, and fp32 is finite on these batches. Choose another level to test it."
@@ -46,7 +46,7 @@ def examine(bench: Bench, policy: amp.Policy, budget: int) -> tuple[dict[str, An
 
     # The proof is a new run of exactly what will be printed.
     proof = bench.run(cured) if cured and trial.fault else trial
-    findings |= _describe(trial, cured)
+    findings |= describe(trial, cured)
     if cured and not proof.fault:
         findings |= {"overrides": search.as_overrides(policy, cured), "verified": True}
         findings["low_share"] = proof.trace.low_share
@@ -54,6 +54,11 @@ def examine(bench: Bench, policy: amp.Policy, budget: int) -> tuple[dict[str, An
         wider = dataclasses.replace(policy, dtype="bfloat16")
         findings["bfloat16_works"] = not bench.run(wider).fault
     return findings, cured
+
+
+def beyond_precision(bench: Bench, policy: amp.Policy) -> dict[str, Any] | None:
+    """A cause that no change of the policy mends."""
+    return _bad_input(bench, policy) or _fails_in_fp32(bench) or _diverged(bench)
 
 
 def _place(op: Op, direction: str) -> dict[str, Any]:
@@ -124,7 +129,7 @@ def _origin(result: Trace, direction: str) -> int:
     return next((index for index, op in enumerate(result.ops) if math.isinf(op.peak)), -1)
 
 
-def _describe(trial: Trial, cured: amp.Policy | None) -> dict[str, Any]:
+def describe(trial: Trial, cured: amp.Policy | None) -> dict[str, Any]:
     policy = trial.policy
     if trial.fault is None:
         explanation = f"At {policy.level} in {policy.dtype}, these batches are finite and close to fp32."

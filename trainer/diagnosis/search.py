@@ -39,7 +39,7 @@ def apply(policy: amp.Policy, changes: list[Change]) -> amp.Policy:
 
 def as_overrides(before: amp.Policy, after: amp.Policy) -> list[str]:
     overrides = []
-    for key in ("fp32_modules", "custom_black_list", "custom_white_list"):
+    for key in ("fp32_modules", "custom_black_list", "custom_white_list", "teacher_fp32_modules"):
         if (names := getattr(after, key)) != getattr(before, key):
             # Hydra would read the module 1.10 as a number.
             quoted = (

@@ -2,12 +2,14 @@
 
 import copy
 import itertools
+import random
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -19,6 +21,7 @@ from trainer.config.train import TrainConfig
 from trainer.data.loading.batches import TrainingOrder, load_batches, without_unreadable
 from trainer.engine import build, classifier
 from trainer.models.factory import frozen_norms, logits_of
+from trainer.optim.masters import copy_with
 from trainer.runtime import device as hardware
 from trainer.runtime.errors import UserError
 
@@ -29,6 +32,7 @@ class Sample(NamedTuple):
     images: Tensor
     labels: Tensor
     seed: int
+    backward: bool = True  # Without it, a batch takes a fraction of the memory.
 
 
 @dataclass
@@ -40,15 +44,20 @@ class Subject:
     samples: Sequence[Sample]
     load_seconds: float | None  # for one batch, in one process
     checkpoint: Path | None = None  # where its weights are from, unless they are fresh
+    frugal: bool = False  # Copies share the weights and keep no gradients, so underflow is not seen.
+    as_trained: bool = False  # with its own random numbers, dropout included
 
     @property
     def device(self) -> torch.device:
         return self.samples[0].images.device
 
     def under(self, policy: amp.Policy) -> nn.Module:
-        return amp.decorate(copy.deepcopy(self.model), policy)
+        model = copy_with(self.model, self.model.state_dict()) if self.frugal else copy.deepcopy(self.model)
+        return amp.decorate(model, policy)
 
     def forward(self, model: nn.Module, policy: amp.Policy, sample: Sample) -> Tensor:
+        random.seed(sample.seed)
+        np.random.seed(sample.seed % 2**32)
         hardware.seed(sample.seed, self.device)
         logits = logits_of(model(sample.images))
         # A loss may keep running figures, and every trial must start from the same ones.
@@ -96,4 +105,6 @@ def prepare(
     student.model.train()
     for module in frozen_norms(student.model) if config.model.freeze else []:
         module.eval()
-    return Subject(student.model, parts.loss, samples, seconds, run.path if run else None)
+    return Subject(
+        student.model, parts.loss, samples, seconds, run.path if run and not run.state.get("fresh") else None
+    )

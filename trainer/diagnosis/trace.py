@@ -1,5 +1,6 @@
 """One forward and backward pass, watched op by op."""
 
+import contextlib
 import functools
 import math
 from dataclasses import dataclass, field
@@ -63,19 +64,30 @@ def peak(tensor: Tensor | None) -> float:
 def trace(subject: Subject, model: nn.Module, policy: amp.Policy, sample: Sample, loss_scale: float) -> Trace:
     watcher = _Watcher()
     hooks = [hook for name, module in model.named_modules() for hook in watcher.watch(name, module)]
+    result = watcher.trace
+    draws = contextlib.nullcontext() if subject.as_trained else SameInEveryDtype(sample.seed, subject.device)
     try:
-        with SameInEveryDtype(sample.seed, subject.device), listening(watcher.on_call):
+        with torch.set_grad_enabled(sample.backward), draws, listening(watcher.on_call):
             loss = subject.forward(model, policy, sample)
     finally:
+        watcher.forget_graph()
         for hook in hooks:
             hook.remove()
-    result = watcher.trace
     result.loss = loss.item()
-    if math.isfinite(result.loss):
-        (loss * loss_scale).backward()
-        for name, param in model.named_parameters():
-            if param.grad is not None:
-                result.gradients[name], param.grad = param.grad.to_dense().float() / loss_scale, None
+
+    def keep(name: str, param: Any) -> None:
+        gradient, param.grad = param.grad, None
+        kept = torch.tensor(peak(gradient)) if subject.frugal else gradient.to_dense().float()
+        result.gradients[name] = result.gradients.get(name, 0) + kept / loss_scale
+
+    if sample.backward and math.isfinite(result.loss):
+        with contextlib.ExitStack() as keeping:
+            for name, param in model.named_parameters():
+                if param.requires_grad:
+                    keeping.enter_context(
+                        param.register_post_accumulate_grad_hook(functools.partial(keep, name))
+                    )
+            (loss * loss_scale).backward()
     return result
 
 
@@ -84,6 +96,9 @@ class _Watcher:
         self.trace = Trace()
         self._modules = [LOSS]
         self._nodes: set[Any] = set()
+
+    def forget_graph(self) -> None:
+        self._nodes.clear()
 
     def watch(self, name: str, module: nn.Module) -> list[Any]:
         return [

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from trainer import amp
 from trainer.diagnosis.subject import Subject
 from trainer.diagnosis.trace import Trace, trace
+from trainer.optim.masters import release
 
 FP32 = amp.Policy("O0")
 
@@ -116,6 +117,7 @@ class Bench:
                 fault = Fault("forward_overflow", tight[0], index)
             if fault:
                 break
+        release(model)
         return Trial(policy, scale, result, self.references[index], fault)
 
     def _find_fault(self, result: Trace, sample: int, dtype: torch.dtype) -> Fault | None:
@@ -128,6 +130,8 @@ class Bench:
                 return Fault("forward_overflow", overflow, sample)
             return Fault("backward_overflow", result.backward_overflow or 0, sample)
 
+        if self.subject.frugal and self.subject.samples[sample].backward:
+            return None  # It is a few images of a batch, whose norm statistics magnify any rounding.
         wrong = self._first_wrong_output(result, sample, dtype)
         if wrong is not None:
             # An inf that a later op hides, as in x / inf, is still where things went wrong.
@@ -136,6 +140,8 @@ class Bench:
                 if overflow is None
                 else Fault("forward_overflow", overflow, sample)
             )
+        if not reference.gradients:
+            return None
         dead = [
             result.last_op.get(name.rpartition(".")[0], len(result.ops) - 1)
             for name, gradient in reference.gradients.items()

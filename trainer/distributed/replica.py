@@ -18,11 +18,13 @@ from trainer.compat.torch_private import (
     foreach_copy_,
     parameter_table,
     saved_buffer_names,
+    stop_reducing,
     unseen_by_modes,
 )
 from trainer.distributed.world import World
 from trainer.optim import masters
 from trainer.optim.master_weights import Stepper
+from trainer.optim.masters import copy_with
 
 
 class Replica:
@@ -38,6 +40,7 @@ class Replica:
         self.forward: Callable[[Tensor], object] = model
         self.owned = model
         self.grad_norm = torch.zeros(())
+        self._own_forwards = _forwards_of(model)
 
     def owned_parameters(self) -> dict[str, Tensor]:
         return dict(self.model.named_parameters())
@@ -72,17 +75,42 @@ class Replica:
         return model
 
     def release(self, model: nn.Module) -> None:
-        """Free a model from `for_evaluation` now. Its forwards form cycles, which Python collects late."""
+        """Free a model from `for_evaluation`."""
         if model is not self.model:
-            for param in model.parameters():
-                param.data = param.new_empty(0)
-                masters.link(param, None)
-            for module in model.modules():
-                vars(module).pop("forward", None)
+            masters.release(model)
 
     def parts_to_compile(self) -> list[nn.Module]:
         """None, where the model and its loss can be one graph."""
         return []
+
+    def plain_copy(self, weights: dict[str, Tensor]) -> nn.Module:
+        """The model in fp32 with these weights, under no policy and tied to no other rank."""
+        wrapped = _forwards_of(self.model)
+        _set_forwards(self._own_forwards)
+        try:
+            return copy_with(self.model, weights)
+        finally:
+            _set_forwards(wrapped)
+
+    def dissolve(self, weights: Callable[[], dict[str, Tensor]]) -> nn.Module:
+        """End this replica, and return its model in plain fp32, ready for another policy."""
+        _set_forwards(self._own_forwards)
+        for param in self.model.parameters():
+            if param.dtype in masters.LOW_DTYPES:
+                masters.store_as(param, torch.float32)
+                masters.accumulate_grads_in(param, torch.float32)
+        return self.model
+
+
+def _forwards_of(model: nn.Module) -> dict[nn.Module, Any]:
+    return {module: vars(module).get("forward") for module in model.modules()}
+
+
+def _set_forwards(forwards: dict[nn.Module, Any]) -> None:
+    for module, forward in forwards.items():
+        vars(module).pop("forward", None)
+        if forward is not None:
+            module.forward = forward
 
 
 class Ranked(Replica):
@@ -97,9 +125,10 @@ class Ranked(Replica):
         self._shapes: list[torch.Size] = []
         self._buffer_slots: list[tuple[dict[str, Any], str]] = []
         self._beside: list[Tensor] = []
+        self._hooks: list[Any] = []
         self._share(model)
         # Evaluation runs on a plain copy, so that ranks need not take the same number of batches.
-        hollow = {id(p): nn.Parameter(p.new_empty(0), requires_grad=False) for p in model.parameters()}
+        hollow = {id(p): nn.Parameter(p.new_empty(0), p.requires_grad) for p in model.parameters()}
         self._hollow = copy.deepcopy(model, hollow)
 
     def _share(self, whole: nn.Module) -> None:
@@ -118,14 +147,16 @@ class Ranked(Replica):
         self._beside += [param for param in module.parameters() if param.requires_grad]
 
     def for_evaluation(self, weights: Callable[[], dict[str, Tensor]], current: bool) -> nn.Module:
-        state = weights()
-        model = copy.deepcopy(self._hollow)
-        for name, param in model.named_parameters():
-            param.data = state[name].to(param.device)
-        model.load_state_dict(
-            {name: state[name] for name, _ in model.named_buffers() if name in state}, strict=False
-        )
-        return amp.decorate(model, self.policy)
+        return amp.decorate(self._filled(weights()).requires_grad_(False), self.policy)
+
+    def _filled(self, weights: dict[str, Tensor]) -> nn.Module:
+        model = copy_with(self._hollow, weights)
+        for filled, trained in zip(model.modules(), self.model.modules(), strict=True):
+            # A model may count its steps, or a callback may have changed a rate in it.
+            for name in vars(filled):
+                if isinstance(value := vars(trained).get(name), int | float | str):
+                    vars(filled)[name] = value
+        return model
 
     def parts_to_compile(self) -> list[nn.Module]:
         return [self.model]
@@ -137,9 +168,8 @@ class Ranked(Replica):
             if not torch.compiler.is_compiling():
                 self.world.arrive()
 
-        for module in self.model.modules():
-            module.register_forward_pre_hook(arrive, prepend=True)
-        self.model.register_forward_hook(arrive)
+        self._hooks = [part.register_forward_pre_hook(arrive, prepend=True) for part in self.model.modules()]
+        self._hooks.append(self.model.register_forward_hook(arrive))
 
     def update(self, optimizer: Stepper, scaler: amp.LossScaler, loss: Tensor) -> Tensor:
         if optimizer is not self._optimizer:
@@ -211,6 +241,12 @@ class DataParallel(Ranked):
             model, broadcast_buffers=False, find_unused_parameters=find_unused
         )
         self._mark_arrivals()
+
+    def dissolve(self, weights: Callable[[], dict[str, Tensor]]) -> nn.Module:
+        stop_reducing(self._engine)
+        for hook in self._hooks:
+            hook.remove()
+        return super().dissolve(weights)
 
     @contextlib.contextmanager
     def batch(self, ends_step: bool) -> Iterator[None]:

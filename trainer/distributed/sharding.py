@@ -103,6 +103,13 @@ class Sharded(Ranked):
     def owned_parameters(self) -> dict[str, Tensor]:
         return {name: self._shards.get(id(param), param) for name, param in self.model.named_parameters()}
 
+    def plain_copy(self, weights: dict[str, Tensor]) -> nn.Module:
+        return self._filled(weights)
+
+    def dissolve(self, weights: Callable[[], dict[str, Tensor]]) -> nn.Module:
+        """FSDP cannot be taken off a module, so a copy takes the model's place."""
+        return self._filled(weights())
+
     def parts_to_compile(self) -> list[nn.Module]:
         return self._units or [self.model]
 

@@ -23,7 +23,9 @@ def distribute(
     model: nn.Module, policy: amp.Policy, config: TrainConfig, world: World, example: Tensor
 ) -> Replica:
     if world.size == 1:
-        return Replica(amp.decorate(model, policy), policy)
+        replica = Replica(model, policy)
+        amp.decorate(model, policy)
+        return replica
     settings, clips = config.distributed, (config.optimizer.clip_norm, config.optimizer.clip_tensor_norm)
     if settings.sync_batch_norm:
         require_supported(settings, example.device)

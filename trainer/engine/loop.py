@@ -14,6 +14,7 @@ from torch import Tensor
 from trainer import amp
 from trainer.checkpoints import checkpoint
 from trainer.config.schema import to_plain
+from trainer.config.train import TrainConfig
 from trainer.data.loading.batches import Batch, load_batches, without_unreadable
 from trainer.data.loading.prefetch import on_device
 from trainer.engine.callbacks.best import BestWeights, EarlyStopping
@@ -21,6 +22,8 @@ from trainer.engine.callbacks.profiling import Profiler
 from trainer.engine.callbacks.records import Checkpoints, Reporting
 from trainer.engine.callbacks.run import Callback, Run, Stretch
 from trainer.engine.callbacks.speed import Speed
+from trainer.engine.healing import Healer, Search
+from trainer.engine.step import TrainingStep, of_one_step
 from trainer.engine.training import Training
 from trainer.evaluation.scoring import Scores, evaluate
 from trainer.reporting.run_report import Report
@@ -39,14 +42,16 @@ class _Window(Stretch):
         super().__init__()
         self.losses: list[Tensor] = []
         self.skips: list[Tensor] = []
+        self.scales: list[Tensor] = []  # that each step began with
         self.started = time.perf_counter()
 
 
 class Loop:
-    def __init__(self, training: Training, report: Report) -> None:
+    def __init__(self, training: Training, report: Report, search: Search | None = None) -> None:
+        """Without a `search` for cures, overflow is never healed."""
         self.training, self.report, self.world = training, report, training.world
-        self.config, self.step, self.progress = training.config, training.step, training.progress
-        self.state = Run(training, report.folder)
+        self.progress, self.state = training.progress, Run(training, report.folder)
+        self._healer = Healer(self.state, report, search, self._step)
         self._profiler = Profiler(self.state)
         self._before_users: list[Callback] = [
             Speed(),
@@ -59,8 +64,16 @@ class Loop:
         self._stop, self._window = StopRequest(), _Window()
         self._failure: TargetError | None = None  # of a user's callback on any rank
         self._unreadable: dict[int, str] = {}
-        self._first_step = self.progress.steps
+        self._counted: amp.Policy | None = None  # the policy whose calls have been counted
         self._skipped_steps = self.step.scaler.skipped_steps
+
+    @property
+    def config(self) -> TrainConfig:
+        return self.training.config
+
+    @property
+    def step(self) -> TrainingStep:
+        return self.training.step
 
     @property
     def saved_step(self) -> int:
@@ -117,21 +130,34 @@ class Loop:
             asked = time.perf_counter()
 
     def _take_step(self, batches: Iterator[Batch]) -> None:
-        first = self.progress.steps == self._first_step
-        with amp.collect_operator_stats() if first else contextlib.nullcontext() as stats:
-            loss, images = self.step(self.progress.steps, batches)
-        if stats:
-            self.progress.promote_decided = stats.promote_decided
-            self.report.operators(stats, self.step.policy)
-            if self.config.train.compile:
-                log.info("The calls above were counted in an eager step. Compiling the rest.")
-                usual = self.training.order.usual_lengths
-                self.step.compile(lambda batch: len(batch.labels) == usual[batch.request.size])
+        if self.step.scaler.dynamic:
+            self._window.scales.append(self.step.scaler.loss_scale)
+        loss, images = self._step(self.progress.steps, batches)
         self._window.losses.append(loss)
         self._window.skips.append(self.step.scaler.skipped)
         self._window.images += images * self.world.size
         self.progress.steps += 1
         self.notify("on_step")
+
+    def _step(self, index: int, batches: Iterator[Batch], rate_of: int = 0) -> tuple[Tensor, int]:
+        """The first one under each policy is eager, and has its calls counted."""
+        step, compiling = self.step, self.config.train.compile
+        if self._counted is step.policy:
+            return step(index, batches, rate_of)
+        # Compiled code rounds differently, so after a resume the eager step must not be one that counts.
+        rehearsed = of_one_step(batches) if compiling and self.progress.steps else []
+        with amp.collect_operator_stats() as stats:
+            if rehearsed:
+                step.rehearse(index, rehearsed)
+            else:
+                result = step(index, batches, rate_of)
+        self._counted, self.progress.promote_decided = step.policy, stats.promote_decided
+        self.report.operators(stats, step.policy)
+        if compiling:
+            log.info("The calls were counted in an eager step. Compiling the rest.")
+            usual = self.training.order.usual_lengths
+            step.compile(lambda batch: len(batch.labels) == usual[batch.request.size])
+        return step(index, iter(rehearsed), rate_of) if rehearsed else result
 
     def _must_stop(self) -> bool:
         """Every rank gets the same answer, and learns of the images that the others skipped."""
@@ -159,8 +185,7 @@ class Loop:
         if not (line or saving or stopping):
             return
         self._log_window()
-        # A run shorter than the scaler's patience fails too, if not one of its steps could be taken.
-        self.step.scaler.check(min(self.step.policy.loss_scale.patience, self.training.total_steps))
+        saving |= self._healer.after_steps(saving or self.progress.steps % self.config.train.log_every == 0)
         self._hear_callbacks()
         self.progress.evaluation_due = evaluating or self.stopped_early
         self._pause(self.progress.evaluation_due and not (stopping or self._failure), saving or stopping)
@@ -188,8 +213,12 @@ class Loop:
         window, scaler = self._window, self.step.scaler
         losses = torch.stack(window.losses).cpu()
         window.seconds, self.state.stretch = time.perf_counter() - window.started, window
-        for index in torch.stack(window.skips).nonzero()[-1:].tolist():
-            self.last_skipped_step = self.progress.steps - len(window.skips) + index[0]
+        skips = torch.stack(window.skips).tolist()
+        began = [float(each) for each in window.scales] if any(skips) else []
+        for place, (loss, skipped) in enumerate(zip(losses.tolist(), skips, strict=True)):
+            index = self.progress.steps - len(skips) + place
+            self.last_skipped_step = index if skipped else self.last_skipped_step
+            self._healer.note(index, loss, skipped, began[place] if began else 1.0)
         self._skipped_steps = scaler.skipped_steps
         record = {
             **self._position("train"),
@@ -208,7 +237,10 @@ class Loop:
 
     def _evaluate(self) -> None:
         try:
-            scores = {which: self._score(which) for which in ("raw", "ema")[: 1 + bool(self.step.ema)]}
+            while True:
+                scores = {which: self._score(which) for which in ("raw", "ema")[: 1 + bool(self.step.ema)]}
+                if not self._healer.after_evaluation(scores):
+                    break
         except (Exception, KeyboardInterrupt) as error:
             # The epoch is kept, and a resumed run starts with this evaluation. Saving needs every rank.
             on_every_rank = self.world.size == 1 or isinstance(error, UserError | KeyboardInterrupt)
@@ -250,5 +282,6 @@ class Loop:
             "peak_memory_bytes": peak_memory,
             "ranks": self.world.size,
             "amp": to_plain(self.config.amp),
+            "heals": self.progress.heals,
             "promote_decided_calls": self.promote_decided,
         }

@@ -7,8 +7,6 @@ import shlex
 from pathlib import Path
 from typing import Any
 
-from omegaconf import OmegaConf
-
 from trainer import amp
 from trainer.checkpoints.run_folder import carry_over as carry_over
 from trainer.compat.dynamo_private import BackendCompilerFailed
@@ -21,28 +19,30 @@ from trainer.data.loading.cache import CachedImages, fill
 from trainer.data.readers.custom import CustomImages
 from trainer.data.sources import FileImages
 from trainer.data.split_record import names_of
+from trainer.engine.healing import Search
 from trainer.engine.loop import Loop
 from trainer.engine.training import Training
 from trainer.reporting import class_counts, provenance
-from trainer.reporting.run_report import Report, RunReport, describe_metrics
+from trainer.reporting.run_report import Report, RunReport, describe_metrics, write_settings
 from trainer.reporting.spreadsheets import as_text, write_csv
 from trainer.runtime import device as hardware
 from trainer.runtime import literals
 from trainer.runtime.errors import UserError, command_line, exhausted, first_line, resume_command
-from trainer.runtime.files import replacing, write_json
+from trainer.runtime.files import write_json
 from trainer.runtime.interrupts import stop_on_signals
 from trainer.runtime.user_code import TargetError
 
 log = logging.getLogger(__name__)
 
 
-def train(training: Training, given: TrainConfig, folder: Path) -> dict[str, Any]:
+def train(
+    training: Training, given: TrainConfig, folder: Path, search: Search | None = None
+) -> dict[str, Any]:
     """Returns the summary. An interrupted run ends in KeyboardInterrupt, once it has been saved."""
     config = training.config = dataclasses.replace(training.config, output_dir=str(folder))
     leads, report = training.world.leads, Report(folder)
     if leads:
-        with replacing(folder / "config.yaml") as scratch:
-            scratch.write_text(OmegaConf.to_yaml(literals.escaped(training.settings())), encoding="utf-8")
+        write_settings(folder, training.settings())
         _announce(training, given, folder)
     if cached := [
         each for each in (training.data.train, training.data.val) if isinstance(each, CachedImages)
@@ -53,7 +53,8 @@ def train(training: Training, given: TrainConfig, folder: Path) -> dict[str, Any
         report = RunReport(
             folder, training.data.classes, *steps, config.train.tensorboard, training.progress.evaluation_due
         )
-    loop, status, failure = Loop(training, report), "failed", {}
+        report.healed(training.progress.heals, training.step.scaler.skipped_steps)
+    loop, status, failure = Loop(training, report, search), "failed", {}
     try:
         if leads:  # A run that is killed stays so, and never looks like the shorter one that it extends.
             write_json(folder / "summary.json", loop.summary("running"))
@@ -140,6 +141,9 @@ def _conclude(summary: dict[str, Any], training: Training, folder: Path) -> None
         f"Done: {summary['steps']} steps, {summary['skipped_steps']} skipped, loss scale "
         f"{training.step.scaler.get_scale():g}, {summary['train_images_per_s']:.0f} img/s."
     )
+    if heals := summary["heals"]:
+        overrides = shlex.join(heals[-1]["overrides"])
+        log.info(f"Overflow was healed {len(heals)} time(s). To start the next run cured, add: {overrides}")
     if summary["skipped_images"]:
         log.warning(
             f"{summary['skipped_images']} unreadable training image(s) were skipped. train.log names them."

@@ -1,5 +1,6 @@
 """One optimizer step. With one of our own optimizers, nothing here waits for the device."""
 
+import math
 import random
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
@@ -57,8 +58,11 @@ class TrainingStep:
         for norm in self.frozen_norms:
             norm.eval()
 
-    def __call__(self, index: int, batches: Iterator[Batch]) -> tuple[Tensor, int]:
-        """Take step `index` with as many batches as it needs. Returns its loss and its count of images."""
+    def __call__(self, index: int, batches: Iterator[Batch], rate_of: int = 0) -> tuple[Tensor, int]:
+        """Take step `index` with as many batches as it needs. Returns its loss and its count of images.
+
+        A step that is taken late gets the learning rate of the later step `rate_of`.
+        """
         losses, count = [], 0
         if self.shares:
             with _outside_statistics():
@@ -69,16 +73,13 @@ class TrainingStep:
             with self.phase("data"), _outside_statistics():
                 if (batch := next(batches, None)) is None:
                     break
-                labels = hardware.upload(batch.labels, self.classifier.device)
-                images, labels = self.augment(
-                    self.classifier.normalize(batch.pixels), labels, batch.request.seed
-                )
+                images, labels = self.inputs(batch)
             losses.append(self._backward(images, labels, batch))
             count += len(batch.labels)
             if batch.request.ends_step:
                 break
         with self.phase("optimizer"):
-            self.schedule.apply(self.optimizer, index)
+            self.schedule.apply(self.optimizer, max(index, rate_of))
             with _outside_statistics():
                 loss = torch.stack(losses).sum() if losses[1:] else losses[0]
             if isinstance(self.optimizer, optim.MasterWeights):
@@ -91,6 +92,16 @@ class TrainingStep:
                 with _outside_statistics(), torch.no_grad():
                     self._loss_buffers.end_step(self.scaler.skipped)
         return loss, count
+
+    def inputs(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        labels = hardware.upload(batch.labels, self.classifier.device)
+        return self.augment(self.classifier.normalize(batch.pixels), labels, batch.request.seed)
+
+    def rehearse(self, index: int, batches: list[Batch]) -> None:
+        """Go through a step that changes nothing: it is given a loss of NaN, and so is skipped."""
+        state = self.scaler.state_dict()
+        self(index, (batch._replace(request=batch.request._replace(weight=math.nan)) for batch in batches))
+        self.scaler.load_state_dict(state)
 
     def _seed_ranks_alike(self, index: int) -> None:
         """An optimizer that draws random numbers would otherwise take the ranks' weights apart."""
@@ -116,6 +127,13 @@ class TrainingStep:
         with amp.auto_cast(self.policy):
             loss = self.loss(logits, labels)
         return self.teacher.blend(loss, logits, images) if self.teacher else loss
+
+
+def of_one_step(batches: Iterator[Batch]) -> list[Batch]:
+    taken = [next(batches)]
+    while not taken[-1].request.ends_step:
+        taken.append(next(batches))
+    return taken
 
 
 # Operator statistics describe the model, its loss and its optimizer, not our bookkeeping.

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from trainer import amp, losses
 from trainer.checkpoints import checkpoint
-from trainer.config.patterns import matching
+from trainer.config.patterns import matching, select
 from trainer.config.train import TrainConfig
 from trainer.data.sources import Dataset
 from trainer.engine import classifier
@@ -32,21 +32,32 @@ class Teacher:
                     f"distill.checkpoint: {run.path} outputs probabilities, but a teacher needs logits."
                 )
             self.classifier = classifier.restore(run, student.device, settings.target, "distill.target")
-        model = self.classifier.model.eval().requires_grad_(False)
-        # The patterns were written for the student. Those that name a module here too apply here too.
-        shared = matching([name for name, _ in model.named_modules()], policy.fp32_modules)
-        amp.decorate(model, dataclasses.replace(policy, fp32_modules=shared))
+        self.classifier.model.eval().requires_grad_(False)
+        self.follow(policy)
         self.student, self.weight = student.normalize, settings.weight
         self.loss = losses.Distillation(settings.temperature, independent=config.scores_are_independent)
 
+    def own_policy(self, policy: amp.Policy) -> amp.Policy:
+        """`fp32_modules` was written for the student. Patterns that name a module here too apply here too."""
+        names = [name for name, _ in self.classifier.model.named_modules()]
+        select(names, policy.teacher_fp32_modules, "amp.teacher_fp32_modules")
+        shared = matching(names, policy.fp32_modules)
+        return dataclasses.replace(policy, fp32_modules=(*shared, *policy.teacher_fp32_modules))
+
+    def follow(self, policy: amp.Policy) -> None:
+        amp.decorate(self.classifier.model, self.own_policy(policy))
+
+    def view(self, images: Tensor) -> Tensor:
+        """The student's input, as the teacher was trained to see it."""
+        own, size = self.classifier.normalize, self.classifier.preprocessing.size
+        images = (images * self.student.std + self.student.mean - own.mean) / own.std
+        if images.shape[2:] != size:
+            images = F.interpolate(images, size, mode="bilinear", antialias=True)
+        # `contiguous` would leave a one-channel batch the student's strides, which convolutions follow.
+        return torch.empty(images.shape, device=images.device, memory_format=own.layout).copy_(images)
+
     def blend(self, label_loss: Tensor, logits: Tensor, images: Tensor) -> Tensor:
         """The loss on the labels, mixed with the loss on the teacher's scores for the same images."""
-        own, size = self.classifier.normalize, self.classifier.preprocessing.size
         with torch.no_grad():
-            images = (images * self.student.std + self.student.mean - own.mean) / own.std
-            if images.shape[2:] != size:
-                images = F.interpolate(images, size, mode="bilinear", antialias=True)
-            # `contiguous` would leave a one-channel batch the student's strides, which convolutions follow.
-            laid_out = torch.empty(images.shape, device=images.device, memory_format=own.layout).copy_(images)
-            teacher_logits = logits_of(self.classifier.model(laid_out))
+            teacher_logits = logits_of(self.classifier.model(self.view(images)))
         return label_loss.lerp(self.loss(logits, teacher_logits), self.weight)

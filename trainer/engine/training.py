@@ -1,8 +1,10 @@
 """Everything that a run trains with, built from its config, and its saved state."""
 
 import dataclasses
+import gc
 import logging
 import random
+from collections.abc import Generator, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,11 +15,17 @@ from torch import Tensor
 from trainer import amp, optim
 from trainer.amp import fp32_convolution
 from trainer.checkpoints import resuming, run_data
-from trainer.checkpoints.checkpoint import Checkpoint
+from trainer.checkpoints.checkpoint import Checkpoint, on_host
 from trainer.config.amp import AmpConfig
-from trainer.config.schema import to_plain
+from trainer.config.schema import parse, to_plain
 from trainer.config.train import TrainConfig
-from trainer.data.loading.batches import TrainingOrder, default_workers, load_batches, without_unreadable
+from trainer.data.loading.batches import (
+    Batch,
+    TrainingOrder,
+    default_workers,
+    load_batches,
+    without_unreadable,
+)
 from trainer.data.loading.reductions import attach_cache
 from trainer.data.loading.unreadable import SkippedImages
 from trainer.data.sources import FileImages
@@ -29,6 +37,7 @@ from trainer.engine import build, checks, classifier
 from trainer.engine.callbacks.user import UserCallbacks
 from trainer.engine.class_weights import share_normalisers
 from trainer.engine.step import TrainingStep
+from trainer.engine.symptoms import Symptoms
 from trainer.engine.teacher import Teacher
 from trainer.evaluation.classifier import Classifier
 from trainer.evaluation.scoring import Scores
@@ -51,6 +60,9 @@ class Progress:
     # For the summary of a resumed run that has no step left to take:
     images_per_s: float = 0.0
     promote_decided: int | None = None
+    symptoms: Symptoms = field(default_factory=Symptoms)
+    heals: list[dict[str, Any]] = field(default_factory=list)
+    unhealed: dict[str, Any] = field(default_factory=dict)  # what the healed keys of `amp` were at first
 
 
 class Training:
@@ -76,6 +88,8 @@ class Training:
             self._split = SplitRecord.of(data.train, data.val, data.pool is not None, earlier).state_dict()
         if resumed:
             resuming.require_same_run(resumed, config, data.classes)
+            dtype = classifier.make_policy(config.amp, device).dtype
+            config = dataclasses.replace(config, amp=resuming.with_heals(resumed, config.amp, dtype))
         parts = build.build_parts(config, data, device, resumed, getattr(config.model, "_target_", None))
         self.config, self.pipeline = parts.config, parts.pipeline()
         self.order = self._order(parts.student)
@@ -88,6 +102,7 @@ class Training:
             getattr(config.data, "max_unreadable", 0.0),
             resumed.state.get("unreadable", ()) if resumed else (),
         )
+        self._parts = parts
         self.step = self._step(parts)
         self.validation_loss = parts.loss
         if config.loss.needs_labels:
@@ -114,7 +129,7 @@ class Training:
             len(self.data.train), *batches, self.config.seed, self.world.rank, self.world.size, sizes
         )
 
-    def _step(self, parts: build.Parts) -> TrainingStep:
+    def _step(self, parts: build.Parts, teacher: Teacher | None = None) -> TrainingStep:
         config, loop, student, policy = self.config, self.config.train, parts.student, parts.policy
         wanted = student.preprocessing
         example = student.normalize(torch.zeros(2, wanted.channels, *wanted.size, dtype=torch.uint8))
@@ -141,7 +156,8 @@ class Training:
             augment=parts.augment,
             policy=policy,
             loss=parts.loss,
-            teacher=Teacher(config, self.data, student, policy) if config.distill.enabled else None,
+            teacher=teacher
+            or (Teacher(config, self.data, student, policy) if config.distill.enabled else None),
             optimizer=optimizer,
             schedule=build.build_schedule(
                 config.schedule, config.optimizer.lr, self.total_steps, self.steps_per_epoch
@@ -151,6 +167,28 @@ class Training:
             seed=config.seed,
             shares=share_normalisers(parts.loss, self.order, self.data.train),
         )
+
+    def recast(self, policy: amp.Policy) -> None:
+        """Go on under another policy, in just the state that a resumed run would have."""
+        state, tensors = self._learnt()
+        tensors = {section: on_host(part) for section, part in tensors.items()}
+        teacher, student = self.step.teacher, self._parts.student
+        student.model = self.step.replica.dissolve(self.weights)
+        del self.step
+        gc.collect()  # The old optimizer's state must make room for the new one's.
+        self.config = dataclasses.replace(self.config, amp=parse(AmpConfig, to_plain(policy)))
+        if teacher:
+            teacher.follow(policy)
+        self.step = self._step(dataclasses.replace(self._parts, policy=policy), teacher)
+        self._load_learnt(state, tensors)
+        self.step.enter_training_mode()
+
+    def batches_of(self, steps: Iterable[int], rank: int | None = None) -> Generator[Batch, None, None]:
+        """Those of this rank, or of the given one."""
+        order = self.order if rank is None else dataclasses.replace(self.order, rank=rank)
+        requests = (request for step in steps for request in order.requests(step, step + 1))
+        loaded = load_batches(self.data.train, self.pipeline, requests, 0, torch.device("cpu"), strict=False)
+        yield from map(without_unreadable, loaded)
 
     def _trained(self) -> dict[str, Tensor]:
         """What this rank's optimizer steps, by name."""
@@ -185,61 +223,69 @@ class Training:
 
     def last_checkpoint(self) -> Checkpoint:
         """The masters are saved once, as the model, so a run can resume at any level."""
+        state, tensors = self._learnt()
+        of_callbacks, remembered = self.callbacks.named_state()
+        state |= {
+            "weights": "raw",
+            "steps_per_epoch": self.steps_per_epoch,
+            "unreadable": list(self.skipped_images.reasons),
+            "callbacks": remembered,
+            **to_plain(self.progress),
+        }
+        return self._checkpoint(state, {"model": self.weights(), **tensors, "callbacks": of_callbacks})
+
+    def _learnt(self) -> tuple[dict[str, Any], dict[str, dict[str, Tensor]]]:
+        """The state of the scaler, the optimizer and the EMA, whole."""
         step = self.step
         owned, rest = step.optimizer.named_state(self._trained())
         moments = {path: step.replica.whole(path.rpartition("/")[0], value) for path, value in owned.items()}
-        of_callbacks, remembered = self.callbacks.named_state()
-        state = {
-            "weights": "raw",
-            "scaler": step.scaler.state_dict(),
-            "steps_per_epoch": self.steps_per_epoch,
-            "unreadable": list(self.skipped_images.reasons),
-            "optimizer": rest,
-            "callbacks": remembered,
-        }
-        state |= to_plain(self.progress)
         averages = step.ema.state_dict().items() if step.ema else ()
         ema = {key: step.replica.whole(key.removeprefix("weights/"), value) for key, value in averages}
-        tensors = {"model": self.weights(), "optimizer": moments, "ema": ema, "callbacks": of_callbacks}
-        return self._checkpoint(state, tensors)
+        return {"scaler": step.scaler.state_dict(), "optimizer": rest}, {"optimizer": moments, "ema": ema}
+
+    def _load_learnt(self, state: dict[str, Any], tensors: dict[str, dict[str, Tensor]]) -> None:
+        step, moments, averages = self.step, tensors["optimizer"].items(), tensors["ema"].items()
+        owned = {path: step.replica.part(path.rpartition("/")[0], value) for path, value in moments}
+        step.optimizer.load_named_state(self._trained(), owned, state.get("optimizer"))
+        if step.ema and averages:
+            step.ema.load_state_dict(
+                {key: step.replica.part(key.removeprefix("weights/"), value) for key, value in averages}
+            )
+        step.scaler.load_state_dict(state["scaler"])
+
+    @property
+    def has_learnt(self) -> bool:
+        return self.progress.steps > self.step.scaler.skipped_steps
 
     def overflow_checkpoint(self, step: int) -> Checkpoint:
         """The weights, with the batches of a step that overflowed."""
-        orders = (dataclasses.replace(self.order, rank=rank) for rank in range(self.world.size))
-        requests = [request for order in orders for request in order.requests(step, step + 1)]
         batches: dict[str, Tensor] = {}
-        loaded = load_batches(self.data.train, self.pipeline, requests, 0, torch.device("cpu"), strict=False)
-        for index, batch in enumerate(map(without_unreadable, loaded)):
+        loaded = (batch for rank in range(self.world.size) for batch in self.batches_of([step], rank))
+        for index, batch in enumerate(loaded):
             batches |= {f"{index}/pixels": batch.pixels, f"{index}/labels": batch.labels}
             batches[f"{index}/seed"] = torch.tensor(batch.request.seed)
-        return self._checkpoint(
-            {"weights": "raw", "steps": step}, {"model": self.weights(), "batch": batches}
-        )
+        state = {"weights": "raw", "steps": step, "fresh": not self.has_learnt}
+        return self._checkpoint(state, {"model": self.weights(), "batch": batches})
 
     def _checkpoint(self, state: dict[str, Any], tensors: dict[str, dict[str, Tensor]]) -> Checkpoint:
         tensors |= {"loss": optim.fp32_state_dict(self.step.loss), "split": self._split}
         return Checkpoint(self.config, self.data.classes, self.step.classifier.preprocessing, state, tensors)
 
     def _restore(self, checkpoint: Checkpoint) -> None:
-        step, state = self.step, checkpoint.state
-        moments = checkpoint.tensors["optimizer"].items()
-        owned = {path: step.replica.part(path.rpartition("/")[0], value) for path, value in moments}
-        step.optimizer.load_named_state(self._trained(), owned, state.get("optimizer"))
-        self.callbacks.load_named_state(checkpoint.tensors.get("callbacks", {}), state.get("callbacks", {}))
-        if step.ema and checkpoint.tensors["ema"]:
-            saved = checkpoint.tensors["ema"].items()
-            step.ema.load_state_dict(
-                {key: step.replica.part(key.removeprefix("weights/"), value) for key, value in saved}
-            )
+        state = checkpoint.state
         scaler = {**state["scaler"], "incurable_steps": 0}
-        if _casts(checkpoint.config.amp) != _casts(self.config.amp):
+        recast = _casts(checkpoint.config.amp) != _casts(self.config.amp)
+        if recast:
             # The saved scale suited other casts, or overflow drove it down. `diagnose` verifies from `init`.
-            scaler["scale"] = step.policy.loss_scale.init
-        step.scaler.load_state_dict(scaler)
-        names = {each.name for each in dataclasses.fields(Progress)}
+            scaler["scale"] = self.step.policy.loss_scale.init
+        self._load_learnt(state | {"scaler": scaler}, checkpoint.tensors)
+        self.callbacks.load_named_state(checkpoint.tensors.get("callbacks", {}), state.get("callbacks", {}))
+        names = {each.name for each in dataclasses.fields(Progress)} - {"symptoms"}
         self.progress = Progress(**{name: value for name, value in state.items() if name in names})
         self.resumed_step = self.progress.steps
         before = state.get("steps_per_epoch", self.steps_per_epoch)
+        if before == self.steps_per_epoch and not recast:
+            self.progress.symptoms = Symptoms(**state.get("symptoms", {}))
         if before != self.steps_per_epoch and not self.config.train.max_steps:
             self.progress.steps = self.progress.steps * self.steps_per_epoch // before
             log.info(

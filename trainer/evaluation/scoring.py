@@ -1,7 +1,7 @@
 """Runs a classifier over images and scores its answers."""
 
 import contextlib
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,6 +30,7 @@ class Scores:
     metrics: dict[str, Any]
     per_class: dict[str, list[float]]  # a column for each measure, with a row for each class
     confusion: Tensor | None = None  # [true class, predicted class]
+    overflowed: Sequence[int] = ()  # the images whose output is not finite
 
     def state_dict(self) -> dict[str, Tensor]:
         """All but the metrics. The columns are numbered, since a file sorts its tensors."""
@@ -141,6 +142,7 @@ def evaluate(
             scores.metrics["loss"] = float(loss.eval()(outputs.to(device), labels.to(device)))
     reported = (name for name in (*names, "loss") if name != "loss" or loss is not None)
     scores.metrics = {name: scores.metrics[name] for name in reported} | {"samples": len(images)}
+    scores.overflowed = (~outputs.amax(1).isfinite()).nonzero()[:, 0].tolist()
     return scores
 
 

@@ -1,5 +1,7 @@
 """Keeps a parameter's fp32 value while the parameter itself is stored in 16 bits."""
 
+import copy
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -76,3 +78,24 @@ def fp32_state_dict(model: nn.Module) -> dict[str, Tensor]:
         for key, value in model.state_dict(keep_vars=True).items()
         if isinstance(value, Tensor)
     }
+
+
+def copy_with(model: nn.Module, weights: Mapping[str, Tensor]) -> nn.Module:
+    """A copy of the model that holds these weights. Its parameters share their memory."""
+    held = {
+        id(param): nn.Parameter(weights[name].detach().to(param.device), param.requires_grad)
+        for name, param in model.named_parameters()
+    }
+    copied = copy.deepcopy(model, held)
+    buffers = {name: weights[name] for name, _ in copied.named_buffers() if name in weights}
+    copied.load_state_dict(buffers, strict=False)
+    return copied
+
+
+def release(model: nn.Module) -> None:
+    """Free a decorated model's weights now. Its forwards form cycles, which Python collects late."""
+    for param in model.parameters():
+        param.data = param.new_empty(0)
+        link(param, None)
+    for module in model.modules():
+        vars(module).pop("forward", None)

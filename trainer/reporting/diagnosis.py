@@ -46,6 +46,12 @@ def _ranked(diagnosis: dict[str, Any]) -> list[dict[str, Any]]:
     return sorted(diagnosis["layers"], key=lambda row: -row["concern"])
 
 
+def work_kept(low_share: float) -> str:
+    if low_share < _HARDLY_ANY:
+        return f"This gives up mixed precision: just {low_share:.1%} of the work stays in 16 bits."
+    return f"The cure keeps {low_share:.1%} of the work in 16 bits."
+
+
 def _advice(diagnosis: dict[str, Any]) -> tuple[str, str, str]:
     """What leads up to the overrides, the overrides as a shell takes them, and the alternative."""
     lead = ""

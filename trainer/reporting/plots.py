@@ -27,7 +27,7 @@ def _literal(text: str, longest: int) -> str:
     return (text if len(text) <= longest else text[: longest - 1] + "…").replace("$", r"\$")
 
 
-def curves(records: Sequence[dict[str, Any]], path: Path) -> None:
+def curves(records: Sequence[dict[str, Any]], path: Path, heals: Sequence[int] = ()) -> None:
     figure = Figure(figsize=(10, 6.5), layout="constrained")
     (loss, score), (rate, scale) = figure.subplots(2, 2, sharex=True)
     train = [record for record in records if record["split"] == "train"]
@@ -45,6 +45,9 @@ def curves(records: Sequence[dict[str, Any]], path: Path) -> None:
             draw(loss, rows, "loss", label=label, color=colour)
             draw(score, rows, metric, label=label, color=colour)
             score.legend()
+    for index, step in enumerate(heals):
+        for axes in figure.axes:
+            axes.axvline(step, color="C3", linestyle=":", label=None if index else "overflow healed")
     loss.legend()
     scale.set_yscale("log", base=2)
     titles = ("Loss", "mAP" if metric == "map" else "Top-1 accuracy", "Learning rate", "Loss scale")

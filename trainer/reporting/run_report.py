@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from omegaconf import OmegaConf
 from torch import Tensor
 from tqdm import tqdm
 
@@ -15,6 +16,7 @@ from trainer import amp
 from trainer.config import op_names
 from trainer.reporting import plots
 from trainer.reporting.spreadsheets import as_text, write_csv
+from trainer.runtime import literals
 from trainer.runtime.files import cannot_write, replacing, to_json, write_json
 
 log = logging.getLogger(__name__)
@@ -39,6 +41,10 @@ class Report:
 
     def best_scores(self, per_class: dict[str, list[float]], confusion: Tensor | None) -> None: ...
 
+    def healed(self, heals: list[dict[str, Any]], skipped_steps: int) -> None: ...
+
+    def settings(self, values: dict[str, Any]) -> None: ...
+
     def close(self) -> None: ...
 
 
@@ -61,6 +67,8 @@ class RunReport(Report):
         self._plotted = time.monotonic()
         self._first_line: tuple[int, float] | None = None
         self._confusion: Tensor | None = None
+        self._heals: list[int] = []
+        self._counted = False
         self._bar = tqdm(
             total=total_steps, initial=first_step, unit="step", dynamic_ncols=True, disable=None, leave=False
         )
@@ -89,6 +97,9 @@ class RunReport(Report):
 
     def operators(self, stats: amp.OperatorStats, policy: amp.Policy) -> None:
         write_json(self.folder / "op_stats.json", stats.counts)
+        again, self._counted = self._counted or self._heals, True
+        if again:  # A heal has said what it changed.
+            return
         log.info(f"Calls in one training step:\n{stats.table()}")
         if stats.promote_decided:
             outcome = "float32" if policy.use_promote else policy.dtype
@@ -149,6 +160,12 @@ class RunReport(Report):
         self._confusion = confusion
         (self.folder / "confusion_matrix.png").unlink(missing_ok=True)  # It is drawn with the curves.
 
+    def healed(self, heals: list[dict[str, Any]], skipped_steps: int) -> None:
+        self._heals, self._skipped = [heal["step"] for heal in heals], skipped_steps
+
+    def settings(self, values: dict[str, Any]) -> None:
+        write_settings(self.folder, values)
+
     def _append(self, split: str, record: dict[str, Any], scalars: dict[str, float]) -> None:
         try:
             with self._metrics_path.open("a", encoding="utf-8") as file:
@@ -163,7 +180,7 @@ class RunReport(Report):
     def _plot(self) -> None:
         stride = 1 + self._lines // _PLOTTED_LINES
         records = [r for index, r in enumerate(self._records()) if index % stride == 0 or r["split"] == "val"]
-        plots.curves(records, self.folder / "curves.png")
+        plots.curves(records, self.folder / "curves.png", self._heals)
         if self._confusion is not None:
             plots.confusion_matrix(
                 self._confusion.numpy(), self.classes, self.folder / "confusion_matrix.png"
@@ -176,6 +193,11 @@ class RunReport(Report):
             self._board.close()
         if self._lines:
             self._plot()
+
+
+def write_settings(folder: Path, values: dict[str, Any]) -> None:
+    with replacing(folder / "config.yaml") as scratch:
+        scratch.write_text(OmegaConf.to_yaml(literals.escaped(values)), encoding="utf-8")
 
 
 def describe_metrics(metrics: dict[str, Any]) -> str:

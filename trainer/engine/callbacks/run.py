@@ -28,11 +28,10 @@ class Stretch:
 
 
 class Run:
-    """`folder`, `config`, `settings`, `classes`, `rank`, `ranks`, the properties and `stop` are public."""
+    """`folder`, `classes`, `rank`, `ranks`, the properties and `stop` are public."""
 
     def __init__(self, training: "Training", folder: Path) -> None:
         self.training, self.folder = training, folder
-        self.config: TrainConfig = training.config
         self.classes: list[str] = training.data.classes
         self.rank, self.ranks = training.world.rank, training.world.size
         self.stop_requested = False
@@ -42,6 +41,10 @@ class Run:
         self.save_due, self.saved_step = False, self.step
         # Steps up to this one warm up. Each gets a log line of its own, and stays out of the speed.
         self.warm_steps = self.step + 1 + self.config.train.compile
+
+    @property
+    def config(self) -> TrainConfig:
+        return self.training.config
 
     @property
     def settings(self) -> dict[str, Any]:

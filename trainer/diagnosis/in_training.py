@@ -1,0 +1,195 @@
+"""The search that a run makes for its own cure, with its current weights and in the memory that it has."""
+
+import copy
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from trainer import amp, optim
+from trainer.checkpoints import checkpoint
+from trainer.config.diagnose import Effort
+from trainer.data.loading.batches import Request, load_batches
+from trainer.data.transforms.pipeline import Pipeline
+from trainer.diagnosis import findings
+from trainer.diagnosis import search as cures
+from trainer.diagnosis.subject import Sample, Subject
+from trainer.diagnosis.trial import Bench, Trial
+from trainer.engine.healing import Case, Finding
+from trainer.engine.teacher import Teacher
+from trainer.engine.training import Training
+from trainer.optim.masters import copy_with
+from trainer.runtime.errors import first_line
+
+_REPLAYED = 4  # steps, or batches of validation images
+_FEWEST_IMAGES = 4
+
+
+def search(training: Training, case: Case) -> Finding | None:
+    """Each rank replays its own batches. The first to meet the fault seeks the cure, and the others wait."""
+    world, weights = training.world, training.weights(case.weights)
+    replay, finding, met = _Replay(training, case), None, False
+    try:
+        met = replay.meets_fault(weights)
+    except Exception as error:  # A search that fails must leave the run as it would be without one.
+        finding = _failure(error)
+    meetings = world.gather(met)
+    if any(meetings) and meetings.index(True) == world.rank:
+        try:
+            finding = replay.cure(lambda: world.any(True))
+        except Exception as error:
+            finding = _failure(error)
+        world.any(False)
+    elif any(meetings):
+        finding = None
+        while world.any(False):  # A sign of life after each trial, so that no collective times out.
+            pass
+    return next(filter(None, world.gather(finding)), None)
+
+
+def _failure(error: Exception) -> Finding:
+    return Finding(f"The search for a cure failed ({type(error).__name__}: {first_line(error)}).")
+
+
+class _PacedBench(Bench):
+    def __init__(self, subject: Subject, after_trial: Callable[[], object]) -> None:
+        super().__init__(subject)
+        self.after_trial = after_trial
+
+    def run(self, policy: amp.Policy, settled: bool = True, headroom: float = 1.0) -> Trial:
+        trial = super().run(policy, settled, headroom)
+        self.after_trial()
+        return trial
+
+
+class _Replay:
+    """Whole batches run forward only. Gradients are checked on a part, whose fp32 activations fit."""
+
+    def __init__(self, training: Training, case: Case) -> None:
+        self.training, self.case, self.policy = training, case, training.step.policy
+        # The weights have moved since, so a near miss stands for the overflow that is known to have been.
+        self.headroom = cures.HEADROOM if case.certain else 1
+        self.teacher: Teacher | None = None  # if the fault is its own
+
+    def meets_fault(self, weights: dict[str, Tensor]) -> bool:
+        step, case = self.training.step, self.case
+        for name, param in step.replica.owned_parameters().items():
+            if weights[name].data_ptr() == param.data_ptr():  # A forward pass may write to its weights.
+                weights[name] = weights[name].clone()
+        model = step.replica.plain_copy(weights).train(not case.images)
+        _keep_to_itself(model, step.replica.model, step.frozen_norms)
+        loss = copy.deepcopy(self.training.validation_loss if case.images else step.loss)
+        saved = checkpoint.path_in(Path(self.training.config.output_dir or ""), "last")
+        student = Subject(model, loss.train(not case.images), [], None, frugal=True)
+        student.checkpoint = saved if self.training.has_learnt else None
+        if self._meets_in(student, self.policy):
+            return True
+        if step.teacher and not case.images:
+            self.teacher, taught = step.teacher, step.teacher.classifier.model
+            subject = Subject(
+                copy_with(taught, optim.fp32_state_dict(taught)), _Total(), [], None, frugal=True
+            )
+            if self._meets_in(subject, step.teacher.own_policy(self.policy)):
+                return True
+            self.teacher = None
+        # Dropout enlarges what it keeps, which may be what overflows.
+        return case.certain and self._meets_in(dataclasses.replace(student, as_trained=True), self.policy)
+
+    def _meets_in(self, subject: Subject, policy: amp.Policy) -> bool:
+        def fails(sample: Sample) -> bool:
+            bench = _PacedBench(dataclasses.replace(subject, samples=[sample]), self.training.world.arrive)
+            return bench.run(policy, headroom=self.headroom).fault is not None
+
+        offending: list[Sample] = []
+        for whole in self._samples(others=False):
+            fails_forward, parts = fails(whole), self._parts(whole)
+            if fails_forward:
+                offending.append(whole)
+            if fails_forward or self.case.certain:
+                offending += itertools.islice(filter(fails, parts), 1)
+            if len(offending) >= 3:
+                break
+        if offending:
+            others = [
+                each for whole in self._samples(others=True) for each in (whole, *self._parts(whole)[:1])
+            ]
+            self.subject = dataclasses.replace(subject, samples=[*offending, *others])
+        return bool(offending)
+
+    def _parts(self, whole: Sample) -> list[Sample]:
+        if self.case.images or self.teacher:
+            return []
+        share = 16 if self.training.config.train.activation_checkpointing else 4
+        count = max(1, min(share, len(whole.labels) // _FEWEST_IMAGES))
+        pairs = zip(whole.images.tensor_split(count), whole.labels.tensor_split(count), strict=True)
+        return [Sample(images, labels, whole.seed) for images, labels in pairs]
+
+    def _samples(self, others: bool) -> Iterator[Sample]:
+        """The batches of the case, latest first, or two `others` on which to verify a cure."""
+        if self.case.images:
+            yield from self._validation_samples(others)
+            return
+        steps = self.case.steps
+        coming = range(self.training.progress.steps, self.training.progress.steps + 2)
+        batches = self.training.batches_of(coming if others else steps[::-1][:_REPLAYED])
+        for batch in itertools.islice(batches, 2 if others else None):
+            images, labels = self.training.step.inputs(batch)
+            images = self.teacher.view(images) if self.teacher else images
+            yield Sample(images, labels, batch.request.seed, backward=False)
+
+    def _validation_samples(self, others: bool) -> Iterator[Sample]:
+        config, images, student = self.training.config, self.training.data.val, self.training.step.classifier
+        size = config.eval.batch_size or config.train.batch_size
+        starts: Sequence[int] = list(dict.fromkeys(index // size * size for index in self.case.images))[
+            :_REPLAYED
+        ]
+        if others:
+            starts = [start for start in range(0, len(images), size) if start not in starts][-2:]
+        ranges = (list(range(start, min(start + size, len(images)))) for start in starts)
+        requests = [Request(indices, [0] * len(indices)) for indices in ranges]
+        pipeline = Pipeline(config.data.eval_transforms, student.preprocessing)
+        for batch in load_batches(images, pipeline, requests, 0, torch.device("cpu")):
+            yield Sample(student.normalize(batch.pixels), batch.labels.to(student.device), 0, backward=False)
+
+    def cure(self, after_trial: Callable[[], object]) -> Finding:
+        bench = _PacedBench(self.subject, after_trial)
+        policy = self.teacher.own_policy(self.policy) if self.teacher else self.policy
+        if cause := findings.beyond_precision(bench, policy):
+            return Finding(cause["explanation"])
+        first = bench.run(policy)
+        first = first if first.fault else bench.run(policy, headroom=self.headroom)
+        cured = cures.cure(bench, first, Effort.trials) if first.fault else None
+        proof = bench.run(cured) if cured else first
+        if not first.fault or cured is None or proof.fault:
+            return Finding("No change of precision was found that cures it.")
+        found, offending = findings.describe(first, cured), self.subject.samples[first.fault.sample]
+        low_share = Bench(dataclasses.replace(self.subject, samples=[offending])).run(cured).trace.low_share
+        where = "In the teacher: " if self.teacher else "In evaluation: " if self.case.images else ""
+        if self.teacher:
+            own = (*policy.teacher_fp32_modules, *cured.fp32_modules[len(policy.fp32_modules) :])
+            cured = dataclasses.replace(
+                cured, fp32_modules=self.policy.fp32_modules, teacher_fp32_modules=own
+            )
+        place, overrides = found["fault"], cures.as_overrides(self.policy, cured)
+        explanation = where + found["explanation"]
+        return Finding(explanation, cured, place["module"], place["op"], overrides, low_share)
+
+
+class _Total(nn.Module):
+    """Stands for the loss of a teacher, whose output need only be finite."""
+
+    def forward(self, logits: Tensor, _labels: Tensor) -> Tensor:
+        with torch.autocast(logits.device.type, enabled=False):
+            return logits.float().sum()
+
+
+def _keep_to_itself(model: nn.Module, trained: nn.Module, frozen: list[nn.Module]) -> None:
+    for copied, module in zip(model.modules(), trained.modules(), strict=True):
+        if module in frozen:
+            copied.eval()
+        elif isinstance(copied, nn.SyncBatchNorm) and copied.training:
+            # It then uses this batch's statistics, and asks no other rank for theirs.
+            copied.eval().running_mean = copied.running_var = None
