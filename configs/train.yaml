@@ -18,7 +18,7 @@ profile: false            # true, or a number of steps: write a trace, and print
 callbacks: []             # your own, as [{_target_: pkg.Logger, args: {}}]; they run on rank 0 unless every_rank: true
 
 train:
-  epochs: 10
+  epochs: 10              # 0: only score and save the starting weights
   max_steps: null         # optimizer steps, skipped ones included; replaces epochs
   batch_size: 64          # per process
   accumulate: 1           # batches per optimizer step
@@ -39,8 +39,11 @@ train:
 eval:
   every: 1                # epochs; always at the end of the run
   batch_size: null        # null: train.batch_size
-  metrics: []             # topK, mean_per_class; for multi-label data map, f1
+  metrics: []             # f1, precision, recall, auc; topK, mean_per_class; for multi-label data map
   monitor: null           # null: top1, or map for multi-label data
+  target_recall: null     # for two classes or multi-label data, what thresholds must reach; null: the best F1
+  positive_class: null    # of two classes, the one whose threshold decides; null: the rarer
+  thumbnails: true        # false keeps your images out of report.html
 
 distributed:
   nproc: 1                # processes to start here; torchrun's environment wins

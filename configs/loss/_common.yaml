@@ -1,3 +1,3 @@
 weight: 1.0
 label_smoothing: 0.0
-class_weights: null       # a number for each class
+class_weights: null       # balanced, a number for each class, or by name as {defect: 20}

@@ -6,7 +6,7 @@ from typing import Any
 
 from trainer.checkpoints.checkpoint import Checkpoint
 from trainer.config.amp import AmpConfig
-from trainer.config.schema import to_plain
+from trainer.config.schema import flattened, to_plain
 from trainer.config.train import TrainConfig
 from trainer.runtime.errors import UserError
 
@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 # These change where and how fast a run goes, or how it began, but not what it learns from here on.
 _HARMLESS = (
     *("output_dir", "resume", "profile", "device", "model.pretrained", "distributed.timeout"),
-    "distributed.find_unused_parameters",
+    *("distributed.find_unused_parameters", "eval.thumbnails", "eval.target_recall", "eval.positive_class"),
     *(
         "data.workers",
         "data.max_unreadable",
@@ -41,7 +41,11 @@ def require_same_run(checkpoint: Checkpoint, config: TrainConfig, classes: list[
 
     def fixed(run: TrainConfig) -> dict[str, Any]:
         model = {k: v for k, v in to_plain(run.model).items() if k not in ("pretrained", "freeze")}
-        return {**_flat(model, "model."), "optimizer": run.optimizer.code.target, "eval.monitor": run.monitor}
+        return {
+            **flattened(model, "model."),
+            "optimizer": run.optimizer.code.target,
+            "eval.monitor": run.monitor,
+        }
 
     before, now = fixed(checkpoint.config), fixed(config)
     for key in ("image_size", "mean", "std"):
@@ -74,20 +78,13 @@ def warn_of_changes(checkpoint: Checkpoint, config: TrainConfig) -> None:
     before, now = (
         {
             key: value
-            for key, value in _flat(to_plain(run.spelled_out(len(checkpoint.classes))), "").items()
+            for key, value in flattened(to_plain(run.spelled_out(len(checkpoint.classes)))).items()
             if key not in _HARMLESS
         }
         for run in (checkpoint.config, config)
     )
     if changes := _changes(before, now):
         log.warning(f"Settings differ from the checkpoint's: {changes}.")
-
-
-def _flat(section: dict[str, Any], prefix: str) -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for key, value in section.items():
-        flat |= _flat(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
-    return flat
 
 
 def _changes(before: dict[str, Any], now: dict[str, Any]) -> str:

@@ -37,6 +37,7 @@ def carry_over(resumed: Path, folder: Path) -> None:
             "metrics.jsonl",
             "op_stats.json",
             "per_class.csv",
+            "predictions.csv",
             "confusion_matrix.png",
             "environment.json",
         )

@@ -26,6 +26,7 @@ COMMANDS = {
     "train": "train a classifier; with -m, a sweep",
     "check_data": "look for duplicates, leaks and unreadable files, and show the batches",
     "eval": "score a checkpoint, at any precision",
+    "compare": "set runs side by side: their settings, scores and curves",
     "infer": "classify image files and folders",
     "export": "write a checkpoint as ONNX or torch.export",
     "diagnose": "find what overflows in 16 bits, and the overrides that cure it",
@@ -116,6 +117,10 @@ def _for_hydra(command: str, argument: str, from_checkpoint: bool, sweeping: boo
     key, equals, value = argument.partition("=")
     if not equals or argument.startswith("-"):
         return argument
+    if command == "compare" and key == "runs" and not re.search("[\"']", value):
+        return (
+            f"runs=[{','.join(literals.for_override(run.strip()) for run in value.strip('[]').split(','))}]"
+        )
     value = literals.as_typed(key.lstrip("+"), value, sweeping)
     # Hydra's grammar refuses bare paths with brackets, equals signs or letters outside ASCII.
     if (

@@ -18,7 +18,6 @@ from trainer.runtime.files import write_json
 from trainer.runtime.interrupts import stop_on_signals
 from trainer.runtime.processes import child_environment, launched_ranks
 
-_REPORTED = ("status", "error", "skipped_steps", "train_images_per_s", "peak_memory_bytes")
 _held = contextlib.ExitStack()  # the lock, kept out of the callback because launchers pickle that
 
 # A sweep's folder is output_dir if that is given.
@@ -74,9 +73,7 @@ def record(outcome: dict[str, Any], overrides: list[str], folder: Path, number: 
     """Leave a job's row for the sweep's table, and return its metric."""
     settings = dict(override.lstrip("+").partition("=")[::2] for override in overrides)
     settings.pop("output_dir", None)
-    figures = {key: outcome.get(key) for key in _REPORTED}
-    val: Any = outcome.get("val") or outcome.get("test") or {}
-    row = {"number": number, "folder": str(folder), "overrides": settings, **figures, "val": val}
+    row = sweep_table.job_of(outcome, settings, folder, number)
     write_json(folder / sweep_table.JOB_FILE, row)
-    metric = val.get(outcome.get("monitor")) if outcome["status"] == "completed" else None
+    metric = row["val"].get(outcome.get("monitor")) if outcome["status"] == "completed" else None
     return math.nan if metric is None else metric

@@ -82,6 +82,7 @@ class DataConfig(Part):
     ) = None
     folds: Annotated[int, Bound("at least 2", lambda value: value >= 2)] | None = None
     fold: Natural = 0
+    sampler: Literal["uniform", "balanced"] = "uniform"
 
     def __post_init__(self) -> None:
         for step, following in itertools.pairwise(self.train_transforms):

@@ -53,7 +53,7 @@ def idle_keys(config: TrainConfig, low: str, ranks: int, on_cpu: bool) -> Iterat
     for key in ("data", "model", "loss", "optimizer", "schedule"):
         for names, reason in getattr(config, key).idle_keys():
             yield from _changed(getattr(config, key), key, names, reason)
-    if train.max_steps:
+    if train.max_steps is not None:
         yield "train.epochs has no effect: train.max_steps sets the length of the run."
     if train.ema_decay is None:
         yield from _changed(train, "train", "ema_warmup", "train.ema_decay is not set")

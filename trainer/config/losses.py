@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
 from trainer.config.registry import Part, Target
 from trainer.config.schema import BelowOne, Fraction, NonNegative, Positive, to_plain
-from trainer.runtime.errors import UserError
+from trainer.runtime.errors import UserError, suggest
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -29,6 +30,10 @@ class LossConfig(Part):
         """Whether it must be built with the labels of the whole split that the loss is for."""
         return False
 
+    def for_classes(self, classes: list[str], counts: Callable[[], list[int]]) -> LossConfig:
+        """With a number for each class where it names classes, or asks for the `counts` of their images."""
+        return self
+
     def settled(self, built: list[Any], multilabel: bool) -> LossConfig:
         """With what only its built terms know, so that a checkpoint can be used without building it."""
         return self
@@ -46,7 +51,20 @@ class LossTerm(LossConfig):
 @dataclass(frozen=True, kw_only=True)
 class _BuiltIn(LossTerm):
     label_smoothing: Fraction = 0.0
-    class_weights: tuple[NonNegative, ...] | None = None
+    class_weights: Literal["balanced"] | dict[str, NonNegative] | tuple[NonNegative, ...] | None = None
+
+    def for_classes(self, classes: list[str], counts: Callable[[], list[int]]) -> LossConfig:
+        weights = self.class_weights
+        if weights == "balanced":  # as scikit-learn's
+            numbers = counts()
+            mean = sum(numbers) / max(1, sum(map(bool, numbers)))
+            weights = tuple(mean / number if number else 1.0 for number in numbers)
+        elif isinstance(weights, dict):
+            for name in (name for name in weights if name not in classes):
+                way_out = suggest(name, classes) or f" The classes begin with {classes[:10]}."
+                raise UserError(f"loss.class_weights: there is no class {name!r}.{way_out}")
+            weights = tuple(weights.get(name, 1.0) for name in classes)
+        return dataclasses.replace(self, class_weights=weights)
 
     def activation_for(self, multilabel: bool) -> Activation:
         return "sigmoid"
@@ -167,6 +185,10 @@ class LossSum(LossConfig):
     @property
     def needs_labels(self) -> bool:
         return any(term.needs_labels for term in self.terms)
+
+    def for_classes(self, classes: list[str], counts: Callable[[], list[int]]) -> LossConfig:
+        terms: Any = tuple(term.for_classes(classes, counts) for term in self.terms)
+        return LossSum(terms=terms)
 
     def settled(self, built: list[Any], multilabel: bool) -> LossConfig:
         pairs = zip(self.terms, built, strict=True)

@@ -65,6 +65,14 @@ def to_plain(value: Any) -> Any:
     return [to_plain(item) for item in value] if isinstance(value, tuple | list) else value
 
 
+def flattened(section: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Each value under its dotted key."""
+    flat: dict[str, Any] = {}
+    for key, value in section.items():
+        flat |= flattened(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
+    return flat
+
+
 def check_fields(instance: Any, key: str) -> None:
     """Convert the fields of a frozen dataclass that was built by calling it."""
     for name, hint in _field_types(type(instance)).items():
@@ -122,8 +130,8 @@ def _convert_union(options: tuple[Any, ...], value: Any, key: str) -> Any:
                 return convert(option, value, key)
             except UserError as error:
                 errors.append(error)
-    # Unions name the scalar form first and the list form last.
-    raise errors[-1] if _is_sequence(value) else errors[0]
+    # Unions name the scalar form first and the list form last, with any mapping between them.
+    raise errors[-1 if _is_sequence(value) else (len(errors) - 1) // 2 if isinstance(value, Mapping) else 0]
 
 
 def names_of(kind: type) -> tuple[str, ...]:

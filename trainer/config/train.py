@@ -12,16 +12,17 @@ from trainer.config.model import Distill, ModelConfig
 from trainer.config.optimizers import OptimizerConfig
 from trainer.config.registry import Target
 from trainer.config.schedules import ScheduleConfig
-from trainer.config.schema import Between, Bound, Count, Positive, convert, parse
+from trainer.config.schema import Between, Bound, Count, Natural, Positive, convert, parse
 from trainer.runtime.errors import UserError
 
-_METRICS = {False: ("single-label", r"top[1-9]\d*|mean_per_class"), True: ("multi-label", r"map|f1")}
+_METRICS = {False: ("single-label", r"top[1-9]\d*|mean_per_class"), True: ("multi-label", "map")}
+_SHARED_METRICS = ("f1", "precision", "recall", "auc", "loss")
 
 
 @dataclass(frozen=True)
 class Loop:
-    epochs: Count = 10
-    max_steps: Count | None = None
+    epochs: Natural = 10
+    max_steps: Natural | None = None
     batch_size: Count = 64
     accumulate: Count = 1
     drop_last: bool = False
@@ -45,6 +46,11 @@ class Evaluation:
     batch_size: Count | None = None
     metrics: tuple[str, ...] = ()
     monitor: str | None = None
+    target_recall: Annotated[float, Bound("above 0 and at most 1", lambda value: 0 < value <= 1)] | None = (
+        None
+    )
+    positive_class: str | None = None
+    thumbnails: bool = True
 
 
 @dataclass(frozen=True)
@@ -90,11 +96,10 @@ class TrainConfig:
         kind, pattern = _METRICS[self.multilabel]
         for key, names in (("metrics", self.eval.metrics), ("monitor", [self.monitor])):
             for name in names:
-                if not re.fullmatch(f"loss|{pattern}", name):
-                    choices = "map, f1" if self.multilabel else "top1, top5 or any topK, mean_per_class"
-                    raise UserError(
-                        f"eval.{key}: {name!r} is no metric for {kind} data. Use {choices}, loss."
-                    )
+                if name not in _SHARED_METRICS and not re.fullmatch(pattern, name):
+                    own = "map" if self.multilabel else "top1, top5 or any topK, mean_per_class"
+                    choices = ", ".join([own, *_SHARED_METRICS])
+                    raise UserError(f"eval.{key}: {name!r} is no metric for {kind} data. Use {choices}.")
         if self.multilabel and self.activation == "softmax":
             raise UserError(
                 f"loss: {self.loss.name} gives softmax scores, which need one class per image. "

@@ -18,7 +18,7 @@ from trainer.checkpoints import run_data
 from trainer.checkpoints.checkpoint import Checkpoint
 from trainer.compat.torch_private import unseen_by_modes
 from trainer.config.train import TrainConfig
-from trainer.data.loading.batches import TrainingOrder, load_batches, without_unreadable
+from trainer.data.loading.batches import TrainingOrder, load_batches, sampling_shares, without_unreadable
 from trainer.engine import build, classifier
 from trainer.models.factory import frozen_norms, logits_of
 from trainer.optim.masters import copy_with
@@ -83,9 +83,8 @@ def prepare(
 
     seconds = None
     if data:
-        order = TrainingOrder(
-            len(data.train), config.train.batch_size, 1, config.train.drop_last, config.seed
-        )
+        loop, shares = config.train, sampling_shares(config.data, data.train)
+        order = TrainingOrder(len(data.train), loop.batch_size, 1, loop.drop_last, config.seed, shares=shares)
         pipeline = parts.pipeline()
         started = time.perf_counter()
         loaded = load_batches(data.train, pipeline, order.requests(0, count), 0, device, strict=False)

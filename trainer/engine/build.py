@@ -22,6 +22,7 @@ from trainer.evaluation.classifier import Classifier
 from trainer.models.factory import freeze
 from trainer.optim import abilities
 from trainer.optim.master_weights import Stepper
+from trainer.reporting import class_counts
 from trainer.runtime.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -54,6 +55,13 @@ def build_parts(
         student, classes = classifier.restore(saved, device, target, "model._target_"), saved.classes
     elif data:
         student, classes = classifier.build(config, config.model, "model", data, device), data.classes
+
+    def counts() -> list[int]:
+        if data is None:
+            raise UserError("loss.class_weights=balanced needs the training data. Give a run folder.")
+        return list(class_counts.counted(data.train.labels, classes).values())
+
+    config = dataclasses.replace(config, loss=config.loss.for_classes(classes, counts))
     loss = loss_for(config.loss, len(classes), data.train if data else None, saved).to(device)
     policy, wanted = classifier.make_policy(config.amp, device), student.preprocessing
     config = dataclasses.replace(
@@ -176,10 +184,10 @@ def build_schedule(
     warmup = config.warmup_steps
     if warmup is None:
         warmup = round(config.warmup_epochs * steps_per_epoch)
-    if warmup >= total_steps:
+    if warmup >= total_steps > 0:
         log.info(
             f"schedule: a warm-up of {warmup} steps would fill this run, so it lasts {total_steps // 10}."
         )
         warmup = total_steps // 10
     config.check_rate(lr)
-    return config.build(lr, total_steps, steps_per_epoch, warmup)
+    return config.build(lr, max(1, total_steps), steps_per_epoch, warmup if total_steps else 0)

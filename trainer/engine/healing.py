@@ -176,4 +176,5 @@ class Healer:
                 path = checkpoint.path_in(self.run.folder, "best")
                 best = checkpoint.load(str(path), "best", sections=checkpoint.SECTIONS)
                 best.config = dataclasses.replace(best.config, amp=self.training.config.amp)
+                best.state["heals"] = progress.heals
                 best.save(path)

@@ -17,7 +17,7 @@ from trainer.config.schema import to_plain
 from trainer.config.train import TrainConfig
 from trainer.data.loading.batches import Batch, load_batches, without_unreadable
 from trainer.data.loading.prefetch import on_device
-from trainer.engine.callbacks.best import BestWeights, EarlyStopping
+from trainer.engine.callbacks.best import BestWeights, EarlyStopping, ReportPage
 from trainer.engine.callbacks.profiling import Profiler
 from trainer.engine.callbacks.records import Checkpoints, Reporting
 from trainer.engine.callbacks.run import Callback, Run, Stretch
@@ -59,7 +59,7 @@ class Loop:
             Reporting(report),
             EarlyStopping(),
         ]
-        self._after_users: list[Callback] = [Checkpoints(), self._profiler]
+        self._after_users: list[Callback] = [Checkpoints(), self._profiler, ReportPage()]
         self.stopped_early, self.last_skipped_step = False, 0
         self._stop, self._window = StopRequest(), _Window()
         self._failure: TargetError | None = None  # of a user's callback on any rank
@@ -262,6 +262,10 @@ class Loop:
         finally:
             self.step.replica.release(model)
 
+    def _idle_keys(self) -> list[str]:
+        keys = [note.partition(" ")[0] for note in self.training.idle_notes]
+        return sorted({*keys, *["amp.use_promote"] * (self.promote_decided == 0)})
+
     def summary(self, status: str) -> dict[str, Any]:
         best, peak_memory = dict(self.progress.best or {}), None
         with contextlib.suppress(RuntimeError):  # After some errors, a GPU answers no call.
@@ -276,12 +280,14 @@ class Loop:
             "classes": self.training.data.classes,
             "monitor": self.config.monitor,
             "val": best.pop("val", None),
-            "best": best or None,
+            "assessment": best.pop("assessment", None),
+            "best": {key: value for key, value in best.items() if key != "images"} or None,
             "last": self.progress.last,
             "train_images_per_s": self.progress.images_per_s,
             "peak_memory_bytes": peak_memory,
             "ranks": self.world.size,
             "amp": to_plain(self.config.amp),
             "heals": self.progress.heals,
+            "no_effect": self._idle_keys(),
             "promote_decided_calls": self.promote_decided,
         }

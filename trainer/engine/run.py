@@ -11,7 +11,7 @@ from trainer import amp
 from trainer.checkpoints.run_folder import carry_over as carry_over
 from trainer.compat.dynamo_private import BackendCompilerFailed
 from trainer.config import trust
-from trainer.config.idle_keys import idle_keys
+from trainer.config.losses import loss_terms
 from trainer.config.model import SmallCnn
 from trainer.config.registry import Target, within
 from trainer.config.train import TrainConfig
@@ -22,6 +22,7 @@ from trainer.data.split_record import names_of
 from trainer.engine.healing import Search
 from trainer.engine.loop import Loop
 from trainer.engine.training import Training
+from trainer.evaluation import results
 from trainer.reporting import class_counts, provenance
 from trainer.reporting.run_report import Report, RunReport, describe_metrics, write_settings
 from trainer.reporting.spreadsheets import as_text, write_csv
@@ -50,8 +51,9 @@ def train(
         fill(cached, leads, training.world.any)
     if leads:
         steps = (training.resumed_step, training.progress.steps, training.total_steps)
+        due = training.progress.evaluation_due
         report = RunReport(
-            folder, training.data.classes, *steps, config.train.tensorboard, training.progress.evaluation_due
+            folder, training.data.classes, *steps, config.train.tensorboard, due, config.monitor
         )
         report.healed(training.progress.heals, training.step.scaler.skipped_steps)
     loop, status, failure = Loop(training, report, search), "failed", {}
@@ -128,12 +130,26 @@ def _announce(training: Training, given: TrainConfig, folder: Path) -> None:
     if ranks > 1:
         batch = ranks * given.train.batch_size
         log.info(f"Ranks: {ranks} under {given.distributed.strategy}, with {batch} images in a batch")
-    for note in idle_keys(given, policy.dtype, ranks, step.classifier.device.type == "cpu"):
+    for note in training.idle_notes:
         log.info(note)
+    _announce_balancing(given, training.config, data.classes)
     if policy.level != "O0" and policy.dtype == "float16" and not policy.scales_loss:
         log.warning("float16 without loss scaling loses small gradients. Set amp.loss_scale.enabled=true.")
     if training.progress.steps:
         log.info(f"Resuming after step {training.progress.steps} of {training.total_steps}.")
+
+
+def _announce_balancing(given: TrainConfig, settled: TrainConfig, classes: list[str]) -> None:
+    for asked, term in zip(loss_terms(given.loss), loss_terms(settled.loss), strict=True):
+        if getattr(asked, "class_weights", None) == "balanced":
+            weights = sorted(zip(vars(term)["class_weights"], classes, strict=True))
+            log.info(
+                "Class weights run from {:.3g} for {!r} to {:.3g} for {!r}.".format(*weights[0], *weights[-1])
+            )
+            if given.data.sampler == "balanced":
+                log.warning(
+                    "Both data.sampler and loss.class_weights are balanced, so rare classes count twice."
+                )
 
 
 def _conclude(summary: dict[str, Any], training: Training, folder: Path) -> None:
@@ -153,6 +169,7 @@ def _conclude(summary: dict[str, Any], training: Training, folder: Path) -> None
         log.info(
             f"Best: {scores} (epoch {best['epoch']}, {best['weights']} weights). Results are in {folder}"
         )
+        results.announce(summary["assessment"])
 
 
 def _explain(error: Exception, loop: Loop) -> UserError | None:

@@ -17,6 +17,7 @@ from trainer.amp import fp32_convolution
 from trainer.checkpoints import resuming, run_data
 from trainer.checkpoints.checkpoint import Checkpoint, on_host
 from trainer.config.amp import AmpConfig
+from trainer.config.idle_keys import idle_keys
 from trainer.config.schema import parse, to_plain
 from trainer.config.train import TrainConfig
 from trainer.data.loading.batches import (
@@ -24,6 +25,7 @@ from trainer.data.loading.batches import (
     TrainingOrder,
     default_workers,
     load_batches,
+    sampling_shares,
     without_unreadable,
 )
 from trainer.data.loading.reductions import attach_cache
@@ -39,6 +41,7 @@ from trainer.engine.class_weights import share_normalisers
 from trainer.engine.step import TrainingStep
 from trainer.engine.symptoms import Symptoms
 from trainer.engine.teacher import Teacher
+from trainer.evaluation import thresholds
 from trainer.evaluation.classifier import Classifier
 from trainer.evaluation.scoring import Scores
 from trainer.models.factory import frozen_norms
@@ -81,6 +84,7 @@ class Training:
         _seed(config.seed)  # A user's own data set may draw its split.
         data, data_config = run_data.for_training(config.data, resumed)
         self.data, config = data, dataclasses.replace(config, data=data_config)
+        notes = thresholds.idle_keys(config.eval, data.classes, config.multilabel)
         _seed(config.seed)
         self._split: dict[str, Tensor] = {}
         if isinstance(data.train, FileImages) and isinstance(data.val, FileImages):
@@ -92,10 +96,13 @@ class Training:
             config = dataclasses.replace(config, amp=resuming.with_heals(resumed, config.amp, dtype))
         parts = build.build_parts(config, data, device, resumed, getattr(config.model, "_target_", None))
         self.config, self.pipeline = parts.config, parts.pipeline()
+        on_cpu = device.type == "cpu"
+        self.idle_notes = [*idle_keys(config, parts.policy.dtype, world.size, on_cpu), *notes]
         self.order = self._order(parts.student)
         self.steps_per_epoch = self.order.steps_per_epoch
-        self.total_steps = config.train.max_steps or config.train.epochs * self.steps_per_epoch
-        self.progress = Progress()
+        loop = config.train
+        self.total_steps = loop.epochs * self.steps_per_epoch if loop.max_steps is None else loop.max_steps
+        self.progress = Progress(evaluation_due=not self.total_steps)
         self.resumed_step = 0  # as the checkpoint numbered it
         self.skipped_images = SkippedImages(
             data.train,
@@ -124,10 +131,12 @@ class Training:
         sizes = data.training_sizes
         classifier.require_sizes(student, sizes)
         attach_cache(self.data, data, student.preprocessing, sizes)
-        batches = (loop.batch_size, loop.accumulate, loop.drop_last)
-        return TrainingOrder(
-            len(self.data.train), *batches, self.config.seed, self.world.rank, self.world.size, sizes
+        batches, ranks = (
+            (loop.batch_size, loop.accumulate, loop.drop_last),
+            (self.world.rank, self.world.size),
         )
+        shares = sampling_shares(data, self.data.train)
+        return TrainingOrder(len(self.data.train), *batches, self.config.seed, *ranks, sizes, shares)
 
     def _step(self, parts: build.Parts, teacher: Teacher | None = None) -> TrainingStep:
         config, loop, student, policy = self.config, self.config.train, parts.student, parts.policy
@@ -219,7 +228,8 @@ class Training:
     def best_checkpoint(self, which: str, scores: Scores | None = None) -> Checkpoint:
         """With its `scores`, from which a resumed run can write the files that describe it."""
         tensors = {"model": self.weights(which), "scores": scores.state_dict() if scores else {}}
-        return self._checkpoint({"weights": which, "steps": self.progress.steps}, tensors)
+        state = {"weights": which, "steps": self.progress.steps, "heals": self.progress.heals}
+        return self._checkpoint(state, tensors)
 
     def last_checkpoint(self) -> Checkpoint:
         """The masters are saved once, as the model, so a run can resume at any level."""
@@ -286,7 +296,7 @@ class Training:
         before = state.get("steps_per_epoch", self.steps_per_epoch)
         if before == self.steps_per_epoch and not recast:
             self.progress.symptoms = Symptoms(**state.get("symptoms", {}))
-        if before != self.steps_per_epoch and not self.config.train.max_steps:
+        if before != self.steps_per_epoch and self.config.train.max_steps is None:
             self.progress.steps = self.progress.steps * self.steps_per_epoch // before
             log.info(
                 f"An epoch now has {self.steps_per_epoch} steps, not {before}, so the steps are renumbered."

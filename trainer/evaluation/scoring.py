@@ -1,11 +1,9 @@
 """Runs a classifier over images and scores its answers."""
 
 import contextlib
-from collections.abc import Generator, Sequence
-from dataclasses import dataclass
-from typing import Any
+import tempfile
+from collections.abc import Generator, Iterator
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -16,43 +14,17 @@ from trainer.data.sources import Images
 from trainer.data.transforms.pipeline import Pipeline
 from trainer.distributed.world import ALONE, World
 from trainer.evaluation.classifier import Classifier
+from trainer.evaluation.tally import THRESHOLD, Scores, Tally, probabilities
+from trainer.evaluation.thresholds import Thresholds
 from trainer.runtime import device as hardware
 from trainer.runtime.errors import UserError, listing
 from trainer.runtime.interrupts import StopRequest
 from trainer.runtime.user_code import TargetError
 
-THRESHOLD = 0.5  # the score from which a multi-label class counts as predicted
-_LARGEST_CONFUSION_MATRIX = 2000
+__all__ = ["THRESHOLD", "Scores", "evaluate", "predict", "probabilities", "ranked"]
 
-
-@dataclass
-class Scores:
-    metrics: dict[str, Any]
-    per_class: dict[str, list[float]]  # a column for each measure, with a row for each class
-    confusion: Tensor | None = None  # [true class, predicted class]
-    overflowed: Sequence[int] = ()  # the images whose output is not finite
-
-    def state_dict(self) -> dict[str, Tensor]:
-        """All but the metrics. The columns are numbered, since a file sorts its tensors."""
-        state = {
-            f"{place}/{name}": torch.from_numpy(np.array(column))
-            for place, (name, column) in enumerate(self.per_class.items())
-        }
-        if self.confusion is not None:  # It is mostly zeros.
-            state["confusion"] = torch.cat(
-                [self.confusion.nonzero(), self.confusion[self.confusion > 0, None]], 1
-            )
-        return state
-
-    @classmethod
-    def load(cls, metrics: dict[str, Any], state: dict[str, Tensor]) -> "Scores":
-        columns = {key.partition("/")[2]: state[key].tolist() for key in sorted(state) if "/" in key}
-        confusion = None
-        if "confusion" in state:
-            confusion = torch.zeros((len(columns["samples"]),) * 2, dtype=torch.int64)
-            true, predicted, counts = state["confusion"].T
-            confusion[true, predicted] = counts
-        return cls(metrics, columns, confusion)
+_BLOCK = 2**22  # outputs that are held at once
+_SPOOLED_IN_MEMORY = 2**25  # bytes
 
 
 @torch.no_grad()
@@ -81,14 +53,6 @@ def predict(
             yield batch, classifier(batch.pixels).float()
 
 
-def probabilities(outputs: Tensor, config: TrainConfig) -> Tensor:
-    # In float64, confident scores stay distinct.
-    outputs = outputs.cpu().double()
-    if config.outputs_probabilities:
-        return outputs
-    return outputs.sigmoid() if config.scores_are_independent else outputs.softmax(1)
-
-
 def ranked(outputs: Tensor) -> Tensor:
     """Classes from best to worst. Ties, which 16 bits make common, go to the lower index."""
     return outputs.sort(dim=1, descending=True, stable=True).indices
@@ -101,75 +65,65 @@ def evaluate(
     config: TrainConfig,
     world: World = ALONE,
     stop: StopRequest | None = None,
+    thresholds: Thresholds | None = None,
 ) -> Scores:
     """Every image is scored, or all that cannot be read are named. `stop` ends it in KeyboardInterrupt."""
     batch_size = config.eval.batch_size or config.train.batch_size
-    own: dict[int, tuple[Tensor, Tensor]] = {}
-    unreadable: dict[int, str] = {}
     batches = predict(classifier, images, config, batch_size, config.data.workers, False, world)
-    failure = None
-    with contextlib.closing(batches):
+    with contextlib.closing(batches), tempfile.SpooledTemporaryFile(_SPOOLED_IN_MEMORY) as spool:
+        tally = Tally(config, loss, classifier.device, len(images), spool, thresholds)
+        for outputs, labels in _Exchange(batches, classifier.device, world, stop).blocks(
+            len(images), batch_size
+        ):
+            tally.add(outputs, labels)
+        return tally.scores()
+
+
+class _Exchange:
+    """Gives every rank the outputs of all, in blocks that do not depend on the number of ranks."""
+
+    def __init__(
+        self,
+        batches: Iterator[tuple[Batch, Tensor]],
+        device: torch.device,
+        world: World,
+        stop: StopRequest | None,
+    ) -> None:
+        self.batches, self.device, self.world, self.stop = batches, device, world, stop or StopRequest()
+        self.unreadable: dict[int, str] = {}
+        self.failure: TargetError | None = None
+
+    def _next(self) -> tuple[int, Tensor, Tensor] | None:
         try:
-            for batch, output in batches:
-                pinned = hardware.can_pin_memory(output.device)
-                answer, labels = (each.to("cpu", non_blocking=pinned) for each in (output, batch.labels))
-                own[batch.request.indices[0]] = answer, labels
-                unreadable |= batch.unreadable
-                if stop and stop.requested:
-                    break
+            if self.stop.requested or (found := next(self.batches, None)) is None:
+                return None
         except TargetError as error:  # Every rank raises it, so that they can save together.
-            failure = error
-    hardware.synchronize(classifier.device)
-    by_start: dict[int, tuple[Tensor, Tensor]] = {}
-    for theirs, their_unreadable, their_failure in world.gather((own, unreadable, failure)):
-        if their_failure:
-            raise their_failure
-        by_start |= theirs
-        unreadable |= their_unreadable
-    if sum(len(labels) for _, labels in by_start.values()) < len(images):
-        raise KeyboardInterrupt
-    if unreadable:
-        raise UserError(listing([unreadable[index] for index in sorted(unreadable)]))
-    outputs, labels = map(torch.cat, zip(*(by_start[start] for start in sorted(by_start)), strict=True))
-    names = dict.fromkeys([*config.metrics(outputs.shape[1]), config.monitor])
-    if config.multilabel:
-        scores = _multi_label(probabilities(outputs, config), labels >= THRESHOLD)
-    else:
-        scores = _single_label(outputs, labels, [name for name in names if name.startswith("top")])
-    if loss is not None:
-        device = classifier.device
-        with torch.no_grad():
-            scores.metrics["loss"] = float(loss.eval()(outputs.to(device), labels.to(device)))
-    reported = (name for name in (*names, "loss") if name != "loss" or loss is not None)
-    scores.metrics = {name: scores.metrics[name] for name in reported} | {"samples": len(images)}
-    scores.overflowed = (~outputs.amax(1).isfinite()).nonzero()[:, 0].tolist()
-    return scores
+            self.failure = error
+            return None
+        (batch, output), pinned = found, hardware.can_pin_memory(self.device)
+        self.unreadable |= batch.unreadable
+        output, labels = (each.to("cpu", non_blocking=pinned) for each in (output, batch.labels))
+        return batch.request.indices[0], output, labels
 
-
-def _single_label(outputs: Tensor, labels: Tensor, top_k: list[str]) -> Scores:
-    classes = outputs.shape[1]
-    deepest = max(int(name.removeprefix("top")) for name in top_k)
-    order = torch.cat([ranked(part)[:, :deepest].clone() for part in outputs.split(4096)])
-    # An output that overflowed is a wrong answer, whatever order it sorts in.
-    hits = (order == labels[:, None]) & ~outputs.isnan().any(1, keepdim=True)
-    metrics = {name: int(hits[:, : int(name.removeprefix("top"))].sum()) / len(labels) for name in top_k}
-    samples = labels.bincount(minlength=classes)
-    accuracy = labels[hits[:, 0]].bincount(minlength=classes).double() / samples
-    metrics["mean_per_class"] = float(accuracy.nanmean())
-    confusion = None
-    if classes <= _LARGEST_CONFUSION_MATRIX:
-        confusion = (labels * classes + order[:, 0]).bincount(minlength=classes**2).reshape(classes, classes)
-    return Scores(metrics, {"samples": samples.tolist(), "accuracy": accuracy.tolist()}, confusion)
-
-
-def _multi_label(scores: Tensor, labels: Tensor) -> Scores:
-    from torchmetrics.functional.classification import binary_average_precision, binary_f1_score
-
-    columns = list(zip(scores.nan_to_num(0).T, labels.T.long(), strict=True))
-    # As in scikit-learn, a class with no positive image scores 0.
-    precision = [
-        float(binary_average_precision(score, label)) if label.any() else 0.0 for score, label in columns
-    ]
-    f1 = [float(binary_f1_score((score >= THRESHOLD).long(), label)) for score, label in columns]
-    metrics = {"map": sum(precision) / len(columns), "f1": sum(f1) / len(columns)}
-    return Scores(metrics, {"samples": labels.sum(0).tolist(), "average_precision": precision, "f1": f1})
+    def blocks(self, images: int, batch_size: int) -> Iterator[tuple[Tensor, Tensor]]:
+        coming = self._next()
+        classes = max(self.world.gather(coming[1].shape[1] if coming else 1))
+        rows = batch_size * max(1, _BLOCK // (batch_size * classes))
+        for first in range(0, images, rows):
+            own, block = [], []
+            while coming and coming[0] < first + rows:
+                own.append(coming)
+                coming = self._next()
+            hardware.synchronize(self.device)
+            for theirs, unreadable, failure in self.world.gather((own, self.unreadable, self.failure)):
+                if failure:
+                    raise failure
+                block += theirs
+                self.unreadable |= unreadable
+            block.sort(key=lambda part: part[0])
+            if sum(len(labels) for _, _, labels in block) < min(rows, images - first):
+                raise KeyboardInterrupt
+            if not self.unreadable:
+                yield torch.cat([part[1] for part in block]), torch.cat([part[2] for part in block])
+        if self.unreadable:
+            raise UserError(listing([self.unreadable[index] for index in sorted(self.unreadable)]))

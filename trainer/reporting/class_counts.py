@@ -42,5 +42,5 @@ def announce(train: Tensor, val: Tensor, classes: list[str]) -> None:
     listed = ", ".join(f"{name}: {counts[name]} + {scored[name]}" for name in names)
     log.info(f"Images of each class{which}, training + validation: {listed}")
     if warning := imbalance(counts):
-        advice = " Accuracy can hide the rare ones: see eval.monitor=mean_per_class and loss.class_weights."
+        advice = " Accuracy can hide the rare ones: see eval.monitor=f1 and data.sampler=balanced."
         log.warning(warning + advice * (train.dim() == 1))

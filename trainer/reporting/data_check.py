@@ -10,6 +10,7 @@ import numpy as np
 from trainer.config.train import TrainConfig
 from trainer.data.checking import previews
 from trainer.data.checking.inspection import Inspection, Place
+from trainer.data.loading.batches import sampling_shares
 from trainer.data.loading.order import TrainingOrder
 from trainer.data.sources import Dataset, FileImages, Images
 from trainer.data.transforms.pipeline import Preprocessing
@@ -89,8 +90,9 @@ class DataCheck:
     def write_page(self, path: Path, wanted: Preprocessing) -> None:
         config, loop = self.config, self.config.train
         sizes = config.data.training_sizes
+        lengths, shares = (loop.batch_size, loop.accumulate), sampling_shares(config.data, self.data.train)
         order = TrainingOrder(
-            len(self.data.train), loop.batch_size, loop.accumulate, loop.drop_last, config.seed, sizes=sizes
+            len(self.data.train), *lengths, loop.drop_last, config.seed, 0, 1, sizes, shares
         )
         batches = previews.training_batches(self.data, config.data, wanted, order)
         write_page(

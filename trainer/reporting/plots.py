@@ -10,9 +10,11 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from trainer.reporting.charts import usual_range
 from trainer.runtime.files import replacing
 
 _LABELLED_CLASSES = 40
+_TITLES = {"map": "mAP", "top1": "Top-1 accuracy"}
 _SERIES = {"raw": ("val", "C1"), "ema": ("val (EMA)", "C2")}
 
 
@@ -27,35 +29,44 @@ def _literal(text: str, longest: int) -> str:
     return (text if len(text) <= longest else text[: longest - 1] + "…").replace("$", r"\$")
 
 
-def curves(records: Sequence[dict[str, Any]], path: Path, heals: Sequence[int] = ()) -> None:
-    figure = Figure(figsize=(10, 6.5), layout="constrained")
-    (loss, score), (rate, scale) = figure.subplots(2, 2, sharex=True)
+def _draw(axes: Any, rows: Sequence[dict[str, Any]], key: str, **style: Any) -> None:
+    values = [math.nan if row.get(key) is None else row[key] for row in rows]
+    axes.plot([row["step"] for row in rows], values, marker="." if len(rows) < 60 else None, **style)
+
+
+def _finish(axes: Any, title: str) -> None:
+    limits = usual_range([value for line in axes.lines for value in line.get_ydata()])
+    if limits and title.lower().endswith("loss"):
+        axes.set_ylim(limits)
+    axes.set(title=_TITLES.get(title, title), xlabel="Step")
+    axes.grid(alpha=0.3)
+    axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
+
+
+def curves(
+    records: Sequence[dict[str, Any]], path: Path, heals: Sequence[int] = (), monitor: str | None = None
+) -> None:
     train = [record for record in records if record["split"] == "train"]
-    metric = "map" if any("map" in record for record in records) else "top1"
-
-    def draw(axes: Any, rows: Sequence[dict[str, Any]], key: str, **style: Any) -> None:
-        values = [math.nan if row[key] is None else row[key] for row in rows]
-        axes.plot([row["step"] for row in rows], values, marker="." if len(rows) < 60 else None, **style)
-
-    draw(loss, train, "loss", label="train")
-    draw(rate, train, "lr")
-    draw(scale, train, "loss_scale", drawstyle="steps-pre")
+    scale_moves = len({record["loss_scale"] for record in train}) > 1
+    figure = Figure(figsize=(10, 6.5) if scale_moves else (13, 3.8), layout="constrained")
+    loss, score, rate, *scale = figure.subplots(*((2, 2) if scale_moves else (1, 3)), sharex=True).flat
+    headline = "map" if any("map" in record for record in records) else "top1"
+    metric = headline if monitor in (None, "loss") else str(monitor)
+    _draw(loss, train, "loss", label="train")
+    _draw(rate, train, "lr")
+    for axes in scale:
+        _draw(axes, train, "loss_scale", drawstyle="steps-pre")
+        axes.set_yscale("log", base=2)
     for weights, (label, colour) in _SERIES.items():
         if rows := [record for record in records if record.get("weights") == weights]:
-            draw(loss, rows, "loss", label=label, color=colour)
-            draw(score, rows, metric, label=label, color=colour)
+            _draw(loss, rows, "loss", label=label, color=colour)
+            _draw(score, rows, metric, label=label, color=colour)
             score.legend()
-    for index, step in enumerate(heals):
-        for axes in figure.axes:
+    for axes, title in zip(figure.axes, ("Loss", metric, "Learning rate", "Loss scale"), strict=False):
+        _finish(axes, title)
+        for index, step in enumerate(heals):
             axes.axvline(step, color="C3", linestyle=":", label=None if index else "overflow healed")
     loss.legend()
-    scale.set_yscale("log", base=2)
-    titles = ("Loss", "mAP" if metric == "map" else "Top-1 accuracy", "Learning rate", "Loss scale")
-    for axes, title in zip((loss, score, rate, scale), titles, strict=True):
-        axes.set_title(title)
-        axes.grid(alpha=0.3)
-        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-    figure.supxlabel("Step")
     _save(figure, path)
 
 
@@ -78,12 +89,23 @@ def confusion_matrix(counts: np.ndarray, classes: Sequence[str], path: Path) -> 
     _save(figure, path)
 
 
-def bars(labels: Sequence[str], panels: Mapping[str, tuple[Sequence[float | None], str]], path: Path) -> None:
-    """A panel for each title, with a bar for each label. A panel is its values and their format."""
-    figure = Figure(figsize=(4 + 3 * len(panels), min(60.0, 1.4 + 0.4 * len(labels))), layout="constrained")
-    row = figure.subplots(1, len(panels), sharey=True, squeeze=False)[0]
-    for index, (axes, (title, (values, style))) in enumerate(zip(row, panels.items(), strict=True)):
-        drawn = axes.barh(range(len(labels)), [value or 0 for value in values], color=f"C{index}")
+def bars(
+    labels: Sequence[str],
+    panels: Mapping[str, tuple[Sequence[float | None], str]],
+    path: Path,
+    histories: Sequence[Sequence[dict[str, Any]]] = (),
+) -> None:
+    """A panel for each title, with a bar for each label. A panel is its values and their format.
+
+    With each label's records as `histories`, the curves of the loss and of the first title stand below.
+    """
+    heights = [min(60.0, 1.4 + 0.4 * len(labels)), *[4.0] * any(histories)]
+    figure = Figure(figsize=(4 + 3 * len(panels), sum(heights)), layout="constrained")
+    above, *below = figure.subfigures(len(heights), height_ratios=heights, squeeze=False).flat
+    colours = [f"C{index}" for index in range(len(labels))]
+    row = above.subplots(1, len(panels), sharey=True, squeeze=False)[0]
+    for axes, (title, (values, style)) in zip(row, panels.items(), strict=True):
+        drawn = axes.barh(range(len(labels)), [value or 0 for value in values], color=colours)
         axes.bar_label(
             drawn, ["no result" if value is None else format(value, style) for value in values], padding=3
         )
@@ -91,4 +113,13 @@ def bars(labels: Sequence[str], panels: Mapping[str, tuple[Sequence[float | None
         axes.set_xlim(0, 1.3 * max(filter(None, values), default=1))
     row[0].set_yticks(range(len(labels)), [_literal(label, 70) for label in labels])
     row[0].invert_yaxis()
+    for part in below:
+        (loss, score), metric = part.subplots(1, 2), next(iter(panels))
+        for records, colour in zip(histories, colours, strict=True):
+            _draw(loss, [record for record in records if record["split"] == "train"], "loss", color=colour)
+            for weights, style in (("raw", "-"), ("ema", "--")):
+                rows = [record for record in records if record.get("weights") == weights]
+                _draw(score, rows, metric, color=colour, linestyle=style)
+        _finish(loss, "Training loss")
+        _finish(score, f"Validation {metric}")
     _save(figure, path)

@@ -58,10 +58,11 @@ class RunReport(Report):
         total_steps: int,
         tensorboard: bool,
         evaluation_due: bool = False,
+        monitor: str | None = None,
     ) -> None:
         """`resumed_step` is `first_step` as the earlier records number it."""
         self.folder, self.classes, self.total_steps = folder, classes, total_steps
-        self._metrics_path = folder / "metrics.jsonl"
+        self._monitor, self._metrics_path = monitor, folder / "metrics.jsonl"
         self._skipped = self._lines = 0
         self._keep_records_until(resumed_step, first_step, evaluation_due)
         self._plotted = time.monotonic()
@@ -78,20 +79,12 @@ class RunReport(Report):
 
             self._board = SummaryWriter(str(folder / "tensorboard"), purge_step=first_step + 1)
 
-    def _records(self) -> Iterator[dict[str, Any]]:
-        """From the file, so that a long run holds none. A crash may have left lines that are not whole."""
-        with contextlib.suppress(FileNotFoundError), self._metrics_path.open("rb") as file:
-            for line in file:
-                with contextlib.suppress(ValueError):
-                    if isinstance(record := json.loads(line), dict) and "step" in record:
-                        yield record
-
     def _keep_records_until(self, step: int, renumbered: int, evaluation_due: bool) -> None:
         """Drop what a run wrote after its last checkpoint, since that work is done again."""
         with replacing(self._metrics_path) as scratch, scratch.open("w", encoding="utf-8") as file:
-            for record in self._records():
+            for record in read_records(self.folder):
                 if record["step"] + (evaluation_due and record["split"] == "val") <= step:
-                    file.write(to_json({**record, "step": record["step"] * renumbered // step}))
+                    file.write(to_json({**record, "step": record["step"] * renumbered // max(1, step)}))
                     self._skipped = record.get("skipped_steps", self._skipped)
                     self._lines += 1
 
@@ -178,9 +171,7 @@ class RunReport(Report):
                 self._board.add_scalar(name, value, record["step"])
 
     def _plot(self) -> None:
-        stride = 1 + self._lines // _PLOTTED_LINES
-        records = [r for index, r in enumerate(self._records()) if index % stride == 0 or r["split"] == "val"]
-        plots.curves(records, self.folder / "curves.png", self._heals)
+        plots.curves(thinned_records(self.folder), self.folder / "curves.png", self._heals, self._monitor)
         if self._confusion is not None:
             plots.confusion_matrix(
                 self._confusion.numpy(), self.classes, self.folder / "confusion_matrix.png"
@@ -193,6 +184,21 @@ class RunReport(Report):
             self._board.close()
         if self._lines:
             self._plot()
+
+
+def read_records(folder: Path) -> Iterator[dict[str, Any]]:
+    """From the file, so that a long run holds none. A crash may have left lines that are not whole."""
+    with contextlib.suppress(FileNotFoundError), (folder / "metrics.jsonl").open("rb") as file:
+        for line in file:
+            with contextlib.suppress(ValueError):
+                if isinstance(record := json.loads(line), dict) and "step" in record:
+                    yield record
+
+
+def thinned_records(folder: Path) -> list[dict[str, Any]]:
+    """As many as a chart can show."""
+    stride = 1 + sum(1 for _ in read_records(folder)) // _PLOTTED_LINES
+    return [r for index, r in enumerate(read_records(folder)) if index % stride == 0 or r["split"] == "val"]
 
 
 def write_settings(folder: Path, values: dict[str, Any]) -> None:

@@ -1,8 +1,11 @@
-"""Gathers a sweep's jobs into a printed table, sweep.csv and sweep.png."""
+"""Sets runs side by side, as a sweep and `compare` do: a printed table, a CSV file and a chart."""
 
 import collections
+import filecmp
+import itertools
 import json
 import statistics
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,21 +14,39 @@ from trainer.reporting.tables import text_table
 from trainer.runtime.literals import TEXT_KEYS
 
 JOB_FILE = "job.json"
+_FIGURES = ("skipped_steps", "train_images_per_s", "peak_memory_bytes")
+_REPORTED = ("status", "error", "monitor", "assessment", "no_effect", *_FIGURES)
+_CHOOSE_THE_IMAGES = {
+    "data",
+    *(f"data.{key}" for key in "name root val_root val_list val_fraction split_seed".split()),
+}
+
+
+def job_of(
+    summary: dict[str, Any], settings: dict[str, Any], folder: Path, number: int | str
+) -> dict[str, Any]:
+    figures = {key: summary.get(key) for key in _REPORTED}
+    val = summary.get("val") or summary.get("test") or {}
+    return {"number": number, "folder": str(folder), "overrides": settings, **figures, "val": val}
 
 
 def report(folder: Path) -> int:
     """Returns how many jobs did not complete."""
-    from trainer.reporting import plots
-
     jobs = [json.loads(path.read_text(encoding="utf-8")) for path in folder.rglob(JOB_FILE)]
     jobs.sort(key=lambda job: job["number"])
-    if not jobs:
-        return 0
+    if jobs:
+        side_by_side(jobs, folder / "sweep", "job")
+    return sum(job["status"] != "completed" for job in jobs)
+
+
+def side_by_side(jobs: list[dict[str, Any]], stem: Path, noun: str) -> None:
+    from trainer.reporting import plots
+    from trainer.reporting.run_report import thinned_records
+
     keys = list(dict.fromkeys(key for job in jobs for key in job["overrides"]))
     swept = [key for key in keys if len({job["overrides"].get(key) for job in jobs}) > 1]
     metrics = list(dict.fromkeys(name for job in jobs for name in job["val"] if name != "samples"))
-    rows = [{"job": job["number"], **job, **job["val"], **job["overrides"]} for job in jobs]
-    figures = ["skipped_steps", "train_images_per_s", "peak_memory_bytes"]
+    rows = [{noun: job["number"], **job, **job["val"], **job["overrides"]} for job in jobs]
     # `loss` is both a config group and a metric.
     names = {name: f"val_{name}" if name in keys else name for name in metrics}
     for row, job in zip(rows, jobs, strict=True):
@@ -33,41 +54,90 @@ def report(folder: Path) -> int:
         row["peak_MiB"] = row["peak_memory_bytes"] and row["peak_memory_bytes"] / 2**20
         row["img/s"] = row["train_images_per_s"]
 
-    header = ["job", *keys, "status", *names.values(), *figures, "folder", "error"]
-    write_csv(
-        folder / "sweep.csv",
-        header,
-        ([row.get(column) for column in header] for row in map(_paths_as_text, rows)),
-    )
-    print(_table(rows, ["job", *swept, "status", *names.values(), "img/s", "peak_MiB"]))
+    header = [noun, *keys, "status", *names.values(), *_FIGURES, "folder", "error"]
+    cells = (_paths_as_text(row) | {noun: as_text(str(row[noun]))} for row in rows)
+    write_csv(stem.with_suffix(".csv"), header, ([row.get(column) for column in header] for row in cells))
+    print(_table(rows, [noun, *swept, "status", *names.values(), "img/s", "peak_MiB"]))
 
+    done = [job for job in jobs if job["status"] == "completed" and job["val"]]
+    monitors = {job.get("monitor") for job in done} - {None}
+    monitor = str(next(iter(monitors))) if len(monitors) == 1 else next(iter(metrics), "top1")
+    labels = [f"{row[noun]}: " + " ".join(f"{key}={row.get(key)}" for key in swept) for row in rows]
     if "data.fold" in swept:
-        _report_folds(folder, jobs, [key for key in swept if key != "data.fold"], metrics)
-
-    labels = [f"{row['job']}: " + " ".join(f"{key}={row.get(key)}" for key in swept) for row in rows]
-    headline = metrics[0] if metrics else "top1"
+        _report_folds(stem.parent, jobs, [key for key in swept if key != "data.fold"], metrics, monitor)
+    else:
+        _name_the_winner(done, monitor, noun, swept)
+    for note in _differences_without_effect(done, swept, noun):
+        print(note)
     panels = {
-        headline: ([job["val"].get(headline) for job in jobs], ".4f"),
+        monitor: ([job["val"].get(monitor) for job in jobs], ".4f"),
         "Training images per second": ([row["img/s"] for row in rows], ".0f"),
         "Peak memory (MiB)": ([row["peak_MiB"] for row in rows], ".0f"),
     }
-    plots.bars(labels, panels, folder / "sweep.png")
-    print(f"Results are in {folder / 'sweep.csv'} and sweep.png.")
-    return sum(job["status"] != "completed" for job in jobs)
+    plots.bars(
+        labels, panels, stem.with_suffix(".png"), [thinned_records(Path(job["folder"])) for job in jobs]
+    )
+    print(f"Results are in {stem.with_suffix('.csv')} and {stem.name}.png.")
+
+
+def _name_the_winner(jobs: list[dict[str, Any]], monitor: str, noun: str, swept: list[str]) -> None:
+    scored = [job for job in jobs if job["val"].get(monitor) is not None]
+    if len(scored) < 2:
+        return
+    best = (min if monitor == "loss" else max)(scored, key=lambda job: job["val"][monitor])
+    settings = "".join(f" {key}={best['overrides'].get(key)}" for key in swept)
+    print(
+        f"The winner is {noun} {best['number']}, with {monitor} {best['val'][monitor]:.4f}:{settings}".rstrip(
+            ":"
+        )
+    )
+    if len({job["val"].get("samples") for job in scored}) > 1 or {*swept} & _CHOOSE_THE_IMAGES:
+        print("They may have been scored on different images, and then their scores do not compare.")
+    if (verdict := best.get("assessment")) and verdict["metric"] == monitor:
+        close = [
+            str(job["number"])
+            for job in scored
+            if job is not best and job["val"][monitor] >= verdict["interval"][0]
+        ]
+        if close:
+            print(
+                f"Its lead may be chance: its 95% interval also holds the score of {noun} {', '.join(close)}."
+            )
+
+
+def _differences_without_effect(jobs: list[dict[str, Any]], swept: list[str], noun: str) -> Iterator[str]:
+    """A run says which of its keys are idle. Two with the very same weights and scores show it themselves."""
+    pairs = collections.defaultdict(list)
+    for first, second in itertools.combinations(jobs, 2):
+        keys = tuple(key for key in swept if first["overrides"].get(key) != second["overrides"].get(key))
+        idle = {key for job in (first, second) for key in job.get("no_effect") or ()}
+        if keys and ({*keys} <= idle or (len(keys) == 1 and _ended_alike(first, second))):
+            pairs[keys].append(f"{first['number']} and {second['number']}")
+    for keys, names in pairs.items():
+        listed = "; ".join(names[:6]) + "; ..." * (len(names) > 6)
+        yield f"{noun.capitalize()}s {listed} differ only in {', '.join(keys)}, which had no effect."
+
+
+def _ended_alike(first: dict[str, Any], second: dict[str, Any]) -> bool:
+    one, other = (Path(job["folder"], "weights.safetensors") for job in (first, second))
+    comparable = first["val"] == second["val"] and one.is_file() and other.is_file()
+    return comparable and filecmp.cmp(one, other, shallow=False)
 
 
 def _paths_as_text(row: dict[str, Any]) -> dict[str, Any]:
     typed = {
         key: value.strip('"')
         for key, value in row["overrides"].items()
-        if key.rpartition(".")[2] in TEXT_KEYS
+        if key.rpartition(".")[2] in TEXT_KEYS and value is not None
     }
     return row | {
         key: value if value in ("true", "false") else as_text(value) for key, value in typed.items()
     }
 
 
-def _report_folds(folder: Path, jobs: list[dict[str, Any]], others: list[str], metrics: list[str]) -> None:
+def _report_folds(
+    folder: Path, jobs: list[dict[str, Any]], others: list[str], metrics: list[str], monitor: str
+) -> None:
     """For each setting of the other keys, the mean and the sample's standard deviation over its folds."""
     settings = collections.defaultdict(list)
     for job in jobs:
@@ -91,6 +161,10 @@ def _report_folds(folder: Path, jobs: list[dict[str, Any]], others: list[str], m
         for *values, name, mean, spread, done, count in rows
     ]
     print(text_table(lines))
+    if others and (means := [(row[-4], row[: len(others)]) for row in rows if row[-5] == monitor]):
+        mean, best = (min if monitor == "loss" else max)(means, key=lambda pair: pair[0])
+        setting = " ".join(f"{key}={value}" for key, value in zip(others, best, strict=True))
+        print(f"The winner is {setting}, with a mean {monitor} of {mean:.4f}.")
 
 
 def _table(rows: list[dict[str, Any]], columns: list[str]) -> str:

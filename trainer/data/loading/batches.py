@@ -8,11 +8,13 @@ from collections.abc import Generator, Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from trainer.config.data import DataConfig
 from trainer.data.loading import workers as worker_processes
-from trainer.data.loading.order import Request, Size, TrainingOrder, in_order
+from trainer.data.loading.order import Request, Size, TrainingOrder, balanced_shares, in_order
 from trainer.data.sources import Images
 from trainer.data.transforms.pipeline import Pipeline
 from trainer.runtime.errors import UserError
@@ -26,6 +28,10 @@ class Batch(NamedTuple):
     labels: Tensor
     request: Request
     unreadable: dict[int, str]
+
+
+def sampling_shares(config: DataConfig, images: Images) -> np.ndarray | None:
+    return balanced_shares(images.labels.numpy()) if config.sampler == "balanced" else None
 
 
 def without_unreadable(batch: Batch) -> Batch:

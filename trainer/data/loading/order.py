@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -40,6 +40,7 @@ class TrainingOrder:
     rank: int = 0
     ranks: int = 1
     sizes: tuple[Size, ...] = ()
+    shares: np.ndarray | None = field(default=None, compare=False)  # of an epoch, for each image
 
     def _length_at(self, size: Size | None) -> int:
         if size is None:
@@ -81,6 +82,8 @@ class TrainingOrder:
         if epoch not in known:
             generator = np.random.RandomState([self.seed, epoch])
             order, seeds = generator.permutation(self.images), generator.randint(2**63, size=self.images)
+            if self.shares is not None:
+                order = generator.permutation(_drawn(order, self.shares, generator.uniform()))
             batches = self._batches
             if self.sizes:
                 batches = [batches[index] for index in generator.permutation(len(batches))]
@@ -114,6 +117,23 @@ class TrainingOrder:
                 yield Request(
                     order[own].tolist(), seeds[own].tolist(), weight, end == bounds[-1], batches[index][1]
                 )
+
+
+def _drawn(order: np.ndarray, shares: np.ndarray, offset: float) -> np.ndarray:
+    """At even intervals, so that each image comes as often as its share asks, give or take one."""
+    order = order[np.argsort(shares[order], kind="stable")]
+    places = np.searchsorted(shares[order].cumsum(), (np.arange(len(order)) + offset) / len(order), "right")
+    return order[places.clip(max=len(order) - 1)]
+
+
+def balanced_shares(labels: np.ndarray) -> np.ndarray:
+    """An image with several labels goes by its rarest, and those with none are a class of their own."""
+    if labels.ndim > 1:
+        present = labels >= 0.5
+        by_rarity = np.argsort(present.sum(0), kind="stable")
+        labels = np.where(present.any(1), present[:, by_rarity].argmax(1), len(by_rarity))
+    shares = 1 / np.bincount(labels)[labels]
+    return shares / shares.sum()
 
 
 def in_order(images: int, batch_size: int, rank: int = 0, ranks: int = 1) -> Iterator[Request]:

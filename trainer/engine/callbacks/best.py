@@ -1,14 +1,18 @@
-"""Keeps the best weights, and stops a run whose score has stalled."""
+"""Keeps the best weights and the files that describe them, and stops a run whose score has stalled."""
 
+import json
 import logging
 import math
 from pathlib import Path
 from typing import Any
 
 from trainer.checkpoints import checkpoint
+from trainer.data.sources import Images
 from trainer.engine.callbacks.run import Callback, Run
+from trainer.evaluation import report_page, results
+from trainer.evaluation.assessment import assess
 from trainer.evaluation.scoring import Scores
-from trainer.reporting.run_report import Report
+from trainer.reporting.run_report import Report, thinned_records
 from trainer.runtime.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -26,14 +30,15 @@ class BestWeights(Callback):
         if run.rank == 0:
             try:
                 path = str(checkpoint.path_in(run.folder, "best"))
-                if scores := checkpoint.load(path, "best", sections=("model", "scores")).tensors["scores"]:
-                    best = Scores.load(progress.best["val"], scores)
-                    self.report.best_scores(best.per_class, best.confusion)
+                saved = checkpoint.load(path, "best", sections=("model", "scores")).tensors["scores"]
+                scores = Scores.load(progress.best["val"], saved, run.config.multilabel)
             except UserError:
                 problem = "is damaged" if Path(path).exists() else "is missing"
                 log.warning(
                     f"{path}, from step {progress.best['step']}, {problem}. The best is now sought anew."
                 )
+            else:
+                self._write_files(run, scores)
         if run.training.world.any(problem is not None):
             progress.best, progress.evaluation_due = None, True
 
@@ -53,9 +58,41 @@ class BestWeights(Callback):
                 "epoch": run.epoch,
                 "weights": which,
                 "val": progress.last[which],
+                "assessment": assess(run.scores[which], monitor, run.classes, run.config.multilabel),
+                "images": results.fingerprint(run.training.data.val),
             }
             run.save(run.training.best_checkpoint(which, run.scores[which]), "best")
-            self.report.best_scores(run.scores[which].per_class, run.scores[which].confusion)
+            self._write_files(run, run.scores[which])
+
+    def _write_files(self, run: Run, scores: Scores | None) -> None:
+        run.best_scores = scores
+        if run.rank == 0 and scores and scores.answers:
+            self.report.best_scores(scores.per_class, scores.confusion)
+            results.write_thresholds(run.folder, results.thresholds_of(scores, run.config, run.classes))
+            if images := _scored_images(run):
+                results.write_predictions(run.folder, scores.answers, images, run.classes, "val")
+
+
+class ReportPage(Callback):
+    def on_start(self, run: Run) -> None:
+        if run.rank == 0:  # It would describe a shorter run.
+            (run.folder / report_page.FILE).unlink(missing_ok=True)
+
+    def on_end(self, run: Run, summary: dict[str, Any]) -> None:
+        if run.rank == 0 and summary["best"]:
+            scores, counted = run.best_scores or Scores(summary["val"], {}), run.folder / "op_stats.json"
+            operators = json.loads(counted.read_bytes()) if counted.exists() else {}
+            thresholds = results.thresholds_of(scores, run.config, run.classes)
+            evaluated = (run.config, run.classes, scores, _scored_images(run), "val")
+            report_page.write(
+                run.folder, *evaluated, summary, thinned_records(run.folder), operators, thresholds
+            )
+
+
+def _scored_images(run: Run) -> Images | None:
+    """The validation images, unless they have changed since the best checkpoint was scored."""
+    images, best = run.training.data.val, run.training.progress.best or {}
+    return images if best.get("images") == results.fingerprint(images) else None
 
 
 class EarlyStopping(Callback):

@@ -38,6 +38,7 @@ class Run:
         # For the trainer's own callbacks:
         self.stretch = Stretch()
         self.scores: dict[str, Scores] = {}  # of the latest evaluation, by `raw` and `ema`
+        self.best_scores: Scores | None = None
         self.save_due, self.saved_step = False, self.step
         # Steps up to this one warm up. Each gets a log line of its own, and stays out of the speed.
         self.warm_steps = self.step + 1 + self.config.train.compile

@@ -1,0 +1,11 @@
+"""`python tools/compare.py OVERRIDES` in a checkout is `ampclas compare OVERRIDES` once installed."""
+
+import sys
+from pathlib import Path
+
+sys.path[0] = str(Path(__file__).resolve().parent.parent)
+
+from trainer.commands.cli import run
+
+if __name__ == "__main__":
+    run("compare")

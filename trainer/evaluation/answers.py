@@ -1,0 +1,94 @@
+"""What a classifier answered for each image, without its scores for every class, and the measures of that."""
+
+import dataclasses
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+
+class Curve(NamedTuple):
+    """One class's precision and recall at the score of each of its images, from the highest down."""
+
+    precision: np.ndarray
+    recall: np.ndarray
+    thresholds: np.ndarray  # halfway to the next lower score, so that rounding moves no image across
+
+
+@dataclass
+class Answers:
+    """`truths` and `calls` are [image, class] pairs: the labels, and what the classifier said."""
+
+    samples: np.ndarray  # by class
+    truths: np.ndarray
+    calls: np.ndarray
+    # By truth:
+    hits: np.ndarray
+    true_scores: np.ndarray
+    # By image:
+    score: np.ndarray  # of its answer; for multi-label data, of its least certain yes or no
+    error_score: np.ndarray  # of its most certain wrong decision, or -1
+    loss: np.ndarray
+    calibration: np.ndarray  # for each tenth of the scores: their count, their sum, and how many were right
+    # By truth, if they were counted: of the images without that class, how many score at least as high and
+    # how many higher, and the next lower score.
+    rivals: np.ndarray
+
+    def state_dict(self) -> dict[str, np.ndarray]:
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+
+    def counts(self, weights: np.ndarray | None = None) -> np.ndarray:
+        """Each class's hits, images and calls. `weights` says how often each image counts."""
+        return np.stack(
+            [
+                np.bincount(pairs[:, 1], None if weights is None else weights[pairs[:, 0]], len(self.samples))
+                for pairs in (self.truths[self.hits], self.truths, self.calls)
+            ]
+        )
+
+    def by_class(self) -> Iterator[np.ndarray]:
+        """The places of each class's truths."""
+        yield from np.split(np.argsort(self.truths[:, 1], kind="stable"), self.samples.cumsum()[:-1])
+
+    def curves(self) -> list[Curve]:
+        return [self._curve(own) for own in self.by_class()]
+
+    def _curve(self, own: np.ndarray) -> Curve:
+        own = own[np.argsort(-self.true_scores[own], kind="stable")]
+        scores, (false, _, lower) = self.true_scores[own], self.rivals[own].T
+        found = np.searchsorted(-scores, -scores, side="right")
+        lower = np.maximum(lower, np.append(scores, 0.0)[found])
+        halfway = np.maximum((scores + lower) / 2, np.nextafter(lower, 1)).clip(max=scores)
+        return Curve(found / (found + false), found / max(1, len(own)), halfway)
+
+    def average_precision(self) -> np.ndarray:
+        """As in scikit-learn, a class with no image scores 0."""
+        return np.array([curve.precision.mean() if curve.precision.size else 0.0 for curve in self.curves()])
+
+    def auc(self) -> np.ndarray:
+        """Each class against the rest. It is NaN where either side has no image."""
+        beaten = np.bincount(self.truths[:, 1], self.rivals[:, :2].mean(1), len(self.samples))
+        return 1 - ratio(beaten, self.samples * (len(self.score) - self.samples), np.nan)
+
+
+def ratio(part: np.ndarray, whole: np.ndarray, of_nothing: float = 0.0) -> np.ndarray:
+    return np.divide(part, whole, out=np.full(len(part), of_nothing), where=whole > 0)
+
+
+def rates(counts: np.ndarray) -> dict[str, np.ndarray]:
+    """From each class's hits, images and calls."""
+    hits, samples, calls = counts
+    return {
+        "precision": ratio(hits, calls),
+        "recall": ratio(hits, samples),
+        "f1": ratio(2 * hits, samples + calls),
+    }
+
+
+def macro_averages(counts: np.ndarray, multilabel: bool) -> dict[str, float]:
+    """As in scikit-learn, single-label data leaves out a class that is neither present nor ever predicted."""
+    counted = counts[1:].any(0) | multilabel
+    averages = {name: float(values[counted].mean()) for name, values in rates(counts).items()}
+    present = counts[:, counts[1] > 0]
+    return averages | ({} if multilabel else {"mean_per_class": float(rates(present)["recall"].mean())})

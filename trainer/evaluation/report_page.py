@@ -1,0 +1,180 @@
+"""report.html: one evaluation, and the run that led to it, on one page."""
+
+import base64
+import collections
+import contextlib
+import io
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from trainer.config.train import TrainConfig
+from trainer.data.sources import FileImages, Images
+from trainer.evaluation import assessment
+from trainer.evaluation.answers import Answers, ratio
+from trainer.evaluation.results import names_by_image, path_of
+from trainer.evaluation.tally import Scores
+from trainer.evaluation.thresholds import Thresholds
+from trainer.reporting import charts
+from trainer.reporting.charts import Line
+from trainer.reporting.pages import embedded, write_page
+from trainer.runtime.errors import UserError
+
+FILE = "report.html"
+MISTAKES, _SIDE = 48, 160
+_LISTED_CLASSES, _TABLED_CLASSES, _CURVES, _PAIRS, _LONGEST_NAME = 2000, 25, 8, 15, 300
+
+
+def write(
+    folder: Path,
+    config: TrainConfig,
+    classes: list[str],
+    scores: Scores,
+    images: Images | None,
+    split: str,
+    summary: dict[str, Any],
+    records: Sequence[dict[str, Any]],
+    operators: dict[str, dict[str, int]],
+    thresholds: Thresholds | None,
+) -> None:
+    """Without `images`, the scored ones are no longer known, and the page has no gallery."""
+    answers, verdict = scores.answers, summary.get("assessment")
+    names = [name[:_LONGEST_NAME] for name in classes]
+    # The classes that are present, from the lowest recall up, and then the others.
+    order = np.lexsort((scores.per_class["recall"], answers.samples == 0)) if answers else np.arange(0)
+    columns = {name: values for name, values in scores.per_class.items() if name != "accuracy"}
+    write_page(
+        folder / FILE,
+        FILE,
+        config=config,
+        split=split,
+        summary=summary,
+        metrics=scores.metrics,
+        verdict=verdict,
+        warning=verdict and assessment.warning(verdict),
+        classes=names,
+        columns=columns,
+        listed=order[:_LISTED_CLASSES].tolist(),
+        training=_training_charts(
+            records, config.monitor, [heal["step"] for heal in summary.get("heals", ())]
+        ),
+        quality=_quality_charts(answers, order, names, config.multilabel) if answers else [],
+        thresholds=thresholds,
+        at_thresholds=scores.at_thresholds,
+        confusion=_confusion(scores) if answers and not config.multilabel else None,
+        wrong=int((answers.error_score >= 0).sum()) if answers else None,
+        mistakes=_mistakes(answers, images, names, split, config.eval.thumbnails)
+        if answers and images
+        else None,
+        operators=operators,
+    )
+
+
+def _training_charts(
+    records: Sequence[dict[str, Any]], monitor: str, heals: list[int]
+) -> list[dict[str, Any]]:
+    series = collections.defaultdict(list)
+    for record in records:
+        series[
+            {"raw": "validation", "ema": "validation, EMA"}.get(record.get("weights", ""), "training")
+        ].append(record)
+
+    def lines(key: str) -> list[Line]:
+        having = {name: rows for name, rows in series.items() if key in rows[0]}
+        return [
+            Line(name, [r["step"] for r in rows], [r.get(key) for r in rows]) for name, rows in having.items()
+        ]
+
+    losses = charts.usual_range([record.get("loss") for record in records])
+    panels = [("Loss", "loss", losses), (monitor, monitor, None)][: 1 + (monitor != "loss")]
+    return [
+        charts.chart(title, "step", lines(key), limits, marks=heals)
+        for title, key, limits in panels
+        if lines(key)
+    ]
+
+
+def _quality_charts(
+    answers: Answers, order: np.ndarray, names: list[str], multilabel: bool
+) -> list[dict[str, Any]]:
+    unit, found = (0.0, 1.0), []
+    if answers.rivals.size:
+        curves = answers.curves()
+        shown = [index for index in order if answers.samples[index]]
+        lines = [
+            Line(
+                f"{names[c]} (AP {curves[c].precision.mean():.3f})",
+                np.append(0, curves[c].recall),
+                np.append(curves[c].precision[0], curves[c].precision),
+            )
+            for c in shown[:_CURVES]
+        ]
+        which = f" of the {_CURVES} classes with the lowest recall" * (len(shown) > _CURVES)
+        found.append(charts.chart(f"Precision{which}", "recall", lines, unit, unit))
+    count, total, right = answers.calibration
+    error = np.abs(total - right).sum() / count.sum()
+    lines = [
+        Line("the model", ratio(total, count, np.nan), ratio(right, count, np.nan)),
+        Line("perfect", unit, unit, True),
+    ]
+    what = "has the class" if multilabel else "is right"
+    return [
+        *found,
+        charts.chart(
+            f"Calibration: the share that {what} (mean gap {error:.1%})", "score", lines, unit, unit
+        ),
+    ]
+
+
+def _confusion(scores: Scores) -> dict[str, Any]:
+    answers: Any = scores.answers
+    pairs = np.stack([answers.truths[answers.calls[:, 0], 1], answers.calls[:, 1]], 1)
+    mixed, counts = np.unique(pairs[pairs[:, 0] != pairs[:, 1]], axis=0, return_counts=True)
+    commonest = [
+        (*mixed[place].tolist(), int(counts[place])) for place in np.argsort(-counts, kind="stable")[:_PAIRS]
+    ]
+    view: dict[str, Any] = {"pairs": commonest, "cells": None, "picture": None}
+    if scores.confusion is not None:
+        cells = scores.confusion.numpy()
+        shares = cells / cells.sum(1, keepdims=True).clip(min=1)
+        if len(cells) <= _TABLED_CLASSES:
+            view["cells"] = [
+                list(zip(*row, strict=True)) for row in zip(cells.tolist(), shares.tolist(), strict=True)
+            ]
+        else:
+            # The root keeps a single mistake visible.
+            file = io.BytesIO()
+            Image.fromarray((255 * (1 - np.sqrt(shares))).astype(np.uint8)).save(file, "png")
+            view["picture"] = f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
+    return view
+
+
+def _mistakes(
+    answers: Answers, images: Images, names: list[str], split: str, thumbnails: bool
+) -> list[dict[str, Any]]:
+    mistakes = []
+    for index in np.lexsort((-answers.loss, -answers.error_score))[:MISTAKES].tolist():
+        if answers.error_score[index] < 0:
+            continue
+        label, predicted = (
+            names_by_image(pairs[pairs[:, 0] == index] - [index, 0], 1, names)[0][:_LONGEST_NAME]
+            for pairs in (answers.truths, answers.calls)
+        )
+        picture = None
+        with contextlib.suppress(UserError):  # The file may have gone since it was scored.
+            picture = _thumbnail(images, index) if thumbnails else None
+        score = float(answers.error_score[index])
+        path = path_of(images, index, split)
+        mistakes.append(
+            {"path": path, "label": label, "predicted": predicted, "score": score, "picture": picture}
+        )
+    return mistakes
+
+
+def _thumbnail(images: Images, index: int) -> str:
+    if isinstance(images, FileImages):  # A large JPEG decodes much faster at a fraction of its size.
+        return embedded(images.image(index, lambda width, height: max(width, height) / _SIDE), _SIDE)
+    return embedded(images.image(index), _SIDE)

@@ -1,0 +1,234 @@
+"""Scores a classifier's outputs block by block, so that memory does not grow with images times classes."""
+
+import collections
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import IO, Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from trainer import losses
+from trainer.config.train import TrainConfig
+from trainer.evaluation.answers import Answers, macro_averages, rates, ratio
+from trainer.evaluation.thresholds import Thresholds
+
+THRESHOLD = 0.5  # the score from which a multi-label class counts as predicted
+_LARGEST_CONFUSION_MATRIX = 2000
+_RANKED_UNASKED = 2**26  # scores, which ImageNet's validation set stays below
+_BINS = 10
+
+
+@dataclass
+class Scores:
+    metrics: dict[str, Any]
+    per_class: dict[str, list[float]]  # a column for each measure, with a row for each class
+    confusion: Tensor | None = None  # [true class, predicted class]
+    overflowed: Sequence[int] = ()  # the images whose output is not finite
+    answers: Answers | None = None
+    at_thresholds: dict[str, Any] | None = None
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """All but the metrics. The columns are numbered, since a file sorts its tensors."""
+        columns = {f"{place}/{name}": each for place, (name, each) in enumerate(self.per_class.items())}
+        arrays = columns | (self.answers.state_dict() if self.answers else {})
+        return {name: torch.from_numpy(np.array(values)) for name, values in arrays.items()}
+
+    @classmethod
+    def load(cls, metrics: dict[str, Any], state: dict[str, Tensor], multilabel: bool) -> "Scores | None":
+        if "truths" not in state:
+            return None
+        columns = {key.partition("/")[2]: state[key].tolist() for key in sorted(state) if "/" in key}
+        answers = Answers(**{key: value.numpy() for key, value in state.items() if "/" not in key})
+        return cls(metrics, columns, None if multilabel else _confusion(answers), answers=answers)
+
+
+def probabilities(outputs: Tensor, config: TrainConfig) -> Tensor:
+    # In float64, confident scores stay distinct.
+    outputs = outputs.cpu().double()
+    if config.outputs_probabilities:
+        return outputs
+    return outputs.sigmoid() if config.scores_are_independent else outputs.softmax(1)
+
+
+class Tally:
+    """It gets every image once, in order. `spool` keeps the outputs for the measures that rank them."""
+
+    def __init__(
+        self,
+        config: TrainConfig,
+        loss: nn.Module | None,
+        device: torch.device,
+        images: int,
+        spool: IO[bytes],
+        thresholds: Thresholds | None,
+    ) -> None:
+        self.config, self.device, self.images, self.spool = config, device, images, spool
+        self.thresholds, self._terms = thresholds, [] if loss is None else [(1.0, loss.eval())]
+        if isinstance(loss, losses.WeightedSum):
+            self._terms = list(zip(loss.weights, loss.terms, strict=True))
+        self._losses = np.zeros((len(self._terms), 2))  # each term's sum, and what it is divided by
+        self._parts: dict[str, list[np.ndarray]] = collections.defaultdict(list)
+        self._blocks: list[int] = []
+
+    def add(self, outputs: Tensor, labels: Tensor) -> None:
+        self.classes, first = outputs.shape[1], sum(self._blocks)
+        self._blocks.append(len(outputs))
+        self._add_losses(outputs, labels)
+        if self._ranks:
+            self.spool.write(outputs.numpy().tobytes())
+        scores = probabilities(outputs, self.config).nan_to_num_(0)
+        true = (
+            labels >= THRESHOLD if self.config.multilabel else labels[:, None] == torch.arange(self.classes)
+        )
+        called, parts = (
+            self._multi_label(scores, true)
+            if self.config.multilabel
+            else _single_label(outputs, scores, labels)
+        )
+        parts |= {
+            "hits": called[true],
+            "true_scores": scores[true],
+            "loss": self._log_loss(outputs, labels, true),
+            "overflowed": ~outputs.amax(1).isfinite(),
+        }
+        for name, marked in (("truths", true), ("calls", called)):
+            parts[name] = (marked.nonzero() + torch.tensor([first, 0])).int()
+        if self.thresholds:
+            decided = torch.from_numpy(self.thresholds.decide(scores.numpy())) & ~parts["overflowed"][:, None]
+            parts["decided"] = torch.stack([decided & true, true, decided]).sum(1)[None]
+        for name, values in parts.items():
+            self._parts[name].append(values.numpy())
+
+    @property
+    def _names(self) -> list[str]:
+        return list(dict.fromkeys([*self.config.metrics(self.classes), self.config.monitor]))
+
+    @property
+    def _ranks(self) -> bool:
+        return self.images * self.classes <= _RANKED_UNASKED or bool({"auc", "map"} & set(self._names))
+
+    @torch.no_grad()
+    def _add_losses(self, outputs: Tensor, labels: Tensor) -> None:
+        for sums, (_, term) in zip(self._losses, self._terms, strict=True):
+            share = float(len(labels))
+            if isinstance(term, losses.CrossEntropy) and term.class_weights is not None:
+                share = float(term.class_weights.cpu().double()[labels].sum())
+            if share:
+                sums += float(term(outputs.to(self.device), labels.to(self.device))) * share, share
+
+    def _log_loss(self, outputs: Tensor, labels: Tensor, true: Tensor) -> Tensor:
+        outputs = outputs.double()
+        if not self.config.scores_are_independent:
+            return F.cross_entropy(outputs, labels, reduction="none")
+        if self.config.outputs_probabilities:
+            return -torch.where(true, outputs, 1 - outputs).log().clamp(min=-100).mean(1)
+        return -F.logsigmoid(torch.where(true, outputs, -outputs)).mean(1)
+
+    def _multi_label(self, scores: Tensor, true: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+        called = scores >= THRESHOLD
+        certainty = torch.maximum(scores, 1 - scores)
+        return called, {
+            "score": certainty.amin(1),
+            "error_score": torch.where(called != true, certainty, -1).amax(1),
+            "calibration": _binned(scores.flatten(), true.flatten()),
+        }
+
+    def scores(self) -> Scores:
+        parts = {name: np.concatenate(blocks) for name, blocks in self._parts.items()}
+        depth, overflowed, decided = (
+            parts.pop(key, np.empty(0)) for key in ("depth", "overflowed", "decided")
+        )
+        parts["calibration"], multilabel = parts["calibration"].sum(0), self.config.multilabel
+        answers = Answers(
+            np.bincount(parts["truths"][:, 1], minlength=self.classes), **parts, rivals=np.empty((0, 3))
+        )
+        if self._ranks:
+            answers.rivals = self._rivals(answers)
+        counts = answers.counts()
+        metrics, by_class = macro_averages(counts, multilabel), rates(counts)
+        if multilabel:
+            first = {"average_precision": answers.average_precision(), "f1": by_class["f1"]}
+            metrics["map"] = float(first["average_precision"].mean())
+        else:
+            first = {"accuracy": ratio(counts[0], counts[1], np.nan)}
+            for name in (name for name in self._names if name.startswith("top")):
+                metrics[name] = int((depth < int(name.removeprefix("top"))).sum()) / self.images
+        if "auc" in self._names:
+            by_class["auc"] = answers.auc()
+            metrics["auc"] = float(torch.from_numpy(by_class["auc"]).nanmean())
+        if self._terms:
+            means = ratio(self._losses[:, 0], self._losses[:, 1], np.nan)
+            metrics["loss"] = float(np.dot([weight for weight, _ in self._terms], means))
+        reported = {name: metrics[name] for name in (*self._names, "loss") if name in metrics}
+        columns = {"samples": answers.samples, **first, **by_class}
+        return Scores(
+            reported | {"samples": self.images},
+            {name: values.tolist() for name, values in columns.items()},
+            None if multilabel else _confusion(answers),
+            np.flatnonzero(overflowed).tolist(),
+            answers,
+            self._at_thresholds(decided.sum(0)) if self.thresholds else None,
+        )
+
+    def _at_thresholds(self, counts: np.ndarray) -> dict[str, Any]:
+        multilabel = self.config.multilabel
+        accuracy = {} if multilabel else {"top1": int(counts[0].sum()) / self.images}
+        by_class = {name: values.tolist() for name, values in rates(counts).items()}
+        return accuracy | macro_averages(counts, multilabel) | {"per_class": by_class}
+
+    def _rivals(self, answers: Answers) -> np.ndarray:
+        """A second pass, now that the true classes' scores are known."""
+        rivals, first = np.zeros((len(answers.truths), 3)), 0
+        classes = [
+            (index, own, answers.true_scores[own]) for index, own in enumerate(answers.by_class()) if own.size
+        ]
+        self.spool.seek(0)
+        for rows in self._blocks:
+            outputs = torch.frombuffer(
+                bytearray(self.spool.read(4 * rows * self.classes)), dtype=torch.float32
+            )
+            scores = probabilities(outputs.view(rows, -1), self.config).nan_to_num_(0).T.contiguous().numpy()
+            image, label = answers.truths[
+                slice(*np.searchsorted(answers.truths[:, 0], [first, first + rows]))
+            ].T
+            scores[label, image - first] = -1
+            scores.sort(1)
+            for index, own, true in classes:
+                below, up_to = (scores[index].searchsorted(true, side) for side in ("left", "right"))
+                lower = np.maximum(rivals[own, 2], np.where(below, scores[index, below - 1], 0))
+                rivals[own] = np.stack(
+                    [rivals[own, 0] + rows - below, rivals[own, 1] + rows - up_to, lower], 1
+                )
+            first += rows
+        return rivals
+
+
+def _single_label(outputs: Tensor, scores: Tensor, labels: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+    # An output that overflowed is a wrong answer. Ties, which 16 bits make common, go to the lower index.
+    answered, classes = ~outputs.isnan().any(1), torch.arange(outputs.shape[1])
+    best, own = outputs.argmax(1, keepdim=True), outputs.gather(1, labels[:, None])
+    ahead = (outputs > own) | ((outputs == own) & (classes < labels[:, None]))
+    score, right = scores.gather(1, best)[:, 0], (best[:, 0] == labels) & answered
+    return (best == classes) & answered[:, None], {
+        "depth": torch.where(answered, ahead.sum(1), 2**62),
+        "score": score,
+        "error_score": torch.where(right, -1, score),
+        "calibration": _binned(score, right),
+    }
+
+
+def _binned(scores: Tensor, right: Tensor) -> Tensor:
+    bins = (scores * _BINS).long().clamp_(0, _BINS - 1)
+    sums = [bins.bincount(weights, _BINS).double() for weights in (None, scores, right.double())]
+    return torch.stack(sums)[None]
+
+
+def _confusion(answers: Answers) -> Tensor | None:
+    if (classes := len(answers.samples)) > _LARGEST_CONFUSION_MATRIX:
+        return None
+    image, predicted = answers.calls.T
+    cells = np.bincount(answers.truths[image, 1] * classes + predicted, minlength=classes**2)
+    return torch.from_numpy(cells.reshape(classes, classes))
