@@ -2,13 +2,16 @@ import json
 
 import pytest
 import torch
+from torch import nn
 
 from tests import faults
 from tests.support import Output, ampclas, assert_identical, refusal
 from trainer.checkpoints import checkpoint
 from trainer.diagnosis import in_training
+from trainer.diagnosis.comparison import _Allocations
 from trainer.engine.healing import Healer
 from trainer.engine.loop import Loop
+from trainer.engine.step import TrainingStep
 from trainer.engine.symptoms import Symptoms
 from trainer.reporting import plots
 
@@ -127,6 +130,31 @@ def test_a_kill_before_during_or_after_a_heal_resumes_to_the_same_bits(
     assert [heal["step"] for heal in straight.summary["heals"]] == [12]
     assert resumed.summary["heals"] == straight.summary["heals"]
     assert_identical(resumed.tensors(LAST), straight.tensors(LAST))
+
+
+def test_the_search_needs_no_more_memory_than_a_step(tmp_path, monkeypatch):
+    peaks = {}
+
+    def watch(owner, name):
+        def watched(*args, real=getattr(owner, name)):  # noqa: B008
+            with _Allocations() as allocations:
+                result = real(*args)
+            peaks[name] = allocations.peak
+            return result
+
+        monkeypatch.setattr(owner, name, watched)
+
+    watch(in_training, "search")
+    watch(TrainingStep, "__call__")
+    model = ["model=custom", f"model._target_={__name__}.deep", "data.image_size=16", "train.batch_size=64"]
+    assert ampclas("train", tmp_path, *SHORT, *model, "train.max_steps=5").summary["heals"]
+    assert peaks["search"] < peaks["__call__"]
+
+
+def deep(num_classes, in_chans):
+    layers = [layer for _ in range(8) for layer in (nn.Conv2d(16, 16, 1), nn.BatchNorm2d(16), nn.ReLU())]
+    head = [faults.MIDDLES["range"](), nn.Flatten(), nn.Linear(16**3, num_classes)]
+    return nn.Sequential(nn.Conv2d(in_chans, 16, 1), *layers, *head)
 
 
 def twice(num_classes, in_chans):

@@ -91,7 +91,7 @@ def test_a_run_names_each_image_and_shows_the_wrong_label_first(balanced):
         "recall",
         "f1",
     ]
-    assert next(each for each in text if each.endswith(".png")).endswith(f"val/{COMMON}/7.png")
+    assert next(each["title"] for _, each in tags if "title" in each).endswith(f"val/{COMMON}/7.png")
     assert RARE in text
     sources = [attributes["src"] for _, attributes in tags if "src" in attributes]
     assert len(sources) == sum(a != b for a, b in zip(labels, predicted, strict=True))

@@ -14,6 +14,7 @@ from trainer.diagnosis.layers import layer_rows
 from trainer.diagnosis.trace import Op, Trace, peak
 from trainer.diagnosis.trial import FP32, Bench, Trial
 from trainer.models.factory import logits_of
+from trainer.optim.masters import release
 from trainer.runtime.literals import for_override
 
 EXPLODED = 20  # times the loss of a model that knows nothing
@@ -108,7 +109,8 @@ def _diverged(bench: Bench) -> dict[str, Any] | None:
         return None
     sample = subject.samples[bench.references.index(reference)]
     with torch.no_grad():
-        logits = logits_of(subject.under(FP32)(sample.images))
+        logits = logits_of((model := subject.under(FP32))(sample.images))
+        release(model)
         ignorant = float(copy.deepcopy(subject.loss)(torch.zeros_like(logits), sample.labels))
     if not reference.loss > EXPLODED * ignorant > 0:
         return None

@@ -30,7 +30,7 @@ _FEWEST_IMAGES = 4
 
 def search(training: Training, case: Case) -> Finding | None:
     """Each rank replays its own batches. The first to meet the fault seeks the cure, and the others wait."""
-    world, weights = training.world, training.weights(case.weights)
+    world, weights = training.world, training.weights(case.weights, shared=True)
     replay, finding, met = _Replay(training, case), None, False
     try:
         met = replay.meets_fault(weights)
@@ -76,9 +76,6 @@ class _Replay:
 
     def meets_fault(self, weights: dict[str, Tensor]) -> bool:
         step, case = self.training.step, self.case
-        for name, param in step.replica.owned_parameters().items():
-            if weights[name].data_ptr() == param.data_ptr():  # A forward pass may write to its weights.
-                weights[name] = weights[name].clone()
         model = step.replica.plain_copy(weights).train(not case.images)
         _keep_to_itself(model, step.replica.model, step.frozen_norms)
         loss = copy.deepcopy(self.training.validation_loss if case.images else step.loss)

@@ -21,7 +21,7 @@ from trainer.config.train import TrainConfig
 from trainer.data.loading.batches import TrainingOrder, load_batches, sampling_shares, without_unreadable
 from trainer.engine import build, classifier
 from trainer.models.factory import frozen_norms, logits_of
-from trainer.optim.masters import copy_with
+from trainer.optim.masters import LOW_DTYPES, copy_with
 from trainer.runtime import device as hardware
 from trainer.runtime.errors import UserError
 
@@ -44,7 +44,7 @@ class Subject:
     samples: Sequence[Sample]
     load_seconds: float | None  # for one batch, in one process
     checkpoint: Path | None = None  # where its weights are from, unless they are fresh
-    frugal: bool = False  # Copies share the weights and keep no gradients, so underflow is not seen.
+    frugal: bool = False  # It keeps no gradients and no spare weights, so underflow is not seen.
     as_trained: bool = False  # with its own random numbers, dropout included
 
     @property
@@ -52,8 +52,13 @@ class Subject:
         return self.samples[0].images.device
 
     def under(self, policy: amp.Policy) -> nn.Module:
-        model = copy_with(self.model, self.model.state_dict()) if self.frugal else copy.deepcopy(self.model)
-        return amp.decorate(model, policy)
+        if not self.frugal:
+            return amp.decorate(copy.deepcopy(self.model), policy)
+        model = amp.decorate(copy_with(self.model, self.model.state_dict()), policy)
+        for param in model.parameters():
+            if param.dtype not in LOW_DTYPES:  # It is still shared, and a forward pass may write to it.
+                param.data = param.data.clone()
+        return model
 
     def forward(self, model: nn.Module, policy: amp.Policy, sample: Sample) -> Tensor:
         random.seed(sample.seed)

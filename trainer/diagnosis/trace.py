@@ -62,7 +62,7 @@ def peak(tensor: Tensor | None) -> float:
 
 
 def trace(subject: Subject, model: nn.Module, policy: amp.Policy, sample: Sample, loss_scale: float) -> Trace:
-    watcher = _Watcher()
+    watcher = _Watcher(_KEPT_VALUES // 16 if subject.frugal else _KEPT_VALUES)
     hooks = [hook for name, module in model.named_modules() for hook in watcher.watch(name, module)]
     result = watcher.trace
     draws = contextlib.nullcontext() if subject.as_trained else SameInEveryDtype(sample.seed, subject.device)
@@ -92,8 +92,8 @@ def trace(subject: Subject, model: nn.Module, policy: amp.Policy, sample: Sample
 
 
 class _Watcher:
-    def __init__(self) -> None:
-        self.trace = Trace()
+    def __init__(self, kept_values: int) -> None:
+        self.trace, self._kept_values = Trace(), kept_values
         self._modules = [LOSS]
         self._nodes: set[Any] = set()
 
@@ -112,7 +112,7 @@ class _Watcher:
         if tensor is not None and tensor.is_floating_point() and name not in self.trace.outputs:
             with unseen_by_modes():
                 # An odd stride does not keep to one column of an image whose sides are powers of two.
-                stride = tensor.numel() // _KEPT_VALUES | 1
+                stride = tensor.numel() // self._kept_values | 1
                 self.trace.outputs[name] = tensor.detach().flatten()[::stride].to(torch.float32, copy=True)
             self.trace.last_op[name] = len(self.trace.ops) - 1
 

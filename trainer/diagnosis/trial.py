@@ -85,6 +85,7 @@ class Bench:
         self.subject = subject
         model = subject.under(FP32)
         self.references = [trace(subject, model, FP32, sample, 1.0) for sample in subject.samples]
+        release(model)
         self._damped = _damped_blocks(subject.model)
         self._noise: dict[tuple[torch.dtype, int], tuple[dict[str, float], float]] = {}
 
@@ -186,6 +187,7 @@ class Bench:
             moved = trace(
                 self.subject, model, FP32, batch._replace(images=_shorten(batch.images, dtype)), 1.0
             )
+            release(model)
             errors = {
                 name: relative_error(moved.outputs.get(name, value), value)
                 for name, value in reference.outputs.items()

@@ -139,25 +139,25 @@ class Loop:
         self.progress.steps += 1
         self.notify("on_step")
 
-    def _step(self, index: int, batches: Iterator[Batch], rate_of: int = 0) -> tuple[Tensor, int]:
+    def _step(self, index: int, batches: Iterator[Batch], *rate_of: int) -> tuple[Tensor, int]:
         """The first one under each policy is eager, and has its calls counted."""
         step, compiling = self.step, self.config.train.compile
         if self._counted is step.policy:
-            return step(index, batches, rate_of)
+            return step(index, batches, *rate_of)
         # Compiled code rounds differently, so after a resume the eager step must not be one that counts.
         rehearsed = of_one_step(batches) if compiling and self.progress.steps else []
         with amp.collect_operator_stats() as stats:
             if rehearsed:
                 step.rehearse(index, rehearsed)
             else:
-                result = step(index, batches, rate_of)
+                result = step(index, batches, *rate_of)
         self._counted, self.progress.promote_decided = step.policy, stats.promote_decided
         self.report.operators(stats, step.policy)
         if compiling:
             log.info("The calls were counted in an eager step. Compiling the rest.")
             usual = self.training.order.usual_lengths
             step.compile(lambda batch: len(batch.labels) == usual[batch.request.size])
-        return step(index, iter(rehearsed), rate_of) if rehearsed else result
+        return step(index, iter(rehearsed), *rate_of) if rehearsed else result
 
     def _must_stop(self) -> bool:
         """Every rank gets the same answer, and learns of the images that the others skipped."""

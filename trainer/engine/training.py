@@ -219,10 +219,10 @@ class Training:
             values["distributed"]["find_unused_parameters"] = self.step.replica.finds_unused
         return values
 
-    def weights(self, which: str = "raw") -> dict[str, Tensor]:
+    def weights(self, which: str = "raw", shared: bool = False) -> dict[str, Tensor]:
         """Whole fp32 weights. Here and in the checkpoints, every rank must take part."""
         replica, ema = self.step.replica, self.step.ema
-        owned = ema.weights if which == "ema" and ema else optim.fp32_state_dict(replica.owned)
+        owned = ema.weights if which == "ema" and ema else optim.fp32_state_dict(replica.owned, shared)
         return {name: replica.whole(name, value) for name, value in owned.items()}
 
     def best_checkpoint(self, which: str, scores: Scores | None = None) -> Checkpoint:

@@ -4,6 +4,7 @@ import base64
 import collections
 import contextlib
 import io
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -24,7 +25,7 @@ from trainer.reporting.pages import embedded, write_page
 from trainer.runtime.errors import UserError
 
 FILE = "report.html"
-MISTAKES, _SIDE = 48, 160
+MISTAKES, _SIDE, _SHORT_PATH = 48, 160, 16
 _LISTED_CLASSES, _TABLED_CLASSES, _CURVES, _PAIRS, _LONGEST_NAME = 2000, 25, 8, 15, 300
 
 
@@ -46,6 +47,10 @@ def write(
     # The classes that are present, from the lowest recall up, and then the others.
     order = np.lexsort((scores.per_class["recall"], answers.samples == 0)) if answers else np.arange(0)
     columns = {name: values for name, values in scores.per_class.items() if name != "accuracy"}
+    mistakes = (
+        _mistakes(answers, images, names, split, config.eval.thumbnails) if answers and images else None
+    )
+    shared = os.path.commonprefix([mistake["path"] for mistake in mistakes or ()])  # noqa: RUF071
     write_page(
         folder / FILE,
         FILE,
@@ -66,9 +71,8 @@ def write(
         at_thresholds=scores.at_thresholds,
         confusion=_confusion(scores) if answers and not config.multilabel else None,
         wrong=int((answers.error_score >= 0).sum()) if answers else None,
-        mistakes=_mistakes(answers, images, names, split, config.eval.thumbnails)
-        if answers and images
-        else None,
+        mistakes=mistakes,
+        folder=shared[: shared.rfind(os.sep) + 1] if len(shared) > _SHORT_PATH else "",
         operators=operators,
     )
 

@@ -18,6 +18,8 @@ from trainer.runtime.files import write_json
 
 log = logging.getLogger(__name__)
 
+PREDICTIONS = "predictions.csv"
+
 
 def path_of(images: Images, index: int, split: str) -> str:
     """An image that is in no file of its own goes by its place in its split."""
@@ -43,7 +45,7 @@ def write_predictions(folder: Path, answers: Answers, images: Images, classes: l
     )
     paths = (path_of(images, index, split) for index in range(len(images)))
     rows = zip(paths, *names, answers.score.tolist(), answers.loss.tolist(), strict=True)
-    write_csv(folder / "predictions.csv", ["path", "label", "predicted", "score", "loss"], rows)
+    write_csv(folder / PREDICTIONS, ["path", "label", "predicted", "score", "loss"], rows)
 
 
 def thresholds_of(

@@ -71,10 +71,13 @@ def accumulate_grads_in(param: Any, dtype: torch.dtype) -> None:
         param.grad_dtype = dtype
 
 
-def fp32_state_dict(model: nn.Module) -> dict[str, Tensor]:
-    """The model's `state_dict`, with the fp32 value in place of each low parameter."""
+def fp32_state_dict(model: nn.Module, shared: bool = False) -> dict[str, Tensor]:
+    """The model's `state_dict`, with the fp32 value in place of each low parameter.
+
+    With `shared`, those are the masters themselves where there are any, and not copies.
+    """
     return {
-        key: fp32_value(value)
+        key: linked_value(value) if shared else fp32_value(value)
         for key, value in model.state_dict(keep_vars=True).items()
         if isinstance(value, Tensor)
     }

@@ -61,6 +61,8 @@ class BestWeights(Callback):
                 "assessment": assess(run.scores[which], monitor, run.classes, run.config.multilabel),
                 "images": results.fingerprint(run.training.data.val),
             }
+            if run.rank == 0:  # A kill may then leave it missing, but never stale.
+                (run.folder / results.PREDICTIONS).unlink(missing_ok=True)
             run.save(run.training.best_checkpoint(which, run.scores[which]), "best")
             self._write_files(run, run.scores[which])
 
@@ -69,7 +71,7 @@ class BestWeights(Callback):
         if run.rank == 0 and scores and scores.answers:
             self.report.best_scores(scores.per_class, scores.confusion)
             results.write_thresholds(run.folder, results.thresholds_of(scores, run.config, run.classes))
-            if images := _scored_images(run):
+            if not (run.folder / results.PREDICTIONS).exists() and (images := _scored_images(run)):
                 results.write_predictions(run.folder, scores.answers, images, run.classes, "val")
 
 

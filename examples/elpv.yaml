@@ -1,8 +1,9 @@
-# @package _global_
 # A pretrained ResNet-18 on the table that examples/elpv_table.py writes. See docs/quality.md.
 defaults:
-  - override /data: list
-  - override /model: resnet18
+  - train
+  - override data: list
+  - override model: resnet18
+  - _self_
 
 data:
   root: .
