@@ -70,8 +70,8 @@ def many_classes(folder: Path) -> None:
         page, plots = (out / report_page.FILE).stat(), max(each.stat().st_mtime for each in out.glob("*.png"))
         print(
             f"{classes:,} classes, {images:,} images, {metrics}: {time.perf_counter() - started:.0f} s and "
-            f"{summary['peak_memory_bytes'] / 2**20:.0f} MiB in all; a page of {page.st_size / 1e6:.2f} MB in "
-            f"{page.st_mtime - plots:.1f} s"
+            f"{summary['peak_memory_bytes'] / 2**20:.0f} MiB in all; "
+            f"a page of {page.st_size / 1e6:.2f} MB in {page.st_mtime - plots:.1f} s"
         )
 
 
@@ -88,9 +88,7 @@ def wrong_labels(folder: Path, root: str | None) -> None:
         wrong = [row for row in csv.DictReader(file) if row["label"] != row["predicted"]]
     wrong.sort(key=lambda row: -float(row["score"]))
     flipped = {f"val/{index}" for index in Flipped("val", root).flipped}
-    print(
-        f"The model scores {trained['val']['top1']:.1%}. Of {len(wrong)} mistakes, with {len(flipped)} flipped labels:"
-    )
+    print(f"Top-1 {trained['val']['top1']:.1%}. With {len(flipped)} labels flipped, {len(wrong)} mistakes:")
     for count in (report_page.MISTAKES, len(flipped)):
         print(f"  {sum(row['path'] in flipped for row in wrong[:count])} of the first {count} are flipped")
 

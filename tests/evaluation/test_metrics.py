@@ -15,7 +15,7 @@ from trainer.data.loading.order import TrainingOrder, balanced_shares
 from trainer.data.sources import ArrayImages
 from trainer.data.transforms.device_stage import Normalize
 from trainer.data.transforms.pipeline import Preprocessing
-from trainer.evaluation import assessment, scoring, thresholds
+from trainer.evaluation import assessment, scoring, tally, thresholds
 from trainer.evaluation.classifier import Classifier
 from trainer.reporting.charts import usual_range
 
@@ -52,6 +52,7 @@ def noisy(images, classes, present=None, signal=1.5):
 @pytest.fixture(params=[2**22, 100])
 def blocks(request, monkeypatch):
     monkeypatch.setattr(scoring, "_BLOCK", request.param)
+    monkeypatch.setattr(tally, "_RANKED_AT_ONCE", request.param)
 
 
 @pytest.mark.parametrize(("classes", "present"), [(2, 2), (3, 3), (7, 5)])
@@ -132,6 +133,7 @@ def test_an_output_that_overflowed_is_a_wrong_answer():
 
 def test_no_score_is_kept_for_every_image_and_class(monkeypatch):
     monkeypatch.setattr(scoring, "_BLOCK", 2**14)
+    monkeypatch.setattr(tally, "_RANKED_AT_ONCE", 2**15)
     monkeypatch.setattr(scoring, "_SPOOLED_IN_MEMORY", 2**14)
     outputs, labels = noisy(1000, 4000, present=20)
     widths, cat = [], torch.cat

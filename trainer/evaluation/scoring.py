@@ -23,7 +23,7 @@ from trainer.runtime.user_code import TargetError
 
 __all__ = ["THRESHOLD", "Scores", "evaluate", "predict", "probabilities", "ranked"]
 
-_BLOCK = 2**22  # outputs that are held at once
+_BLOCK = 2**20  # outputs that are held at once
 _SPOOLED_IN_MEMORY = 2**25  # bytes
 
 

@@ -18,7 +18,7 @@ from trainer.evaluation.thresholds import Thresholds
 THRESHOLD = 0.5  # the score from which a multi-label class counts as predicted
 _LARGEST_CONFUSION_MATRIX = 2000
 _RANKED_UNASKED = 2**26  # scores, which ImageNet's validation set stays below
-_BINS = 10
+_RANKED_AT_ONCE, _BINS = 2**23, 10
 
 
 @dataclass
@@ -70,12 +70,14 @@ class Tally:
         if isinstance(loss, losses.WeightedSum):
             self._terms = list(zip(loss.weights, loss.terms, strict=True))
         self._losses = np.zeros((len(self._terms), 2))  # each term's sum, and what it is divided by
-        self._parts: dict[str, list[np.ndarray]] = collections.defaultdict(list)
-        self._blocks: list[int] = []
+        # As bytes: many small arrays would stay behind between the large ones, and fragment the heap.
+        self._parts: dict[str, bytearray] = collections.defaultdict(bytearray)
+        self._kinds: dict[str, np.dtype[Any]] = {}
+        self._added = 0
 
     def add(self, outputs: Tensor, labels: Tensor) -> None:
-        self.classes, first = outputs.shape[1], sum(self._blocks)
-        self._blocks.append(len(outputs))
+        self.classes, first = outputs.shape[1], self._added
+        self._added += len(outputs)
         self._add_losses(outputs, labels)
         if self._ranks:
             self.spool.write(outputs.numpy().tobytes())
@@ -100,7 +102,8 @@ class Tally:
             decided = torch.from_numpy(self.thresholds.decide(scores.numpy())) & ~parts["overflowed"][:, None]
             parts["decided"] = torch.stack([decided & true, true, decided]).sum(1)[None]
         for name, values in parts.items():
-            self._parts[name].append(values.numpy())
+            self._parts[name] += values.numpy().tobytes()
+            self._kinds[name] = np.dtype((values.numpy().dtype, tuple(values.shape[1:])))
 
     @property
     def _names(self) -> list[str]:
@@ -137,7 +140,7 @@ class Tally:
         }
 
     def scores(self) -> Scores:
-        parts = {name: np.concatenate(blocks) for name, blocks in self._parts.items()}
+        parts = {name: np.frombuffer(held, self._kinds[name]) for name, held in self._parts.items()}
         depth, overflowed, decided = (
             parts.pop(key, np.empty(0)) for key in ("depth", "overflowed", "decided")
         )
@@ -181,12 +184,13 @@ class Tally:
 
     def _rivals(self, answers: Answers) -> np.ndarray:
         """A second pass, now that the true classes' scores are known."""
-        rivals, first = np.zeros((len(answers.truths), 3)), 0
+        rivals, most = np.zeros((len(answers.truths), 3)), max(1, _RANKED_AT_ONCE // self.classes)
         classes = [
             (index, own, answers.true_scores[own]) for index, own in enumerate(answers.by_class()) if own.size
         ]
         self.spool.seek(0)
-        for rows in self._blocks:
+        for first in range(0, self.images, most):
+            rows = min(most, self.images - first)
             outputs = torch.frombuffer(
                 bytearray(self.spool.read(4 * rows * self.classes)), dtype=torch.float32
             )
@@ -202,7 +206,6 @@ class Tally:
                 rivals[own] = np.stack(
                     [rivals[own, 0] + rows - below, rivals[own, 1] + rows - up_to, lower], 1
                 )
-            first += rows
         return rivals
 
 
