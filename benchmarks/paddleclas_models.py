@@ -3,6 +3,7 @@
 import argparse
 import sys
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 from trainer.config.model import LibraryModel
 from trainer.config.patterns import select
 from trainer.models.factory import build_model, logits_of
+from trainer.models.paddleclas.catalogue import is_exact
 from trainer.optim.groups import is_norm_layer
 from trainer.paddleclas.architectures import Counterpart, Option, Row, names, rows, translate_option
 from trainer.runtime.errors import first_line
@@ -41,6 +43,11 @@ def build(counterpart: Counterpart, classes: int, size: int, options: Iterable[O
     config = LibraryModel(source=counterpart.source, name=counterpart.name, args=args)
     with torch.device("meta"):
         return build_model(config, classes, 3, (size, size))
+
+
+def as_imported(name: str) -> Counterpart:
+    counterpart = rows()[name].counterpart
+    return replace(counterpart, source="paddleclas", name=name, args={}) if is_exact(name) else counterpart
 
 
 def _total(tensors: Iterable[Tensor]) -> int:
@@ -92,7 +99,7 @@ def count_problems(row: Row, model: nn.Module) -> Iterator[str]:
 
 def training_problems(name: str, row: Row) -> Iterator[str]:
     options = [translate_option(name, key, value) for key, value in OPTIONS]
-    model = build(row.counterpart, CLASSES, row.size, options).train()
+    model = build(as_imported(name), CLASSES, row.size, options).train()
     logits = logits_of(model(torch.empty(BATCH, 3, row.size, row.size, device="meta")))
     if logits.shape != (BATCH, CLASSES):
         yield f"its output has the shape {list(logits.shape)}"
@@ -133,11 +140,11 @@ def main() -> None:
             millions, problems = float("nan"), [first_line(error)]
         print(
             f"{name:45}{row.counterpart.name:36}{row.counterpart.published_millions or '-':>10}"
-            f"{millions:10.3f}  {row.counted:13}{'near' if row.counterpart.difference else 'same'}"
+            f"{millions:10.3f}  {row.counted:13}{'exact' if is_exact(name) else 'near'}"
         )
         print("".join(f"    {problem}\n" for problem in problems), end="", flush=True)
         failures += bool(problems)
-    near = sum(bool(rows()[name].counterpart.difference) for name in chosen)
+    near = sum(not is_exact(name) for name in chosen)
     print(f"{len(chosen) - failures} of {len(chosen)} architectures pass. {near} are near matches.")
     sys.exit(bool(failures))
 

@@ -21,9 +21,9 @@ Converts PaddleClas training configs, for: ampclas train --config-dir DIR --conf
   input=PATH        a config, or a folder that is searched for them
   output=PATH       the file to write, or the folder
   -o Key.sub=value  an override of the source, as PaddleClas takes it; may be repeated
-  model=NAME        a replacement model, such as timm:resnet50 or torchvision:resnet50.
+  model=NAME        a replacement model, such as timm:resnet50 or paddleclas:ResNet50.
                     In a folder, it is for the architectures that have no counterpart
-  teacher=RUN       for distillation: a run of ours that replaces the Paddle teacher
+  teacher=RUN       for distillation: a run of ours to replace the config's teacher
   overwrite=true    replace files that this command did not write
   --all             list every key, the converted ones too; for a folder, each config's report
 

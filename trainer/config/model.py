@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, Literal, cast
 
 from trainer.config.registry import Part, Target
 from trainer.config.schema import BelowOne, Count, Fraction, Positive
@@ -23,6 +23,10 @@ class ModelConfig(Part):
         """A model with fresh weights."""
         raise NotImplementedError
 
+    def settled(self, model: nn.Module) -> ModelConfig:
+        """With whatever a checkpoint needs to build `model` again."""
+        return self
+
 
 @dataclass(frozen=True, kw_only=True)
 class SmallCnn(ModelConfig):
@@ -38,7 +42,7 @@ class SmallCnn(ModelConfig):
 
 @dataclass(frozen=True, kw_only=True)
 class LibraryModel(ModelConfig):
-    source: Literal["timm", "torchvision"]
+    source: Literal["timm", "torchvision", "paddleclas"]
     name: str
     args: dict[str, Any] = field(default_factory=dict)
     args_for: dict[str, dict[str, Any]] = field(default_factory=dict)
@@ -52,6 +56,24 @@ class LibraryModel(ModelConfig):
         from trainer.models.factory import library_model
 
         return library_model(self, classes, channels, size)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TransformersModel(ModelConfig):
+    source: Literal["transformers"] = "transformers"
+    pretrained: bool | str = True
+    name: str
+    args: dict[str, Any] = field(default_factory=dict)
+    # The model's config.json under its name, as a run saves it. A checkpoint then needs no hub or folder.
+    definition: dict[str, dict[str, Any]] = field(default_factory=dict)
+
+    def build(self, classes: int, channels: int, size: tuple[int, int]) -> nn.Module:
+        from trainer.models.hugging_face import transformers_model
+
+        return transformers_model(self, classes)
+
+    def settled(self, model: nn.Module) -> ModelConfig:
+        return replace(self, definition={self.name: cast(dict[str, Any], model.definition)})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,10 +100,14 @@ class Distill:
     target: str | None = None
     weight: Fraction = 0.5
     temperature: Positive = 1.0
+    mean: tuple[float, ...] | None = None
+    std: tuple[Positive, ...] | None = None
 
     def __post_init__(self) -> None:
         if self.checkpoint and self.model:
             raise UserError("distill.checkpoint and distill.model both name a teacher. Keep one.")
+        if (self.mean or self.std) and not self.model:
+            raise UserError("distill.mean and distill.std are for a teacher that distill.model names.")
         if self.model and not self.model.pretrained:
             raise UserError("distill.model.pretrained: a teacher needs weights. Give true or a file.")
 

@@ -3,7 +3,7 @@
 import torch
 
 from trainer.checkpoints import checkpoint
-from trainer.config.model import LibraryModel, ModelConfig
+from trainer.config.model import LibraryModel, ModelConfig, TransformersModel
 from trainer.config.optimizers import OptimizerConfig
 from trainer.config.registry import Target, within
 from trainer.config.train import TrainConfig
@@ -11,7 +11,7 @@ from trainer.data.transforms.pipeline import Preprocessing
 from trainer.distributed.strategies import require_supported
 from trainer.engine import classifier
 from trainer.engine.build import require_steppable
-from trainer.models import pretrained
+from trainer.models import hugging_face, pretrained
 from trainer.models.factory import require_known
 
 
@@ -40,5 +40,7 @@ def check_optimizer(config: OptimizerConfig, device: torch.device, sharded: bool
 def check_model(config: ModelConfig, key: str, needs_weights: bool) -> None:
     if isinstance(config, LibraryModel):
         require_known(config, key)
+    if isinstance(config, TransformersModel) and needs_weights:
+        hugging_face.definition_of(config, key)
     if needs_weights:
         pretrained.require_source(config, f"{key}.pretrained")

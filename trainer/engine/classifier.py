@@ -3,7 +3,6 @@
 import dataclasses
 import logging
 from collections.abc import Sequence
-from pathlib import Path
 
 import torch
 from torch import nn
@@ -19,7 +18,8 @@ from trainer.data.sources import Dataset
 from trainer.data.transforms.device_stage import Normalize
 from trainer.data.transforms.pipeline import Preprocessing
 from trainer.evaluation.classifier import Classifier
-from trainer.models import pretrained
+from trainer.models import fitting, pretrained
+from trainer.models.auxiliary import note_further_heads
 from trainer.models.factory import build_model, logits_of, place
 from trainer.runtime import device as hardware
 from trainer.runtime.errors import UserError, first_line, log_once
@@ -29,6 +29,7 @@ log = logging.getLogger(__name__)
 
 _SIZE_ERRORS = (RuntimeError, ValueError, AssertionError)
 _WEIGHT_ARGUMENTS = ("pretrained", "checkpoint_path")
+_SIZE_ARGUMENTS = ("img_size", "image_size", "input_size")
 
 
 def make_policy(config: AmpConfig, device: torch.device) -> amp.Policy:
@@ -49,17 +50,20 @@ def build(
     model = build_model(model_config, len(data.classes), data.channels, wanted.size)
     own = model_config.code if isinstance(model_config, CustomModel) else None
     _check_output(model, (data.channels, *wanted.size), len(data.classes), own)
+    if key == "model":
+        note_further_heads(model, (data.channels, *wanted.size), len(data.classes))
     if model_config.pretrained:
         weights = _find_weights(model_config, model, wanted.size, f"{key}.pretrained")
-        fresh = pretrained.load_matching(model, weights, f"{key}.pretrained")
+        fresh = pretrained.load_matching(model, weights, f"{key}.pretrained", wanted.size, len(data.classes))
         if fresh and key != "model":
             raise UserError(
                 f"{key}: a teacher must be trained on these classes, but has no weights for {fresh[0]}."
             )
-        if weights.statistics:
-            # data.mean and data.std are the student's. A teacher keeps those it was trained with.
-            given = config.data if key == "model" else dataclasses.replace(config.data, mean=None, std=None)
-            wanted = preprocessing_for(given, Preprocessing(data.channels, wanted.size, *weights.statistics))
+        statistics = weights.statistics or (wanted.mean, wanted.std)
+        given = config.data
+        if key != "model":  # data.mean and data.std are the student's.
+            given = dataclasses.replace(given, mean=config.distill.mean, std=config.distill.std)
+        wanted = preprocessing_for(given, Preprocessing(data.channels, wanted.size, *statistics))
     return _placed(model, wanted, device, config.train.channels_last)
 
 
@@ -80,6 +84,9 @@ def restore(
 ) -> Classifier:
     """A checkpoint's model in fp32. `target` is the factory that the user named, under `key`."""
     config, wanted = checkpoint.config.model, checkpoint.preprocessing
+    side = checkpoint.config.data.image_size or wanted.size
+    trained_at = (side, side) if isinstance(side, int) else side
+    resized = trained_at != wanted.size
     if isinstance(config, CustomModel):
         if target is None:
             raise UserError(
@@ -91,15 +98,24 @@ def restore(
         log.warning(f"{key} has no effect: {checkpoint.path} holds no custom model.")
     if isinstance(config, LibraryModel):
         # The weights are in the checkpoint, which may not have further files fetched or unpickled.
-        args = {name: value for name, value in config.args.items() if name not in _WEIGHT_ARGUMENTS}
+        stale = _WEIGHT_ARGUMENTS + _SIZE_ARGUMENTS * resized
+        args = {name: value for name, value in config.args.items() if name not in stale}
         config = dataclasses.replace(config, args=args)
     model = build_model(config, len(checkpoint.classes), wanted.channels, wanted.size)
+    tensors = checkpoint.tensors["model"]
+    if resized:
+        _check_output(model, (wanted.channels, *wanted.size), len(checkpoint.classes), None)
+        tensors = tensors | fitting.fit_all(model, tensors, wanted.size, trained_at)
     try:
-        model.load_state_dict(checkpoint.tensors["model"])
+        model.load_state_dict(tensors)
     except RuntimeError as error:
-        raise UserError(
-            f"{checkpoint.path} no longer fits its model: {' '.join(str(error).split())[:300]}"
-        ) from None
+        reason = " ".join(str(error).split())[:300]
+        if resized:
+            raise UserError(
+                f"data.image_size: {checkpoint.path} was trained at {list(trained_at)}, and has weights that "
+                f"cannot be resampled for {list(wanted.size)}. Leave that key out. {reason}"
+            ) from None
+        raise UserError(f"{checkpoint.path} no longer fits its model: {reason}") from None
     return _placed(model.eval(), wanted, device, checkpoint.config.train.channels_last)
 
 
@@ -131,15 +147,13 @@ def _find_weights(
 ) -> pretrained.Pretrained:
     if not isinstance(config.pretrained, str):
         return pretrained.from_hub(config, size, key)
-    path = Path(config.pretrained).expanduser()
+    path = pretrained.file_of(config.pretrained)
     pretrained.require_source(config, key)
     if path.is_dir() or checkpoints.is_checkpoint(path):
         run = checkpoints.load(str(path), key)
-        return pretrained.Pretrained(
-            str(run.path), run.tensors["model"], (run.preprocessing.mean, run.preprocessing.std)
-        )
-    weights = pretrained.read_weights(path, key)
-    return pretrained.Pretrained(str(path), weights, pretrained.published_statistics(config, model))
+        saved = run.preprocessing
+        return pretrained.Pretrained(str(run.path), run.tensors["model"], (saved.mean, saved.std), saved.size)
+    return pretrained.from_file(path, config, model, size, key)
 
 
 def _per_channel(

@@ -1,5 +1,6 @@
 """Builds the model that a config names."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ from torch import Tensor, nn
 
 from trainer.config.model import LibraryModel, ModelConfig
 from trainer.config.patterns import select
+from trainer.models.paddleclas import catalogue
 from trainer.runtime.errors import UserError, first_line, suggest
 
 
@@ -17,32 +19,72 @@ def build_model(config: ModelConfig, classes: int, channels: int, size: tuple[in
 
 
 def require_known(config: LibraryModel, key: str = "model") -> None:
+    if config.source == "paddleclas":
+        catalogue.require_exact(config.name, f"{key}.name")
+        return
     if config.source == "torchvision":
         from torchvision import models
 
         if config.name not in (names := models.list_models(models)):
-            way_out = suggest(config.name, names)
+            way_out = _other_source(config.name, key) or suggest(config.name, names)
             raise UserError(f"{key}.name: torchvision has no classifier {config.name!r}.{way_out}")
         return
     import timm
 
     architecture = config.name.split(".")[0]
     if ":" not in config.name and not timm.is_model(architecture):
-        way_out = suggest(architecture, timm.list_models())
-        raise UserError(f"{key}.name: timm has no {architecture!r}.{way_out}")
+        way_out = _other_source(config.name, key) or suggest(architecture, timm.list_models())
+        raise UserError(f"{key}.name: timm has no {config.name!r}.{way_out}")
+
+
+def _other_source(name: str, key: str) -> str:
+    choose = "model=" if key == "model" else f"{key}.source="
+    if catalogue.is_exact(name):
+        return f" For PaddleClas's architecture of that name, use {choose}paddleclas."
+    if name.startswith("timm/"):
+        return f" timm's name for that Hugging Face model is {name.removeprefix('timm/')}."
+    if "/" in name:
+        return (
+            f" For a Hugging Face model or folder, use {choose}transformers. For one that timm saved, put "
+            "hf-hub: or local-dir: before the name."
+        )
+    return ""
 
 
 def library_model(config: LibraryModel, classes: int, channels: int, size: tuple[int, int]) -> nn.Module:
     require_known(config)
     try:
-        if config.source == "timm":
-            return timm_model(config, size, num_classes=classes, in_chans=channels)
-        return _torchvision(config, classes, channels, size)
-    except (TypeError, ValueError, AssertionError, RuntimeError, OSError) as error:
+        if config.source == "paddleclas":
+            from trainer.models.paddleclas.building import paddleclas_architecture
+
+            return paddleclas_architecture(config.name, config.args, classes, channels, size)
+        return from_library(config, classes, channels, size)
+    except (TypeError, ValueError, AssertionError, RuntimeError, OSError, KeyError) as error:
+        hub = config.name.startswith(("hf-hub:", "hf_hub:", "local-dir:"))
         raise UserError(
             f"model: {config.source} cannot build {config.name} ({first_line(error)}). "
             f"Check model.name, model.args and data.image_size, which is {list(size)}."
+            + " A model that transformers saved needs model=transformers, and no prefix."
+            * hub
         ) from None
+
+
+def from_library(config: LibraryModel, classes: int, channels: int, size: tuple[int, int]) -> nn.Module:
+    # Only timm's EfficientNets and MobileNets take this argument themselves.
+    config = dataclasses.replace(config, args=dict(config.args))
+    momentum = config.args.pop("bn_momentum", None)
+    if config.source == "timm":
+        model = timm_model(config, size, num_classes=classes, in_chans=channels)
+    else:
+        model = _torchvision(config, classes, channels, size)
+    if momentum is not None:
+        if not (
+            norms := [each for each in model.modules() if isinstance(each, nn.BatchNorm1d | nn.BatchNorm2d)]
+        ):
+            raise ValueError("it has no batch norm for bn_momentum")
+        for norm in norms:
+            norm.momentum = float(momentum)
+    return model
 
 
 def timm_model(config: LibraryModel, size: tuple[int, int], **options: Any) -> nn.Module:
@@ -52,7 +94,8 @@ def timm_model(config: LibraryModel, size: tuple[int, int], **options: Any) -> n
     card = None if ":" in config.name else timm.get_pretrained_cfg(config.name)
     if card is not None and card.fixed_input_size:
         options["img_size"] = size[0] if size[0] == size[1] else size
-    return timm.create_model(config.name, **{**options, **config.args})
+    args = {name: value for name, value in config.args.items() if name != "bn_momentum"}
+    return timm.create_model(config.name, **{**options, **args})
 
 
 def _torchvision(config: LibraryModel, classes: int, channels: int, size: tuple[int, int]) -> nn.Module:

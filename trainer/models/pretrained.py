@@ -1,21 +1,22 @@
 """Loads pretrained weights into a model that may have a new head or other input channels."""
 
 import logging
-import pickle
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import safetensors.torch
-import torch
 from torch import Tensor, nn
 
-from trainer.config.model import LibraryModel, ModelConfig
+from trainer.config.model import LibraryModel, ModelConfig, TransformersModel
+from trainer.models import fitting, hugging_face
 from trainer.models.factory import timm_model
+from trainer.models.fitting import Size
+from trainer.models.paddleclas import catalogue, pdparams
+from trainer.models.paddleclas.weights import converted
+from trainer.models.torch_files import read_tensors
+from trainer.models.wrappers import unwrapped
 from trainer.runtime.errors import UserError, first_line
 
 log = logging.getLogger(__name__)
-
-_NONE_PUBLISHED = "{key}: {source} has no published weights. Give a file or a run folder."
 
 Statistics = tuple[tuple[float, ...], tuple[float, ...]]
 
@@ -24,23 +25,49 @@ class Pretrained(NamedTuple):
     origin: str
     weights: dict[str, Tensor]
     statistics: Statistics | None  # the mean and std that the weights were trained with
+    size: Size | None = None  # of the images that they were trained on
 
 
 def require_source(config: ModelConfig, key: str) -> None:
     if isinstance(config.pretrained, str):
-        if config.pretrained and not (path := Path(config.pretrained).expanduser()).exists():
-            raise UserError(
-                f"{key}: there is no file {path}. Give true, false, a file of weights or a run folder."
-            )
-    elif config.pretrained and not isinstance(config, LibraryModel):
-        raise UserError(_NONE_PUBLISHED.format(key=key, source=config.source))
+        if config.pretrained:
+            _require_file(config, config.pretrained, key)
+    elif config.pretrained and isinstance(config, LibraryModel) and config.source == "paddleclas":
+        address = catalogue.address(config.name)
+        step = f"Download {address}, and set" if address else f"None are published for {config.name}. Set"
+        raise UserError(f"{key}: PaddleClas's weights are not fetched for you. {step} {key}=FILE.")
+    elif config.pretrained and not isinstance(config, LibraryModel | TransformersModel):
+        raise UserError(f"{key}: {config.source} has no published weights. Give a file or a run folder.")
 
 
-def from_hub(config: ModelConfig, size: tuple[int, int], key: str) -> Pretrained:
-    if not isinstance(config, LibraryModel):
-        raise UserError(_NONE_PUBLISHED.format(key=key, source=config.source))
+def _require_file(config: ModelConfig, given: str, key: str) -> None:
+    if "://" in given:
+        raise UserError(f"{key}: {given} is an address. Download it, and set {key}=FILE.")
+    if not (path := file_of(given)).exists():
+        raise UserError(
+            f"{key}: there is no file {path}. Give true, false, a file of weights or a run folder."
+        )
+    if path.suffix in pdparams.SUFFIXES and config.source != "paddleclas":
+        raise UserError(
+            f"{key}: {path} holds Paddle weights, which need PaddleClas's own architecture. Use "
+            f"{'model=' if key.startswith('model') else 'source: '}paddleclas, with PaddleClas's name for it."
+        )
+
+
+def file_of(given: str) -> Path:
+    """PaddleClas names its files without their suffix, and has a folder best_model beside the file."""
+    path = Path(given).expanduser()
+    paddles = Path(f"{path}.pdparams")
+    return paddles if paddles.is_file() and not (path.is_file() or (path / "checkpoints").is_dir()) else path
+
+
+def from_hub(config: ModelConfig, size: Size, key: str) -> Pretrained:
+    require_source(config, key)
+    assert isinstance(config, LibraryModel | TransformersModel)
     try:
-        if config.source == "timm":
+        if isinstance(config, TransformersModel):
+            weights = hugging_face.published_weights(config)
+        elif config.source == "timm":
             model = timm_model(config, size, pretrained=True)
         else:
             from torchvision import models
@@ -51,12 +78,28 @@ def from_hub(config: ModelConfig, size: tuple[int, int], key: str) -> Pretrained
             f"{key}: cannot get weights for {config.name} from {config.source} ({first_line(error)}). "
             f"To use a local file, set {key}=FILE."
         ) from None
+    if isinstance(config, TransformersModel):
+        return Pretrained(config.name, weights, hugging_face.statistics(config))
     return Pretrained(
         f"{config.source}'s {config.name}", model.state_dict(), published_statistics(config, model)
     )
 
 
+def from_file(path: Path, config: ModelConfig, model: nn.Module, size: Size, key: str) -> Pretrained:
+    is_paddles = isinstance(config, LibraryModel) and config.source == "paddleclas"
+    if is_paddles and (path.suffix in pdparams.SUFFIXES or pdparams.is_plain_pickle(path)):
+        assert isinstance(config, LibraryModel)
+        weights = converted(pdparams.read_pdparams(path, key), model, config.name, size, str(path), key)
+    else:
+        weights = read_weights(path, key)
+    return Pretrained(str(path), weights, published_statistics(config, model))
+
+
 def published_statistics(config: ModelConfig, model: nn.Module) -> Statistics | None:
+    if isinstance(config, TransformersModel):
+        return hugging_face.statistics(config)
+    if isinstance(config, LibraryModel) and config.source == "paddleclas":
+        return catalogue.statistics(config.name)
     card: Any = getattr(model, "pretrained_cfg", None)
     if card and "mean" in card:
         return tuple(card["mean"]), tuple(card["std"])
@@ -72,49 +115,39 @@ def published_statistics(config: ModelConfig, model: nn.Module) -> Statistics | 
 
 def read_weights(path: Path, key: str) -> dict[str, Tensor]:
     """A safetensors or torch file's tensors. No code in the file is run."""
-    try:
-        if path.suffix == ".safetensors":
-            content: Any = safetensors.torch.load_file(path)
-        else:
-            content = torch.load(path, map_location="cpu", weights_only=True)
-    except (OSError, RuntimeError, EOFError, KeyError, pickle.UnpicklingError, safetensors.SafetensorError):
-        raise UserError(f"{key}: {path} is not a safetensors or torch file of plain weights.") from None
-    for wrapper in ("state_dict", "model_state_dict", "model"):
-        if isinstance(content, dict) and isinstance(content.get(wrapper), dict):
-            content = content[wrapper]
-    if not isinstance(content, dict):
-        raise UserError(f"{key}: {path} does not hold a state_dict.")
-    return {name: value for name, value in content.items() if isinstance(value, Tensor)}
+    return read_tensors(path, key)
 
 
-def load_matching(model: nn.Module, pretrained: Pretrained, key: str) -> list[str]:
-    """Load each tensor that fits, report the rest, and return the names that keep their fresh values."""
-    own, given = model.state_dict(), pretrained.weights
-    for prefix in ("module.", "_orig_mod.", "model."):  # left by wrappers
-        if all(name.startswith(prefix) and name not in own for name in given):
-            given = {name.removeprefix(prefix): value for name, value in given.items()}
-    given = {
-        name: _adapt_channels(value, own[name]) if name in own else value for name, value in given.items()
-    }
-    fitting = {name: value for name, value in given.items() if name in own and value.shape == own[name].shape}
-    if not any(value.dim() > 1 for value in fitting.values()):
+def load_matching(
+    model: nn.Module, pretrained: Pretrained, key: str, size: Size | None = None, classes: int | None = None
+) -> list[str]:
+    """Load each tensor that fits, report the rest, and return the names that keep their fresh values.
+
+    `size` is that of the model's images, to which position embeddings are resampled.
+    """
+    own = model.state_dict()
+    given = unwrapped(pretrained.weights, own, pretrained.origin)
+    loaded = fitting.fit_all(model, given, size, pretrained.size)
+    if not any(value.dim() > 1 for value in loaded.values()):
         raise UserError(
             f"{key}: no weight of {pretrained.origin} fits this model. Is it another architecture?"
         )
-    model.load_state_dict(fitting, strict=False)
-    fresh = [name for name in own if name not in fitting and not name.endswith("num_batches_tracked")]
-    log.info(f"Loaded {len(fitting)} of {len(own)} tensors from {pretrained.origin}.")
-    for names, fate in (
-        (fresh, "Not loaded, so newly initialised"),
-        ([n for n in given if n not in own], "Unused"),
-    ):
-        if names:
-            log.warning(f"{fate}: {', '.join(names)}")
+    model.load_state_dict(loaded, strict=False)
+    fresh = [name for name in own if name not in loaded and not name.endswith("num_batches_tracked")]
+    counted = [name for name in own if name in loaded or name in fresh]
+    log.info(f"Loaded {len(loaded)} of {len(counted)} tensors from {pretrained.origin}.")
+    head = fitting.head_of(model, classes)
+    if fresh and set(fresh) <= head:
+        log.info(f"The head is new. Not loaded, so newly initialised: {', '.join(fresh)}")
+    elif fresh:
+        log.warning(f"Not loaded, so newly initialised: {', '.join(fresh)}")
+    if unused := [name for name in given if name not in own]:
+        expected = all(_is_a_head(name, bool(head & set(fresh))) for name in unused)
+        log.log(logging.INFO if expected else logging.WARNING, f"Unused: {', '.join(unused)}")
     return fresh
 
 
-def _adapt_channels(weight: Tensor, wanted: Tensor) -> Tensor:
-    """A first convolution for grey images from one for colour, or the reverse. Grey input gives the same."""
-    if weight.dim() == wanted.dim() == 4 and {weight.shape[1], wanted.shape[1]} == {1, 3}:
-        return weight.float().sum(1, keepdim=True).expand(-1, wanted.shape[1], -1, -1) / wanted.shape[1]
-    return weight
+def _is_a_head(name: str, head_is_new: bool) -> bool:
+    """An auxiliary head, or the old head under another name than the new one's."""
+    top = name.partition(".")[0].lower()
+    return top.startswith("aux") or (head_is_new and top in ("fc", "head", "classifier"))

@@ -98,10 +98,25 @@ def _stage_multipliers(*stages: str, affine: float | None = None) -> Rule:
     return rule
 
 
-def _first_shortcut(value: Any) -> Option:
-    if value:
-        return Option("approximated", "The first block's shortcut is the identity, not a 1x1 convolution.")
-    return Option("converted", "With it, the first block's shortcut is the identity in both.")
+def _switch(argument: str) -> Rule:
+    """For a layer that is there by default."""
+
+    def rule(value: Any) -> Option:
+        if not isinstance(value, bool):
+            raise _Refusal(f"Expected true or false, got {value!r}.")
+        return Option("converted", args={} if value else {argument: False})
+
+    return rule
+
+
+def _strides(value: Any) -> Option:
+    def is_stride(each: Any) -> bool:
+        sides = each if isinstance(each, list) and len(each) == 2 else [each]
+        return all(type(side) is int and side > 0 for side in sides)
+
+    if not (isinstance(value, list) and len(value) == 5 and all(map(is_stride, value))):
+        raise _Refusal(f"Expected 5 strides, each a whole number or [down, across], got {value!r}.")
+    return Option("converted", args={} if value == [2] * 5 else {"stride_list": value})
 
 
 def _layer_scale(value: Any) -> Option:
@@ -119,10 +134,13 @@ def _swin_dropout(value: Any) -> Option:
     )
 
 
-def _head_width(value: Any) -> Option:
-    if type(value) is not int or value < 1:
-        raise _Refusal(f"Expected a whole number of at least 1, got {value!r}.")
-    return Option("converted", args={} if value == 2048 else {"head_hidden_size": value})
+def _head_width(argument: str, usual: int) -> Rule:
+    def rule(value: Any) -> Option:
+        if type(value) is not int or value < 1:
+            raise _Refusal(f"Expected a whole number of at least 1, got {value!r}.")
+        return Option("converted", args={} if value == usual else {argument: value})
+
+    return rule
 
 
 def _batch_norm_momentum(value: Any) -> Option:
@@ -171,7 +189,6 @@ _FIXED_STRIDES = _only([2] * 5, because="timm's strides are fixed")
 _FIXED_HEAD = _only(1280, because="the library fixes the width of the head")
 _LAST_CONV = _only(True, because="the counterpart always has that layer")
 _FUSED = _no_effect("It picks a Paddle kernel, which computes the same.")
-_WEIGHT_CHOICE = _no_effect("It picks among Paddle weights, which are not converted.")
 _DROP_PATH = _rate("drop_path_rate", unless=0)
 _ATTENTION_DROPOUT = _rate("attn_drop_rate", unless=0)
 
@@ -185,7 +202,11 @@ _RESNET = {
     "layer_type": _only("ConvBNLayer", because="timm's blocks hold plain convolutions"),
     "use_first_short_conv": _only(True, because="the first block's shortcut has to widen its input"),
 }
-_HGNET = {"dropout_prob": _rate("drop_rate"), "class_expand": _head_width, "use_last_conv": _LAST_CONV}
+_HGNET = {
+    "dropout_prob": _rate("drop_rate"),
+    "class_expand": _head_width("head_hidden_size", 2048),
+    "use_last_conv": _LAST_CONV,
+}
 _HGNET_STAGES = ("stem", "stages.0", "stages.1", "stages.2", "stages.3")
 # Their drop_rate acts on the embedded patches and in every block. timm's drop_rate acts in the head only.
 _TRANSFORMER = {
@@ -193,31 +214,41 @@ _TRANSFORMER = {
     "attn_drop_rate": _ATTENTION_DROPOUT,
     "drop_path_rate": _DROP_PATH,
 }
+_SWIN = {
+    "drop_rate": _swin_dropout,
+    "attn_drop_rate": _ATTENTION_DROPOUT,
+    "drop_path_rate": _rate("drop_path_rate"),
+    "ape": _only(False, because="timm's Swin has no absolute position embedding"),
+    "use_fused_attn": _FUSED,
+    "use_fused_linear": _FUSED,
+}
+_WIDE_HEAD = {
+    "dropout_prob": _rate("dropout_prob", unless=0.2),
+    "class_expand": _head_width("class_expand", 1280),
+}
 
 _RULES: dict[str, dict[str, Rule]] = {
     "ResNet": _RESNET,
-    "BasicResNet": _RESNET | {"use_first_short_conv": _first_shortcut},
+    "BasicResNet": _RESNET | {"use_first_short_conv": _switch("use_first_short_conv")},
     "EfficientNet": _efficientnet("SAME", _only("ceil", because="timm rounds stage depths up")),
     "TinyNet": _efficientnet("DYNAMIC", _tinynet_depths),
     "ReXNet": {"dropout_ratio": _rate("drop_rate", unless=0.2)},
     "VGG": {"stop_grad_layers": _only(0, because="use model.freeze in its place")},
-    "MobileNetV3": {"dropout_prob": _rate("drop_rate"), "class_expand": _FIXED_HEAD},
-    "ScaledMobileNetV3": {"dropout_prob": _rate("dropout", unless=0.2), "class_expand": _FIXED_HEAD},
+    "MobileNetV3": _WIDE_HEAD,
     "MobileNetV4": {
-        "drop_rate": _rate("drop_rate", unless=0),
+        "drop_rate": _no_effect("PaddleClas's MobileNetV4 ignores it."),
         "drop_path_rate": _DROP_PATH,
         "class_expand": _FIXED_HEAD,
         "use_fused_attn": _FUSED,
     },
     "PPLCNet": {
-        "dropout_prob": _rate("drop_rate"),
-        "class_expand": _FIXED_HEAD,
+        **_WIDE_HEAD,
         # timm splits the fourth stage in two.
         "lr_mult_list": _stage_multipliers(
             "conv_stem bn1", "blocks.0", "blocks.1", "blocks.2", "blocks.3 blocks.4", "blocks.5"
         ),
-        "stride_list": _FIXED_STRIDES,
-        "use_last_conv": _LAST_CONV,
+        "stride_list": _strides,
+        "use_last_conv": _switch("use_last_conv"),
     },
     "PPHGNet": _HGNET,
     "PPHGNetV2": _HGNET | {"lr_mult_list": _stage_multipliers(*_HGNET_STAGES)},
@@ -233,16 +264,8 @@ _RULES: dict[str, dict[str, Rule]] = {
     "TNT": _TRANSFORMER,
     "Twins": _TRANSFORMER,
     "PVTV2": _TRANSFORMER | {"drop_rate": _rate("proj_drop_rate", unless=0)},
-    "Swin": {
-        "drop_rate": _swin_dropout,
-        "attn_drop_rate": _ATTENTION_DROPOUT,
-        "drop_path_rate": _rate("drop_path_rate"),
-        "ape": _only(False, because="timm's Swin has no absolute position embedding"),
-        "use_fused_attn": _FUSED,
-        "use_fused_linear": _FUSED,
-        "use_imagenet22k_pretrained": _WEIGHT_CHOICE,
-        "use_imagenet22kto1k_pretrained": _WEIGHT_CHOICE,
-    },
+    "Swin": _SWIN,
+    "SwinV2": _SWIN,
     "LeViT": {"distillation": _only(False, because="the second head would need a loss of its own")},
     "NextViT": {"attn_drop": _ATTENTION_DROPOUT},
 }

@@ -6,8 +6,8 @@ from typing import Any
 
 from trainer.config.schema import Count
 from trainer.config.train import parse_train_config
-from trainer.paddleclas import run_settings, scoring
-from trainer.paddleclas.distillation import Roles, convert_pair
+from trainer.paddleclas import run_settings, scoring, weights
+from trainer.paddleclas.distillation import Roles, convert_pair, show_teacher_the_same
 from trainer.paddleclas.draft import Draft
 from trainer.paddleclas.ledger import Entry, Fate, Ledger, Section
 from trainer.paddleclas.loaders import convert_loaders
@@ -49,13 +49,15 @@ def convert(
     run_settings.convert_amp(top.child("AMP"), draft)
     if "EMA" in top:
         run_settings.convert_ema(top.child("EMA"), draft)
-    model, roles = _arch(top.child("Arch", required=True), replacement, teacher, draft)
+    model, roles = _arch(top.child("Arch", required=True), run, replacement, teacher, draft)
     if model.classes is None:
         model.classes = run.get("class_num", Count)
     else:
         run.no_effect("class_num", "Arch.class_num replaces it, as in PaddleClas")
     loaders = top.child("DataLoader", required=True)
     evaluation = convert_loaders(loaders, model, draft)
+    if draft.get("distill", "model"):
+        show_teacher_the_same(draft)
     convert_loss(top.child("Loss", required=True), roles, draft)
     if isinstance(values.get("Optimizer"), list):
         top.refuse("Optimizer", "one optimizer trains the whole model here", cause="several optimizers")
@@ -78,18 +80,43 @@ def convert(
 
 
 def _arch(
-    section: Section, replacement: Replacement | None, teacher: str | None, draft: Draft
+    section: Section, run: Section, replacement: Replacement | None, teacher: str | None, draft: Draft
 ) -> tuple[Model, Roles | None]:
-    draft.set("distributed", sync_batch_norm=section.get("use_sync_bn", bool, False))
+    # PaddleClas loads these last, over the weights of Arch.
+    keys = [key for key in ("checkpoints", "pretrained_model") if run.get(key, str)]
+    whole = run.get(keys[0], str) if keys else None
     roles = None
     if section.values.get("name") in ("DistillationModel", "AttentionModel"):
-        model, roles = convert_pair(section, replacement, teacher, draft)
+        model, roles = convert_pair(section, replacement, teacher, draft, whole)
     else:
-        model = convert_model(section, replacement)
+        model = convert_model(section, replacement, with_weights=not whole)
+        if whole and section.values.get("pretrained"):
+            section.no_effect("pretrained", f"Global.{keys[0]} replaces it, as in PaddleClas")
         if teacher:
             section.notice(None, "teacher= is not used, because this is no DistillationModel")
+    if whole:
+        model.weights = weights.carried(run, keys[0], whole, model)
+    if keys[:1] == ["checkpoints"]:
+        run.approximate("checkpoints", "the optimizer and the epochs start anew; resume=RUN is for our runs")
+        if keys[1:]:
+            run.no_effect("pretrained_model", "Global.checkpoints replaces it, as in PaddleClas")
+    _sync_batch_norm(section, run, model, draft)
     write_model(model, draft)
     return model, roles
+
+
+def _sync_batch_norm(section: Section, run: Section, model: Model, draft: Draft) -> None:
+    if not section.get("use_sync_bn", bool, False):
+        return
+    if model.legacy_norm:
+        note = (
+            "Paddle passes over this model's older kind of batch norm; distributed.sync_batch_norm does not"
+        )
+        section.no_effect("use_sync_bn", note)
+    elif run.get("device", str, "gpu") != "gpu":
+        section.no_effect("use_sync_bn", "PaddleClas too ignores it, unless the device is gpu")
+    else:
+        draft.set("distributed", sync_batch_norm=True)
 
 
 def _say_how_many_cards(sampler: Section, draft: Draft) -> None:

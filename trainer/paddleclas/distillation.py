@@ -1,9 +1,10 @@
 """Converts a DistillationModel: one student and one frozen teacher."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from trainer.config.schema import Count
+from trainer.models.paddleclas import catalogue
+from trainer.paddleclas import weights
 from trainer.paddleclas.draft import Draft
 from trainer.paddleclas.ledger import Section
 from trainer.paddleclas.models import Model, Replacement, convert_model
@@ -18,8 +19,13 @@ class Roles:
 
 
 def convert_pair(
-    section: Section, replacement: Replacement | None, teacher_run: str | None, draft: Draft
+    section: Section,
+    replacement: Replacement | None,
+    teacher_run: str | None,
+    draft: Draft,
+    whole: str | None = None,
 ) -> tuple[Model, Roles]:
+    """`whole` names weights for both models."""
     section.get("name", str)
     models = dict(section.operators("models"))
     frozen = section.get("freeze_params_list", tuple[bool, ...], ())
@@ -33,26 +39,50 @@ def convert_pair(
     if len(teachers) != 1 or frozen[student] or not frozen[teachers[0]]:
         note = "distillation here trains one student from one frozen teacher"
         section.refuse("freeze_params_list", note, cause="distillation without one frozen teacher")
+    listed = dict(zip(models, section.get("pretrained_list", tuple[str | None, ...], ()), strict=False))
     for name in teachers:
-        _teacher(models[name], teacher_run, draft)
-    if any(section.get("pretrained_list", tuple[Any, ...], ())):
-        section.approximate("pretrained_list", "Paddle weights are not converted, so these are not loaded")
-    model = convert_model(models[student], replacement)
+        _teacher(models[name], teacher_run, listed.get(name), whole, draft)
+    own = listed.get(student)
+    model = convert_model(models[student], replacement, with_weights=not (whole or own))
+    if (whole or own) and models[student].values.get("pretrained"):
+        models[student].no_effect("pretrained", "other weights that the config names replace these")
+    if own and not whole:
+        model.weights = weights.carried(section, "pretrained_list", own, model)
     model.classes = section.get("class_num", Count, model.classes)
     section.no_effect("infer_add_softmax", "infer gives probabilities, and export logits")
     return model, Roles(student, teachers[0] if teachers else "Teacher")
 
 
-def _teacher(section: Section, run: str | None, draft: Draft) -> None:
+def _teacher(section: Section, run: str | None, listed: str | None, whole: str | None, draft: Draft) -> None:
     name = section.get("name", str, "the teacher")
-    if run is None:
-        section.refuse(
-            None,
-            f"the teacher {name} needs its Paddle weights, which are not converted. "
-            "Train a teacher here, then add teacher=RUN",
-            cause="a teacher with Paddle weights",
-        )
-    else:
+    if run is not None:
         draft.set("distill", checkpoint=run)
         section.approximate("name", f"the run {run} replaces the teacher {name}, as you asked")
         section.leave_rest("the teacher is a run of ours")
+        return
+    way_out = "Train a teacher here, then add teacher=RUN"
+    if not catalogue.is_exact(name):
+        note = f"the teacher {name} is not among the architectures that take Paddle weights. {way_out}"
+        section.refuse(None, note, cause="a teacher of an architecture that takes no Paddle weights")
+        return
+    own = weights.named_by(section, name)
+    if not (given := whole or listed or own):
+        note = f"the teacher {name} has no weights. Name them in its key pretrained. Or: {way_out}"
+        section.refuse(None, note, cause="a teacher without weights")
+        return
+    model = convert_model(section, None, with_weights=False)
+    if not (path := weights.local_file(section, "pretrained", given)):
+        path = weights.file_name(given)
+        note = f"download {given} to the folder that you train in, or add distill.model.pretrained=FILE"
+        if given == own and section.values.get("pretrained") is True and model.classes not in (None, 1000):
+            note += ". Those weights are for ImageNet's classes: a teacher must be fine-tuned on yours first"
+        section.approximate("pretrained", f"the teacher's weights are not fetched for you: {note}")
+    args = {"args": model.args} if model.args else {}
+    draft.set("distill", model={"source": "paddleclas", "name": name, "pretrained": path, **args})
+
+
+def show_teacher_the_same(draft: Draft) -> None:
+    """In PaddleClas, the teacher sees the images as they are normalised for the student."""
+    mean, std = draft.get("data", "mean"), draft.get("data", "std")
+    if mean or catalogue.statistics(draft.get("distill", "model")["name"]) != catalogue.IMAGENET:
+        draft.set("distill", mean=mean or catalogue.IMAGENET[0], std=std or catalogue.IMAGENET[1])

@@ -6,6 +6,7 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from trainer.config.schema import Count, Natural
+from trainer.models.paddleclas import catalogue
 from trainer.paddleclas.draft import Draft
 from trainer.paddleclas.ledger import Section
 from trainer.paddleclas.mixing import convert_mix
@@ -28,7 +29,9 @@ def convert_loaders(section: Section, model: Model, draft: Draft) -> Chain:
     """Returns what evaluation does to an image."""
     loader = section.child("Train", required=True)
     dataset = loader.child("dataset", required=True)
-    train = _split(dataset, training=True)
+    sizes = _sampler(loader.child("sampler", required=True), draft)
+    resized = sizes[0] if sizes and dataset.values.get("name") == "MultiScaleDataset" else None
+    train = _split(dataset, training=True, multi_scale=resized)
     draft.choose("data", "list")
     draft.set("data", root=str(train.root), train_list=_below(train.root, train.list_file))
     val = _evaluation(section, train, draft)
@@ -36,7 +39,7 @@ def convert_loaders(section: Section, model: Model, draft: Draft) -> Chain:
     if not train.multilabel:
         draft.set("data", num_classes=model.classes)
 
-    sizes = _sampler(loader.child("sampler", required=True), draft) or [train.chain.size or val.size]
+    sizes = sizes or [train.chain.size or val.size]
     size = val.size or train.chain.size or sizes[0]
     if size is None:
         size = (224, 224)
@@ -48,7 +51,11 @@ def convert_loaders(section: Section, model: Model, draft: Draft) -> Chain:
         draft.set("data", multi_scale=[_written(each or size) for each in sizes])
     if size != (224, 224):
         draft.set("data", image_size=_written(size))
-    if (train.chain.mean, train.chain.std) != IMAGENET:
+    # Weights bring their architecture's usual mean and std, unless the config has its own.
+    usual = catalogue.statistics(model.name) if model.source == "paddleclas" else IMAGENET
+    if model.weights and train.chain.bgr:
+        dataset.approximate(None, "the weights expect BGR, so they score poorly until they are fine-tuned")
+    if not (train.chain.mean, train.chain.std) == usual == IMAGENET:
         draft.set("data", mean=train.chain.mean, std=train.chain.std)
     draft.set("data", train_transforms=_listed(train.chain), eval_transforms=_listed(val))
     draft.set("data", mix=convert_mix(dataset))
@@ -59,9 +66,9 @@ def convert_loaders(section: Section, model: Model, draft: Draft) -> Chain:
     return val
 
 
-def _split(dataset: Section, training: bool) -> _Split:
+def _split(dataset: Section, training: bool, multi_scale: Size | None = None) -> _Split:
     name = dataset.need("name", str, "ImageNetDataset")
-    chain = convert_chain(dataset, "transform_ops", training)
+    chain = convert_chain(dataset, "transform_ops", training, multi_scale)
     if name not in _LIST_DATASETS:
         note = f"{name} has no counterpart. There are {', '.join(_LIST_DATASETS)}"
         dataset.refuse(None, note, cause=f"the data set {name}")

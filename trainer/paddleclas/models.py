@@ -5,13 +5,15 @@ from pathlib import Path
 from typing import Any
 
 from trainer.config.schema import Count
-from trainer.paddleclas import architectures
+from trainer.models.paddleclas import catalogue
+from trainer.paddleclas import architectures, weights
 from trainer.paddleclas.draft import Draft, group_option
 from trainer.paddleclas.ledger import Section
 from trainer.paddleclas.source import literal
 from trainer.runtime.errors import UserError, suggest
 
 _LIBRARIES = ("timm", "torchvision")
+_NAMED = (*_LIBRARIES, "paddleclas")
 _IDLE = {
     "data_format": "train.channels_last chooses the layout",
     "infer_add_softmax": "infer gives probabilities, and export logits",
@@ -43,17 +45,23 @@ class Model:
     args: dict[str, Any] = field(default_factory=dict)
     lr_multipliers: tuple[tuple[str, float], ...] = ()
     classes: int | None = None
+    weights: str | None = None
+    legacy_norm: bool = False  # of the architecture that the config names
 
 
 def replacement_named(text: str, config_dir: Path, only_if_missing: bool) -> Replacement:
     """`text` is timm:NAME, torchvision:NAME, a preset of `model=`, or a name in either library."""
-    presets = {path.stem for path in (config_dir / "model").glob("[!_]*.yaml")} - {*_LIBRARIES, "custom"}
+    presets = {path.stem for path in (config_dir / "model").glob("[!_]*.yaml")}
+    presets -= {*_NAMED, "transformers", "custom"}
     if text in presets:
         preset = group_option(config_dir, "model", text)
         return Replacement(preset["source"], preset.get("name", text), only_if_missing)
     source, _, name = text.rpartition(":")
+    if source == "paddleclas":
+        catalogue.require_exact(name, "model")
+        return Replacement(source, name, only_if_missing)
     if source not in ("", *_LIBRARIES):
-        raise UserError(f"model: expected timm:NAME or torchvision:NAME, got {text!r}.")
+        raise UserError(f"model: expected timm:NAME, torchvision:NAME or paddleclas:NAME, got {text!r}.")
     known: list[str] = []
     for library in [source] if source else _LIBRARIES:
         known += _model_names(library)
@@ -71,7 +79,8 @@ def _model_names(library: str) -> list[str]:
     return timm.list_models() if library == "timm" else models.list_models(models)
 
 
-def convert_model(section: Section, replacement: Replacement | None) -> Model:
+def convert_model(section: Section, replacement: Replacement | None, with_weights: bool = True) -> Model:
+    """Without `with_weights`, the caller accounts for `pretrained`."""
     name = section.need("name", str, "")
     if name == "RecModel" or "Head" in section:
         note = "a backbone with a neck and head is a model for retrieval or recognition, not a classifier"
@@ -88,7 +97,9 @@ def convert_model(section: Section, replacement: Replacement | None) -> Model:
         if model.matching_args.pop("zero_init_last", True) is False:
             note = "timm starts residual branches at zero; +model.args.zero_init_last=false undoes that"
             section.approximate("name", note)
-        if counterpart.difference:
+        if catalogue.is_exact(name):
+            model.source, model.name, model.matching_args = "paddleclas", name, {}
+        elif counterpart.difference:
             near = f"{counterpart.source}'s {counterpart.name} is a near match for {name}"
             section.approximate("name", f"{near}. {counterpart.difference.removesuffix('.')}")
     else:
@@ -100,7 +111,10 @@ def convert_model(section: Section, replacement: Replacement | None) -> Model:
             note = f"{name} has no counterpart in timm or torchvision.{way_out}"
             section.refuse("name", note, cause="an architecture with no counterpart")
     model.classes = section.get("class_num", Count)
-    _weights(section, model)
+    model.legacy_norm = bool(counterpart) and architectures.rows()[name].legacy_norm
+    given = weights.named_by(section, name)
+    if with_weights and given is not None:
+        model.weights = weights.carried(section, "pretrained", given, model)
     if section.get("input_image_channel", Count, 3) != 3:
         note = "images have three channels here; PaddleClas pads them with a fourth of zeros, for speed"
         section.no_effect("input_image_channel", note)
@@ -108,17 +122,6 @@ def convert_model(section: Section, replacement: Replacement | None) -> Model:
         section.no_effect(key, note)
     _options(section, name, model)
     return model
-
-
-def _weights(section: Section, model: Model) -> None:
-    section.no_effect("use_ssld", "it chooses among Paddle weights, which are not converted")
-    if weights := section.get("pretrained", bool | str, False):
-        which = "" if weights is True else f" ({weights})"
-        section.approximate(
-            "pretrained",
-            f"Paddle weights are not converted{which}, so training starts from random weights. To fine-tune, "
-            f"add model.pretrained=true for {model.source}'s weights, or model.pretrained=FILE",
-        )
 
 
 def _options(section: Section, name: str, model: Model) -> None:
@@ -146,13 +149,15 @@ def _options(section: Section, name: str, model: Model) -> None:
 
 def write_model(model: Model, draft: Draft) -> None:
     draft.choose("model", model.source)
-    if model.source in _LIBRARIES:
-        draft.set("model", name=model.name, args=model.args)
+    if model.source in _NAMED:
+        draft.set("model", name=model.name, args=model.args, pretrained=model.weights or False)
         if matching := {key: value for key, value in model.matching_args.items() if key not in model.args}:
             draft.set("model", args_for={model.name: matching})
 
 
 def takes_one_size(model: Model) -> bool:
+    if model.source == "paddleclas":
+        return catalogue.families()[architectures.rows()[model.name].family].one_size
     if model.source != "timm":
         return model.name.startswith(("vit_", "maxvit"))
     import timm

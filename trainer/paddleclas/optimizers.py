@@ -67,9 +67,14 @@ def _weight_decay(section: Section, name: str) -> float:
 
 def _exemptions(section: Section, name: str, model: Model, draft: Draft) -> None:
     exempt = section.get("one_dim_param_no_weight_decay", bool, False)
+    words = section.get("no_weight_decay_name", str, "").split()
+    if exempt and name == "Momentum" and not words:
+        note = "PaddleClas's Momentum too ignores it, unless no_weight_decay_name names something"
+        section.no_effect("one_dim_param_no_weight_decay", note)
+        exempt = False
     # A model's own regularizers override the optimizer's L2, but not AdamW's decoupled decay.
     patterns = [] if name == "AdamW" else list(model.no_l2)
-    for word in section.get("no_weight_decay_name", str, "").split():
+    for word in words:
         if not (exempt and word == ".bias"):
             parts = architectures.parameter_name_parts(model.architecture, word)
             patterns += [f"*{glob.escape(part)}*" for part in parts]

@@ -45,8 +45,6 @@ def convert_global(section: Section, draft: Draft) -> None:
         section.approximate("device", f"the run takes the accelerator that torch finds, not {device}")
     for key, note in _IDLE.items():
         section.no_effect(key, note)
-    _paddle_weights(section, "pretrained_model", "To fine-tune, add model.pretrained=true or =FILE")
-    _paddle_weights(section, "checkpoints", "The run starts anew; resume=RUN continues a run of ours")
 
     if (mode := section.get("eval_mode", str, "classification")) != "classification":
         section.refuse(
@@ -60,11 +58,6 @@ def convert_global(section: Section, draft: Draft) -> None:
         )
     if section.get("iter_per_epoch", Natural):
         section.refuse("iter_per_epoch", "an epoch here is one pass over the data; see train.max_steps")
-
-
-def _paddle_weights(section: Section, key: str, way_out: str) -> None:
-    if path := section.get(key, str):
-        section.approximate(key, f"Paddle weights are not converted, so {path} is not loaded. {way_out}")
 
 
 def convert_amp(section: Section, draft: Draft) -> None:

@@ -56,6 +56,12 @@ def _floor(section: Section, key: str, lr: float) -> float:
 
 
 def _warm_up(section: Section, name: str, draft: Draft) -> None:
+    if name == "Constant":  # So is a rate without a name.
+        for key in ("warmup_epoch", "warmup_start_lr", "by_epoch"):
+            section.no_effect(
+                key, "PaddleClas too ignores it for a constant rate, unless the name is ConstLR"
+            )
+        return
     epochs, by_epoch = section.get("warmup_epoch", NonNegative, 0), section.get("by_epoch", bool, False)
     draft.set("schedule", warmup_epochs=literal(epochs), by_epoch=by_epoch)
     if not epochs:

@@ -6,12 +6,11 @@ from typing import Any
 from trainer.config import transforms as steps
 from trainer.config.schema import Count, Natural, Positive
 from trainer.config.transforms import Transform
+from trainer.models.paddleclas.catalogue import IMAGENET
 from trainer.paddleclas import augmentations
 from trainer.paddleclas.ledger import Section
 
 Size = tuple[int, int]  # (height, width)
-
-IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 _PILLOW = "Pillow decodes and resizes, and smooths more than OpenCV when it shrinks an image"
 _LABEL_MAKERS = ("RandomRot90", "BlurImage")
@@ -28,9 +27,13 @@ class Chain:
     bgr: bool = False
 
 
-def convert_chain(section: Section, key: str, training: bool) -> Chain:
+def convert_chain(section: Section, key: str, training: bool, multi_scale: Size | None = None) -> Chain:
+    """`multi_scale` is one of the sizes that a MultiScaleDataset puts in place of its operators' settings."""
     reader = _Reader(training)
     for name, settings in section.operators(key):
+        if multi_scale and name in ("RandCropImage", "ResizeImage", "CropImage"):
+            settings.leave_rest("MultiScaleDataset replaces this operator's settings with the sampler's size")
+            settings = Section(settings.ledger, {"size": list(multi_scale[::-1])}, settings.place)
         reader.read(name, settings)
     return reader.finish()
 

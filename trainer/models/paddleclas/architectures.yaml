@@ -1,16 +1,16 @@
-# The library model that stands in for each PaddleClas architecture.
+# The library model that is nearest to each PaddleClas architecture. For a family that families.yaml lists,
+# changes.py turns it into that very architecture. For the others, it stands in as it is.
 # `python -m benchmarks.paddleclas_models` checks every row.
 #
 # The published counts are those of PaddleClas (github.com/PaddlePaddle/PaddleClas, Apache-2.0), from
 # README.md and the family pages in docs/zh_CN/models/ImageNet1k. Defaults and differences come from the
-# definitions in ppcls/arch/backbone. These were matched by count alone: DenseNet, DLA, HRNet, ResNeXt,
-# SE_ResNeXt without "vd", ResNeSt200 and 269, RepVGG_B3 and D2se, TNT, and RegNetX other than 200MF, 4GF and
-# 32GF.
+# definitions in ppcls/arch/backbone. ResNeSt200 and 269 were matched by count alone.
 #
 # A row is [library name, published millions, our parameters at 1000 classes, {settings of its own}].
 # A row's settings replace its group's, but for args, which are merged.
 #
-#   source          timm, unless given
+#   source          timm, unless given. `paddleclas` means that the library has no such model: the row names
+#                   the one that it is made from, and counts the result
 #   size            the side of the images that it is meant for; 224 unless given
 #   counted         what the published figure counts:
 #                     statistics    parameters and batch-norm running statistics (the default)
@@ -19,24 +19,29 @@
 #                     without_qkv   as layers, without the query, key and value projection
 #                     fused         the network for inference, with each block's branches merged
 #                     wrongly       something else: the figure does not fit PaddleClas's own definition
-#   difference      how it is only a near match. Not counted as one: the distribution of fresh weights, a
-#                   norm's epsilon, the handling of image borders, a bias that a batch norm cancels, and
+#   difference      how the library's model is only a near match. Not counted as one: the distribution of
+#                   fresh weights, the handling of image borders, a bias that a batch norm cancels, and
 #                   dropout that scales down in evaluation where torch scales up in training.
+#   legacy_norm     its batch norms are Paddle's older `BatchNorm`, which `use_sync_bn` passes over
+#   mean_and_std    what PaddleClas's ImageNet config normalises each channel with, if not ImageNet's own
 #   no_l2           parameters that the PaddleClas model itself exempts from the optimizer's regularizer
 #   lr_multipliers  factors that the PaddleClas model itself puts on the learning rate
 
 - family: ResNet
+  legacy_norm: true
   args: &residual {zero_init_last: false}
   models:
     ResNet50: [resnet50, "25.61", 25557032]
     ResNet101: [resnet101, "44.65", 44549160]
     ResNet152: [resnet152, "60.34", 60192808]
+    ResNet50_vc: [resnet50d, "25.63", 25576264, {args: {avg_down: false}, family: ResNet_vc}]
     ResNet50_vd: [resnet50d, "25.63", 25576264]
     ResNet101_vd: [resnet101d, "44.67", 44568392]
     ResNet152_vd: [resnet152d, "60.36", 60212040]
     ResNet200_vd: [resnet200d, "74.93", 74738504, {args: {layers: [3, 12, 48, 3]}}]
 
 - family: BasicResNet
+  legacy_norm: true
   args: *residual
   difference: The first block's shortcut is the identity, where PaddleClas by default has a 1x1 convolution.
   models:
@@ -46,6 +51,7 @@
     ResNet34_vd: [resnet34d, "21.84", 21816904]
 
 - family: ResNeXt
+  legacy_norm: true
   args: *residual
   models:
     ResNeXt50_32x4d: [resnext50_32x4d, "25.10", 25028904]
@@ -68,6 +74,7 @@
     ResNeXt101_32x48d_wsl: [resnext101_32x32d, "829.26", 828411176, {args: {base_width: 48}}]
 
 - family: SENet
+  legacy_norm: true
   args: *residual
   models:
     SE_ResNet50_vd: [resnet50d, "28.16", 28107256, {args: {block_args: {attn_layer: se}}}]
@@ -78,6 +85,7 @@
       [senet154, "122.03", 121737048, {args: {block_reduce_first: 1, down_kernel_size: 1, avg_down: true}}]
 
 - family: SENet
+  legacy_norm: true
   args: {zero_init_last: false, block_args: {attn_layer: se}}
   difference: >-
     The first block's shortcut is the identity, not a 1x1 convolution, and the first stage squeezes to 8
@@ -87,6 +95,7 @@
     SE_ResNet34_vd: [resnet34d, "22.00", 21979648]
 
 - family: Res2Net
+  legacy_norm: true
   args: *residual
   difference: The very first block does not chain its splits, and it average-pools the last of them.
   models:
@@ -97,6 +106,7 @@
     Res2Net200_vd_26w_4s: [res2net101d, "76.44", 76215536, {args: {layers: [3, 12, 48, 3]}}]
 
 - family: ResNeSt
+  legacy_norm: true
   args: *residual
   difference: The split attention's convolutions have biases.
   no_l2: ["*bn?", "conv1.[14]", "*.downsample.2"]
@@ -108,6 +118,7 @@
     ResNeSt269: [resnest269e, "111.23", 110929480, {size: 416}]
 
 - family: RegNet
+  legacy_norm: true
   args: *residual
   models:
     RegNetX_200MF: [regnetx_002, "2.74", 2684792, {counted: wrongly}]
@@ -131,6 +142,7 @@
     RepVGG_A2: [repvgg_a2, "25.50", 28210600]
     RepVGG_B0: [repvgg_b0, "14.34", 15817960]
     RepVGG_B1: [repvgg_b1, "51.83", 57415016]
+    RepVGG_B1g2: [repvgg_b1g4, "41.36", 45782376, {source: paddleclas}]
     RepVGG_B1g4: [repvgg_b1g4, "36.13", 39966056]
     RepVGG_B2: [repvgg_b2, "80.32", 89022376]
     RepVGG_B2g4: [repvgg_b2g4, "55.78", 61758376]
@@ -139,6 +151,7 @@
     RepVGG_D2se: [repvgg_d2se, "133.47", 133334836, {counted: statistics, size: 320}]
 
 - family: DenseNet
+  legacy_norm: true
   models:
     DenseNet121: [densenet121, "8.06", 7978856]
     DenseNet161: [densenet161, "28.90", 28681000]
@@ -147,7 +160,9 @@
     DenseNet264: [densenet201, "33.74", 33337704, {args: {block_config: [6, 12, 64, 48]}}]
 
 - family: DPN
+  legacy_norm: true
   args: {fc_act_layer: relu}
+  difference: Its batch norms' epsilon is 0.001, not 1e-5.
   models:
     DPN68: [dpn68, "12.68", 12611602]
     DPN92: [dpn92, "37.79", 37668392]
@@ -169,6 +184,7 @@
     DLA169: [dla169, "53.50", 53389720]
 
 - family: HRNet
+  legacy_norm: true
   models:
     HRNet_W18_C: [hrnet_w18, "21.35", 21299004]
     HRNet_W30_C: [hrnet_w30, "37.78", 37712220]
@@ -182,17 +198,26 @@
   args: *residual
   size: 256
   models:
-    DarkNet53: [darknet53, "41.65", 41609928, {args: {act_layer: relu}}]
-    CSPDarkNet53: [cspdarknet53, "27.678", 27642184]
+    DarkNet53: [darknet53, "41.65", 41609928, {args: {act_layer: relu}, legacy_norm: true}]
+    CSPDarkNet53: [cspdarknet53, "27.678", 27642184, {family: CSPDarkNet}]
 
-- family: Inception
+- family: InceptionV3
+  legacy_norm: true
   args: {drop_rate: 0.2}
   size: 299
+  difference: Its batch norms' epsilon is 0.001, not 1e-5.
   models:
     InceptionV3: [inception_v3, "23.87", 23834568]
+
+- family: InceptionV4
+  legacy_norm: true
+  args: {drop_rate: 0.2}
+  size: 299
+  difference: Some of its layers differ, and its batch norms' epsilon is 0.001, not 1e-5.
+  models:
     InceptionV4: [inception_v4, "42.74", 42679816]
 
-- family: Inception
+- family: GoogLeNet
   source: torchvision
   args: {dropout: 0.4}
   difference: It has batch norms, 3x3 kernels in place of the 5x5 ones, and no auxiliary heads.
@@ -201,6 +226,8 @@
 
 # timm's xception41, 65 and 71 are the DeepLab design. The plain Xception65 and 71 have no counterpart.
 - family: Xception
+  legacy_norm: true
+  args: {bn_momentum: 0.01}
   size: 299
   difference: It has no dropout before the pooling, and its last block is not dilated.
   models:
@@ -208,6 +235,7 @@
     Xception65_deeplab: [xception65, "40.10", 39916312]
 
 - family: Xception
+  legacy_norm: true
   size: 299
   difference: >-
     Its separable convolutions run the depthwise step first and have one batch norm, not two, and its
@@ -237,6 +265,7 @@
 
 # The tf_ variants pad as PaddleClas does.
 - family: EfficientNet
+  legacy_norm: true
   args: {drop_path_rate: 0.2, bn_momentum: 0.01}
   models:
     EfficientNetB0: [tf_efficientnet_b0, "5.33", 5288548, {args: {drop_rate: 0.2}}]
@@ -250,12 +279,14 @@
     EfficientNetB7: [tf_efficientnet_b7, "66.66", 66347960, {args: {drop_rate: 0.5}, size: 600}]
 
 - family: EfficientNetV2
-  args: {drop_rate: 0.2, drop_path_rate: 0.2}
+  mean_and_std: [0.501960784, 0.501960784]
+  args: {drop_rate: 0.1, drop_path_rate: 0.2}
   no_l2: ["*bn?", classifier.bias]
   models:
     EfficientNetV2_S: [tf_efficientnetv2_s, null, 21458488, {size: 384}]
 
 - family: TinyNet
+  legacy_norm: true
   args: {drop_rate: 0.2, drop_path_rate: 0.2, bn_momentum: 0.01, bn_eps: 0.001}
   difference: >-
     It has the same depth only if override_params.depth_trunc is round, as in PaddleClas's own configs.
@@ -280,68 +311,45 @@
     ReXNet_2_0: [rexnet_200, "16.45", 16366620]
     ReXNet_3_0: [rexnet_300, "34.83", 34708792]
 
-# timm fixes the width by name here and for PPLCNet, and torchvision does for ShuffleNet, so some are missing.
 - family: MobileNetV1
+  legacy_norm: true
+  source: paddleclas
+  args: {act_layer: relu}
   models:
-    MobileNetV1: [mobilenetv1_100, "4.25", 4231976, {args: {act_layer: relu}}]
+    MobileNetV1_x0_25: [mobilenetv1_100, "0.48", 470072]
+    MobileNetV1_x0_5: [mobilenetv1_100, "1.34", 1331592]
+    MobileNetV1_x0_75: [mobilenetv1_100, "2.60", 2585560]
+    MobileNetV1: [mobilenetv1_100, "4.25", 4231976]
 
 - family: MobileNetV2
-  difference: The first block lacks PaddleClas's leading 1x1 convolution, and widths are multiples of 8.
+  legacy_norm: true
+  source: paddleclas
   models:
-    MobileNetV2_x0_5: [mobilenetv2_050, "1.98", 1968680]
-    MobileNetV2_x0_75: [mobilenetv2_075, "2.65", 2636424]
-
-- family: MobileNetV2
-  difference: &no_first_expansion The first block lacks PaddleClas's leading 1x1 convolution.
-  models:
-    MobileNetV2: [mobilenetv2_100, "3.54", 3504872]
-
-- family: MobileNetV2
-  source: torchvision
-  args: {dropout: 0.0, round_nearest: 1}
-  difference: *no_first_expansion
-  models:
-    MobileNetV2_x0_25: [mobilenet_v2, "1.53", 1517312, {args: {width_mult: 0.25}}]
-    MobileNetV2_x1_5: [mobilenet_v2, "6.90", 6850312, {args: {width_mult: 1.5}}]
-    MobileNetV2_x2_0: [mobilenet_v2, "11.33", 11258088, {args: {width_mult: 2.0}}]
-
-# The head keeps its bias, here and for PPLCNet, because timm's published weights do not load without it.
-- family: MobileNetV3
-  args: {drop_rate: 0.2}
-  no_l2: ["*bn?"]
-  difference: >-
-    The first block lacks PaddleClas's leading 1x1 convolution, some widths are rounded otherwise, the gates'
-    slope is 1/6, not 0.2, and the head's hidden layer has a bias.
-  models:
-    MobileNetV3_large_x0_75: [mobilenetv3_large_075, "3.93", 3993528]
-    MobileNetV3_large_x1_0: [mobilenetv3_large_100, "5.50", 5483032]
+    MobileNetV2_x0_25: [mobilenetv2_100, "1.53", 1517392]
+    MobileNetV2_x0_5: [mobilenetv2_100, "1.98", 1965736]
+    MobileNetV2_x0_75: [mobilenetv2_100, "2.65", 2628592]
+    MobileNetV2: [mobilenetv2_100, "3.54", 3505960]
+    MobileNetV2_x1_5: [mobilenetv2_100, "6.90", 6852712]
+    MobileNetV2_x2_0: [mobilenetv2_100, "11.33", 11262312]
 
 - family: MobileNetV3
-  args: {drop_rate: 0.2}
+  legacy_norm: true
+  source: paddleclas
   no_l2: ["*bn?"]
-  difference: >-
-    The head's hidden layer has 1024 units, not 1280, the first block lacks PaddleClas's leading 1x1
-    convolution, some widths are rounded otherwise, and the gates' slope is 1/6, not 0.2.
   models:
-    MobileNetV3_small_x0_5: [mobilenetv3_small_050, "1.91", 1593224]
-    MobileNetV3_small_x0_75: [mobilenetv3_small_075, "2.38", 2041872]
-    MobileNetV3_small_x1_0: [mobilenetv3_small_100, "2.95", 2542856]
-
-- family: ScaledMobileNetV3
-  source: torchvision
-  no_l2: ["features.?.1", "features.??.1", "*.block.?.1"]
-  difference: >-
-    The head's hidden layer scales with the width, where PaddleClas keeps 1280 units. The first block lacks
-    PaddleClas's leading 1x1 convolution, some widths are rounded otherwise, and the gates' slope is 1/6, not
-    0.2.
-  models:
-    MobileNetV3_large_x0_35: [mobilenet_v3_large, "2.11", 997064, {args: {width_mult: 0.35}}]
-    MobileNetV3_large_x0_5: [mobilenet_v3_large, "2.69", 1734576, {args: {width_mult: 0.5}}]
-    MobileNetV3_large_x1_25: [mobilenet_v3_large, "7.47", 8164744, {args: {width_mult: 1.25}}]
-    MobileNetV3_small_x0_35: [mobilenet_v3_small, "1.67", 558744, {args: {width_mult: 0.35}}]
-    MobileNetV3_small_x1_25: [mobilenet_v3_small, "3.64", 3644912, {args: {width_mult: 1.25}}]
+    MobileNetV3_small_x0_35: [mobilenetv3_small_100, "1.67", 1665954]
+    MobileNetV3_small_x0_5: [mobilenetv3_small_100, "1.91", 1902536]
+    MobileNetV3_small_x0_75: [mobilenetv3_small_100, "2.38", 2375106]
+    MobileNetV3_small_x1_0: [mobilenetv3_small_100, "2.95", 2939958]
+    MobileNetV3_small_x1_25: [mobilenetv3_small_100, "3.64", 3627370]
+    MobileNetV3_large_x0_35: [mobilenetv3_large_100, "2.11", 2104328]
+    MobileNetV3_large_x0_5: [mobilenetv3_large_100, "2.69", 2673422]
+    MobileNetV3_large_x0_75: [mobilenetv3_large_100, "3.93", 3912248]
+    MobileNetV3_large_x1_0: [mobilenetv3_large_100, "5.50", 5480206]
+    MobileNetV3_large_x1_25: [mobilenetv3_large_100, "7.47", 7443308]
 
 - family: MobileNetV4
+  legacy_norm: true
   counted: parameters
   no_l2: ["*bn*", "*norm*"]
   models:
@@ -350,6 +358,7 @@
     MobileNetV4_conv_large: [mobilenetv4_conv_large, "32.59", 32590864, {size: 384}]
 
 - family: MobileNetV4
+  legacy_norm: true
   counted: parameters
   no_l2: ["*bn*", "*norm*"]
   difference: Attention is scaled by the width of one head, not of all heads.
@@ -358,19 +367,24 @@
     MobileNetV4_hybrid_large: [mobilenetv4_hybrid_large, "37.76", 37764624, {size: 384}]
 
 - family: PPLCNet
-  args: {drop_rate: 0.2}
+  source: paddleclas
   no_l2: ["*bn?"]
-  difference: The head's hidden layer has a bias.
   models:
-    PPLCNet_x0_35: [lcnet_035, "1.65", 1644370]
-    PPLCNet_x0_5: [lcnet_050, "1.89", 1880856]
-    PPLCNet_x0_75: [lcnet_075, "2.37", 2358288]
-    PPLCNet_x1_0: [lcnet_100, "2.96", 2953800]
-    PPLCNet_x1_5: [lcnet_150, "4.52", 4501112]
+    PPLCNet_x0_25: [lcnet_100, "1.52", 1521184]
+    PPLCNet_x0_35: [lcnet_100, "1.65", 1643090]
+    PPLCNet_x0_5: [lcnet_100, "1.89", 1879576]
+    PPLCNet_x0_75: [lcnet_100, "2.37", 2357008]
+    PPLCNet_x1_0: [lcnet_100, "2.96", 2952520]
+    PPLCNet_x1_5: [lcnet_100, "4.52", 4499832]
+    PPLCNet_x2_0: [lcnet_100, "6.54", 6521512]
+    PPLCNet_x2_5: [lcnet_100, "9.04", 9017560]
 
 - family: ShuffleNetV2
+  legacy_norm: true
   source: torchvision
   models:
+    ShuffleNetV2_x0_25: [shufflenet_v2_x0_5, "0.61", 603688, {source: paddleclas}]
+    ShuffleNetV2_x0_33: [shufflenet_v2_x0_5, "0.65", 647272, {source: paddleclas}]
     ShuffleNetV2_x0_5: [shufflenet_v2_x0_5, "1.37", 1366792]
     ShuffleNetV2_x1_0: [shufflenet_v2_x1_0, "2.29", 2278604]
     ShuffleNetV2_x1_5: [shufflenet_v2_x1_5, "3.53", 3503624]
@@ -379,6 +393,7 @@
       [shufflenet_v2_x1_0, "2.29", 2278604, {difference: "Its activation is ReLU, not swish."}]
 
 - family: GhostNet
+  legacy_norm: true
   no_l2: ["*bn1", "*.bn_dw", "*.primary_conv.1", "*.cheap_operation.1", "*.shortcut.[13]"]
   difference: >-
     The head's hidden layer has a bias in place of a batch norm, and the gates are hard sigmoids, not clips to
@@ -412,6 +427,7 @@
     PPHGNetV2_B6: [hgnetv2_b6, null, 75256776]
 
 - family: FasterNet
+  difference: Its first batch norm has a momentum of 0.1, not 0.9.
   counted: parameters
   models:
     FasterNet_T0: [fasternet_t0, "3.9", 3905500]
@@ -441,6 +457,7 @@
 
 - family: ViT
   counted: layers
+  mean_and_std: [0.5, 0.5]
   models:
     ViT_base_patch16_224: [vit_base_patch16_224, "86.42", 86567656]
     ViT_base_patch16_384: [vit_base_patch16_384, "86.42", 86859496, {size: 384}]
@@ -448,6 +465,10 @@
     ViT_large_patch16_224: [vit_large_patch16_224, "304.12", 304326632]
     ViT_large_patch16_384: [vit_large_patch16_384, "304.12", 304715752, {size: 384}]
     ViT_large_patch32_384: [vit_large_patch32_384, "306.48", 306632680, {size: 384}]
+
+- family: ViT
+  counted: layers
+  models:
     DeiT_tiny_patch16_224: [deit_tiny_patch16_224, "5.68", 5717416]
     DeiT_small_patch16_224: [deit_small_patch16_224, "21.97", 22050664]
     DeiT_base_patch16_224: [deit_base_patch16_224, "86.42", 86567656]
@@ -459,13 +480,15 @@
 
 - family: ViT
   counted: layers
+  mean_and_std: [0.5, 0.5]
   args: {embed_dim: 768, depth: 8, num_heads: 8, mlp_ratio: 3, qkv_bias: false}
-  difference: Attention is scaled by the width of one head, not of all heads.
+  difference: Attention is scaled by the width of one head, not of all heads, and the norms' epsilon is 1e-6.
   models:
     ViT_small_patch16_224: [vit_small_patch16_224, "48.60", 48754408]
 
 - family: Swin
   counted: layers
+  difference: It does not shift the windows of a stage that one window covers.
   models:
     SwinTransformer_tiny_patch4_window7_224:
       [swin_tiny_patch4_window7_224, "28.26", 28288354, {args: {drop_path_rate: 0.2}}]
@@ -479,7 +502,7 @@
     SwinTransformer_large_patch4_window12_384:
       [swin_large_patch4_window12_384, "196.43", 196735516, {size: 384}]
 
-- family: Swin
+- family: SwinV2
   counted: without_qkv
   args: {drop_path_rate: 0.2}
   size: 256
@@ -521,6 +544,7 @@
     PVT_V2_B5: [pvt_v2_b5, "82.0", 81956008]
 
 - family: TNT
+  mean_and_std: [0.5, 0.5]
   counted: layers
   models:
     TNT_small: [tnt_s_patch16_224, "23.69", 23768584]
@@ -549,13 +573,16 @@
 - family: MobileViT
   args: {drop_rate: 0.1}
   size: 256
-  difference: Its transformer blocks lack PaddleClas's dropout of 0.1.
+  difference: >-
+    Its transformer blocks lack PaddleClas's dropout of 0.1, and the norms after them have an epsilon of 1e-5,
+    not 1e-6.
   models:
     MobileViT_XXS: [mobilevit_xxs, "1.28", 1272024]
     MobileViT_XS: [mobilevit_xs, "2.33", 2317848]
     MobileViT_S: [mobilevit_s, "5.59", 5578632]
 
 - family: MobileViTV2
+  mean_and_std: [0.0, 1.0]
   counted: parameters
   size: 256
   models:

@@ -1,0 +1,8 @@
+defaults:
+  - _common
+  - _self_
+
+source: paddleclas
+name: ???                 # as PaddleClas spells it, such as ResNet50_vd
+args: {}                  # for the constructor, as in +model.args.KEY=VALUE
+args_for: {}              # {NAME: {KEY: VALUE}}: further args, only while name is NAME

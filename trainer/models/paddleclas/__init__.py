@@ -1,0 +1,1 @@
+"""PaddleClas's architectures, made of timm's and torchvision's blocks, and its weight files."""

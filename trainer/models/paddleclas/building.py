@@ -1,0 +1,32 @@
+"""Builds a PaddleClas architecture with fresh weights."""
+
+import inspect
+from typing import Any
+
+from torch import nn
+
+from trainer.config.model import LibraryModel
+from trainer.models.factory import from_library
+from trainer.models.paddleclas.catalogue import require_exact
+from trainer.models.paddleclas.changes import ARGS, CHANGES
+
+
+def paddleclas_architecture(
+    name: str, args: dict[str, Any], classes: int, channels: int, size: tuple[int, int]
+) -> nn.Module:
+    """`args` are the options of the family's change, and arguments of the library's constructor."""
+    row = require_exact(name, "model.name")
+    change = CHANGES.get(row.family, lambda model, name: None)
+    options = {key: args[key] for key in list(inspect.signature(change).parameters)[2:] if key in args}
+    # timm's zeros at the ends of residual branches stay. Without them, the first steps overflow float16.
+    matching = {key: value for key, value in row.counterpart.args.items() if key != "zero_init_last"}
+    given = {key: value for key, value in args.items() if key not in options}
+    from_torchvision = row.counterpart.source == "torchvision" or row.family == "ShuffleNetV2"
+    base = LibraryModel(
+        source="torchvision" if from_torchvision else "timm",
+        name=row.library_name,
+        args=matching | ARGS.get(row.family, {}) | given,
+    )
+    model = from_library(base, classes, channels, size)
+    change(model, name, **options)
+    return model

@@ -1,0 +1,84 @@
+"""Carries over the weights that a config names. Nothing is downloaded."""
+
+from pathlib import Path, PurePosixPath
+from typing import TYPE_CHECKING
+from urllib.parse import urlsplit
+
+from trainer.models.paddleclas import catalogue
+from trainer.paddleclas.ledger import Section
+
+if TYPE_CHECKING:
+    from trainer.paddleclas.models import Model
+
+# Keys that choose among the published files, and what each puts into the file's name.
+_VARIANTS = {
+    "use_ssld": "_ssld",
+    "use_imagenet22k_pretrained": "_22k",
+    "use_imagenet22kto1k_pretrained": "_22kto1k",
+}
+_DOWNLOADS = "~/.paddleclas/weights"
+
+
+def named_by(section: Section, architecture: str) -> str | None:
+    """The path or address that a model's `pretrained` comes to. It is empty if that is not known."""
+    given = section.get("pretrained", bool | str, False)
+    if given is not True or not catalogue.is_exact(architecture):
+        for key in _VARIANTS:
+            section.no_effect(key, "it chooses among PaddleClas's published weights, and none are taken")
+        return "" if given is True else given or None
+    address = catalogue.address(architecture) or ""
+    for key, infix in _VARIANTS.items():
+        if section.get(key, bool) and infix not in address:
+            address = address.replace("_pretrained", f"{infix}_pretrained")
+    return address
+
+
+def is_address(given: str) -> bool:
+    return given.startswith(("http://", "https://"))
+
+
+def file_name(address: str) -> str:
+    return PurePosixPath(urlsplit(address).path).name
+
+
+def local_file(section: Section, key: str, given: str) -> str | None:
+    """The file that a path means, or that PaddleClas has downloaded an address to."""
+    if is_address(given):
+        downloaded = Path(_DOWNLOADS, file_name(given))
+        if not downloaded.expanduser().is_file():
+            return None
+        section.notice(key, f"PaddleClas has downloaded these weights to {downloaded}, which is used")
+        return str(downloaded)
+    path = given if given.endswith(".pdparams") else f"{given}.pdparams"
+    if not Path(path).expanduser().is_file():
+        section.notice(key, f"there is no file {path} here. Training will need it")
+    return path
+
+
+def carried(section: Section, key: str, given: str, model: "Model") -> str | None:
+    """The value of `model.pretrained`. Without one, the report says why, and what to do."""
+    if model.source != "paddleclas":
+        which = f" ({given})" if given else ""
+        cause = f"Paddle weights{which} do not load into {model.name}, which is not PaddleClas's own model"
+        way_out = "add model.pretrained=FILE"
+        if _has_library_weights(model):
+            way_out = f"add model.pretrained=true for {model.source}'s weights, or model.pretrained=FILE"
+    elif not given:
+        cause, way_out = f"PaddleClas publishes no weights for {model.name}", "add model.pretrained=FILE"
+    elif path := local_file(section, key, given):
+        return path
+    else:
+        cause = "weights are not fetched for you"
+        way_out = f"download {given} and add model.pretrained={file_name(given)}"
+    section.approximate(key, f"{cause}, so training starts from random weights. To fine-tune, {way_out}")
+    return None
+
+
+def _has_library_weights(model: "Model") -> bool:
+    if {"layers", "cardinality"} & set(model.matching_args):
+        return False  # They are for the model as the library builds it.
+    if model.source != "timm" or model.name == "unknown":
+        return model.source == "torchvision"
+    import timm
+
+    return timm.is_model_pretrained(model.name)
