@@ -74,9 +74,7 @@ def main() -> None:
     # tiny.json describes sample files, and no architecture of PaddleClas.
     differences = [_compare(path) for path in paths if path.stem != "tiny"]
     passed = [each for each in differences if each <= TOLERANCE]
-    print(
-        f"{len(passed)} of {len(differences)} are within {TOLERANCE:g}; at most {max(passed or [0]):.1e}."
-    )
+    print(f"{len(passed)} of {len(differences)} are within {TOLERANCE:g}; at most {max(passed or [0]):.1e}.")
     sys.exit(not passed or len(passed) < len(differences))
 
 

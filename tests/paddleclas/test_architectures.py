@@ -13,7 +13,7 @@ from trainer.config.patterns import select
 from trainer.models.factory import build_model, logits_of
 from trainer.optim.groups import parameter_groups
 from trainer.paddleclas import architecture_options
-from trainer.paddleclas.architectures import find, names, parameter_name_parts, rows, translate_option
+from trainer.paddleclas.architectures import find, parameter_name_parts, rows, translate_option
 
 
 def with_options(architecture, **keys):
@@ -43,7 +43,8 @@ def test_every_row_names_a_library_model_and_a_way_of_counting():
     import torchvision
 
     known = {"timm": set(timm.list_models()), "torchvision": set(torchvision.models.list_models())}
-    assert [name for name in names() if find(name).name not in known[find(name).source]] == []
+    known["paddleclas"] = known["timm"] | known["torchvision"]
+    assert [name for name, row in rows().items() if row.library_name not in known[find(name).source]] == []
     assert {row.counted for row in rows().values()} <= COUNTS.keys()
 
 
@@ -164,8 +165,9 @@ def test_a_default_value_is_accepted_and_adds_nothing(name, key, value):
     ("name", "key", "value", "reason"),
     [
         ("ResNet18", "layer_type", "DiverseBranchBlock", "plain convolutions"),
-        ("PPLCNet_x1_0", "stride_list", [2, [2, 1], [2, 1], [2, 1], [2, 1]], "strides are fixed"),
-        ("PPLCNet_x1_0", "use_last_conv", False, "always has that layer"),
+        ("ResNet50", "stride_list", [2, 2, 2, 2, 1], "strides are fixed"),
+        ("PPLCNet_x1_0", "stride_list", [2, [2, 0], 2, 2, 2], "Expected 5 strides"),
+        ("PPHGNet_tiny", "use_last_conv", False, "always has that layer"),
         ("PPLCNet_x1_0", "lr_mult_list", [1.0] * 5, "a list of 6 factors"),
         ("ConvNeXt_tiny", "layer_scale_init_value", 0, "removes the layer scale"),
         ("ConvNeXt_tiny", "drop_path", 0.1, "Did you mean 'drop_path_rate'?"),

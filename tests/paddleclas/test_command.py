@@ -56,11 +56,12 @@ def test_hydra_composes_what_was_checked(tmp_path):
 
 
 def test_the_output_holds_only_differences_and_takes_another_model_or_data(tmp_path):
-    run(f"input={saved(tmp_path / 'theirs.yaml')}", f"output={tmp_path}/ours.yaml")
+    theirs = saved(tmp_path / "theirs.yaml", {"Arch.name": "Xception41_deeplab"})
+    run(f"input={theirs}", f"output={tmp_path}/ours.yaml")
     written = yaml.safe_load((tmp_path / "ours.yaml").read_text())
     assert written["optimizer"] == {"lr": 0.02, "momentum": 0.8, "weight_decay": 0}
     assert not {"loss", "schedule", "eval", "distributed"} & set(written)
-    assert parse_train_config(composed(tmp_path, "ours")).model.args == {"drop_rate": 0.2}
+    assert parse_train_config(composed(tmp_path, "ours")).model.args == {"bn_momentum": 0.01}
     values = composed(tmp_path, "ours", "model.name=resnet18", "data=digits")
     changed = parse_train_config(values | {"data": without_list_keys(values["data"])})
     assert (changed.model.args, changed.data.name, changed.data.image_size) == ({}, "digits", 32)
@@ -107,7 +108,7 @@ def test_a_folder_gives_a_table_whatever_it_holds(tmp_path, capsys):
     run(f"input={theirs}", f"output={ours}", "model=small_cnn")
     assert [composed(ours, name)["model"]["source"] for name in ("Odd", "train_imported")] == [
         "small_cnn",
-        "timm",
+        "paddleclas",
     ]
 
 

@@ -295,19 +295,15 @@ def test_class_names_are_taken_only_if_training_can_use_them(tmp_path):
         assert names == (str(path) if count == 3 else None)
 
 
-def test_paddle_weights_are_named_in_the_output():
-    changes = {
-        "Arch.pretrained": True,
-        "Global.pretrained_model": "old/best",
-        "Global.checkpoints": "old/last",
-    }
-    assert config(changes).model.pretrained is False
+def test_weights_that_are_not_carried_over_are_named_in_the_output():
+    changes = {"Arch.name": "GhostNet_x1_0", "Global.pretrained_model": "old/best"}
     text = " ".join(output.render(conversion(changes), "x.yaml").replace("#", "").split())
-    assert text.count("Paddle weights are not converted") == 3
+    assert "Paddle weights (old/best) do not load" in text
 
 
 def test_a_near_match_and_a_replacement_are_reported():
-    assert "near match" in notes(conversion(), "approximated")["Arch.name"]
+    assert "near match" in notes(conversion({"Arch.name": "InceptionV4"}), "approximated")["Arch.name"]
+    assert "Arch.name" not in notes(conversion(), "approximated")
     changes, replacement = {"Arch": {"name": "Unheard", "depth": 3}}, Replacement("torchvision", "resnet18")
     assert config(changes, replacement=replacement).model.name == "resnet18"
     assert {"Arch.name", "Arch.depth"} <= set(
@@ -315,8 +311,7 @@ def test_a_near_match_and_a_replacement_are_reported():
     )
 
 
-def test_distillation_needs_a_teacher_of_ours():
-    assert "teacher=RUN" in notes(conversion(DISTILLATION), "refused")["Arch.models.0.Teacher"]
+def test_distillation_takes_a_teacher_of_ours():
     ours = config(DISTILLATION, teacher="runs/big")
     assert (ours.distill.checkpoint, ours.distill.weight, ours.loss.weight) == ("runs/big", 0.75, 1)
     mutual = DISTILLATION | {"Arch": DISTILLATION["Arch"] | {"freeze_params_list": [False, False]}}

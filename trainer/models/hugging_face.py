@@ -20,7 +20,6 @@ log = logging.getLogger(__name__)
 _LABELS = ("id2label", "label2id", "num_labels")
 # They choose how a model is loaded or run, and some would have code fetched.
 _NOT_ARCHITECTURE = ("auto_map", "quantization_config", "dtype", "torch_dtype", "return_dict", *_LABELS)
-_READS_BGR = ("mobilevit", "mobilevitv2")
 
 
 def transformers_model(config: TransformersModel, classes: int) -> nn.Module:
@@ -57,7 +56,7 @@ def _as_it_takes_them(model: Any, args: tuple[Tensor, ...], options: dict[str, A
     settings = getattr(model.config, "vision_config", model.config)
     if images.shape[1] == 1:
         images = images.expand(-1, getattr(settings, "num_channels", 3), -1, -1)
-    if settings.model_type in _READS_BGR:
+    if getattr(model.config, "reads_bgr", False):
         images = images.flip(1)
     side = getattr(settings, "image_size", None)
     if tuple(images.shape[2:]) != (side, side) and model.resamples_on_request:
@@ -80,6 +79,7 @@ def definition_of(config: TransformersModel, key: str) -> dict[str, Any]:
                 "such as facebook/dinov2-small, or a folder that holds a config.json."
             ) from None
         definition = _architecture(json.loads(found.to_json_string(use_diff=False)))
+        definition["reads_bgr"] = _is_bgr(_processed_colours(config))
     if (kind := definition.get("model_type")) == "timm_wrapper":
         prefix = "local-dir" if Path(_place(config)).is_dir() else "hf-hub"
         raise UserError(f"{key}.name: that is a timm model. Use model=timm model.name={prefix}:{config.name}")
@@ -113,24 +113,33 @@ def published_weights(config: TransformersModel) -> dict[str, Tensor]:
 
 
 def statistics(config: TransformersModel) -> tuple[tuple[float, ...], tuple[float, ...]] | None:
-    """The mean and std of its image processor. They are measured, as its settings combine in many ways."""
+    """The mean and std of its image processor, in RGB order."""
+    if (colours := _processed_colours(config)) is None:
+        log.warning(
+            f"{config.name} has no image processor to give a normalisation. Set data.mean and data.std."
+        )
+        return None
+    black, white, _ = colours.flip(1) if _is_bgr(colours) else colours
+    std = 1 / (white - black)
+    return _rounded(-black * std), _rounded(std)
+
+
+def _processed_colours(config: TransformersModel) -> Tensor | None:
+    """What its processor makes of black, white and red. Its settings combine in too many ways to read."""
     from transformers import AutoImageProcessor
 
     try:
         with _quiet():
             processor = AutoImageProcessor.from_pretrained(_place(config), trust_remote_code=False)
     except (OSError, ValueError):
-        log.warning(
-            f"{config.name} has no image processor to give its normalisation. Set data.mean and data.std."
-        )
         return None
-    plain = [Image.new("RGB", (256, 256), colour) for colour in ("black", "white")]
+    plain = [Image.new("RGB", (256, 256), colour) for colour in ("black", "white", "red")]
     pixels = processor(plain, return_tensors="pt")["pixel_values"].double()
-    black, white = pixels[:, :, pixels.shape[2] // 2, pixels.shape[3] // 2]
-    if getattr(processor, "do_flip_channel_order", False):
-        black, white = black.flip(0), white.flip(0)
-    std = 1 / (white - black)
-    return _rounded(-black * std), _rounded(std)
+    return pixels[:, :, pixels.shape[2] // 2, pixels.shape[3] // 2]
+
+
+def _is_bgr(colours: Tensor | None) -> bool:
+    return colours is not None and int((colours[2] - colours[0]).argmax()) == 2
 
 
 def _rounded(values: Tensor) -> tuple[float, ...]:

@@ -85,7 +85,7 @@ def _arch(
     # PaddleClas loads these last, over the weights of Arch.
     keys = [key for key in ("checkpoints", "pretrained_model") if run.get(key, str)]
     whole = run.get(keys[0], str) if keys else None
-    roles = None
+    roles, synced = None, section.get("use_sync_bn", bool, False)
     if section.values.get("name") in ("DistillationModel", "AttentionModel"):
         model, roles = convert_pair(section, replacement, teacher, draft, whole)
     else:
@@ -100,14 +100,13 @@ def _arch(
         run.approximate("checkpoints", "the optimizer and the epochs start anew; resume=RUN is for our runs")
         if keys[1:]:
             run.no_effect("pretrained_model", "Global.checkpoints replaces it, as in PaddleClas")
-    _sync_batch_norm(section, run, model, draft)
+    if synced:
+        _sync_batch_norm(section, run, model, draft)
     write_model(model, draft)
     return model, roles
 
 
 def _sync_batch_norm(section: Section, run: Section, model: Model, draft: Draft) -> None:
-    if not section.get("use_sync_bn", bool, False):
-        return
     if model.legacy_norm:
         note = (
             "Paddle passes over this model's older kind of batch norm; distributed.sync_batch_norm does not"

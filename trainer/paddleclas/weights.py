@@ -1,5 +1,6 @@
 """Carries over the weights that a config names. Nothing is downloaded."""
 
+import re
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
@@ -28,8 +29,8 @@ def named_by(section: Section, architecture: str) -> str | None:
         return "" if given is True else given or None
     address = catalogue.address(architecture) or ""
     for key, infix in _VARIANTS.items():
-        if section.get(key, bool) and infix not in address:
-            address = address.replace("_pretrained", f"{infix}_pretrained")
+        if section.get(key, bool):
+            address = re.sub(f"({'|'.join(_VARIANTS.values())})?_pretrained", f"{infix}_pretrained", address)
     return address
 
 

@@ -10,6 +10,8 @@ from trainer.models.factory import from_library
 from trainer.models.paddleclas.catalogue import require_exact
 from trainer.models.paddleclas.changes import ARGS, CHANGES
 
+_TIMM_NAMES = {"dropout_prob": "drop_rate", "class_expand": "head_hidden_size"}
+
 
 def paddleclas_architecture(
     name: str, args: dict[str, Any], classes: int, channels: int, size: tuple[int, int]
@@ -20,7 +22,7 @@ def paddleclas_architecture(
     options = {key: args[key] for key in list(inspect.signature(change).parameters)[2:] if key in args}
     # timm's zeros at the ends of residual branches stay. Without them, the first steps overflow float16.
     matching = {key: value for key, value in row.counterpart.args.items() if key != "zero_init_last"}
-    given = {key: value for key, value in args.items() if key not in options}
+    given = {_TIMM_NAMES.get(key, key): value for key, value in args.items() if key not in options}
     from_torchvision = row.counterpart.source == "torchvision" or row.family == "ShuffleNetV2"
     base = LibraryModel(
         source="torchvision" if from_torchvision else "timm",

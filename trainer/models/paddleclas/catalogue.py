@@ -49,7 +49,7 @@ class Family:
     inner: str = ""
     apart: dict[str, str] = field(default_factory=dict)
     file: str = "{}_pretrained"
-    unpublished: list[str] = field(default_factory=list)
+    files: dict[str, str | None] = field(default_factory=dict)
     one_size: bool = False
 
 
@@ -139,4 +139,5 @@ def statistics(name: str) -> tuple[tuple[float, ...], tuple[float, ...]]:
 def address(name: str) -> str | None:
     """Where PaddleClas publishes the ImageNet weights of an exact architecture."""
     family = families()[rows()[name].family]
-    return None if name in family.unpublished else f"{_PUBLISHED}{family.file.format(name)}.pdparams"
+    file = family.files.get(name, family.file.format(name))
+    return file and f"{_PUBLISHED}{file}.pdparams"

@@ -6,7 +6,7 @@
 #   apart         globs of PaddleClas's names and of ours, for layers that our model declares elsewhere
 #   one_size      a model takes only the image size that it was built for
 #   file          the name of the published weights, if it is not `NAME_pretrained`
-#   unpublished   the architectures that have none
+#   files         the exceptions to that. Null means that none are published
 
 ResNet:
   outer: stem blocks fc
@@ -23,6 +23,7 @@ BasicResNet:
   file: legendary_models/{}_pretrained
 
 ResNeXt:
+  files: {ResNeXt101_32x16d_wsl: ResNeXt101_32x16_wsl_pretrained}
   outer: convN_N conv bb_N_N out _conv_stem _convN_N _out
   inner: _conv _batch_norm convN short _bn _convN _short
 
@@ -36,7 +37,7 @@ RegNet:
 
 RepVGG:
   outer: stageN linear
-  inner: rbr_identity rbr_dense conv bn rbr_NxN
+  inner: rbr_identity rbr_dense conv bn rbr_NxN se down up
 
 DenseNet:
   outer: convN_func db_conv_N tr_convN_blk batch_norm out
@@ -138,7 +139,7 @@ PPHGNet:
   outer: stem stages last_conv fc
   inner: conv bn downsample blocks layers aggregation_conv att
   file: legendary_models/{}_pretrained
-  unpublished: [PPHGNet_base]
+  files: {PPHGNet_base: null}
 
 AffinePPHGNetV2:
   outer: stem stages last_conv lab fc
@@ -174,6 +175,11 @@ ViT:
   inner: qkv proj normN attn mlp fcN
 
 Swin:
+  files:
+    SwinTransformer_large_patch4_window7_224:
+      legendary_models/SwinTransformer_large_patch4_window7_224_22kto1k_pretrained
+    SwinTransformer_large_patch4_window12_384:
+      legendary_models/SwinTransformer_large_patch4_window12_384_22kto1k_pretrained
   one_size: true
   outer: patch_embed layers norm head
   inner: qkv proj norm blocks normN attn relative_position_bias_table mlp fcN downsample reduction
