@@ -182,6 +182,12 @@ def test_other_kinds_of_position_tables_are_resampled_too(make):
         torch.testing.assert_close(model.state_dict()[name], torch.full_like(model.state_dict()[name], 3))
 
 
+def test_a_table_that_does_not_follow_the_image_size_is_left_alone():
+    source, model = (torchvision.models.VisionTransformer(224, 16, 1, 1, 8, 8) for _ in range(2))
+    load_matching(model, Pretrained("", source.state_dict(), None, (256, 192)), "key", (192, 256))
+    assert_identical(model.encoder.pos_embedding, source.encoder.pos_embedding)
+
+
 def test_a_vits_run_is_evaluated_and_fine_tuned_at_another_size(tmp_path, unrendered):
     model = ["model=timm", "model.name=test_vit", "train.max_steps=1"]
     run = ampclas("train", tmp_path / "run", *model, "data.image_size=32", "+model.args.img_size=32")

@@ -69,6 +69,16 @@ def test_a_model_that_reads_bgr_is_given_what_its_processor_would_give(tmp_path)
     torch.testing.assert_close(seen[0], theirs[0, :, 100, 100])
 
 
+@pytest.mark.parametrize("kind", ["deit", "clip"])
+def test_other_model_types_take_other_sizes(tmp_path, kind):
+    import transformers
+
+    settings = {"vision_config": SMALL} if kind == "clip" else SMALL
+    transformers.AutoConfig.for_model(kind, **settings).save_pretrained(tmp_path)
+    model = TransformersModel(name=str(tmp_path)).build(3, 3, (64, 64))
+    assert model(torch.zeros(2, 3, 64, 64)).logits.shape == (2, 3)
+
+
 def test_code_in_a_folder_is_not_run(tmp_path):
     (tmp_path / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
     (tmp_path / "config.json").write_text(

@@ -86,7 +86,7 @@ def restore(
     config, wanted = checkpoint.config.model, checkpoint.preprocessing
     side = checkpoint.config.data.image_size or wanted.size
     trained_at = (side, side) if isinstance(side, int) else side
-    resized = trained_at != wanted.size
+    resized = trained_at != tuple(wanted.size)
     if isinstance(config, CustomModel):
         if target is None:
             raise UserError(

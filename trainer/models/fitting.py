@@ -2,6 +2,7 @@
 
 import logging
 import math
+import re
 
 import torch
 import torch.nn.functional as F
@@ -16,12 +17,18 @@ _MOST_EXTRA_TOKENS = 16  # class, distillation and register tokens
 
 def head_of(model: nn.Module, classes: int | None = None) -> set[str]:
     """The names of the tensors in the layers that give class scores."""
-    layers = [each for each in model.modules() if isinstance(each, nn.Linear | nn.Conv2d)]
     if hasattr(model, "get_classifier"):
         found = model.get_classifier()  # type: ignore[operator]
         heads = list(found) if isinstance(found, tuple) else [found]
     else:
-        heads = [each for each in layers if classes in (None, len(each.weight))][-1:]
+        layers = {
+            name: layer
+            for name, layer in model.named_modules()
+            if isinstance(layer, nn.Linear | nn.Conv2d) and classes in (None, len(layer.weight))
+        }
+        # A hidden layer may be as wide by chance, so only the last counts, and those that are named as heads.
+        named = [layers[name] for name in layers if classes and re.search("classifier|head|aux", name, re.I)]
+        heads = [*named, *list(layers.values())[-1:]]
     names = [name for name, module in model.named_modules() if any(module is head for head in heads)]
     return {name for name in model.state_dict() if name.startswith(tuple(f"{each}." for each in names))}
 
@@ -49,7 +56,10 @@ def fitted(
 
     `size` is that of the model's images, and `saved_size` that of the images that `saved` was trained on.
     """
-    if saved.dim() == wanted.dim() > 1 and (saved.shape != wanted.shape or saved_size not in (None, size)):
+    # A grid of other proportions may have as many patches, and so a table of the same shape.
+    grid = getattr(getattr(model, "patch_embed", None), "grid_size", None)
+    turned = grid and size and saved_size and saved_size != size and math.prod(saved_size) == math.prod(size)
+    if saved.dim() == wanted.dim() > 1 and (saved.shape != wanted.shape or turned):
         if name.endswith("relative_position_bias_table"):
             saved = _relative_positions(model.get_submodule(name.rpartition(".")[0]), saved, wanted)
         elif _is_positional(name):

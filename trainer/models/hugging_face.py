@@ -35,17 +35,17 @@ def transformers_model(config: TransformersModel, classes: int) -> nn.Module:
                     f"model.args.{name}: {config.name} has no such setting.{suggest(name, known)}"
                 )
             setattr(settings, name, value)
+        settings.architectures = settings.architectures or []  # DeiT's and LeViT's classes are chosen by it.
         model = transformers.AutoModelForImageClassification.from_config(settings, trust_remote_code=False)
     except UserError:
         raise
     except Exception as error:  # Each model checks its settings in a way of its own.
         raise UserError(f"model: transformers cannot build {config.name} ({first_line(error)}).") from None
     model.definition = definition
-    arguments = {
-        *inspect.signature(model.forward).parameters,
-        *inspect.signature(model.base_model.forward).parameters,
-    }
-    model.resamples_on_request = "interpolate_pos_encoding" in arguments
+    model.resamples_on_request = any(
+        "interpolate_pos_encoding" in inspect.signature(kind.forward).parameters
+        for kind in {type(module) for module in model.modules()}
+    )
     model.register_forward_pre_hook(_as_it_takes_them, with_kwargs=True)
     return model
 

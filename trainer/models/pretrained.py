@@ -47,6 +47,8 @@ def _require_file(config: ModelConfig, given: str, key: str) -> None:
         raise UserError(
             f"{key}: there is no file {path}. Give true, false, a file of weights or a run folder."
         )
+    if path.suffix in (".pdopt", ".pdstates", ".pdiparams", ".pdmodel"):
+        raise UserError(f"{key}: {path} holds no named weights. Give the .pdparams file that training saved.")
     if path.suffix in pdparams.SUFFIXES and config.source != "paddleclas":
         raise UserError(
             f"{key}: {path} holds Paddle weights, which need PaddleClas's own architecture. Use "

@@ -6,7 +6,7 @@ from trainer.config.schema import Count
 from trainer.models.paddleclas import catalogue
 from trainer.paddleclas import weights
 from trainer.paddleclas.draft import Draft
-from trainer.paddleclas.ledger import Section
+from trainer.paddleclas.ledger import Section, dotted
 from trainer.paddleclas.models import Model, Replacement, convert_model
 
 
@@ -49,6 +49,7 @@ def convert_pair(
     if own and not whole:
         model.weights = weights.carried(section, "pretrained_list", own, model)
     model.classes = section.get("class_num", Count, model.classes)
+    section.no_effect("use_ssld", "PaddleClas too reads it only beside a model's name")
     section.no_effect("infer_add_softmax", "infer gives probabilities, and export logits")
     return model, Roles(student, teachers[0] if teachers else "Teacher")
 
@@ -60,14 +61,15 @@ def _teacher(section: Section, run: str | None, listed: str | None, whole: str |
         section.approximate("name", f"the run {run} replaces the teacher {name}, as you asked")
         section.leave_rest("the teacher is a run of ours")
         return
-    way_out = "Train a teacher here, then add teacher=RUN"
     if not catalogue.is_exact(name):
+        way_out = "Train a teacher here, then add teacher=RUN"
         note = f"the teacher {name} is not among the architectures that take Paddle weights. {way_out}"
         section.refuse(None, note, cause="a teacher of an architecture that takes no Paddle weights")
         return
     own = weights.named_by(section, name)
     if not (given := whole or listed or own):
-        note = f"the teacher {name} has no weights. Name them in its key pretrained. Or: {way_out}"
+        key = dotted((*section.place, "pretrained"))
+        note = f"the teacher {name} has no weights. Add -o {key}=FILE, or teacher=RUN for a run of ours"
         section.refuse(None, note, cause="a teacher without weights")
         return
     model = convert_model(section, None, with_weights=False)

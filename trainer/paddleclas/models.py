@@ -94,7 +94,7 @@ def convert_model(section: Section, replacement: Replacement | None, with_weight
         model = Model(name, counterpart.source, counterpart.name, counterpart.args, counterpart.no_l2)
         model.lr_multipliers = counterpart.lr_multipliers
         # Without timm's zeros, the first steps at a recipe's full rate overflow float16 on small batches.
-        if model.matching_args.pop("zero_init_last", True) is False:
+        if model.matching_args.pop("zero_init_last", True) is False and with_weights:
             note = "timm starts residual branches at zero; +model.args.zero_init_last=false undoes that"
             section.approximate("name", note)
         if catalogue.is_exact(name):

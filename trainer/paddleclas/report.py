@@ -40,7 +40,9 @@ def comments(conversion: Conversion, width: int) -> list[str]:
         if not entry.minor:
             key = re.sub(r"^DataLoader\.(\w+)\.(dataset\.\w*transform_ops\.\d+\.)?", r"\1.", entry.key)
             text = f"- {key}: {_sentence(entry.note)}"
-            lines += textwrap.wrap(text, width - 2, subsequent_indent="  ", break_on_hyphens=False)
+            lines += textwrap.wrap(
+                text, width - 2, subsequent_indent="  ", break_on_hyphens=False, break_long_words=False
+            )
     return lines
 
 

@@ -186,7 +186,6 @@ Swin:
   file: legendary_models/{}_pretrained
 
 Twins:
-  one_size: true
   outer: patch_embeds blocks pos_block norm head
   inner: norm1 attn qkv q kv proj sr norm norm2 mlp fcN
   apart:
