@@ -10,11 +10,12 @@ from typing import TYPE_CHECKING, Any
 from trainer.compat.moved import Aliases
 from trainer.runtime.errors import UserError
 
-__all__ = ["Callback", "Run", "UserError", "amp", "losses", "optim", "train"]
+__all__ = ["Callback", "Run", "UserError", "amp", "losses", "optim", "paddleclas_model", "train"]
 
 _PACKAGES = ("amp", "losses", "optim")
 _HOMES = {
     "train": "trainer.commands.api",
+    "paddleclas_model": "trainer.models.paddleclas.api",
     **dict.fromkeys(("Callback", "Run"), "trainer.engine.callbacks.run"),
 }
 
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     from trainer import amp, losses, optim
     from trainer.commands.api import train
     from trainer.engine.callbacks.run import Callback, Run
+    from trainer.models.paddleclas.api import paddleclas_model
 else:
 
     def __getattr__(name: str) -> Any:

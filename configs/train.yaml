@@ -59,3 +59,5 @@ distill:
   target: null            # the teacher's factory, if its run used model=custom
   weight: 0.5             # the teacher's share of the loss
   temperature: 1.0
+  mean: null              # for distill.model, if its weights do not bring the right mean and std
+  std: null

@@ -25,6 +25,7 @@ _HARMLESS = (
         "train.keep_freed_memory",
     ),
 )
+_MAY_DIFFER = ("pretrained", "freeze", "definition")
 
 
 def require_same_run(checkpoint: Checkpoint, config: TrainConfig, classes: list[str]) -> None:
@@ -40,7 +41,7 @@ def require_same_run(checkpoint: Checkpoint, config: TrainConfig, classes: list[
         )
 
     def fixed(run: TrainConfig) -> dict[str, Any]:
-        model = {k: v for k, v in to_plain(run.model).items() if k not in ("pretrained", "freeze")}
+        model = {k: v for k, v in to_plain(run.model).items() if k not in _MAY_DIFFER}
         return {
             **flattened(model, "model."),
             "optimizer": run.optimizer.code.target,

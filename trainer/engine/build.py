@@ -66,6 +66,7 @@ def build_parts(
     policy, wanted = classifier.make_policy(config.amp, device), student.preprocessing
     config = dataclasses.replace(
         config,
+        model=config.model.settled(student.model),
         amp=dataclasses.replace(config.amp, dtype=policy.dtype),
         data=dataclasses.replace(config.data, image_size=wanted.size, mean=wanted.mean, std=wanted.std),
         train=dataclasses.replace(config.train, channels_last=student.channels_last),
