@@ -91,6 +91,8 @@ def planted(num_classes, in_chans, fault):
 class Late(Net):
     """Its fault starts after `start` training batches, and strikes `when` and on the `rank` that it says."""
 
+    calls = 0  # Unlike `seen`, it is not put back after a skipped step.
+
     def __init__(self, num_classes, in_chans, fault, start, when="always", rank=None):
         super().__init__(num_classes, in_chans, MIDDLES[fault]())
         self.start, self.when, self.spared = start, when, rank not in (None, int(os.environ.get("RANK", 0)))
@@ -99,12 +101,15 @@ class Late(Net):
     def strikes(self, images):
         if self.spared or self.seen <= self.start:
             return False
+        if self.when in ("counted", "drawn"):
+            return self.training and (self.calls % 5 == 0 if self.when == "counted" else torch.rand(()) < 0.2)
         if self.when == "fifth":
             return int(images.double().abs().sum() * 100) % 5 == 0
         return not self.training if self.when == "evaluation" else True
 
     def forward(self, images):
         self.seen += self.training
+        self.calls += self.training
         x = self.stem(images)
         if self.strikes(images):
             x = self.middle(x)

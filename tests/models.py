@@ -3,6 +3,7 @@
 import os
 import signal
 import time
+from collections import OrderedDict
 
 import torch
 from torch import nn
@@ -120,3 +121,8 @@ class LateOverflow(nn.Module):
         self.seen += self.training
         gain = 1 + 1023 * (self.seen > 3)
         return self.head(x.flatten(1)) * gain * gain / gain / gain
+
+
+def brightness(num_classes, in_chans):
+    layers = {"pool": nn.AdaptiveAvgPool2d(1), "flat": nn.Flatten(), "head": nn.Linear(in_chans, num_classes)}
+    return nn.Sequential(OrderedDict(layers))

@@ -70,8 +70,9 @@ def test_a_healed_run_is_the_run_that_was_cured_just_in_time(tmp_path, more):
     assert_identical(healed.tensors(LAST), by_hand.tensors(LAST))
 
 
-def test_overflow_on_a_fifth_of_the_batches_is_healed(tmp_path):
-    run = ampclas("train", tmp_path, *late("range", 0, "+model.when=fifth", "train.max_steps=40"))
+@pytest.mark.parametrize("when", ["fifth", "counted", "drawn"])
+def test_overflow_on_a_fifth_of_the_batches_is_healed(tmp_path, when):
+    run = ampclas("train", tmp_path, *late("range", 0, f"+model.when={when}", "train.max_steps=40"))
     assert (places(run), run.summary["skipped_steps"]) == ([("middle", "mul")], 0)
     assert run.summary["heals"][0]["retaken_steps"] >= 3
 

@@ -26,7 +26,12 @@ def inspection(tmp_path_factory):
                 shade = 40 if (split, name, index) == ("val", COMMON, 7) else generator.normal(level, 14)
                 pixels = generator.normal(shade, 10, (8, 8)).clip(0, 255).astype(np.uint8)
                 Image.fromarray(pixels).save(root / split / name / f"{index}.png")
-    model = ["model=custom", "model._target_=tests.models.Measuring", "optimizer.lr=0.2", "schedule=constant"]
+    model = [
+        "model=custom",
+        "model._target_=tests.models.brightness",
+        "optimizer.lr=0.2",
+        "schedule=constant",
+    ]
     return [
         "data=folder",
         f"data.root={root}",
@@ -37,7 +42,7 @@ def inspection(tmp_path_factory):
     ]
 
 
-TARGET = "model._target_=tests.models.Measuring"
+TARGET = "model._target_=tests.models.brightness"
 
 
 @pytest.fixture(scope="module")

@@ -60,6 +60,9 @@ HEALED += [
     "train.max_steps=8",
     "train.log_every=3",
 ]
+HEALED_LATE = [each.replace("=conv", "=range") for each in HEALED] + ["+model.when=evaluation"]
+BALANCED = [*NO_NORM, "train.max_steps=3", "data.sampler=balanced", "loss.class_weights={3:20}"]
+BALANCED += ["eval.batch_size=50", "eval.metrics=[f1,precision,recall,auc]", "eval.monitor=auc"]
 WEIGHTED = [*NO_NORM, "train.max_steps=3", "loss.class_weights=[50,1,1,1,1,1,1,1,1,1]"]
 
 
@@ -97,6 +100,8 @@ def runs(tmp_path_factory):
                 f"amp.level={level}",
                 *under(strategy),
             ]
+    jobs["balanced"] = [*BALANCED, "train.batch_size=8"]
+    jobs["healed-in-evaluation"] = [*HEALED_LATE, *under("stage3")]
     jobs["healed-low"] = [*HEALED, "amp.master_grad=false"]
     jobs["start"] = [*SMALL, "train.max_steps=1", "optimizer.lr=0"]
     jobs["exact-step"] = [*jobs["step1-ddp"], "amp.master_grad=true"]
@@ -249,3 +254,17 @@ def test_overflow_on_one_rank_is_healed_on_both(runs, strategy):
     assert run.tensors(LAST)["optimizer/stem.0.weight/step"] == run.tensors(LAST)["ema/updates"] == 8
     if strategy in STAGES:
         assert_same_run(run, runs("healed-ddp"))
+
+
+def test_overflow_in_one_ranks_evaluation_is_healed(runs):
+    summary = runs("healed-in-evaluation").summary
+    assert [heal["overrides"] for heal in summary["heals"]] == [["amp.custom_black_list=[mul]"]]
+    assert summary["last"]["raw"]["loss"] > 0
+
+
+def test_two_ranks_balance_and_score_as_one_process_does(tmp_path, runs):
+    run, alone = runs("balanced"), ampclas("train", tmp_path / "alone", *BALANCED, "train.batch_size=16")
+    torch.testing.assert_close(run.tensors(), alone.tensors(), rtol=0, atol=1e-6)
+    scored = ampclas("eval", tmp_path / "eval", f"checkpoint={run}", NO_NORM[1])
+    assert scored.summary["val"] == run.summary["val"]
+    assert (scored.folder / "predictions.csv").read_text() == (run.folder / "predictions.csv").read_text()

@@ -25,7 +25,7 @@ from trainer.optim.masters import copy_with
 from trainer.runtime.errors import first_line
 
 _REPLAYED = 4  # steps, or batches of validation images
-_FEWEST_IMAGES = 4
+_FEWEST_IMAGES, _CALLS_IN_A_ROW = 4, 10
 
 
 def search(training: Training, case: Case) -> Finding | None:
@@ -92,8 +92,15 @@ class _Replay:
             if self._meets_in(subject, step.teacher.own_policy(self.policy)):
                 return True
             self.teacher = None
+        if not case.certain:
+            return False
         # Dropout enlarges what it keeps, which may be what overflows.
-        return case.certain and self._meets_in(dataclasses.replace(student, as_trained=True), self.policy)
+        if self._meets_in(dataclasses.replace(student, as_trained=True), self.policy):
+            return True
+        # A model may count its calls, and do something only now and then.
+        repeated = [next(self._samples(others=False))] * _CALLS_IN_A_ROW
+        self.subject = dataclasses.replace(student, samples=repeated)
+        return _PacedBench(self.subject, self.training.world.arrive).run(self.policy).fault is not None
 
     def _meets_in(self, subject: Subject, policy: amp.Policy) -> bool:
         def fails(sample: Sample) -> bool:

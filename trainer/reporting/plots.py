@@ -110,7 +110,7 @@ def bars(
             drawn, ["no result" if value is None else format(value, style) for value in values], padding=3
         )
         axes.set_title(title)
-        axes.set_xlim(0, 1.3 * max(filter(None, values), default=1))
+        axes.set_xlim(0, 1.4 * max(filter(None, values), default=1))
     row[0].set_yticks(range(len(labels)), [_literal(label, 70) for label in labels])
     row[0].invert_yaxis()
     for part in below:

@@ -62,7 +62,7 @@ def side_by_side(jobs: list[dict[str, Any]], stem: Path, noun: str) -> None:
     done = [job for job in jobs if job["status"] == "completed" and job["val"]]
     monitors = {job.get("monitor") for job in done} - {None}
     monitor = str(next(iter(monitors))) if len(monitors) == 1 else next(iter(metrics), "top1")
-    labels = [f"{row[noun]}: " + " ".join(f"{key}={row.get(key)}" for key in swept) for row in rows]
+    labels = [f"{row[noun]}: " + " ".join(f"{key}={_short(row.get(key))}" for key in swept) for row in rows]
     if "data.fold" in swept:
         _report_folds(stem.parent, jobs, [key for key in swept if key != "data.fold"], metrics, monitor)
     else:
@@ -85,7 +85,7 @@ def _name_the_winner(jobs: list[dict[str, Any]], monitor: str, noun: str, swept:
     if len(scored) < 2:
         return
     best = (min if monitor == "loss" else max)(scored, key=lambda job: job["val"][monitor])
-    settings = "".join(f" {key}={best['overrides'].get(key)}" for key in swept)
+    settings = "".join(f" {key}={_short(best['overrides'].get(key))}" for key in swept)
     print(
         f"The winner is {noun} {best['number']}, with {monitor} {best['val'][monitor]:.4f}:{settings}".rstrip(
             ":"
@@ -167,11 +167,17 @@ def _report_folds(
         print(f"The winner is {setting}, with a mean {monitor} of {mean:.4f}.")
 
 
+def _short(value: Any) -> str:
+    """Its ends, which is where paths and lists differ. The CSV file has all of it."""
+    text = "null" if value is None else str(value)
+    return text if len(text) <= 48 else f"{text[:20]}...{text[-25:]}"
+
+
 def _table(rows: list[dict[str, Any]], columns: list[str]) -> str:
     def text(value: Any) -> str:
         if isinstance(value, float):
             return f"{value:.0f}" if value >= 100 else f"{value:.4f}" if value < 10 else f"{value:.1f}"
-        return "-" if value is None else str(value)
+        return "-" if value is None else _short(value)
 
     cells = [columns, *([text(row.get(column)) for column in columns] for row in rows)]
     return text_table(cells)
