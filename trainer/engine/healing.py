@@ -84,7 +84,7 @@ class Healer:
             if fatal:
                 raise amp.PersistentOverflowError(f"{fatal} {why_not}".strip())
             symptoms.found_nothing()
-            self._warn(why_not and f"Steps keep being skipped, and the run goes on unhealed. {why_not}")
+            self._warn(why_not and f"The run goes on, but its overflow is not healed. {why_not}")
             break
         return len(self.progress.heals) > heals
 
@@ -123,7 +123,7 @@ class Healer:
         if finding is None:
             return "The overflow did not come back when those batches were run again." * case.certain
         if finding.cure is None:
-            return finding.explanation * case.certain
+            return finding.explanation
         before = self.training.config.amp
         self.training.recast(finding.cure)
         self.progress.symptoms = Symptoms(vain_suspicions=self.progress.symptoms.vain_suspicions)
