@@ -43,6 +43,7 @@ def test_the_joblib_launcher_works(tmp_path):
         "hydra.launcher.n_jobs=2",
         "loss=bce,cross_entropy",
         "train.max_steps=1",
+        "eval.monitor=loss",
     ]
     done, rows = run_sweep(tmp_path / "sweep", *overrides)
     assert done.returncode == 0, done.stderr
@@ -50,6 +51,7 @@ def test_the_joblib_launcher_works(tmp_path):
         ("bce", "completed"),
         ("cross_entropy", "completed"),
     ]
+    assert "The winner is job 0, with loss" in done.stdout
     assert float(rows[0]["val_loss"]) < float(rows[1]["val_loss"])
 
 

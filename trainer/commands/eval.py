@@ -103,7 +103,7 @@ def main(values: dict[str, Any]) -> dict[str, Any]:
         evaluated = (config, run.classes, scores, images, request.split)
         report_page.write(folder, *evaluated, summary, records, stats.counts, chosen)
         log.info(f"{describe_metrics(scores.metrics)} on {len(images)} images. Results are in {folder}")
-        results.announce(summary["assessment"])
+        results.announce(summary["assessment"], logging.INFO)  # Its warnings are for scores that mislead.
         if chosen and scores.at_thresholds:
             log.info(thresholds.describe(chosen, scores.at_thresholds))
         if scores.overflowed:

@@ -62,8 +62,8 @@ def write_thresholds(folder: Path, chosen: thresholds.Thresholds | None) -> None
         write_json(folder / thresholds.FILE, dataclasses.asdict(chosen))
 
 
-def announce(verdict: dict[str, Any] | None) -> None:
+def announce(verdict: dict[str, Any] | None, level: int = logging.WARNING) -> None:
     if verdict:
         log.info(assessment.describe(verdict))
         if warning := assessment.warning(verdict):
-            log.warning(warning)
+            log.log(level, warning)

@@ -32,7 +32,7 @@ def job_of(
 
 def report(folder: Path) -> int:
     """Returns how many jobs did not complete."""
-    jobs = [json.loads(path.read_text(encoding="utf-8")) for path in folder.rglob(JOB_FILE)]
+    jobs = [json.loads(path.read_bytes()) | {"folder": str(path.parent)} for path in folder.rglob(JOB_FILE)]
     jobs.sort(key=lambda job: job["number"])
     if jobs:
         side_by_side(jobs, folder / "sweep", "job")
