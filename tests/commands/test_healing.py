@@ -13,6 +13,7 @@ from trainer.engine.healing import Healer
 from trainer.engine.loop import Loop
 from trainer.engine.step import TrainingStep
 from trainer.engine.symptoms import Symptoms
+from trainer.engine.training import Training
 from trainer.reporting import plots
 
 pytestmark = pytest.mark.usefixtures("unrendered")
@@ -110,7 +111,13 @@ class Killed(BaseException):
 
 @pytest.mark.parametrize(
     ("owner", "name", "call"),
-    [(Loop, "_take_step", 9), (in_training, "search", 1), (Healer, "_record", 1), (Loop, "_take_step", 15)],
+    [
+        (Loop, "_take_step", 9),
+        (in_training, "search", 1),
+        (Training, "_step", 2),
+        (Healer, "_record", 1),
+        (Loop, "_take_step", 15),
+    ],
 )
 def test_a_kill_before_during_or_after_a_heal_resumes_to_the_same_bits(
     tmp_path, monkeypatch, owner, name, call

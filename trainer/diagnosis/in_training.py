@@ -35,7 +35,7 @@ def search(training: Training, case: Case) -> Finding | None:
     try:
         met = replay.meets_fault(weights)
     except Exception as error:  # A search that fails must leave the run as it would be without one.
-        finding = _failure(error)
+        finding = _failure(error) if case.certain else None
     meetings = world.gather(met)
     if any(meetings) and meetings.index(True) == world.rank:
         try:

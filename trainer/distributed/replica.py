@@ -243,6 +243,7 @@ class DataParallel(Ranked):
         self._mark_arrivals()
 
     def dissolve(self, weights: Callable[[], dict[str, Tensor]]) -> nn.Module:
+        self._optimizer = None
         stop_reducing(self._engine)
         for hook in self._hooks:
             hook.remove()

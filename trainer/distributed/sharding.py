@@ -108,6 +108,7 @@ class Sharded(Ranked):
 
     def dissolve(self, weights: Callable[[], dict[str, Tensor]]) -> nn.Module:
         """FSDP cannot be taken off a module, so a copy takes the model's place."""
+        self._optimizer = None
         return self._filled(weights())
 
     def parts_to_compile(self) -> list[nn.Module]:

@@ -136,7 +136,9 @@ class Healer:
         scaler, steps = self.training.step.scaler, [step for step, _, _ in lost]
         others = scaler.skipped_steps - len(lost)
         counts = dict.fromkeys(("good_steps", "bad_steps", "incurable_steps"), 0)
-        scaler.load_state_dict(scaler.state_dict() | counts | {"scale": lost[0][1]})
+        # A run may have been resumed with a scale that the overflow had already driven down.
+        scale = lost[0][1] if lost[0][1] > 1 else scaler.settings.init
+        scaler.load_state_dict(scaler.state_dict() | counts | {"scale": scale})
         # Nothing was learnt in the last unbroken row of skips, so those keep their own learning rates.
         row = self.progress.steps
         while row - 1 in steps:

@@ -183,8 +183,9 @@ class Training:
         tensors = {section: on_host(part) for section, part in tensors.items()}
         teacher, student = self.step.teacher, self._parts.student
         student.model = self.step.replica.dissolve(self.weights)
-        del self.step
-        gc.collect()  # The old optimizer's state must make room for the new one's.
+        # The old state must make room for the new. The rest stays, for the summary of a run that fails here.
+        vars(self.step).update(optimizer=None, ema=None)
+        gc.collect()
         self.config = dataclasses.replace(self.config, amp=parse(AmpConfig, to_plain(policy)))
         if teacher:
             teacher.follow(policy)
