@@ -10,12 +10,14 @@ from typing import TYPE_CHECKING, Any
 from trainer.compat.moved import Aliases
 from trainer.runtime.errors import UserError
 
-__all__ = ["Callback", "Run", "UserError", "amp", "losses", "optim", "paddleclas_model", "train"]
+__all__ = ["Callback", "Predictor", "Run", "UserError", "amp", "load", "losses", "optim", "paddleclas_model", "train"]
 
 _PACKAGES = ("amp", "losses", "optim")
 _HOMES = {
     "train": "trainer.commands.api",
     "paddleclas_model": "trainer.models.paddleclas.api",
+    "load": "trainer.inference.loading",
+    "Predictor": "trainer.inference.predictions",
     **dict.fromkeys(("Callback", "Run"), "trainer.engine.callbacks.run"),
 }
 
@@ -26,6 +28,8 @@ if TYPE_CHECKING:
     from trainer.commands.api import train
     from trainer.engine.callbacks.run import Callback, Run
     from trainer.models.paddleclas.api import paddleclas_model
+    from trainer.inference.loading import load
+    from trainer.inference.predictions import Predictor
 else:
 
     def __getattr__(name: str) -> Any:

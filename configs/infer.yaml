@@ -8,6 +8,8 @@ model:
   _target_: null          # for a run with model=custom: its factory, named again to allow the call
 targets: []               # the run's own code that may be called here, such as [pkg.factory,pkg.dataset]
 input: ???                # an image, a folder, or a list of them
+format: jsonl             # jsonl: the best labels | csv: a score for every class
+embeddings: false         # also write embeddings.npy, with a row for each image
 device: auto
 batch_size: 64
 workers: null

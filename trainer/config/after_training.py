@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from trainer.config.schema import Count, Fraction, Natural, parse, to_plain
+from trainer.config.schema import Count, Fraction, Natural, NonNegative, parse, to_plain
 from trainer.config.train import TrainConfig
 from trainer.runtime.errors import UserError
 
@@ -44,12 +44,36 @@ class InferConfig(_FromCheckpoint):
     top_k: Count | None = None
     threshold: Fraction | None = None
     amp: dict[str, Any] = field(default_factory=dict)
+    format: Literal["jsonl", "csv"] = "jsonl"
+    embeddings: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
 class ExportConfig(_FromCheckpoint):
-    format: Literal["onnx", "pt2"] = "onnx"
+    format: Literal["onnx", "pt2", "timm"] = "onnx"
     amp: dict[str, Any] = field(default_factory=dict)
+    quantize: Literal["int8"] | None = None
+    max_drop: NonNegative = 0.01
+    calibration_images: Count = 256
+    data: dict[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if self.quantize and self.format != "onnx":
+            raise UserError(f"quantize: int8 is written as ONNX, not as format={self.format}.")
+        if self.amp not in ({}, {"level": "O0"}) and (self.quantize or self.format == "timm"):
+            other = "quantize=int8 starts from" if self.quantize else "format=timm holds"
+            raise UserError(f"amp: {other} the fp32 weights. Leave out the amp keys.")
+        if fixed := [key for key in self.data if key in _PREPROCESSING and key != "workers"]:
+            raise UserError(f"data.{fixed[0]}: an exported model keeps the preprocessing of its run.")
+
+    def idle_keys(self) -> Iterator[str]:
+        changed = (
+            key
+            for key in ("max_drop", "calibration_images")
+            if getattr(self, key) != getattr(ExportConfig, key)
+        )
+        for key in () if self.quantize else (*changed, *(f"data.{key}" for key in self.data)):
+            yield f"{key} has no effect: it is for quantize=int8."
 
 
 # What a model must be given whatever data set it reads.

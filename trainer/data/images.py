@@ -88,7 +88,7 @@ def read_image(
             if _has_deep_planes(image) and (intensities or not has_deep_colour(image)):
                 raise ValueError("its 16-bit colour is stored plane by plane, which Pillow misreads")
             if intensities and has_deep_colour(image):
-                deep, image = image, _scaled(deep_values(image, path), intensities, image.mode)
+                deep, image = image, scaled(deep_values(image, path), intensities, image.mode)
                 image.getexif().update(deep.getexif())
             image.load()
             with contextlib.suppress(Exception):  # Whatever is wrong with its EXIF, the picture is whole.
@@ -171,7 +171,7 @@ def deep_values(image: Image.Image, path: str = "") -> np.ndarray:
     return np.asarray(image).astype(np.uint16) << 8 | lower
 
 
-def _scaled(values: np.ndarray, intensities: Range, mode: str) -> Image.Image:
+def scaled(values: np.ndarray, intensities: Range, mode: str) -> Image.Image:
     black, white = intensities
     shares = (np.nan_to_num(values.astype(np.float32), nan=black) - black) / ((white - black) / 255)
     if mode == "RGBA":
@@ -182,7 +182,7 @@ def _scaled(values: np.ndarray, intensities: Range, mode: str) -> Image.Image:
 def _in_8_bits(image: Image.Image, mode: str, intensities: Range | None) -> Image.Image:
     # PIL would clip deep values instead of scaling them.
     if image.mode[0] in "IF" and intensities:
-        image = _scaled(np.asarray(image), intensities, image.mode)
+        image = scaled(np.asarray(image), intensities, image.mode)
     elif image.mode[0] in "IF":  # As for runs that saved no range.
         values = np.nan_to_num(np.asarray(image))
         white = 65535

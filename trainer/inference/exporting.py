@@ -64,13 +64,14 @@ def export(
         except Exception as error:  # The exporters and the runtime each have errors of their own.
             cause = first_line(error.__cause__ or error)
             raise UserError(f"format={path.suffix[1:]}: this model cannot be exported ({cause}).") from None
-        difference = max(_compare(*pair, tolerance) for pair in zip(outputs, expected, strict=True))
+        difference = max(compare(*pair, tolerance) for pair in zip(outputs, expected, strict=True))
         for file in Path(scratch).iterdir():
             file.replace(path.with_name(file.name))
     return difference, stats
 
 
-def _compare(actual: Tensor, expected: Tensor, tolerance: float) -> float:
+def compare(actual: Tensor, expected: Tensor, tolerance: float = FP32_TOLERANCE) -> float:
+    """The largest difference between a file's output and its model's, if it is small enough."""
     difference = float((actual - expected).abs().max()) if actual.shape == expected.shape else torch.inf
     if not difference <= tolerance * float(expected.abs().max()):
         raise UserError(
@@ -82,7 +83,8 @@ def _compare(actual: Tensor, expected: Tensor, tolerance: float) -> float:
 
 def _write_onnx(program: torch.export.ExportedProgram, path: Path) -> Callable[[Tensor], Tensor]:
     import onnx
-    import onnxruntime
+
+    from trainer.inference.sessions import open_session
 
     converted: Any = torch.onnx.export(
         program,
@@ -93,9 +95,7 @@ def _write_onnx(program: torch.export.ExportedProgram, path: Path) -> Callable[[
     )
     converted.save(path, external_data=False)
     onnx.checker.check_model(path, full_check=True)
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level = 3  # Errors only: it warns of each 16-bit constant that it cannot fold.
-    session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    session = open_session(path)
     return lambda images: torch.from_numpy(session.run(None, {"images": images.numpy()})[0])
 
 

@@ -1,78 +1,151 @@
-"""Turns image files into named predictions."""
+"""Turns a model's outputs into named predictions."""
 
+import dataclasses
 import logging
-import math
 from collections.abc import Iterator, Sequence
-from pathlib import Path
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
+from PIL import Image
+from torch import Tensor, nn
 
 from trainer.config.after_training import InferConfig
+from trainer.config.schema import Count, Fraction, convert
 from trainer.config.train import TrainConfig
 from trainer.data import intensities
-from trainer.data.images import find_images
-from trainer.data.sources import FileImages
+from trainer.data.transforms.pipeline import Pipeline
 from trainer.evaluation.classifier import Classifier
 from trainer.evaluation.scoring import THRESHOLD, predict, probabilities, ranked
+from trainer.inference.embeddings import WithEmbedding
+from trainer.inference.inputs import GivenImages, Inputs, find_inputs
 from trainer.runtime.errors import UserError, listing
+
+__all__ = ["Answer", "Predictor", "classify", "default_limits", "find_inputs", "labels_of"]
 
 log = logging.getLogger(__name__)
 
 
-def find_inputs(given: Sequence[str]) -> list[str]:
-    paths: list[str] = []
-    unsupported: list[str] = []
-    for path in (Path(name).expanduser() for name in given):
-        if not path.exists():
-            raise UserError(f"input: there is no file or folder {path}.")
-        paths += find_images(path, unsupported=unsupported.append) if path.is_dir() else [str(path)]
-    if unsupported:
-        names = listing(unsupported)
-        log.warning(f"{len(unsupported)} image(s) are left out, in a format that cannot be read:\n{names}")
-    if not paths:
-        raise UserError(f"input: there are no images in {', '.join(given)}.")
-    return paths
+def default_limits(config: TrainConfig, classes: int) -> tuple[int, float]:
+    """How many labels an image gets at most, and the lowest score that is listed."""
+    return (classes, THRESHOLD) if config.multilabel else (5, 0.0)
+
+
+def labels_of(
+    outputs: Tensor, config: TrainConfig, top_k: int | None = None, threshold: float | None = None
+) -> list[list[int]]:
+    """Each image's predicted classes, best first. This is the one place where scores become labels."""
+    most, lowest = default_limits(config, outputs.shape[1])
+    order = ranked(outputs)[:, : top_k or most].cpu()
+    kept = probabilities(outputs, config).gather(1, order) >= (lowest if threshold is None else threshold)
+    return [row[keep].tolist() for row, keep in zip(order, kept, strict=True)]
+
+
+class Answer(NamedTuple):
+    """For one image. With an `error`, it has no labels and its numbers are NaN."""
+
+    path: str | None
+    labels: list[int]
+    scores: Tensor  # in class order
+    embedding: Tensor | None
+    error: str | None
+
+    def record(self, classes: Sequence[str]) -> dict[str, Any]:
+        """A line of predictions.jsonl."""
+        names, scores = [classes[label] for label in self.labels], self.scores[self.labels].tolist()
+        error = {"error": self.error} if self.error else {}
+        return {"path": self.path, "labels": names, "scores": scores, **error}
+
+
+@dataclass(repr=False, eq=False)
+class Predictor:
+    """A trained model with its classes and preprocessing, as `ampclas.load` gives it.
+
+    Its methods take an image or a list of them: paths of files or folders, PIL images, uint8 arrays as
+    [height, width, RGB], or uint8 tensors as [RGB, height, width].
+    """
+
+    classifier: Classifier
+    classes: list[str]
+    config: TrainConfig
+    batch_size: int = 64
+    workers: int | None = 0
+
+    @property
+    def module(self) -> nn.Module:
+        """The plain model, which takes a batch of what `preprocess` gives."""
+        return self.classifier.model
+
+    def preprocess(self, image: Image.Image) -> Tensor:
+        """One image as the model takes it: normalised fp32 [channels, height, width], on its device."""
+        given = self._given(image)
+        if len(given) != 1:
+            raise UserError(f"preprocess takes one image, not {len(given)}.")
+        pipeline = Pipeline(self.config.data.eval_transforms, self.classifier.preprocessing)
+        pixels, unreadable = pipeline(given, [0], [0])
+        if unreadable:
+            raise UserError(unreadable[0])
+        return self.classifier.normalize(pixels)[0].contiguous()
+
+    def predict(
+        self, images: Inputs, top_k: int | None = None, threshold: float | None = None
+    ) -> list[dict[str, Any]]:
+        """For each image its `path`, `labels` (best first) and `scores`, and an `error` if it has none."""
+        top_k = None if top_k is None else convert(Count, top_k, "top_k")
+        threshold = None if threshold is None else convert(Fraction, threshold, "threshold")
+        records = [answer.record(self.classes) for answer in self.answers(images, top_k, threshold)]
+        if errors := [record["error"] for record in records if "error" in record]:
+            log.warning(f"{len(errors)} of the images have no prediction:\n{listing(errors)}")
+        return records
+
+    def scores(self, images: Inputs) -> Tensor:
+        """fp32 [images, classes] in class order, on the CPU."""
+        rows = [answer.scores.float() for answer in _complete(self.answers(images))]
+        return torch.stack(rows) if rows else torch.empty(0, len(self.classes))
+
+    def embed(self, images: Inputs) -> Tensor:
+        """fp32 [images, features] on the CPU: what the model's last layer reads."""
+        rows: list[Any] = [answer.embedding for answer in _complete(self.answers(images, embed=True))]
+        return torch.stack(rows) if rows else self.embed(Image.new("L", (1, 1)))[:0]
+
+    def answers(
+        self, images: Inputs, top_k: int | None = None, threshold: float | None = None, embed: bool = False
+    ) -> Iterator[Answer]:
+        """One at a time, so that memory does not grow. An unreadable image costs the rest nothing."""
+        given, classifier = self._given(images), self.classifier
+        intensities.warn_of_pages(intensities.survey(given, len(given))[1])
+        embedder = WithEmbedding(self.module, self.config.model.source == "timm")
+        if embed:
+            classifier = dataclasses.replace(classifier, model=embedder)
+        for batch, outputs in predict(classifier, given, self.config, self.batch_size, self.workers, False):
+            labels = labels_of(outputs, self.config, top_k, threshold)
+            scores = probabilities(outputs, self.config)
+            embeddings = embedder.embedding.float().cpu() if embed else None
+            for row, index in enumerate(batch.request.indices):
+                path, error = given.path(index) or None, batch.unreadable.get(index)
+                if not error and scores[row].isnan().any():
+                    error = f"{path or f'Image {index}'}: the model's output overflowed."
+                embedding = None if embeddings is None else embeddings[row]
+                if error:
+                    blank = None if embedding is None else embedding * torch.nan
+                    yield Answer(path, [], scores[row] * torch.nan, blank, error)
+                else:
+                    yield Answer(path, labels[row], scores[row], embedding, None)
+
+    def _given(self, images: Inputs) -> GivenImages:
+        return GivenImages(images, self.classifier.preprocessing.channels, self.config.data.intensity_range)
+
+
+def _complete(answers: Iterator[Answer]) -> list[Answer]:
+    gathered = list(answers)
+    if errors := [answer.error for answer in gathered if answer.error]:
+        raise UserError(listing(errors))
+    return gathered
 
 
 def classify(
     classifier: Classifier, paths: list[str], classes: list[str], config: TrainConfig, request: InferConfig
 ) -> Iterator[dict[str, Any]]:
-    """A record for each path. One that cannot be read has an `error`, so that it costs the rest nothing."""
-    images = FileImages("", paths, torch.zeros(len(paths)), classifier.preprocessing.channels)
-    images.intensities = config.data.intensity_range
-    intensities.warn_of_pages(intensities.survey(images, len(images))[1])
-    top_k = request.top_k or (len(classes) if config.multilabel else 5)
-    threshold = request.threshold
-    if threshold is None:
-        threshold = THRESHOLD if config.multilabel else 0.0
-    for batch, outputs in predict(
-        classifier, images, config, request.batch_size, request.workers, strict=False
-    ):
-        order = ranked(outputs)[:, :top_k].cpu()
-        rows = zip(
-            batch.request.indices,
-            order.tolist(),
-            probabilities(outputs, config).gather(1, order).tolist(),
-            strict=True,
-        )
-        for index, labels, scores in rows:
-            kept = [
-                (classes[label], score)
-                for label, score in zip(labels, scores, strict=True)
-                if score >= threshold
-            ]
-            record = {
-                "path": paths[index],
-                "labels": [name for name, _ in kept],
-                "scores": [score for _, score in kept],
-            }
-            if index in batch.unreadable:
-                record |= {"labels": [], "scores": [], "error": batch.unreadable[index]}
-            elif math.isnan(sum(scores)):
-                record |= {
-                    "labels": [],
-                    "scores": [],
-                    "error": f"{paths[index]}: the model's output overflowed.",
-                }
-            yield record
+    """A line of predictions.jsonl for each path."""
+    predictor = Predictor(classifier, classes, config, request.batch_size, request.workers)
+    return (answer.record(classes) for answer in predictor.answers(paths, request.top_k, request.threshold))

@@ -11,7 +11,7 @@ from torchvision.transforms import InterpolationMode, v2
 from trainer.config.transforms import CustomTransform, Step
 from trainer.data.images import as_shown
 
-_LONGEST_ASPECT = 200
+LONGEST_ASPECT = 200
 
 
 class Steps:
@@ -73,6 +73,11 @@ class _UserStep:
         return result if result.mode == image.mode else as_shown(result, len(image.getbands()))
 
 
+def size_before_crop(size: tuple[int, int], fraction: float) -> list[int]:
+    # The margin keeps a quotient such as 224 / (224 / 232) from being floored to 231.
+    return [int(side / fraction + 1e-3) for side in size]
+
+
 @dataclass
 class _CenterCrop:
     """Resize until the crop is `fraction` of the tighter side, then cut out the centre."""
@@ -85,13 +90,12 @@ class _CenterCrop:
         return v2.functional.center_crop(self._resized(image), self.size)
 
     def _resized(self, image: Image.Image) -> Image.Image:
-        if max(image.size) > _LONGEST_ASPECT * min(image.size):
+        if max(image.size) > LONGEST_ASPECT * min(image.size):
             # Enlarged whole, a strip that is a pixel wide would take gigabytes.
             image = v2.functional.center_crop(
-                image, [min(side, _LONGEST_ASPECT * min(image.size)) for side in image.size[::-1]]
+                image, [min(side, LONGEST_ASPECT * min(image.size)) for side in image.size[::-1]]
             )
-        # The margin keeps a quotient such as 224 / (224 / 232) from being floored to 231.
-        height, width = (int(side / self.fraction + 1e-3) for side in self.size)
+        height, width = size_before_crop(self.size, self.fraction)
         if height * image.width >= width * image.height:
             covering = [height, height * image.width // image.height]
         else:

@@ -30,6 +30,12 @@ class Preprocessing:
     std: tuple[float, ...]
 
 
+def ending_at_size(listed: Sequence[steps.Transform]) -> list[steps.Transform]:
+    """Listed steps act on the image as it is stored. A resize follows, unless it is sure to have its size."""
+    resizing = [step for step in listed if isinstance(step, steps.Sizing | steps.CustomTransform)]
+    return [*listed] if resizing and isinstance(resizing[-1], steps.Sizing) else [*listed, steps.Resize()]
+
+
 class Pipeline:
     """Every random choice follows from an image's own seed, whichever process makes it."""
 
@@ -38,12 +44,8 @@ class Pipeline:
     ) -> None:
         self.wanted, self.fast_decode = wanted, fast_decode
         self.steps = [step for step in listed if not isinstance(step, steps.Masking)]
-        # Listed steps act on the image as it is stored. It is brought to size after them, unless it is sure
-        # to have that size.
-        resizing = [step for step in self.steps if isinstance(step, steps.Sizing | steps.CustomTransform)]
-        sized = bool(resizing) and isinstance(resizing[-1], steps.Sizing)
         make = Steps(wanted.size, wanted.mean)
-        self._per_image = [step.build(make) for step in self.steps + [steps.Resize()] * (not sized)]
+        self._per_image = [step.build(make) for step in ending_at_size(self.steps)]
         self._random = not all(isinstance(step, steps.Resize | steps.CenterCrop) for step in self.steps)
         first = self.steps[0] if self.steps else None
         fast = fast_decode and isinstance(first, steps.RandomResizedCrop)

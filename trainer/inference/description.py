@@ -1,0 +1,90 @@
+"""What an exported model comes with: model.json, which fixes its input to the pixel, and predict.py."""
+
+import importlib.resources
+import logging
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from trainer.checkpoints.checkpoint import Checkpoint
+from trainer.config.schema import to_plain
+from trainer.config.transforms import CenterCrop, CustomTransform, Resize
+from trainer.data.transforms.image_steps import LONGEST_ASPECT, size_before_crop
+from trainer.data.transforms.pipeline import ending_at_size
+from trainer.inference.predictions import default_limits
+from trainer.runtime.files import replacing
+
+log = logging.getLogger(__name__)
+
+_CENTRED = "left = round((W - width) / 2) and top = round((H - height) / 2), where a half rounds to even"
+
+
+def describe(run: Checkpoint) -> dict[str, Any]:
+    config, wanted = run.config, run.preprocessing
+    top_k, threshold = default_limits(config, len(run.classes))
+    deep = "round(255 * (value - black) / (white - black)), clipped to 0..255, with NaN as black"
+    if config.data.intensity_range is None:
+        deep += ". Black is 0 and white 65535, or for floats the first of 1, 255, 65535 that none exceeds"
+        deep += ". 16-bit colour keeps its upper 8 bits"
+    return {
+        "classes": run.classes,
+        "multilabel": config.multilabel,
+        "activation": None if config.outputs_probabilities else config.activation,
+        "top_k": top_k,
+        "threshold": threshold,
+        "preprocessing": {
+            **to_plain(wanted),
+            "scale": 1 / 255,
+            "intensity_range": config.data.intensity_range,
+            "layout": "NCHW",
+            "transforms": to_plain(config.data.eval_transforms or (Resize(),)),
+            "channel_order": "L" if wanted.channels == 1 else "RGB",
+            "decoding": {
+                "page": "the first, at full size, with no colour profile applied",
+                "exif_orientation": "applied",
+                "deeper_than_8_bits": f"with intensity_range as [black, white]: {deep}",
+                "transparency": "composited on white",
+                "grey_from_colour": "(19595 * R + 38470 * G + 7471 * B + 32768) >> 16",
+                "colour_from_grey": "repeated in each channel",
+            },
+            "steps": list(_steps(run)),
+            "normalization": "(pixel * scale - mean) / std, in float32",
+        },
+    }
+
+
+def _steps(run: Checkpoint) -> Iterator[dict[str, Any]]:
+    """Each acts on 8-bit pixels. `size` is [height, width], and H and W are those of the step's input."""
+    size = run.preprocessing.size
+    for step in ending_at_size(run.config.data.eval_transforms):
+        if isinstance(step, CustomTransform):
+            yield {"op": "custom", "_target_": step._target_, "args": to_plain(step.args)}
+            continue
+        assert isinstance(step, Resize | CenterCrop)
+        resampling = {"filter": step.interpolation, "antialias": step.interpolation != "nearest"}
+        resampling["as_in"] = "Pillow's Image.resize, on 8-bit pixels"
+        if isinstance(step, Resize):
+            yield {"op": "resize", "size": size, **resampling}
+            continue
+        yield {
+            "op": "limit_aspect_ratio",
+            "most": LONGEST_ASPECT,
+            "rule": f"crop the longer side to at most `most` times the shorter: {_CENTRED}",
+        }
+        yield {
+            "op": "resize_to_cover",
+            "size": size_before_crop(size, step.fraction),
+            "rounding": "floor",
+            "rule": "to max(height, floor(width * H / W)) rows and max(width, floor(height * W / H)) columns",
+            **resampling,
+        }
+        yield {"op": "center_crop", "size": size, "rounding": "half_to_even", "rule": _CENTRED}
+
+
+def write_script(path: Path) -> None:
+    script = (importlib.resources.files(__package__) / "standalone.py").read_bytes()
+    if path.exists() and path.read_bytes() != script:
+        log.warning(f"{path} is kept, since it may hold changes of yours. For a fresh one, delete it first.")
+        return
+    with replacing(path) as scratch:
+        scratch.write_bytes(script)

@@ -1,0 +1,98 @@
+"""Takes the images that a user hands over: files, folders, PIL images and arrays."""
+
+import logging
+import os
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from trainer.data import images as files
+from trainer.data.images import Range, Spare
+from trainer.data.sources import FileImages
+from trainer.runtime.errors import UserError, first_line, listing
+
+log = logging.getLogger(__name__)
+
+Input = str | os.PathLike[str] | Image.Image | np.ndarray | Tensor
+Inputs = Input | Iterable[Input]
+
+
+def find_inputs(given: Sequence[str]) -> list[str]:
+    paths: list[str] = []
+    unsupported: list[str] = []
+    for path in (Path(name).expanduser() for name in given):
+        if not path.exists():
+            raise UserError(f"input: there is no file or folder {path}.")
+        paths += files.find_images(path, unsupported=unsupported.append) if path.is_dir() else [str(path)]
+    if unsupported:
+        names = listing(unsupported)
+        log.warning(f"{len(unsupported)} image(s) are left out, in a format that cannot be read:\n{names}")
+    if not paths:
+        raise UserError(f"input: there are no images in {', '.join(given)}.")
+    return paths
+
+
+class GivenImages(FileImages):
+    """Those that are in memory have an empty path, and are read as their files would be."""
+
+    def __init__(self, given: Inputs, channels: int, intensities: Range | None) -> None:
+        paths: list[str] = []
+        self._in_memory: dict[int, Image.Image] = {}
+        for item in _each(given):
+            if isinstance(item, str | os.PathLike):
+                paths += find_inputs([os.fspath(item)])
+            else:
+                self._in_memory[len(paths)] = _as_image(item, intensities, f"Image {len(paths)}")
+                paths.append("")
+        super().__init__("", paths, torch.zeros(len(paths)), channels)
+        self.intensities = intensities
+
+    def image(self, index: int, spare: Spare | None = None) -> Image.Image:
+        if index not in self._in_memory:
+            return super().image(index, spare)
+        try:
+            return files.as_shown(self._in_memory[index], self.channels, self.intensities)
+        except (OSError, ValueError, AssertionError) as error:  # Pillow decodes only now.
+            raise UserError(f"Image {index}: cannot read it ({first_line(error)}). Is it closed?") from None
+
+
+def _each(given: Any) -> Iterable[Any]:
+    if isinstance(given, np.ndarray | Tensor):
+        is_list = given.ndim == 4 or (isinstance(given, np.ndarray) and given.dtype.kind in "OU")
+        return given if is_list else [given]
+    return given if isinstance(given, Iterable) and not isinstance(given, str | bytes) else [given]
+
+
+def _as_image(item: Any, intensities: Range | None, name: str) -> Image.Image:
+    if isinstance(item, Image.Image):
+        # Pillow keeps only the upper 8 bits of 16-bit colour, which the run's range may not reach.
+        path = getattr(item, "filename", "")
+        if intensities and path and Path(path).is_file():
+            with files.opened(path) as stored:
+                if files.has_deep_colour(stored):
+                    raise UserError(f"{name}: Pillow drops half of its 16-bit colour. Give the path {path}.")
+        return item
+    if isinstance(item, Tensor):
+        item = (item.permute(1, 2, 0) if item.ndim == 3 else item).numpy(force=True)
+    if not isinstance(item, np.ndarray):
+        raise UserError(f"{name}: expected a path, a PIL image or an array, got {type(item).__name__}.")
+    if not item.size or item.ndim < 2 or item.shape[2:] not in ((), (1,), (3,), (4,)):
+        raise UserError(
+            f"{name}: expected an array of [height, width] or [height, width, channels], or a tensor of "
+            "[channels, height, width], with 1, 3 (RGB) or 4 (RGBA) channels."
+        )
+    values = item[..., 0] if item.shape[2:] == (1,) else item
+    if values.dtype in (np.uint8, np.bool_) and (values.ndim == 2 or values.dtype == np.uint8):
+        return Image.fromarray(values)
+    if values.dtype.kind in "iuf" and (intensities or values.dtype == np.uint16):
+        mode = "RGBA" if values.shape[2:] == (4,) else ""
+        return files.scaled(values, intensities or (0, 65535), mode)
+    raise UserError(
+        f"{name}: this run has no data.intensity_range to say which {values.dtype} value is white. "
+        "Give uint8 pixels from 0 to 255. A batch that is normalised already goes to .module."
+    )

@@ -1,0 +1,98 @@
+"""Writes a model as a folder that timm loads by itself, and keeps it only if timm then agrees."""
+
+import logging
+import math
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import timm
+import timm.data
+import torch
+from PIL import Image
+
+from trainer.checkpoints.checkpoint import Checkpoint, save_tensors
+from trainer.config.model import LibraryModel
+from trainer.config.registry import Target, within
+from trainer.config.schema import to_plain
+from trainer.config.transforms import CenterCrop, Resize
+from trainer.data.transforms.image_steps import size_before_crop
+from trainer.data.transforms.pipeline import Pipeline, ending_at_size
+from trainer.inference.exporting import compare
+from trainer.models.factory import logits_of
+from trainer.runtime.errors import UserError, first_line
+from trainer.runtime.files import write_json
+
+log = logging.getLogger(__name__)
+
+# The others describe the published weights, or where to fetch them.
+_OF_THE_ARCHITECTURE = ("fixed_input_size", "first_conv", "classifier", "license")
+_NOT_FOR_BUILDING = ("pretrained", "checkpoint_path", "cache_dir")
+
+
+@torch.no_grad()
+def export(model: Any, run: Checkpoint, folder: Path) -> Path:
+    """Writes config.json and the weights, whose path it returns."""
+    wanted, card = run.preprocessing, model.pretrained_cfg
+    assert isinstance(run.config.model, LibraryModel)
+    given = {
+        name: value for name, value in run.config.model.args.items() if not name.startswith(_NOT_FOR_BUILDING)
+    }
+    config = {
+        "architecture": card["architecture"],
+        "num_classes": len(run.classes),
+        "num_features": model.num_features,
+        "label_names": run.classes,
+        "model_args": {"in_chans": wanted.channels, **to_plain(given)},
+        "pretrained_cfg": {key: card[key] for key in _OF_THE_ARCHITECTURE if key in card}
+        | _preprocessing(run),
+    }
+    images = torch.randn(2, wanted.channels, *wanted.size, generator=torch.Generator().manual_seed(0))
+    with tempfile.TemporaryDirectory(dir=folder) as name:
+        scratch = Path(name)
+        write_json(scratch / "config.json", config)
+        save_tensors(model.state_dict(), scratch / "model.safetensors")
+        try:
+            loaded = timm.create_model(f"local-dir:{scratch}", pretrained=True).eval()
+            output = logits_of(loaded(images))
+        except Exception as error:  # Each architecture adapts its weights in its own way.
+            raise UserError(
+                f"format=timm: timm cannot load this model again ({first_line(error)})."
+            ) from None
+        compare(output, logits_of(model(images)))
+        for file in scratch.iterdir():
+            file.replace(folder / file.name)
+    if not _prepares_alike(loaded, run):
+        log.warning("timm's transform cannot repeat this run's preprocessing exactly. Follow model.json.")
+    return folder / "model.safetensors"
+
+
+def _preprocessing(run: Checkpoint) -> dict[str, Any]:
+    wanted, last = run.preprocessing, ending_at_size(run.config.data.eval_transforms)[-1]
+    assert isinstance(last, Resize | CenterCrop)
+    fraction = last.fraction if isinstance(last, CenterCrop) else 1.0
+    if [math.floor(side / fraction) for side in wanted.size] != size_before_crop(wanted.size, fraction):
+        fraction = min(wanted.size) / (min(wanted.size) / fraction + 1e-3)  # timm floors with no margin.
+    return {
+        "input_size": [wanted.channels, *wanted.size],
+        "interpolation": last.interpolation,
+        "crop_pct": fraction,
+        "crop_mode": "center" if isinstance(last, CenterCrop) else "squash",
+        "mean": wanted.mean,
+        "std": wanted.std,
+    }
+
+
+def _prepares_alike(loaded: Any, run: Checkpoint) -> bool:
+    steps, wanted = run.config.data.eval_transforms, run.preprocessing
+    if any(within(steps, Target)):
+        return False
+    theirs = timm.data.create_transform(**timm.data.resolve_model_data_config(loaded), normalize=False)
+    ours, generator = Pipeline(steps, wanted), np.random.default_rng(0)
+    noise = (
+        generator.integers(256, size=size, dtype=np.uint8) for size in ((375, 500), (499, 333), (97, 98))
+    )
+    return all(
+        np.array_equal(theirs(image)[0], ours.transform(image)) for image in map(Image.fromarray, noise)
+    )
