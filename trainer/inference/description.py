@@ -61,8 +61,11 @@ def _steps(run: Checkpoint) -> Iterator[dict[str, Any]]:
             yield {"op": "custom", "_target_": step._target_, "args": to_plain(step.args)}
             continue
         assert isinstance(step, Resize | CenterCrop)
-        resampling = {"filter": step.interpolation, "antialias": step.interpolation != "nearest"}
-        resampling["as_in"] = "Pillow's Image.resize, on 8-bit pixels"
+        resampling = {
+            "filter": step.interpolation,
+            "antialias": step.interpolation != "nearest",
+            "as_in": "Pillow's Image.resize, on 8-bit pixels",
+        }
         if isinstance(step, Resize):
             yield {"op": "resize", "size": size, **resampling}
             continue

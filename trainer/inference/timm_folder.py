@@ -94,5 +94,6 @@ def _prepares_alike(loaded: Any, run: Checkpoint) -> bool:
         generator.integers(256, size=size, dtype=np.uint8) for size in ((375, 500), (499, 333), (97, 98))
     )
     return all(
-        np.array_equal(theirs(image)[0], ours.transform(image)) for image in map(Image.fromarray, noise)
+        np.array_equal(theirs(image)[0], np.asarray(ours.transform(image)))
+        for image in map(Image.fromarray, noise)
     )

@@ -80,7 +80,8 @@ class Graph:
 
     def _nodes(self, layers: Collection[str]) -> list[onnx.NodeProto]:
         chosen = {node.name for layer in layers for node in self.layers[layer]}
-        nodes, in_int8 = [], set()
+        in_int8: set[str] = set()
+        nodes = []
         for node in self.model.graph.node:
             operands = node.input[:1] if node.op_type == "Clip" else node.input
             if node.name in chosen or (node.op_type in _BETWEEN and in_int8.issuperset(operands)):

@@ -69,7 +69,8 @@ class Judge:
         return max(1.96 * math.sqrt((1 - agreement) / count), 3 / count)
 
     def _score(self, model: Path | bytes) -> tuple[float, list[list[int]]]:
-        config, answers = self._config, []
+        config = self._config
+        answers: list[list[int]] = []
         with tqdm(total=len(self.images), desc="scoring", unit="image", disable=None, leave=False) as bar:
 
             def seen(outputs: Tensor) -> None:

@@ -128,7 +128,8 @@ def _read(
 ) -> Iterator[tuple[Tensor, Tensor]]:
     """Each one's pixels, as in evaluation, and its label. As in training, bad files are skipped."""
     parts = [indices[start : start + _READ_AT_ONCE] for start in range(0, len(indices), _READ_AT_ONCE)]
-    pipeline, skipped = Pipeline(config.data.eval_transforms, run.preprocessing), {}
+    pipeline = Pipeline(config.data.eval_transforms, run.preprocessing)
+    skipped: dict[int, str] = {}
     batches = load_batches(
         images, pipeline, [Request(part, part) for part in parts], config.data.workers, _CPU, False
     )
