@@ -165,5 +165,5 @@ def test_csv_lists_every_tag_that_reaches_the_threshold(tagging_run, colours, tm
     header, *rows = rows_of(support.ampclas("infer", tmp_path, *keys, f"threshold={lowest}").folder)
     for _, predicted, *scores in rows:
         reached = {name for name, score in zip(header[2:], scores, strict=True) if float(score) >= lowest}
-        assert set(filter(None, predicted.split(";"))) == reached
-    assert rows[0][1].count(";") == 1
+        assert set(filter(None, predicted.split("|"))) == reached
+    assert rows[0][1].count("|") == 1

@@ -21,7 +21,7 @@ def write_jsonl(path: Path, answers: Iterable[Answer], classes: Sequence[str]) -
 def write_csv(path: Path, answers: Iterable[Answer], classes: Sequence[str]) -> None:
     columns = [f"{name} (class)" if name in _FIRST_COLUMNS else as_text(name) for name in classes]
     rows = (
-        [as_text(path or ""), as_text(";".join(classes[label] for label in labels)), *scores.tolist()]
+        [as_text(path or ""), as_text("|".join(classes[label] for label in labels)), *scores.tolist()]
         for path, labels, scores, *_ in answers
     )
     spreadsheets.write_csv(path, [*_FIRST_COLUMNS, *columns], rows)

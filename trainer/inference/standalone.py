@@ -136,7 +136,8 @@ def apply(step: dict[str, Any], image: Image.Image) -> Image.Image:
 def main(arguments: list[str]) -> int:
     model, failed = Model(), False
     for given in map(Path, arguments):
-        found = (path for path in given.rglob("[!.]*") if path.suffix.lower() in EXTENSIONS)
+        below = (path for path in given.rglob("*") if path.suffix.lower() in EXTENSIONS)
+        found = (path for path in below if "/." not in f"/{path.relative_to(given).as_posix()}")  # not hidden
         for path in sorted(found) if given.is_dir() else [given]:
             try:
                 (record,) = model.predict([path])

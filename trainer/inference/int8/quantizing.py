@@ -40,6 +40,8 @@ def quantize(
     fp32: Path, target: Path, run: Checkpoint, config: TrainConfig, data: Dataset, request: ExportConfig
 ) -> dict[str, Any]:
     """Writes `target`, and returns what model.json says of it. The folder of `fp32` is scratch space."""
+    if any(file != fp32 for file in fp32.parent.iterdir()):
+        raise UserError("quantize: this model is over 2 GB, which is the most that one ONNX file holds.")
     graph = Graph(fp32)
     if not graph.layers:
         raise UserError("quantize: this model has no convolution or linear layer with fixed weights.")
@@ -177,7 +179,7 @@ def _report(result: dict[str, Any], scores: str) -> None:
 
 def _warn_if_too_few(config: TrainConfig, judge: Judge, verdict: Verdict, max_drop: float) -> None:
     if (margin := judge.margin(verdict.agreement)) > max_drop:
-        by = "" if config.monitor == "loss" else f" The measured drop may be off by about {margin:.2g}."
+        by = "" if config.monitor == "loss" else f" The measured drop may be off by about {margin:.3g}."
         log.warning(
             f"The validation set is too small to show a drop of {max_drop:g}: it has {len(judge.images)} "
             f"images.{by}"
