@@ -28,7 +28,7 @@ COMMANDS = {
     "eval": "score a checkpoint, at any precision",
     "compare": "set runs side by side: their settings, scores and curves",
     "infer": "classify image files and folders",
-    "export": "write a checkpoint as ONNX or torch.export",
+    "export": "write a checkpoint as ONNX (also int8), torch.export or a timm folder",
     "diagnose": "find what overflows in 16 bits, and the overrides that cure it",
     "import_paddleclas": "convert PaddleClas configs",
 }

@@ -1,6 +1,7 @@
 """Writes CSV files in which users' text stays text."""
 
 import csv
+import itertools
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -24,7 +25,7 @@ def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[Any]]) 
         replacing(path) as scratch,
         scratch.open("w", newline="", encoding="utf-8", errors="replace") as file,
     ):
-        csv.writer(file).writerows([_cell(value) for value in row] for row in (header, *rows))
+        csv.writer(file).writerows([_cell(value) for value in row] for row in itertools.chain([header], rows))
 
 
 def _cell(value: Any) -> Any:
