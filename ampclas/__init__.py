@@ -10,7 +10,18 @@ from typing import TYPE_CHECKING, Any
 from trainer.compat.moved import Aliases
 from trainer.runtime.errors import UserError
 
-__all__ = ["Callback", "Predictor", "Run", "UserError", "amp", "load", "losses", "optim", "paddleclas_model", "train"]
+__all__ = [
+    "Callback",
+    "Predictor",
+    "Run",
+    "UserError",
+    "amp",
+    "load",
+    "losses",
+    "optim",
+    "paddleclas_model",
+    "train",
+]
 
 _PACKAGES = ("amp", "losses", "optim")
 _HOMES = {
@@ -27,9 +38,9 @@ if TYPE_CHECKING:
     from trainer import amp, losses, optim
     from trainer.commands.api import train
     from trainer.engine.callbacks.run import Callback, Run
-    from trainer.models.paddleclas.api import paddleclas_model
     from trainer.inference.loading import load
     from trainer.inference.predictions import Predictor
+    from trainer.models.paddleclas.api import paddleclas_model
 else:
 
     def __getattr__(name: str) -> Any:

@@ -13,3 +13,4 @@ quantize: null            # int8: an ONNX file for CPUs, with as few layers in f
 max_drop: 0.01            # how much worse the run's eval.monitor may get; 0.01 is one point of accuracy
 calibration_images: 256   # the training images from which the ranges of activations are measured
 data: {}                  # for quantize, if the run's images have moved: data.root=...
+thresholds: false         # true for the run's thresholds.json, or such a file: a threshold for each class

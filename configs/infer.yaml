@@ -16,3 +16,4 @@ workers: null
 top_k: null               # null: 5, or all classes for multi-label data
 threshold: null           # the lowest score that is listed; null: 0, or 0.5 for multi-label data
 amp: {}                   # fp32 unless a key is given; the others are then the checkpoint's
+thresholds: false         # true for the run's thresholds.json, or such a file: a threshold for each class

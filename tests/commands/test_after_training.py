@@ -27,7 +27,7 @@ def test_eval_repeats_the_runs_score_exactly(run, tmp_path):
     last = ampclas("eval", tmp_path / "last", f"checkpoint={run}/checkpoints/last.safetensors")
     assert (best.summary["val"], last.summary["val"]) == (run.summary["val"], run.summary["last"]["raw"])
     with (best.folder / "per_class.csv").open() as file:
-        assert list(csv.reader(file))[1:] == [[name, "2", "1.0"] for name in ("blue", "green", "red")]
+        assert list(csv.reader(file))[1:] == [[name, "2", *["1.0"] * 4] for name in ("blue", "green", "red")]
     assert Image.open(best.folder / "confusion_matrix.png").format == "PNG"
 
 

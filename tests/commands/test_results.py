@@ -9,6 +9,8 @@ from PIL import Image
 from sklearn import metrics as oracle
 
 from tests.support import ROOT, ampclas, assert_identical, refusal
+from trainer.inference.loading import load
+from trainer.inference.standalone import Model
 from trainer.reporting import plots
 
 RARE, COMMON = "<b>缺陷 & 'x'", "=ok"
@@ -135,6 +137,30 @@ def test_the_test_split_is_scored_at_the_validation_thresholds(tmp_path, balance
     assert [
         values[0] for values in test.summary["test_at_thresholds"]["per_class"].values()
     ] == pytest.approx(expected[:3])
+
+
+def test_infer_and_export_use_thresholds_only_when_asked(tmp_path, inspection, balanced, figures):
+    shared = [f"checkpoint={balanced}", TARGET]
+    images = inspection[1].removeprefix("data.root=") + "/val"
+    chosen = ampclas("eval", tmp_path / "eval", *shared, "amp.level=O0", "eval.target_recall=0.5").json(
+        "thresholds.json"
+    )
+    chosen["classes"][0]["threshold"] = 0.95
+    (file := tmp_path / "mine.json").write_text(json.dumps(chosen))
+    plain, decided = (
+        table(ampclas("infer", tmp_path / str(index), *shared, f"input={images}", "format=csv", *own))
+        for index, own in enumerate(([], [f"thresholds={file}"]))
+    )
+    for rows, threshold in ((plain, 0.5), (decided, 0.95)):
+        assert [row["predicted"] == RARE for row in rows] == [float(row[RARE]) >= threshold for row in rows]
+    assert plain != decided
+    exported = ampclas("export", tmp_path / "export", *shared, f"thresholds={file}")
+    shipped = Model(exported.folder).predict(row["path"] for row in decided)
+    assert [record["labels"] == [RARE] for record in shipped] == [row["predicted"] == RARE for row in decided]
+    own = load(balanced.folder, targets=[TARGET.partition("=")[2]], thresholds=True).thresholds
+    assert own.values == [row["threshold"] for row in balanced.json("thresholds.json")["classes"]]
+    last = [f"checkpoint={balanced}/{LAST}", TARGET, "thresholds=true"]
+    assert "none were chosen" in refusal("export", tmp_path / "last", *last)
 
 
 @pytest.mark.parametrize("balancing", ["data.sampler=balanced", "loss.class_weights=balanced"])

@@ -30,6 +30,7 @@ def main(values: dict[str, Any]) -> dict[str, Any]:
 
     from trainer.checkpoints import checkpoint
     from trainer.engine import classifier
+    from trainer.evaluation import thresholds
     from trainer.inference import description, exporting
     from trainer.runtime import device as hardware
 
@@ -45,6 +46,9 @@ def main(values: dict[str, Any]) -> dict[str, Any]:
             log.info(note)
         if request.format == "timm" and config.model.source != "timm":
             raise UserError(f"format=timm: this run's model is {config.model.source}. Use onnx or pt2.")
+        chosen = thresholds.requested(request.thresholds, run)
+        if chosen and request.quantize:
+            log.warning("The thresholds were not chosen on the int8 model, whose scores differ a little.")
         if request.quantize:
             config = overridden(config, data=request.data)
             data = _open_data(run, config, named)
@@ -60,7 +64,7 @@ def main(values: dict[str, Any]) -> dict[str, Any]:
             folder / f"model.{request.format}",
             (run.preprocessing.channels, *run.preprocessing.size),
         )
-        about = description.describe(run) | {"amp": to_plain(policy)}
+        about = description.describe(run, chosen) | {"amp": to_plain(policy)}
         if request.quantize:
             from trainer.inference.int8.quantizing import quantize
 

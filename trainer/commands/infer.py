@@ -26,6 +26,7 @@ def main(values: dict[str, Any]) -> dict[str, Any]:
     from trainer import amp
     from trainer.checkpoints import checkpoint
     from trainer.engine import classifier
+    from trainer.evaluation import thresholds
     from trainer.inference import inputs, loading, prediction_files
     from trainer.runtime import device as hardware
 
@@ -46,6 +47,7 @@ def main(values: dict[str, Any]) -> dict[str, Any]:
         hardware.tune(device, config.train.autotune, config.train.tf32, config.train.keep_freed_memory)
         predictor = loading.restore(run, device, trust.named_in(values), request.model._target_)
         predictor.batch_size, predictor.workers = request.batch_size, request.workers
+        predictor.thresholds = thresholds.requested(request.thresholds, run)
         amp.decorate(predictor.module, classifier.make_policy(config.amp, device))
 
         target = folders.make(request.output_dir, "infer") / f"predictions.{request.format}"

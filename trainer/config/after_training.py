@@ -46,6 +46,11 @@ class InferConfig(_FromCheckpoint):
     amp: dict[str, Any] = field(default_factory=dict)
     format: Literal["jsonl", "csv"] = "jsonl"
     embeddings: bool = False
+    thresholds: bool | str = False
+
+    def __post_init__(self) -> None:
+        if self.thresholds and self.threshold is not None:
+            raise UserError("threshold and thresholds both say when a class is listed. Keep one.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,6 +61,7 @@ class ExportConfig(_FromCheckpoint):
     max_drop: NonNegative = 0.01
     calibration_images: Count = 256
     data: dict[str, Any] = field(default_factory=dict)
+    thresholds: bool | str = False
 
     def __post_init__(self) -> None:
         if self.quantize and self.format != "onnx":
@@ -86,6 +92,7 @@ _TRAINING_ONLY: tuple[str, ...] = (
     "eval.every",
 )
 _TRAINING_ONLY += ("data.multi_scale", "data.max_unreadable", "data.fast_decode", "data.cache")
+_TRAINING_ONLY += ("data.sampler", "amp.on_overflow", "amp.max_heals", "amp.teacher_fp32_modules")
 _CASTING = ("dtype", "use_promote", "custom_white_list", "custom_black_list", "fp32_modules")
 
 
@@ -112,7 +119,7 @@ def on_top(trained: TrainConfig, composed: dict[str, Any], keys: Sequence[str]) 
                 if not isinstance(source.get(name), dict):  # A list's item was changed, or a key removed.
                     last = name
                     break
-                target[name] = target.get(name) or {}
+                target[name] = target[name] if isinstance(target.get(name), dict) else {}
                 source, target = source[name], target[name]
             if isinstance(target.get("args"), dict):
                 target["args"].pop(last, None)  # An argument may be written beside its target.

@@ -1,12 +1,14 @@
 """The score from which each class counts as present, chosen on the validation set."""
 
 import json
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from trainer.checkpoints.checkpoint import Checkpoint
 from trainer.config.train import Evaluation
 from trainer.evaluation.answers import Answers, Curve
 from trainer.runtime.errors import UserError, first_line, suggest
@@ -88,7 +90,19 @@ def describe(chosen: Thresholds, scored: dict[str, Any]) -> str:
     )
 
 
-def read(path: Path, classes: list[str]) -> Thresholds:
+def requested(given: bool | str | os.PathLike[str], run: Checkpoint) -> Thresholds | None:
+    """True stands for those that training chose, which are the best checkpoint's."""
+    if given is False:
+        return None
+    if not applies(run.classes, run.config.multilabel):
+        raise UserError("thresholds: they are for two classes or multi-label data.")
+    path = run.path.parent.parent / FILE if given is True else Path(given).expanduser()
+    if given is True and not (run.path.stem == "best" and path.is_file()):
+        raise UserError(f"thresholds: none were chosen for {run.path}. Run eval on it, and give its {FILE}.")
+    return _read(path / FILE if path.is_dir() else path, run.classes)
+
+
+def _read(path: Path, classes: list[str]) -> Thresholds:
     try:
         found = Thresholds(**json.loads(path.read_bytes()))
         names, usable = [row["name"] for row in found.classes], all(0 <= value <= 1 for value in found.values)

@@ -11,6 +11,7 @@ from trainer.config.schema import to_plain
 from trainer.config.transforms import CenterCrop, CustomTransform, Resize
 from trainer.data.transforms.image_steps import LONGEST_ASPECT, size_before_crop
 from trainer.data.transforms.pipeline import ending_at_size
+from trainer.evaluation.thresholds import Thresholds
 from trainer.inference.predictions import default_limits
 from trainer.runtime.files import replacing
 
@@ -19,7 +20,7 @@ log = logging.getLogger(__name__)
 _CENTRED = "left = round((W - width) / 2) and top = round((H - height) / 2), where a half rounds to even"
 
 
-def describe(run: Checkpoint) -> dict[str, Any]:
+def describe(run: Checkpoint, thresholds: Thresholds | None = None) -> dict[str, Any]:
     config, wanted = run.config, run.preprocessing
     top_k, threshold = default_limits(config, len(run.classes))
     deep = "round(255 * (value - black) / (white - black)), clipped to 0..255, with NaN as black"
@@ -32,6 +33,8 @@ def describe(run: Checkpoint) -> dict[str, Any]:
         "activation": None if config.outputs_probabilities else config.activation,
         "top_k": top_k,
         "threshold": threshold,
+        "thresholds": thresholds and thresholds.values,
+        "positive_class": thresholds and thresholds.positive_index,
         "preprocessing": {
             **to_plain(wanted),
             "scale": 1 / 255,

@@ -10,6 +10,7 @@ from trainer.config import trust
 from trainer.config.after_training import for_inference
 from trainer.config.schema import Count, convert
 from trainer.engine import classifier
+from trainer.evaluation.thresholds import requested
 from trainer.inference.predictions import Predictor
 from trainer.runtime import device as hardware
 
@@ -19,18 +20,19 @@ def load(
     device: str | torch.device = "auto",
     targets: str | Sequence[str] = (),
     batch_size: int = 64,
+    thresholds: bool | str | os.PathLike[str] = False,
 ) -> Predictor:
     """A predictor in fp32, from a run folder's best weights or from one checkpoint file.
 
-    `targets` names the run's own code that may be called, such as its model's factory. A mistake raises
-    `UserError`.
+    `targets` names the run's own code that may be called, such as its model's factory. `thresholds` is
+    True for the run's thresholds.json, or such a file. A mistake raises `UserError`.
     """
     batch_size = convert(Count, batch_size, "batch_size")
     saved, named = checkpoint.load(os.fspath(run), "run"), trust.named_in({"targets": targets})
     trust.require_named((saved.config.model, saved.config.data.eval_transforms), named, saved.path)
     with torch.random.fork_rng(devices=[]):  # Building a model draws weights, from the caller's generator.
         predictor = restore(saved, hardware.resolve(str(device)), named)
-    predictor.batch_size = batch_size
+    predictor.batch_size, predictor.thresholds = batch_size, requested(thresholds, saved)
     return predictor
 
 

@@ -17,6 +17,7 @@ from trainer.data import intensities
 from trainer.data.transforms.pipeline import Pipeline
 from trainer.evaluation.classifier import Classifier
 from trainer.evaluation.scoring import THRESHOLD, predict, probabilities, ranked
+from trainer.evaluation.thresholds import Thresholds
 from trainer.inference.embeddings import WithEmbedding
 from trainer.inference.inputs import GivenImages, Inputs, find_inputs
 from trainer.runtime.errors import UserError, listing
@@ -32,13 +33,21 @@ def default_limits(config: TrainConfig, classes: int) -> tuple[int, float]:
 
 
 def labels_of(
-    outputs: Tensor, config: TrainConfig, top_k: int | None = None, threshold: float | None = None
+    outputs: Tensor,
+    config: TrainConfig,
+    top_k: int | None = None,
+    threshold: float | Thresholds | None = None,
 ) -> list[list[int]]:
     """Each image's predicted classes, best first. This is the one place where scores become labels."""
     most, lowest = default_limits(config, outputs.shape[1])
-    order = ranked(outputs)[:, : top_k or most].cpu()
-    kept = probabilities(outputs, config).gather(1, order) >= (lowest if threshold is None else threshold)
-    return [row[keep].tolist() for row, keep in zip(order, kept, strict=True)]
+    order, scores = ranked(outputs).cpu(), probabilities(outputs, config)
+    if isinstance(threshold, Thresholds):
+        kept = torch.from_numpy(threshold.decide(scores.numpy()))
+    else:
+        kept = scores >= (lowest if threshold is None else threshold)
+    return [
+        row[keep][: top_k or most].tolist() for row, keep in zip(order, kept.gather(1, order), strict=True)
+    ]
 
 
 class Answer(NamedTuple):
@@ -70,6 +79,7 @@ class Predictor:
     config: TrainConfig
     batch_size: int = 64
     workers: int | None = 0
+    thresholds: Thresholds | None = None
 
     @property
     def module(self) -> nn.Module:
@@ -118,7 +128,9 @@ class Predictor:
         if embed:
             classifier = dataclasses.replace(classifier, model=embedder)
         for batch, outputs in predict(classifier, given, self.config, self.batch_size, self.workers, False):
-            labels = labels_of(outputs, self.config, top_k, threshold)
+            labels = labels_of(
+                outputs, self.config, top_k, self.thresholds if threshold is None else threshold
+            )
             scores = probabilities(outputs, self.config)
             embeddings = embedder.embedding.float().cpu() if embed else None
             for row, index in enumerate(batch.request.indices):

@@ -48,8 +48,11 @@ class Model:
 
     def labels_of(self, scores: np.ndarray) -> list[int]:
         """The predicted classes, best first."""
-        best = np.argsort(-scores, kind="stable")[: self.about["top_k"]]
-        return [label for label in best.tolist() if scores[label] >= self.about["threshold"]]
+        kept = scores >= (self.about["thresholds"] or self.about["threshold"])
+        if (positive := self.about["positive_class"]) is not None:  # Of two classes, this one decides.
+            kept[1 - positive] = not kept[positive]
+        best = np.argsort(-scores, kind="stable")
+        return best[kept[best]][: self.about["top_k"]].tolist()
 
     def predict(self, paths: Iterable[str | Path]) -> list[dict[str, Any]]:
         records = []

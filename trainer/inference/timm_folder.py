@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 
 # The others describe the published weights, or where to fetch them.
 _OF_THE_ARCHITECTURE = ("fixed_input_size", "first_conv", "classifier", "license")
-_NOT_FOR_BUILDING = ("pretrained", "checkpoint_path", "cache_dir")
+_NOT_FOR_BUILDING = ("pretrained", "checkpoint_path", "cache_dir", "bn_momentum")
 
 
 @torch.no_grad()

@@ -9,10 +9,10 @@ import yaml
 # The last parts of the keys whose values are such text.
 TEXT_KEYS = frozenset(
     """output_dir resume checkpoint input root val_root train_list val_list test_list class_names cache
-    pretrained suffix delimiter tag_separator dir""".split()
+    pretrained suffix delimiter tag_separator dir thresholds""".split()
 )
 _WORDS = ("null", "true", "false")
-_SWITCHES = ("cache", "pretrained")  # They take true and false too.
+_SWITCHES = ("cache", "pretrained", "thresholds")  # They take true and false too.
 _REFERENCE = re.compile(r"(\\*)\$\{")
 
 

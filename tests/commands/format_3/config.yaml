@@ -28,6 +28,9 @@ eval:
   - top1
   - top5
   monitor: top1
+  target_recall: null
+  positive_class: null
+  thumbnails: true
 distributed:
   nproc: 1
   strategy: ddp
@@ -41,8 +44,10 @@ distill:
   target: null
   weight: 0.5
   temperature: 1.0
+  mean: null
+  std: null
 amp:
-  level: O0
+  level: O2
   dtype: bfloat16
   use_promote: true
   master_grad: false
@@ -58,6 +63,9 @@ amp:
     backoff_factor: 0.5
     backoff_after: 1
     patience: 20
+  teacher_fp32_modules: []
+  on_overflow: heal
+  max_heals: 5
 data:
   name: digits
   image_size:
@@ -80,6 +88,7 @@ data:
   intensity_range: null
   folds: null
   fold: 0
+  sampler: uniform
 model:
   source: small_cnn
   pretrained: false
