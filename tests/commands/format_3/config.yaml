@@ -47,7 +47,7 @@ distill:
   mean: null
   std: null
 amp:
-  level: O2
+  level: O0
   dtype: bfloat16
   use_promote: true
   master_grad: false
