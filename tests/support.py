@@ -74,6 +74,11 @@ class Output:
     def log(self):
         return (self.folder / "train.log").read_text()
 
+    @property
+    def warnings_before_the_end(self):
+        """At its end, a run that has hardly trained is rightly warned of its score."""
+        return [line for line in self.log.partition(" INFO Done: ")[0].splitlines() if " WARNING " in line]
+
 
 def ampclas(command, folder, *overrides):
     """Run a command as the command line does, but in this process."""

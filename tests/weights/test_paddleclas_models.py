@@ -131,7 +131,7 @@ def test_a_run_fine_tunes_teaches_and_exports(tmp_path, small, colours, unrender
     grey = images_of(small)[:, :1]
     expected = model_of(small, tmp_path / "best_model.pdparams")(grey.expand(-1, 3, -1, -1))
     torch.testing.assert_close(restored(grey), expected, rtol=0, atol=TOLERANCE)
-    assert "WARNING" not in run.log
+    assert run.warnings_before_the_end == []
 
     exported = ampclas("export", tmp_path / "export", f"checkpoint={run}", "format=pt2")
     assert (exported.folder / "model.pt2").is_file()

@@ -51,7 +51,8 @@ def test_a_backbone_gets_a_new_head_and_takes_grey_images(tmp_path, vit, unrende
     vit.vit.save_pretrained(tmp_path / "vit")
     model = ["model=transformers", f"model.name={tmp_path}/vit", "optimizer.lr=0", "train.max_steps=1"]
     run = ampclas("train", tmp_path / "run", *model, "+model.args.hidden_dropout_prob=0.1")
-    assert "The head is new" in run.log and "WARNING" not in run.log
+    assert "The head is new" in run.log
+    assert run.warnings_before_the_end == []
     assert_identical(run.tensors()["vit.embeddings.cls_token"], vit.vit.embeddings.cls_token)
 
 
