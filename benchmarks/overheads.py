@@ -54,7 +54,7 @@ def policy(bench: Bench) -> None:
         "O2, and saving the norm statistics": first_pass_of_a_step,
         "O1, with its casts": functools.partial(promoted, images),
     }
-    with mock.patch.dict(execute._NATIVE_ON_CPU, {torch.bfloat16: True}):
+    with mock.patch.object(execute, "_on_host", lambda _: False):
         samples = sample_seconds(contenders, bench.size(200), bench.device, warmup=bench.size(10))
     bench.table("A training forward pass of a ResNet-50 that is 2 channels wide", samples, "ms", "no policy")
     extra = sorted(ours - bare for ours, bare in zip(samples["O2"], samples["no policy"], strict=True))

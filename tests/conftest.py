@@ -126,6 +126,35 @@ def unchecked_triton_device(request):
         yield device
 
 
+def _processors():
+    """The kinds whose kernels this processor can run. The stand-in for AMX takes that kind's routes."""
+    own, kind = hardware.processor, hardware.Processor
+    names = ["neon"] if own.vectors == "neon" else ["sse2", "avx2", "avx512"]
+    kinds = {name: kind(name) for name in names[: names.index(own.vectors) + 1]}
+    if own.bfloat16:
+        kinds |= {"pairs": kind("avx512", True, pairs=True), "amx": kind("avx512", True, amx=True)}
+    return kinds
+
+
+PROCESSORS = _processors()
+
+
+@contextlib.contextmanager
+def acting_as(name):
+    """A kernel that fails its first-use check warns, which fails the test."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(hardware, "processor", PROCESSORS[name])
+        patch.setattr(first_use, "verdicts", {})
+        yield
+
+
+@pytest.fixture(params=[name for name in PROCESSORS if name != "amx"])
+def processor(request):
+    """Each build of the C kernels in turn."""
+    with acting_as(request.param):
+        yield
+
+
 COLOURS = {"blue": (30, 30, 220), "green": (30, 220, 30), "red": (220, 30, 30)}
 
 

@@ -78,11 +78,11 @@ class Mixed(nn.Module):
 @given(
     policies(["conv2d", "depthwise_conv2d", "linear", "batch_norm", "relu", "gelu"]), FLOATS, st.booleans()
 )
-def test_layers_that_go_round_the_mode_give_what_the_mode_gives(policy, dtype, native):
+def test_layers_that_go_round_the_mode_give_what_the_mode_gives(policy, dtype, on_host):
     model, x = amp.decorate(Mixed(), policy), torch.randn(4, 2, 3, 3).to(dtype)
     twin = copy.deepcopy(model)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(execute, "_NATIVE_ON_CPU", dict.fromkeys(LOW_DTYPES, native))
+        patch.setattr(execute, "_on_host", lambda _: on_host)
         with amp.collect_operator_stats():
             counted = [twin(each) for each in (x, x, x.float())]
         assert_identical([model(each) for each in (x, x, x.float())], counted)
@@ -90,7 +90,7 @@ def test_layers_that_go_round_the_mode_give_what_the_mode_gives(policy, dtype, n
 
 def test_they_do_go_round_it_but_never_round_a_users_mode(monkeypatch):
     seen, handle = [], mode.CastMode.__torch_function__
-    monkeypatch.setattr(execute, "_NATIVE_ON_CPU", dict.fromkeys(LOW_DTYPES, True))
+    monkeypatch.setattr(execute, "_on_host", lambda _: False)
     monkeypatch.setattr(
         mode.CastMode, "__torch_function__", lambda self, *call: seen.append(call[0]) or handle(self, *call)
     )

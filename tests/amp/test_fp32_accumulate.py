@@ -5,15 +5,12 @@ import timm
 import torch
 import torch.nn.functional as F
 import torchvision
-from hypothesis import given
-from hypothesis import strategies as st
 
 from benchmarks.cpu_step import saved_activation_bytes
-from tests.support import LOW_DTYPES, assert_identical, assert_matches
+from tests.support import LOW_DTYPES, assert_matches
 from trainer import amp
-from trainer.amp import execute, fp32_convolution
-from trainer.kernels import first_use, native
-from trainer.kernels.cpu import depthwise, pointwise, single_position
+from trainer.amp import fp32_convolution
+from trainer.kernels.cpu import convolution
 from trainer.runtime import device as hardware
 
 CALLS = {
@@ -27,6 +24,9 @@ CALLS = {
     "linear": (F.linear, [(2, 5, 70), (4, 70), (4,)]),
     "linear on a vector": (F.linear, [(70,), (4, 70)]),
     "broadcast matmul": (torch.matmul, [(2, 1, 5, 70), (3, 70, 4)]),
+    "batches of matrices": (lambda a, b: a @ b.mT, [(2, 3, 5, 70), (2, 3, 4, 70)]),
+    "bmm": (lambda a, b: torch.bmm(a.mT, b), [(3, 70, 5), (3, 70, 4)]),
+    "rows by a matrix": (torch.matmul, [(2, 5, 70), (70, 4)]),
     "matrix by vector": (torch.matmul, [(5, 70), (70,)]),
     "einsum": (lambda a, b: torch.einsum("ij,kj->ik", a, b), [(5, 70), (4, 70)]),
     "causal attention": (
@@ -44,7 +44,9 @@ NORMS = {
 
 @pytest.fixture(autouse=True)
 def no_native_matmul(monkeypatch):
-    monkeypatch.setattr(execute, "_NATIVE_ON_CPU", dict.fromkeys(LOW_DTYPES, False))
+    """torch's own 16-bit kernels round some of their partial results."""
+    monkeypatch.setattr(hardware, "cpu_has_low_matmul", lambda dtype: False)
+    monkeypatch.setattr(hardware, "processor", hardware.processor._replace(amx=False))
 
 
 def assert_rounds_once(call, operands, dtype):
@@ -91,14 +93,14 @@ def spy_on(monkeypatch, function):
     [((1, 1), (3, 3), 1, 1), ((2, 2), (3, 3), 2, 1), ((2, 1), (1, 5), 2, (0, 2)), ((5, 4), (4, 3), 2, 0)],
 )
 def test_a_convolution_with_one_output_position(monkeypatch, pixels, kernel, stride, padding, dtype):
-    calls = spy_on(monkeypatch, single_position.Convolution)
+    calls = spy_on(monkeypatch, convolution.Convolution)
     operands = channels_last([(3, 70, *pixels), (60, 70, *kernel), (60,)], dtype)
     assert_rounds_once(lambda *x: F.conv2d(*x, stride, padding).mul_(1), operands, dtype)
     assert calls
 
 
 def test_the_fp32_trainer_gets_that_convolution_whether_or_not_calls_are_counted(monkeypatch):
-    calls, plain = spy_on(monkeypatch, single_position.Convolution), torch.nn.Conv2d(70, 60, 3, 2, 1)
+    calls, plain = spy_on(monkeypatch, convolution.Convolution), torch.nn.Conv2d(70, 60, 3, 2, 1)
     fast, x = copy.deepcopy(plain), torch.randn(3, 70, 2, 2)
     fp32_convolution.install(fast)
     with amp.collect_operator_stats() as stats:
@@ -108,93 +110,6 @@ def test_the_fp32_trainer_gets_that_convolution_whether_or_not_calls_are_counted
     with torch.no_grad():
         assert torch.equal(fast(x), plain(x))
     assert_matches(counted, plain.double()(x.double()))
-
-
-needs_avx2 = pytest.mark.skipif(not hardware.cpu_has_only_avx2(), reason="the kernel is for AVX2 alone")
-
-
-@needs_avx2
-@pytest.mark.parametrize("dtype", LOW_DTYPES)
-def test_a_pointwise_convolution(monkeypatch, dtype):
-    monkeypatch.setattr(first_use, "verdicts", {})
-    operands = channels_last([(3, 41, 23, 25), (67, 41, 1, 1), (67,)], dtype)
-    assert_rounds_once(lambda *x: F.conv2d(*x).mul_(1), operands, dtype)
-    assert first_use.verdicts == {("1x1 convolution", dtype): True}
-
-
-@pytest.mark.parametrize("dtype", LOW_DTYPES)
-def test_a_depthwise_convolution(monkeypatch, dtype):
-    monkeypatch.setattr(first_use, "verdicts", {})
-    operands = channels_last([(3, 24, 23, 25), (24, 1, 5, 5), (24,)], dtype)
-    assert_rounds_once(lambda *x: F.conv2d(*x, 2, 2, 1, 24).mul_(1), operands, dtype)
-    assert first_use.verdicts == {("depthwise convolution", dtype): True}
-
-
-AXES = st.tuples(st.integers(1, 12), st.integers(1, 9), st.integers(1, 2), st.integers(0, 5))
-AXES = AXES.filter(lambda axis: axis[0] + 2 * axis[3] >= axis[1])
-
-
-@given(AXES, AXES, st.sampled_from([8, 40]), st.sampled_from(LOW_DTYPES))
-def test_it_is_exact_on_whole_numbers_for_any_size_kernel_stride_and_padding(down, across, channels, dtype):
-    size, kernel, stride, padding = map(list, zip(down, across, strict=True))
-    x, weight = (
-        torch.randint(-3, 4, shape).to(dtype) for shape in ((2, channels, *size), (channels, 1, *kernel))
-    )
-    x = x.contiguous(memory_format=torch.channels_last)
-    result = depthwise._native_forward(x, weight, None, stride, padding)
-    assert torch.equal(result, depthwise._portable_forward(x, weight, None, stride, padding))
-    operands = (torch.randint(-3, 4, result.shape).to(dtype), x, weight, stride, padding)
-    assert_identical(depthwise._native_backward(*operands), depthwise._portable_backward(*operands))
-
-
-@needs_avx2
-def test_these_convolutions_compile_to_the_same_bits_and_work_without_a_compiler(monkeypatch):
-    layers = [torch.nn.Conv2d(64, 64, 3, groups=64), torch.nn.Conv2d(64, 96, 1), torch.nn.Conv2d(96, 8, 18)]
-    model = amp.decorate(torch.nn.Sequential(*layers), amp.Policy("O2", "float16"))
-    (x,) = channels_last([(4, 64, 20, 20)], torch.float16)
-
-    def gradients(forward):
-        return torch.autograd.grad(forward(x).float().square().sum(), list(model.parameters()))
-
-    eager = gradients(model)
-    assert_identical(gradients(torch.compile(model, backend="aot_eager", fullgraph=True)), eager)
-    monkeypatch.setattr(first_use, "verdicts", {})
-    monkeypatch.setattr(native, "library", native.library.__wrapped__)
-    monkeypatch.setattr(native, "_functions", {})
-    monkeypatch.setattr(pointwise, "_kernel", pointwise._kernel.__wrapped__)
-    monkeypatch.setenv("CC", "no-such-compiler")
-    with pytest.warns(first_use.KernelFallbackWarning, match="no C compiler"):
-        portable = gradients(model)
-    assert list(first_use.verdicts.values()) == [False, False]
-    for ours, theirs in zip(eager, portable, strict=True):
-        assert (ours - theirs).float().norm() <= torch.finfo(torch.float16).eps * theirs.float().norm()
-
-
-SIDES = st.one_of(st.integers(1, 20), st.sampled_from([255, 265, 401, 530, 1100]))
-
-
-@needs_avx2
-@given(SIDES, SIDES, SIDES, st.booleans(), st.booleans(), st.sampled_from(LOW_DTYPES))
-def test_its_product_is_exact_on_whole_numbers_for_any_shape_and_layout(m, n, k, turn_a, turn_b, dtype):
-    a, b, bias = (torch.randint(-3, 4, shape).to(dtype) for shape in ((m, k), (k, n), (n,)))
-    expected = (a.float() @ b.float() + bias).to(dtype)
-    a, b = (each.mT.contiguous().mT if turn else each for each, turn in ((a, turn_a), (b, turn_b)))
-    pointwise._native(a * torch.nan, b * torch.nan, None)  # Nothing that it leaves behind may show.
-    assert torch.equal(pointwise._native(a, b, bias), expected)
-
-
-@needs_avx2
-def test_its_product_does_not_depend_on_the_threads():
-    a, b, threads, results = (
-        torch.randn(3000, 300).half(),
-        torch.randn(3000, 50).half(),
-        torch.get_num_threads(),
-        [],
-    )
-    for count in (1, 3, threads):
-        torch.set_num_threads(count)
-        results.append(pointwise.matmul(a.mT, b, None))
-    assert torch.equal(results[0], results[1])
 
 
 def test_a_result_past_the_range_overflows_as_on_a_gpu():

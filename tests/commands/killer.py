@@ -21,7 +21,7 @@ def lines_in(path):
 
 
 def main(seed, folder, overrides):
-    native.library("optimizers/update_cpu")
+    native.library("optimizers/update_cpu", None, native.hardware.processor)
     moments, step = random.Random(seed), 0
     while True:
         child = os.fork()

@@ -8,7 +8,7 @@ import torch
 from tests import faults
 from tests.support import ampclas, refusal
 from trainer.diagnosis import comparison
-from trainer.kernels.cpu import patches
+from trainer.kernels.cpu import direct
 from trainer.reporting.diagnosis import as_text
 
 TARGET = "model._target_=tests.faults.planted"
@@ -140,13 +140,13 @@ def test_one_table_compares_the_levels_with_fp32_and_autocast(tmp_path, capsys, 
 
 
 def test_fp32_is_timed_with_the_convolutions_that_training_uses(tmp_path, monkeypatch):
-    served, kernel = set(), patches.weight_gradient
+    served, kernel = set(), direct.weight_gradient
 
     def noting(grad, *others):
         served.add(grad.dtype)
         return kernel(grad, *others)
 
-    monkeypatch.setattr(patches, "weight_gradient", noting)
+    monkeypatch.setattr(direct, "weight_gradient", noting)
     diagnose(tmp_path, "model.width=16", "data.image_size=16", "diagnose.timed_steps=1")
     assert torch.float32 in served
 

@@ -1,5 +1,6 @@
 """Each private name still does what we rely on. A failure here says which one a new version changed."""
 
+import ctypes
 import inspect
 import os
 import re
@@ -199,6 +200,22 @@ def test_hydra_and_python(monkeypatch):
     monkeypatch.setenv("AMPCLAS_PROBE", "1")
     assert os.fsdecode(python_private.raw_environment[os.environ.encodekey("AMPCLAS_PROBE")]) == "1"
     assert python_private.frame_above(0) is inspect.currentframe()
+
+
+def test_forward_mode_and_batched_gradients_can_be_told():
+    with torch.autograd.forward_ad.dual_level():
+        assert private.in_forward_mode()
+    assert not private.in_forward_mode()
+    x, batched = torch.ones(2, requires_grad=True), []
+    x.register_hook(lambda grad: batched.append(private.is_batched_by_autograd(grad)))
+    torch.autograd.grad(x * 2, x, torch.eye(2), is_grads_batched=True)
+    torch.autograd.grad(x * 2, x, torch.ones(2))
+    assert batched == [True, False]
+
+
+def test_torchs_extension_is_a_library_and_amx_is_allowed_only_where_there_is_one():
+    assert ctypes.CDLL(private.TORCH_EXTENSION).PyInit__C
+    assert private.system_allows_amx() <= bool(torch.cpu.get_capabilities().get("amx_tile"))
 
 
 def test_every_name_in_compat_is_tested_here_and_none_is_imported_elsewhere():

@@ -1,8 +1,6 @@
 """The faster ways that training takes on a CPU give what float64 gives, rounded once."""
 
 import copy
-import os
-import shutil
 
 import pytest
 import timm
@@ -12,35 +10,36 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from tests.amp.test_fp32_accumulate import assert_rounds_once, channels_last, needs_avx2, spy_on
+from tests.amp.test_fp32_accumulate import assert_rounds_once, channels_last, spy_on
 from tests.amp.test_fp32_accumulate import no_native_matmul as no_native_matmul
-from tests.support import DTYPES, LOW_DTYPES, assert_identical, assert_matches
+from tests.support import LOW_DTYPES, assert_identical, assert_matches
 from trainer import amp
 from trainer.amp import fp32_convolution
 from trainer.kernels import first_use, native
-from trainer.kernels.cpu import activations, attention, convolution, patches, winograd
-from trainer.kernels.cpu.geometry import Geometry
+from trainer.kernels.cpu import activations, attention, convolution, norms, pooling
 
+# The shapes of the input and weight, then the stride, padding, dilation and groups.
 CONVOLUTIONS = {
-    "winograd": ((5, 40, 15, 18), (35, 40, 3, 3), 1, 1, 1),
-    "winograd, deep": ((2, 512, 10, 11), (24, 512, 3, 3), 1, (0, 2), 1),
-    "strided": ((5, 20, 31, 29), (33, 20, 3, 3), 2, 1, 1),
-    "stem": ((3, 3, 65, 70), (24, 3, 7, 7), 2, 3, 1),
-    "dilated": ((3, 20, 21, 21), (24, 20, 3, 3), 1, 2, 2),
-    "patches": ((9, 3, 64, 64), (48, 3, 16, 16), 16, 0, 1),
+    "winograd": ((5, 72, 15, 18), (67, 72, 3, 3), 1, 1, 1, 1),
+    "winograd, deep": ((2, 512, 18, 14), (72, 512, 3, 3), 1, (0, 2), 1, 1),
+    "strided": ((5, 20, 31, 29), (33, 20, 3, 3), 2, 1, 1, 1),
+    "stem": ((3, 3, 65, 70), (24, 3, 7, 7), 2, 3, 1, 1),
+    "dilated": ((3, 20, 21, 21), (24, 20, 3, 3), 1, 2, 2, 1),
+    "patches": ((9, 3, 64, 64), (48, 3, 16, 16), 16, 0, 1, 1),
+    "pointwise": ((3, 41, 23, 25), (67, 41, 1, 1), 1, 0, 1, 1),
+    "grouped": ((3, 48, 13, 15), (40, 24, 3, 3), 1, 1, 1, 2),
+    "depthwise": ((3, 58, 23, 25), (58, 1, 5, 5), 2, 2, 1, 58),
+    "depthwise, in groups of four": ((3, 40, 13, 15), (40, 4, 3, 3), 1, 1, 1, 10),
 }
 
 
 @pytest.mark.parametrize("dtype", LOW_DTYPES)
 @pytest.mark.parametrize("name", CONVOLUTIONS)
 @pytest.mark.parametrize("layout", [torch.channels_last, torch.contiguous_format])
-def test_a_dense_convolution(monkeypatch, name, dtype, layout):
+def test_a_convolution(monkeypatch, name, dtype, layout):
     monkeypatch.setattr(first_use, "verdicts", {})
     images, weight, *geometry = CONVOLUTIONS[name]
     operands = [torch.randn(shape).to(dtype).to(memory_format=layout) for shape in (images, weight)]
-    assert winograd.is_faster(*operands, Geometry(*map(nn.modules.utils._pair, geometry))) == (
-        "winograd" in name
-    )
 
     def call(*given):
         result = F.conv2d(*given, *geometry)
@@ -48,75 +47,70 @@ def test_a_dense_convolution(monkeypatch, name, dtype, layout):
         return result.mul_(1)
 
     assert_rounds_once(call, [*operands, torch.randn(weight[0]).to(dtype)], dtype)
-    assert first_use.verdicts == {("convolution", dtype): True}
+    kernel = name.split(",")[0] if name.startswith(("winograd", "depthwise")) else "direct"
+    assert first_use.verdicts[f"{kernel} convolution", dtype]
 
 
-def exact_gradients(grad, x, weight, geometry):
-    wide = [each.double() for each in (grad, x, weight)]
-    return torch.ops.aten.convolution_backward(*wide, None, *geometry, False, [0, 0], 1, [True, True, False])[
-        :2
-    ]
-
-
-AXES = st.tuples(
-    st.integers(1, 12), st.integers(1, 5), st.integers(1, 3), st.integers(0, 4), st.integers(1, 2)
-)
-AXES = AXES.filter(lambda axis: axis[0] + 2 * axis[3] > (axis[1] - 1) * axis[4])
-
-
-@given(AXES, AXES, st.sampled_from([1, 3, 8, 13]), st.sampled_from(DTYPES), st.sampled_from([3, 1024]))
-def test_the_patches_are_exact_on_whole_numbers_for_any_geometry(down, across, channels, dtype, rows):
-    size, kernel, *geometry = map(list, zip(down, across, strict=True))
-    geometry = Geometry(*geometry)
-    x, weight = (
-        each.round() for each in channels_last([(2, channels, *size), (5, channels, *kernel)], dtype)
-    )
-    grad = geometry.empty_result(x, weight).random_(-3, 4)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(patches, "_FEWEST_ROWS", rows)
-        patch.setattr(patches, "_VALUES", 0)
-        actual = patches.weight_gradient(grad, x, weight, geometry)
-    assert torch.equal(actual, exact_gradients(grad, x, weight, geometry)[1].to(dtype))
-
-
-SIDES = st.tuples(st.integers(3, 13), st.integers(0, 2))
-
-
-@settings(max_examples=50)
-@given(
-    SIDES,
-    SIDES,
-    st.integers(8, 27),
-    st.integers(8, 27),
-    st.sampled_from(LOW_DTYPES),
-    st.sampled_from([3, 384]),
-)
-def test_winograd_takes_any_size_padding_and_channels(down, across, channels, filters, dtype, rows):
-    size, padding = map(list, zip(down, across, strict=True))
-    geometry = Geometry([1, 1], padding, [1, 1])
-    x, weight = channels_last([(2, channels, *size), (filters, channels, 3, 3)], dtype)
-    grad = geometry.empty_result(x, weight).normal_()
-    for_x, for_weight = exact_gradients(grad, x, weight, geometry)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(winograd, "_FEWEST_ROWS", rows)
-        patch.setattr(winograd, "_VALUES", 0)
-        assert_matches(
-            winograd.forward(x, weight, None, geometry),
-            F.conv2d(x.double(), weight.double(), None, *geometry),
-        )
-        assert_matches(winograd.input_gradient(grad, weight, geometry), for_x)
-        assert_matches(winograd.weight_gradient(grad, x, weight, geometry), for_weight)
-
-
-def test_an_overflow_shows_in_winograd_and_evaluation_keeps_torchs_bits():
+def test_an_overflow_shows_in_winograd():
     layer = amp.decorate(nn.Conv2d(32, 32, 3), amp.Policy("O2", "float16"))
-    (x,) = channels_last([(4, 32, 16, 16)], torch.float16)
-    with torch.no_grad():
-        assert torch.equal(layer(x), F.conv2d(x.float(), layer.weight.float(), layer.bias.float()).half())
+    (x,) = channels_last([(4, 32, 18, 18)], torch.float16)
     nn.init.ones_(layer.weight)
     assert layer(torch.full_like(x, 300)).isposinf().all()
     x[1, 2, 3, 4] = torch.inf
     assert layer(x).isfinite().flatten(1).all(1).tolist() == [True, False, True, True]
+
+
+@pytest.mark.parametrize("name", ["winograd", "strided", "pointwise", "depthwise"])
+@pytest.mark.parametrize("dtype", LOW_DTYPES)
+def test_an_images_result_is_the_same_alone_and_in_evaluation(name, dtype):
+    images, weight, *geometry = CONVOLUTIONS[name]
+    x, weight = channels_last([images, weight], dtype)
+    with amp.auto_cast(amp.Policy("O2", dtype)):
+        together = F.conv2d(x, weight.requires_grad_(), None, *geometry)
+        with torch.inference_mode():
+            assert torch.equal(F.conv2d(x[2:3], weight, None, *geometry), together[2:3])
+
+
+LAYOUTS = {
+    "channels first": lambda x: x,
+    "channels last": lambda x: x.to(memory_format=torch.channels_last),
+    "a slice of the channels": lambda x: x.repeat(1, 2, 1, 1).to(memory_format=torch.channels_last)[
+        :, : x.shape[1]
+    ],
+    "transposed": lambda x: x.mT.contiguous().mT,
+}
+FEW = st.sampled_from([1, 2, 17])
+
+
+@settings(max_examples=200)
+@given(FEW, FEW, FEW, st.sampled_from([1, 3]), st.booleans(), *[st.sampled_from(list(LAYOUTS))] * 2)
+def test_a_result_is_laid_out_as_torchs(channels, filters, side, taps, depthwise, of_x, of_weight):
+    shape = (channels, 1) if depthwise else (filters, channels)
+    x, weight = torch.randn(2, channels, side, side).half(), torch.randn(*shape, taps, taps).half()
+
+    def layers(x, weight):
+        x = F.conv2d(
+            LAYOUTS[of_x](x), LAYOUTS[of_weight](weight), None, 1, taps // 2, 1, channels // shape[1]
+        )
+        return [stride for stride, size in zip(x.stride(), x.shape, strict=True) if size > 1]
+
+    expected = layers(x.float(), weight.float())
+    with amp.auto_cast(amp.Policy("O2", "float16")):
+        assert layers(x, weight) == expected
+
+
+def test_grey_images_can_be_viewed_flat_after_a_pointwise_convolution():
+    layer = amp.decorate(nn.Conv2d(1, 16, 1), amp.Policy("O2"))
+    assert layer(torch.randn(64, 1, 64, 64)).view(64, -1).shape == (64, 16 * 64 * 64)
+
+
+@pytest.mark.parametrize("kernels", ["fast", "portable"])
+def test_a_strided_pointwise_convolution_of_few_channels(monkeypatch, kernels):
+    """RepVGG begins with one. On AVX-512, torch's own gradient for it corrupts the heap."""
+    monkeypatch.setenv("AMPCLAS_KERNELS", kernels)
+    for _ in range(5):
+        operands = channels_last([(16, 3, 64, 64), (48, 3, 1, 1)], torch.float16)
+        assert_rounds_once(lambda *x: F.conv2d(*x, None, 2), operands, torch.float16)
 
 
 def test_the_fp32_trainer_gets_the_weight_gradient(monkeypatch):
@@ -129,19 +123,16 @@ def test_the_fp32_trainer_gets_the_weight_gradient(monkeypatch):
     assert_matches(fast.weight.grad, exact.weight.grad)
 
 
-@needs_avx2
 @pytest.mark.parametrize("dtype", LOW_DTYPES)
-def test_a_linear_layer(monkeypatch, dtype):
-    monkeypatch.setattr(first_use, "verdicts", {})
+def test_a_linear_layer(processor, dtype):
     operands = [torch.randn(shape).to(dtype) for shape in ((7, 75, 130), (67, 130), (67,))]
     assert_rounds_once(lambda x, *rest: F.linear(x.transpose(0, 1), *rest).mul_(1), operands, dtype)
-    assert list(first_use.verdicts.values()) == [True]
+    assert first_use.verdicts["matrix product", dtype]
 
 
-@needs_avx2
 @pytest.mark.parametrize("dtype", LOW_DTYPES)
 @pytest.mark.parametrize(("queries", "keys", "width"), [(197, 197, 64), (230, 49, 20), (1, 1030, 100)])
-def test_attention(monkeypatch, dtype, queries, keys, width):
+def test_attention(monkeypatch, processor, dtype, queries, keys, width):
     calls = spy_on(monkeypatch, attention.Attention)
     operands = [torch.randn(4, tokens, 3, width).to(dtype) for tokens in (queries, keys, keys)]
     assert_rounds_once(
@@ -150,7 +141,6 @@ def test_attention(monkeypatch, dtype, queries, keys, width):
     assert calls
 
 
-@needs_avx2
 def test_a_head_that_overflows_leaves_the_next_ones_sound():
     operands = torch.randn(3, 1, 6, 50, 20).half()
     operands[1, 0, 0, 7, 3] = torch.inf
@@ -162,6 +152,7 @@ PASSES = {
     "silu": F.silu,
     "silu in place": lambda x: F.silu(x, inplace=True),
     "mish": F.mish,
+    "hardswish in place": lambda x: F.hardswish(x, inplace=True),
     "gelu": F.gelu,
     "gelu with tanh": lambda x: F.gelu(x, approximate="tanh"),
     "mean": lambda x: x.mean((2, 3), keepdim=True),
@@ -171,13 +162,80 @@ PASSES = {
 
 @pytest.mark.parametrize("dtype", LOW_DTYPES)
 @pytest.mark.parametrize("name", PASSES)
-def test_a_pass_over_activations(monkeypatch, name, dtype):
-    calls = spy_on(
-        monkeypatch, activations._MeanOfPixels if name in ("mean", "pool") else activations._Activation
-    )
+def test_a_pass_over_activations(monkeypatch, processor, name, dtype):
+    calls = spy_on(monkeypatch, pooling.MeanOfPixels if name in ("mean", "pool") else activations._Activation)
     (x,) = channels_last([(5, 29, 31, 33)], dtype)
     assert_rounds_once(lambda x: PASSES[name](x * 4), [x], dtype)
     assert calls
+    with amp.auto_cast(amp.Policy("O2", dtype)):
+        trained = PASSES[name](x * 4)
+        with torch.inference_mode():
+            assert torch.equal(PASSES[name](x * 4), trained)
+
+
+@pytest.mark.parametrize("dtype", LOW_DTYPES)
+def test_a_gate_for_each_channel(monkeypatch, processor, dtype):
+    calls = spy_on(monkeypatch, pooling.Gate)
+    assert_rounds_once(
+        lambda x, gate: x * gate, channels_last([(5, 29, 31, 33), (5, 29, 1, 1)], dtype), dtype
+    )
+    assert calls
+
+
+@pytest.mark.parametrize("dtype", LOW_DTYPES)
+@pytest.mark.parametrize(
+    "geometry", [(3, 2, 1), (2,), ((3, 2), (1, 2), (1, 0)), (3, 2, 0, 1, True), (2, 3, 1, 1, True), (5, 1, 2)]
+)
+def test_max_pooling(monkeypatch, processor, geometry, dtype):
+    calls = spy_on(monkeypatch, pooling.MaxPool)
+    (x,) = channels_last([(4, 29, 32, 35)], dtype)
+    x = x.mul(2).round()  # Many taps tie.
+    x[0, 1, :9, :9], x[1, 2, 3, 4] = -torch.inf, torch.nan
+    assert_rounds_once(lambda x: F.max_pool2d(x, *geometry), [x], dtype)
+    assert calls
+
+
+RUNNING = torch.linspace(0.5, 2, 42)
+NORMS = {
+    "batch": lambda x, *rest: F.batch_norm(x, None, None, *rest, training=True),
+    "frozen batch": lambda x, *rest: F.batch_norm(
+        x, *[RUNNING.to(torch.promote_types(x.dtype, torch.float32))] * 2, *rest
+    ),
+    "batch of rows": lambda x, *rest: F.batch_norm(
+        x.movedim(1, 3).flatten(0, 2), None, None, *rest, training=True
+    ),
+    "group": lambda x, *rest: F.group_norm(x, 6, *rest),
+    "one group": lambda x, *rest: F.group_norm(x, 1, *rest),
+    "layer": lambda x, *rest: F.layer_norm(x.movedim(1, 3), (42,), *rest),
+}
+
+
+@pytest.mark.parametrize("dtype", LOW_DTYPES)
+@pytest.mark.parametrize("weights", [0, 2])
+@pytest.mark.parametrize("name", NORMS)
+def test_a_norm(monkeypatch, processor, name, weights, dtype):
+    calls = spy_on(monkeypatch, norms.Normalize)
+    (x,) = channels_last([(5, 42, 31, 23)], dtype)
+    assert_rounds_once(NORMS[name], [x + 3, *torch.randn(weights, 42)], dtype)
+    assert calls
+
+
+def test_batch_norm_keeps_torchs_running_statistics_under_a_large_mean(processor):
+    ours, exact = amp.decorate(nn.BatchNorm2d(42), amp.Policy("O2", "float16")), nn.BatchNorm2d(42).double()
+    for _ in range(2):
+        x = channels_last([(5, 42, 31, 23)], torch.float16)[0] + 1000
+        x[:, :, 0, 0] = 990
+        ours(x), exact(x.double())
+    assert first_use.verdicts["norm", torch.float16]
+    assert_matches(ours.running_mean, exact.running_mean)
+    assert_matches(ours.running_var, exact.running_var)
+
+
+def test_an_overflow_shows_in_a_norm_in_its_own_channel_alone():
+    (x,) = channels_last([(5, 42, 31, 23)], torch.float16)
+    x[1, 41, 3, 4] = torch.inf
+    with amp.auto_cast(amp.Policy("O2", "float16")):
+        assert NORMS["batch"](x).isfinite().movedim(1, 0).flatten(1).all(1).tolist() == [True] * 41 + [False]
 
 
 @pytest.mark.parametrize("name", ["silu in place", "gelu", "mean"])
@@ -212,37 +270,31 @@ def test_a_model_repeats_its_bits_from_its_first_pass_on(name):
     assert_identical(passes, [counted] * 2)
 
 
-def test_the_kernels_are_sound_without_any_vector_extension(monkeypatch):
-    """That is the code which other processors get."""
-    monkeypatch.setattr(native, "_TUNINGS", ([],))
-    monkeypatch.setattr(native, "library", native.library.__wrapped__)
-    monkeypatch.setattr(native, "_functions", {})
-    monkeypatch.setattr(first_use, "verdicts", {})
-    x = torch.rand(300, 100, requires_grad=True)
-    for dtype in LOW_DTYPES:
-        layers = nn.Sequential(nn.Conv2d(32, 32, 3), nn.Conv2d(32, 32, 3, groups=32), nn.SiLU())
-        amp.decorate(layers, amp.Policy("O2", dtype))(*channels_last([(5, 32, 36, 36)], dtype))
-        with amp.auto_cast(amp.Policy("O2", dtype)):
-            F.cross_entropy(x.to(dtype), x.argmax(1))
-    assert list(first_use.verdicts.values()) == [True] * 8
+def test_the_gradients_do_not_depend_on_the_threads():
+    convolutions = [nn.Conv2d(3, 40, 5), nn.Conv2d(40, 64, 3), nn.Conv2d(64, 64, 3, groups=64)]
+    norms = [nn.BatchNorm2d(64), nn.GroupNorm(4, 64), nn.LayerNorm(56)]
+    model = nn.Sequential(*convolutions, *norms, nn.Linear(56, 300)).to(memory_format=torch.channels_last)
+    amp.decorate(model, amp.Policy("O2"))
+    (x,) = channels_last([(4, 3, 64, 64)], torch.float32)
+    threads, results = torch.get_num_threads(), []
+    for count in (1, 3):
+        torch.set_num_threads(count)
+        results.append(torch.autograd.grad(model(x).float().square().sum(), list(model.parameters())))
+    torch.set_num_threads(threads)
+    assert_identical(*results)
 
 
-def test_a_build_is_kept_until_its_source_changes(monkeypatch, tmp_path):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setattr(native, "_FOLDER", tmp_path)
-    kept, answers = tmp_path / "ampclas/kernels", []
-    (tmp_path / "answer.c").write_text('#include "answer.h"\nint answer(void) { return ANSWER; }\n')
-    for value in (1, 1, 2):
-        (tmp_path / "answer.h").write_text(f"#define ANSWER {value}\n")
-        answers.append(
-            (
-                native.library.__wrapped__("answer").answer(),
-                {os.lstat(each).st_ino for each in kept.iterdir()},
-            )
-        )
-    assert [(value, len(files)) for value, files in answers] == [(1, 1), (1, 1), (2, 2)]
-    assert answers[0] == answers[1]
-    shutil.rmtree(kept)
-    kept.touch()  # Now nothing can be kept.
-    (tmp_path / "answer.h").write_text("#define ANSWER 3\n")
-    assert native.library.__wrapped__("answer").answer() == 3
+def test_the_products_compile_to_the_same_bits_and_have_a_portable_path(monkeypatch):
+    layers = [nn.Conv2d(64, 64, 3, groups=64), nn.Conv2d(64, 96, 1), nn.Conv2d(96, 64, 3), nn.Linear(16, 8)]
+    model = amp.decorate(nn.Sequential(*layers), amp.Policy("O2", "float16"))
+    (x,) = channels_last([(4, 64, 20, 20)], torch.float16)
+
+    def gradients(forward):
+        return torch.autograd.grad(forward(x).float().square().sum(), [layer.weight for layer in layers])
+
+    eager = gradients(model)
+    assert_identical(gradients(torch.compile(model, backend="aot_eager", fullgraph=True)), eager)
+    monkeypatch.setenv("AMPCLAS_KERNELS", "portable")
+    monkeypatch.setattr(native, "_kernels", None)
+    for ours, theirs in zip(eager, gradients(model), strict=True):
+        assert (ours - theirs).float().norm() <= torch.finfo(torch.float16).eps * theirs.float().norm()

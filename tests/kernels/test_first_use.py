@@ -7,9 +7,8 @@ from torch import nn
 
 from tests.support import DTYPES, assert_matches
 from trainer import losses, optim
-from trainer.kernels import first_use
+from trainer.kernels import building, first_use, native
 from trainer.kernels.first_use import KernelFallbackWarning
-from trainer.kernels.optimizers import update_cpu
 
 
 def fails_to_build(original):
@@ -88,8 +87,8 @@ def test_a_bad_optimizer_kernel_never_touches_the_weights(unchecked_triton_devic
     assert_falls_back(unchecked_triton_device, cause)
 
 
-def test_the_cpu_optimizer_works_without_a_compiler(monkeypatch, tmp_path):
+def test_the_cpu_optimizer_falls_back_if_its_kernel_does_not_build(monkeypatch):
     monkeypatch.setattr(first_use, "verdicts", {})
-    monkeypatch.setattr(update_cpu, "library", update_cpu.library.__wrapped__)
-    monkeypatch.setenv("CC", str(tmp_path / "missing"))
-    assert_falls_back(torch.device("cpu"), "no C compiler")
+    monkeypatch.setattr(native, "_kernels", {})
+    monkeypatch.setattr(native, "library", lambda source, *_: building.load(source, ["--no-such-flag"]))
+    assert_falls_back(torch.device("cpu"), "could not build")

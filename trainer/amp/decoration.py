@@ -1,6 +1,5 @@
 """Prepares a model for a policy: the dtype of its parameters, and the policy inside its forward."""
 
-import logging
 from typing import TypeVar
 
 import torch
@@ -15,8 +14,6 @@ from trainer.config.patterns import select
 from trainer.optim import masters, with_masters
 from trainer.optim.groups import is_norm_layer
 from trainer.optim.rollback import BufferRollback
-from trainer.runtime import device as hardware
-from trainer.runtime.errors import log_once
 
 Model = TypeVar("Model", bound=nn.Module)
 _PolicyForward = PolicyForward  # the name in models that were pickled whole
@@ -46,12 +43,6 @@ def attach_policy(model: nn.Module, policy: Policy) -> None:
         module.forward = forward_for(module, policy, module in fp32_modules, rollback)
         before_data_parallel(module, _refuse_replicas)
     custom_functions.adopt()
-    on_cpu = all(param.is_cpu for param in model.parameters())
-    if policy.level != "O0" and on_cpu and not hardware.cpu_has_low_matmul(policy.low):
-        log_once(
-            f"This processor has no {policy.dtype} matmul, so those ops accumulate in fp32 kernels.",
-            logging.INFO,
-        )
 
 
 def _refuse_replicas() -> None:

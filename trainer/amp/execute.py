@@ -13,8 +13,8 @@ from trainer.amp import fp32_accumulate, tracing
 from trainer.amp.op_table import FP32_ONLY, LOSSES, Kind, Op
 from trainer.amp.operands import cast, first_tensor
 from trainer.config import op_names
-from trainer.kernels.cpu import activations
-from trainer.runtime import device as hardware
+from trainer.kernels.cpu import passes
+from trainer.kernels.first_use import is_transformed
 from trainer.runtime.errors import log_once
 
 _Adapted = tuple[Callable[..., Any], Sequence[Any], dict[str, Any]]  # the call that is really made
@@ -24,10 +24,6 @@ _MATRIX_OPS = (
     | op_names.PRODUCTS
     | frozenset("bilinear addmv tensordot inner multi_dot lstm gru rnn".split())
 )
-_NATIVE_ON_CPU = {dtype: hardware.cpu_has_low_matmul(dtype) for dtype in (torch.float16, torch.bfloat16)}
-
-_STRIDED = (F.conv1d, F.conv2d, F.conv3d)
-_PASSES = frozenset({"silu", "gelu", "mish", "mean", "adaptive_avg_pool2d"})
 _TAKE_ONE_DTYPE = frozenset({"layer_norm", "group_norm", "rms_norm"})
 _HAVE_AN_EPSILON = frozenset({"normalize", "cosine_similarity"})
 _TAKE_A_CONSTANT = frozenset("masked_fill index_fill where clamp pad threshold hardtanh scatter".split())
@@ -113,39 +109,33 @@ def _adapted(
             (func, args, {**kwargs, "eps": eps} if "eps" in kwargs else kwargs, target),
             {},
         )
-    if op.name in _MATRIX_OPS and _is_slow_on_cpu(first_tensor((*args, *kwargs.values())), target):
-        return fp32_accumulate.run, (func, args, kwargs, target), {}
-    if func in _STRIDED and target is not torch.float32 and _is_narrower_than_its_stride(*args, **kwargs):
-        return fp32_accumulate.run, (func, args, kwargs, target), {}
-    return faster_on_cpu(op, func, args, kwargs, target)
-
-
-def _is_narrower_than_its_stride(
-    input: torch.Tensor, weight: Any, bias: Any = None, stride: Any = 1, *_: Any, **__: Any
-) -> bool:
-    """On a CPU with 16-bit arithmetic, torch then leaves part of the weight's gradient uninitialised."""
-    step = stride if isinstance(stride, int) else stride[-1]
-    return _on_host(input) and not tracing.is_exporting() and input.shape[-1] < step
+    if op.name in _MATRIX_OPS and _is_low_on_cpu(first_tensor((*args, *kwargs.values())), target):
+        # Some of torch's 16-bit convolutions are slow, and some leave a part of their gradient unwritten.
+        way = fp32_accumulate.run if op.name in op_names.CONVOLUTIONS else fp32_accumulate.multiply
+        return way, (func, args, kwargs, target), {}
+    return faster_on_cpu(func, args, kwargs, target) or (func, args, kwargs)
 
 
 def faster_on_cpu(
-    op: Op, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], dtype: torch.dtype
-) -> _Adapted:
-    """A call whose operands have `dtype` already."""
-    if op.name in _PASSES and args and dtype in _NATIVE_ON_CPU and _is_slow_on_cpu(args[0], dtype):
-        faster = None if torch.compiler.is_compiling() else activations.faster_call(func, *args, **kwargs)
-        return (faster, (), {}) if faster else (func, args, kwargs)
-    return func, args, kwargs
+    func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], dtype: torch.dtype
+) -> _Adapted | None:
+    """The call to make in place of a large pass over 16-bit values, whose operands are cast already.
+
+    Only the input's dtype and size decide, because `LeafForward` remembers the answer for those.
+    """
+    if torch.compiler.is_compiling() or not args or not passes.is_worthwhile(func, args[0]):
+        return None
+    return (passes.run, (func, args, kwargs), {}) if _is_low_on_cpu(args[0], dtype) else None
 
 
 def _on_host(operand: torch.Tensor) -> bool:
     return operand.is_cpu
 
 
-def _is_slow_on_cpu(operand: torch.Tensor, target: torch.dtype) -> bool:
+def _is_low_on_cpu(operand: torch.Tensor, target: torch.dtype) -> bool:
     # An exported graph may run anywhere, so it gets the 16-bit op itself.
-    emulated = target is not torch.float32 and _on_host(operand) and not _NATIVE_ON_CPU[target]
-    return emulated and not tracing.is_exporting()
+    low = target is torch.float16 or target is torch.bfloat16
+    return low and _on_host(operand) and not tracing.is_exporting()
 
 
 def _norm(
@@ -163,7 +153,8 @@ def _norm(
     statistics = first_tensor((*args[1:3], kwargs.get("running_mean"))) if func is F.batch_norm else None
     wide = torch.float32 if statistics is None else statistics.dtype
     args, kwargs = [cast(args[0], target), *[cast(arg, wide) for arg in args[1:]]], cast(kwargs, wide)
-    if target is torch.float32 or (low and op.name == "batch_norm"):
-        return func, args, kwargs
+    # vmap has no rule for a batch norm of mixed dtypes.
+    if target is torch.float32 or (low and op.name == "batch_norm" and not is_transformed()):
+        return faster_on_cpu(func, args, kwargs, target) or (func, args, kwargs)
     # The CPU's own 16-bit kernels sum the bias's gradient in 16 bits, and are far off.
     return fp32_accumulate.run, (func, args, kwargs, target), {}

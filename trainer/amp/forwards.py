@@ -13,7 +13,13 @@ from trainer.amp.mode import CastMode, active_mode, enter_scope
 from trainer.amp.op_table import as_one_batch_norm
 from trainer.amp.operands import cast
 from trainer.amp.policy import Policy
-from trainer.compat.torch_private import PARAMETER_TABLE, mode_count, pop_mode, push_mode
+from trainer.compat.torch_private import (
+    PARAMETER_TABLE,
+    in_functorch_transform,
+    mode_count,
+    pop_mode,
+    push_mode,
+)
 from trainer.optim.rollback import BufferRollback
 
 # Which calls these make depends only on what `LeafForward` looks at.
@@ -72,7 +78,8 @@ class PolicyForward:
         return alone or tracing.is_exporting()
 
     def remember_buffers(self) -> None:
-        if self.module.training and torch.is_grad_enabled() and not tracing.is_exporting():
+        trains = self.module.training and torch.is_grad_enabled()
+        if trains and not (tracing.is_exporting() or in_functorch_transform()):
             self.rollback.remember()
 
 
@@ -90,7 +97,7 @@ class LeafForward(PolicyForward):
         super().__init__(module, policy, False, rollback)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling() or kwargs or mode_count() != 1:
+        if is_dynamo_compiling() or kwargs or mode_count() != 1 or in_functorch_transform():
             return PolicyForward.__call__(self, *args, **kwargs)
         mode = pop_mode()
         kind: tuple[Any, ...] = ()

@@ -14,17 +14,37 @@ from torch.nn.attention import SDPBackend
 from trainer.amp import tracing
 from trainer.amp.operands import cast
 from trainer.compat.torch_private import attention_backend, cpu_attention, cpu_attention_backward
-from trainer.kernels.cpu import attention, convolution, depthwise, pointwise, single_position
+from trainer.kernels.cpu import attention, convolution, linear, norms
+from trainer.kernels.cpu.geometry import Geometry
+from trainer.kernels.first_use import is_transformed
+from trainer.runtime import device as hardware
 
 aten = torch.ops.aten
 
 
 def run(func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], low: torch.dtype) -> Any:
-    lean = None if tracing.is_exporting() else _LEAN.get(func)
-    result = lean(*args, **kwargs) if lean else None
-    if result is None:
-        result = cast(func(*cast(args, torch.float32), **cast(kwargs, torch.float32)), low)
-    return result
+    result = _run_lean(func, args, kwargs)
+    return _run_widened(func, args, kwargs, low) if result is None else result
+
+
+def multiply(func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], low: torch.dtype) -> Any:
+    """`run` for a matrix product. A rare form goes to torch's 16-bit kernel, where that is fast."""
+    if (result := _run_lean(func, args, kwargs)) is not None:
+        return result
+    if hardware.cpu_has_low_matmul(low):
+        return func(*args, **kwargs)
+    return _run_widened(func, args, kwargs, low)
+
+
+def _run_lean(func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor | None:
+    lean = None if tracing.is_exporting() or is_transformed() else _LEAN.get(func)
+    return lean(*args, **kwargs) if lean else None
+
+
+def _run_widened(
+    func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], low: torch.dtype
+) -> Any:
+    return cast(func(*cast(args, torch.float32), **cast(kwargs, torch.float32)), low)
 
 
 def _wide(tensor: Tensor | None) -> Any:
@@ -47,35 +67,6 @@ class _Convolution(torch.autograd.Function):
         )
         rounded = [wide.to(x.dtype) if wanted else None for wide, wanted in zip(grads, needed, strict=True)]
         return *rounded, *[None] * len(ctx.geometry)
-
-
-class _Linear(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, own_kernel: bool) -> Tensor:
-        ctx.save_for_backward(x, weight)
-        ctx.own_kernel = own_kernel
-        if not own_kernel:
-            return F.linear(x.float(), weight.float(), _wide(bias)).to(x.dtype)
-        rows = pointwise.matmul(x.reshape(-1, x.shape[-1]), weight.mT, bias)
-        return rows.view(*x.shape[:-1], -1).detach()  # Autograd would forbid changing a view in place.
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight = ctx.saved_tensors
-        rows, (for_x, for_weight, for_bias, _) = grad.reshape(-1, weight.shape[0]), ctx.needs_input_grad
-        # Only torch's own product can be differentiated again.
-        own_kernel = ctx.own_kernel and not torch.is_grad_enabled()
-        rows = rows.contiguous() if own_kernel else rows.float()
-
-        def product(a: Tensor, b: Tensor) -> Tensor:
-            return pointwise.matmul(a, b, None) if own_kernel else (a @ b.float()).to(b.dtype)
-
-        return (
-            product(rows, weight).reshape(x.shape) if for_x else None,
-            product(rows.mT, x.reshape(-1, weight.shape[1])) if for_weight else None,
-            rows.sum(0).to(x.dtype) if for_bias else None,
-            None,
-        )
 
 
 class _MatMul(torch.autograd.Function):
@@ -151,30 +142,31 @@ def _convolution(
     if isinstance(padding, str) or input.dim() != weight.dim() or input.dtype != weight.dtype:
         return None
     stride, padding, dilation, no_padding = (
-        list(value) if isinstance(value, list | tuple) else [value] * (weight.dim() - 2)
+        tuple(value) if isinstance(value, list | tuple) else (value,) * (weight.dim() - 2)
         for value in (stride, padding, dilation, 0)
     )
-    if groups == 1 and single_position.applies(input, weight, stride, padding, dilation):
-        return single_position.Convolution.apply(input, weight, bias, padding)
-    if groups == max(stride) == 1 and not any(padding) and pointwise.applies(input, weight):
-        return pointwise.Convolution.apply(input, weight, bias)
-    if depthwise.applies(input, weight, stride, padding, dilation, groups):
-        return depthwise.Convolution.apply(input, weight, bias, stride, padding)
-    if groups == 1 and convolution.applies(input, weight, stride, padding, dilation):
-        return convolution.convolve(input, weight, bias, stride, padding, dilation)
+    if convolution.applies(input, weight, bias, geometry := Geometry(stride, padding, dilation, groups)):
+        return convolution.Convolution.apply(input, weight, bias, *geometry)
     return _Convolution.apply(input, weight, bias, stride, padding, dilation, False, no_padding, groups)
 
 
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
-    usual = weight.dim() == 2 and weight.numel() and (bias is None or bias.shape == weight.shape[:1])
-    if not usual or input.dtype != weight.dtype:
-        return None
-    return _Linear.apply(input, weight, bias, pointwise.serves_linear(input, weight))
+    return linear.Linear.apply(input, weight, bias) if linear.applies(input, weight, bias) else None
 
 
 def _matmul(*operands: Tensor, **named: Any) -> Tensor | None:
-    usual = len(operands) == 2 and not named and operands[0].dtype == operands[1].dtype
-    return _MatMul.apply(*operands) if usual and all(operand.dim() >= 2 for operand in operands) else None
+    if len(operands) != 2 or named or min(operand.dim() for operand in operands) < 2:
+        return None
+    a, b = operands
+    if b.dim() == 2:
+        return _linear(a, b.mT)
+    if linear.applies_to_batches(a, b):
+        return linear.Batches.apply(a, b)
+    return _MatMul.apply(a, b) if a.dtype == b.dtype else None
+
+
+def _bmm(*operands: Tensor, **named: Any) -> Tensor | None:
+    return _matmul(*operands, **named) if all(operand.dim() == 3 for operand in operands) else None
 
 
 def _attention(
@@ -190,10 +182,16 @@ def _attention(
     # A compiler chooses for itself what to save.
     if attn_mask is not None or dropout_p or enable_gqa or torch.compiler.is_compiling():
         return None
-    trains = torch.is_grad_enabled() and query.dtype == key.dtype == value.dtype and query.numel() > 0
-    if trains and not is_causal and (scale is None or scale > 0) and attention.applies(query, key, value):
+    if not (query.dtype == key.dtype == value.dtype and query.numel() > 0):
+        return None
+    if hardware.processor.amx and query.dtype is torch.bfloat16:
+        return None
+    if not is_causal and (scale is None or scale > 0) and attention.applies(query, key, value):
         return attention.Attention.apply(scale or query.shape[-1] ** -0.5, query, key, value)
-    if not trains or attention_backend(query, key, value) != SDPBackend.FLASH_ATTENTION.value:
+    if (
+        not torch.is_grad_enabled()
+        or attention_backend(query, key, value) != SDPBackend.FLASH_ATTENTION.value
+    ):
         return None
     return _Attention.apply(is_causal, scale, query, key, value)
 
@@ -205,13 +203,17 @@ def _layer_norm(
     bias: Tensor | None = None,
     eps: float = 1e-5,
 ) -> Tensor:
+    if (fast := norms.layer_norm(input, normalized_shape, weight, bias, eps)) is not None:
+        return fast
     return _LayerNorm.apply(input, weight, bias, list(normalized_shape), eps)
 
 
 _LEAN: dict[Any, Callable[..., Tensor | None]] = {
     **dict.fromkeys((F.conv1d, F.conv2d, F.conv3d), _convolution),
-    **dict.fromkeys((torch.matmul, Tensor.matmul, Tensor.__matmul__, torch.bmm, Tensor.bmm), _matmul),
+    **dict.fromkeys((torch.matmul, Tensor.matmul, Tensor.__matmul__), _matmul),
+    **dict.fromkeys((torch.bmm, Tensor.bmm), _bmm),
     F.linear: _linear,
     F.scaled_dot_product_attention: _attention,
     F.layer_norm: _layer_norm,
+    F.group_norm: norms.group_norm,
 }

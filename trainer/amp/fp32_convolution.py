@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from torch.overrides import handle_torch_function, has_torch_function
 
 from trainer.compat.torch_private import replace_convolution
-from trainer.kernels.cpu import convolution, single_position
+from trainer.kernels.cpu import convolution
+from trainer.kernels.cpu.geometry import Geometry
 
 
 def conv2d(input: Tensor, weight: Tensor, bias: Tensor | None, **geometry: Any) -> Tensor:
@@ -17,10 +18,9 @@ def conv2d(input: Tensor, weight: Tensor, bias: Tensor | None, **geometry: Any) 
     if has_torch_function((input,)):
         return handle_torch_function(conv2d, (input,), input, weight, bias, **geometry)
     in_fp32 = input.dtype is weight.dtype is torch.float32 and not torch.is_autocast_enabled("cpu")
-    if in_fp32 and single_position.applies(input, weight, **geometry):
-        return single_position.Convolution.apply(input, weight, bias, geometry["padding"])
-    if in_fp32 and weight.requires_grad and convolution.applies(input, weight, **geometry):
-        return convolution.convolve(input, weight, bias, *geometry.values())
+    trains = weight.requires_grad and torch.is_grad_enabled()
+    if in_fp32 and trains and convolution.applies(input, weight, bias, shape := Geometry(**geometry)):
+        return convolution.Convolution.apply(input, weight, bias, *shape)
     return F.conv2d(input, weight, bias, **geometry)
 
 

@@ -37,6 +37,13 @@ def modes_set_aside() -> Iterator[None]:
 autocast_suspended = torch._C._DisableAutocast
 any_autocast_is_on = torch._C._is_any_autocast_enabled
 in_functorch_transform = torch._C._are_functorch_transforms_active
+is_batched_by_autograd = torch._C._functorch.is_legacy_batchedtensor  # as with `is_grads_batched`
+system_allows_amx = torch.cpu._init_amx
+TORCH_EXTENSION = torch._C.__file__
+
+
+def in_forward_mode() -> bool:
+    return torch.autograd.forward_ad._current_level >= 0
 
 
 def in_backward_pass() -> bool:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Sequence
 import torch
 from torch import Tensor
 
-from trainer.compat.torch_private import in_functorch_transform
+from trainer.compat.torch_private import in_forward_mode, in_functorch_transform
 from trainer.runtime import device as hardware
 from trainer.runtime.errors import first_line, log_once
 
@@ -52,7 +52,12 @@ def passes_rehearsal(name: str, dtype: torch.dtype, results: Rehearsal) -> bool:
 def is_concrete(tensor: Tensor) -> bool:
     """Whether a kernel may be called on it directly. A tracer must be shown an op instead."""
     plain = type(tensor) is Tensor or type(tensor) is torch.nn.Parameter
-    return plain and not torch.compiler.is_compiling() and not in_functorch_transform()
+    return plain and not torch.compiler.is_compiling() and not is_transformed()
+
+
+def is_transformed() -> bool:
+    """Whether `torch.func` or forward-mode differentiation is at work. Both need torch's own operators."""
+    return in_functorch_transform() or in_forward_mode()
 
 
 def made_up(dtype: torch.dtype, *shapes: tuple[int, ...], device: torch.device = _CPU) -> list[Tensor]:

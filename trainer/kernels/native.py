@@ -1,93 +1,106 @@
-"""Builds the C kernels with the system's compiler, and holds what their callers share."""
+"""Calls the C kernels, and lends them torch's threads and memory to work in."""
 
-import contextlib
 import ctypes
 import functools
-import hashlib
-import os
-import platform
-import shlex
-import shutil
-import subprocess
+import struct
 import sys
-import tempfile
-import uuid
-from pathlib import Path
+import threading
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from trainer.kernels.first_use import made_up as made_up
-from trainer.runtime.storage import cache_folder
+from trainer.compat.torch_private import TORCH_EXTENSION
+from trainer.kernels import building
+from trainer.runtime import device as hardware
 
 DTYPE_CODES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
 
-# Without contraction, the vector body and the scalar tail of a loop round alike.
-_FLAGS = ["-O3", "-shared", "-fPIC", "-fno-math-errno", "-ffp-contract=off"]
-# On Linux the library shares torch's OpenMP threads. On macOS a second runtime would abort the process.
-_OPENMP = ["-fopenmp"] if sys.platform == "linux" else []
-_TUNINGS: tuple[list[str], ...] = (["-march=native", *_OPENMP], ["-march=native"], [])
+_ALIGNMENT = 128  # bytes: two cache lines, which a processor fetches together
+_NUMBERS = frozenset({int, float, bool})
+_kernels: dict[tuple[Any, ...], tuple[Any, struct.Struct, list[int]]] = {}
+_per_thread = threading.local()
 
-_FOLDER = Path(__file__).parent
-_PLAIN = frozenset({int, float, bool, type(None)})
-_functions: dict[tuple[str, str], Any] = {}
+
+class Host(ctypes.Structure):
+    """`Host` in cpu/host.h. Each Python thread has one, whose memory grows to the most that a call needs."""
+
+    _fields_ = (
+        ("parallel_for", ctypes.c_void_p),
+        ("threads", ctypes.c_int64),
+        ("memory", ctypes.c_void_p),
+        ("capacity", ctypes.c_int64),
+        ("needed", ctypes.c_int64),
+        ("bytes_per_thread", ctypes.c_int64),
+    )
+
+    def grow(self) -> None:
+        self.capacity, self.buffer = 0, None
+        self.buffer = ctypes.create_string_buffer(self.needed + _ALIGNMENT)
+        address = ctypes.addressof(self.buffer)
+        self.memory, self.capacity = address + -address % _ALIGNMENT, self.needed
+
+
+def _new_host() -> Host:
+    # This function of torch's stable C interface runs a loop on the threads of its own operators. A second
+    # pool would compete with those, since they spin for a while after each operator.
+    torch_library = ctypes.CDLL("torch_cpu.dll" if sys.platform == "win32" else TORCH_EXTENSION)
+    return Host(ctypes.cast(torch_library.torch_parallel_for, ctypes.c_void_p))
+
+
+def flags_for(
+    processor: hardware.Processor, dtype: torch.dtype | None, system: str = sys.platform
+) -> list[str]:
+    flags = building.flags_for(processor, system)
+    if dtype is None:
+        return flags
+    pairs = processor.pairs and dtype is torch.bfloat16
+    return [*flags, f"-DDTYPE={DTYPE_CODES[dtype]}", f"-DPAIRS={int(pairs)}"]
 
 
 @functools.cache
-def library(name: str) -> ctypes.CDLL:
-    compiler = shlex.split(os.environ.get("CC", "cc"))
-    source = _FOLDER / f"{name}.c"
-    for tuning in _TUNINGS:
-        try:
-            return _built([*compiler, *_FLAGS, *tuning], source)
-        except FileNotFoundError:
-            raise OSError(f"there is no C compiler {compiler[0]!r}; install one or set CC") from None
-        except subprocess.CalledProcessError as error:
-            complaint = error.stderr.decode(errors="replace")
-    raise OSError(f"{compiler[0]} could not build it: {complaint}")
+def library(source: str, dtype: torch.dtype | None, processor: hardware.Processor) -> ctypes.CDLL:
+    return building.load(source, flags_for(processor, dtype))
 
 
-def _built(command: list[str], source: Path) -> ctypes.CDLL:
-    """A build is kept under a hash of all that goes into it, since a shared disk serves many processors."""
-    # The compiler's own macros name its version and each feature of this processor.
-    macros = subprocess.run([*command, "-dM", "-E", "-x", "c", os.devnull], capture_output=True, check=True)
-    parts = [str(command).encode(), str(platform.libc_ver()).encode(), *sorted(macros.stdout.splitlines())]
-    parts += [path.read_bytes() for path in (source, *sorted(_FOLDER.rglob("*.h")))]
-    digest = hashlib.sha256(b"|".join(parts)).hexdigest()[:32]
-    kept = cache_folder() / "kernels" / f"{source.stem}-{digest}.so"
-    with contextlib.suppress(OSError):
-        return ctypes.CDLL(str(kept))
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        target = Path(folder) / kept.name
-        subprocess.run([*command, str(source), "-o", str(target), "-lm"], capture_output=True, check=True)
-        with contextlib.suppress(OSError):  # The folder may be read-only.
-            kept.parent.mkdir(parents=True, exist_ok=True)
-            Path(shutil.copyfile(target, kept.with_suffix(f".{uuid.uuid4().hex}"))).replace(kept)
-        return ctypes.CDLL(str(target))
+def call(source: str, function: str, *fields: Any, dtype: torch.dtype | None = None) -> float:
+    """Run a kernel on the fields of its task: tensors, None, integers, and floats where C has a double.
+
+    A field that is a number in one call must be so in all. With a `dtype`, the source is built for that alone.
+    """
+    key = (source, function, dtype, hardware.processor)
+    if key not in _kernels:
+        kernel = getattr(library(source, dtype, hardware.processor), function)
+        kernel.argtypes, kernel.restype = (ctypes.POINTER(Host), ctypes.c_char_p), ctypes.c_double
+        layout = struct.Struct("".join("d" if type(each) is float else "q" for each in fields))
+        _kernels[key] = (
+            kernel,
+            layout,
+            [index for index, each in enumerate(fields) if type(each) not in _NUMBERS],
+        )
+    kernel, layout, addresses = _kernels[key]
+    numbers = list(fields)
+    for index in addresses:
+        numbers[index] = 0 if fields[index] is None else fields[index].data_ptr()
+    task = layout.pack(*numbers)
+    if (host := getattr(_per_thread, "host", None)) is None:
+        host = _per_thread.host = _new_host()
+    host.threads, host.needed = torch.get_num_threads(), 0
+    result = kernel(host, task)
+    if host.needed > host.capacity:
+        host.grow()
+        result = kernel(host, task)
+    return result
 
 
-def call(source: str, function: str, *arguments: Any) -> float:
-    """Call a C function that takes pointers, doubles and 64-bit integers, and last the count of threads."""
-    raw = [each if type(each) in _PLAIN else each.data_ptr() for each in arguments]
-    if (kernel := _functions.get((source, function))) is None:
-        kernel = _functions[source, function] = getattr(library(source), function)
-        kernel.argtypes = [_c_type(each) for each in (*arguments, 0)]
-        kernel.restype = ctypes.c_double
-    return kernel(*raw, torch.get_num_threads())
+def operator(name: str, empty_result: Callable[..., Tensor]) -> Callable[[Callable[..., Tensor]], Any]:
+    """Makes a function an operator of torch's, which tracers can see. A `custom_op` is slower to call."""
 
+    def register(function: Callable[..., Tensor]) -> Any:
+        torch.library.define(f"ampclas::{name}", torch.library.infer_schema(function, mutates_args=()))
+        torch.library.impl(f"ampclas::{name}", "cpu", function)
+        torch.library.register_fake(f"ampclas::{name}", empty_result)
+        return getattr(torch.ops.ampclas, name).default
 
-def _c_type(value: object) -> type:
-    return (
-        ctypes.c_int64
-        if isinstance(value, int)
-        else ctypes.c_double
-        if isinstance(value, float)
-        else ctypes.c_void_p
-    )
-
-
-def serves_convolution(x: Tensor, weight: Tensor) -> bool:
-    """Only in training, so that a trained model's scores stay those of torch's own convolution."""
-    trains = weight.requires_grad and torch.is_grad_enabled() and weight.is_cpu
-    return trains and x.is_contiguous(memory_format=torch.channels_last)
+    return register

@@ -2,29 +2,42 @@
 
 import functools
 from collections.abc import Callable
-from typing import ParamSpec
+from typing import Any, ParamSpec
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function
 
 from trainer.compat.torch_private import legacy_reduction
+from trainer.kernels.first_use import is_transformed
 from trainer.kernels.losses import loss_ops
+from trainer.kernels.losses.bce_portable import widen
 
 _Arguments = ParamSpec("_Arguments")
 
 
 def _one_operator(loss: Callable[_Arguments, Tensor]) -> Callable[_Arguments, Tensor]:
-    """Show a precision policy the whole loss as one call, as torch's own functions do."""
+    """Show a precision policy the whole loss as one call, as torch's own functions do.
+
+    Under `torch.func`, which cannot see into our kernels, torch's own loss runs in fp32.
+    """
 
     @functools.wraps(loss)
     def operator(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> Tensor:
         operands = (*args, *kwargs.values())
         if has_torch_function(operands):
             return handle_torch_function(operator, operands, *args, **kwargs)
+        if is_transformed():
+            named = {name: _widened(value) for name, value in kwargs.items()}
+            return getattr(F, loss.__name__)(*map(_widened, args), **named)
         return loss(*args, **kwargs)
 
     return operator
+
+
+def _widened(value: Any) -> Any:
+    return widen(value) if isinstance(value, Tensor) and value.is_floating_point() else value
 
 
 @_one_operator

@@ -8,10 +8,12 @@ import os
 import platform
 import sys
 from pathlib import Path
+from typing import Literal, NamedTuple
 
 import torch
 
 from trainer.compat.python_private import raw_environment
+from trainer.compat.torch_private import system_allows_amx
 from trainer.runtime import limits
 from trainer.runtime.errors import UserError, first_line, log_once
 from trainer.runtime.errors import is_out_of_memory as is_out_of_memory
@@ -19,6 +21,9 @@ from trainer.runtime.errors import is_out_of_memory as is_out_of_memory
 _COLLECTIVES = {"cuda": "nccl", "xpu": "xccl"}  # ROCm goes by the names of CUDA.
 _KERNELS, _INTERPRET = map(os.environ.encodekey, ("AMPCLAS_KERNELS", "TRITON_INTERPRET"))
 _CPU_VECTORS = torch.backends.cpu.get_cpu_capability()
+# Values of ONEDNN_MAX_CPU_ISA.
+_WITHOUT_BFLOAT16 = ("AVX", "AVX512_CORE", "AVX512_CORE_VNNI")
+_WITHOUT_AMX = ("AVX512_CORE_BF16", "AVX512_CORE_FP16", "AVX10_1_512")
 
 
 def accelerator() -> torch.device | None:
@@ -117,19 +122,45 @@ def default_low_dtype(device: torch.device | None = None) -> str:
     return "bfloat16"
 
 
-def cpu_has_low_matmul(dtype: torch.dtype) -> bool:
-    """Whether the processor multiplies matrices in this 16-bit dtype itself, backward included.
+class Processor(NamedTuple):
+    """What the CPU's kernels may use, and whose matrix products are the fastest."""
 
-    oneDNN's own answer is no guide: it says yes on any AVX-512 processor and then emulates.
+    vectors: Literal["avx512", "avx2", "sse2", "neon"]
+    bfloat16: bool = False  # It has AVX-512's bfloat16 instructions.
+    pairs: bool = False  # They multiply two values in the time that fp32 takes for one.
+    amx: bool = False  # It has Intel's matrix unit, which only torch's bfloat16 kernels use.
+
+
+def _detect_processor() -> Processor:
+    """Follows the two variables with which torch and oneDNN are made to act as on an older processor."""
+    if platform.machine().lower() in ("aarch64", "arm64"):
+        return Processor("neon")
+    if _CPU_VECTORS != "AVX512":
+        return Processor("avx2" if _CPU_VECTORS == "AVX2" else "sse2")
+    has = _cpu_capabilities()
+    limit = os.environ.get("ONEDNN_MAX_CPU_ISA", os.environ.get("DNNL_MAX_CPU_ISA", "")).upper()
+    if not has.get("avx512_bf16") or limit.startswith(("SSE", "AVX2")) or limit in _WITHOUT_BFLOAT16:
+        return Processor("avx512")
+    amx = bool(has.get("amx_bf16")) and limit not in _WITHOUT_AMX and system_allows_amx()
+    # Only AMD's processors have SSE4a. Intel's take at least as long for a pair as for two fp32 values.
+    return Processor("avx512", bfloat16=True, pairs=bool(has.get("sse4a")), amx=amx)
+
+
+def cpu_has_low_matmul(dtype: torch.dtype) -> bool:
+    """Whether torch's own kernels multiply in this 16-bit dtype about as fast as in fp32, or faster.
+
+    A flag is no guide for float16: where AVX-512 has it, a convolution's gradient takes hundreds of times
+    as long as in bfloat16. Nor is oneDNN's own answer: it says yes on any AVX-512 processor, and emulates.
     """
-    suffix = "bf16" if dtype is torch.bfloat16 else "fp16"
-    capabilities = _cpu_capabilities()
-    return bool(capabilities.get(f"avx512_{suffix}") or capabilities.get(f"amx_{suffix}"))
+    return dtype is torch.bfloat16 and processor.bfloat16
 
 
 @functools.cache
 def _cpu_capabilities() -> dict[str, object]:
     return dict(torch.cpu.get_capabilities())
+
+
+processor = _detect_processor()
 
 
 def kernel_backend(device: torch.device) -> str:
@@ -156,11 +187,6 @@ def _has_triton() -> bool:
 def resizes_bytes_quickly() -> bool:
     """Whether torch has its vector kernel for resizing uint8 images."""
     return _CPU_VECTORS in ("AVX2", "AVX512")
-
-
-def cpu_has_only_avx2() -> bool:
-    """With wider vectors, torch's own fp32 products outrun a kernel that is written for AVX2."""
-    return _CPU_VECTORS == "AVX2"
 
 
 def tune(device: torch.device, autotune: bool, tf32: bool | None, keep_memory: bool = True) -> None:

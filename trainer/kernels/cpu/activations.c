@@ -1,29 +1,38 @@
 /* A 16-bit input has only 65,536 values, so any activation, and its slope, can be looked up in a table. */
 #include "vectors.h"
 
-enum { BLOCK = 4096 };
+enum { BLOCK = 1 << 15, CHUNK = 256 }; /* values of a job, and of one pass through the first cache */
 
 /* With `kept`, the input is copied there first. */
-double look_up(uint16_t *out, const uint16_t *inputs, uint16_t *kept, const uint16_t *table, int64_t count, int64_t threads) {
-#pragma omp parallel for schedule(static) num_threads(threads)
-    for (int64_t start = 0; start < count; start += BLOCK) {
-        const int64_t end = least(count, start + BLOCK);
-        if (kept) memcpy(kept + start, inputs + start, (end - start) * sizeof *kept);
-#pragma GCC unroll 8
-        for (int64_t i = start; i < end; i++) out[i] = table[inputs[i]];
+typedef struct { uint16_t *out; const uint16_t *inputs; uint16_t *kept; const uint16_t *table; int64_t count; } Values;
+typedef struct { uint16_t *out; const uint16_t *inputs, *grads; const float *table; int64_t count; } Slopes;
+
+static void look_up_block(const void *context, int64_t block, void *memory) {
+    const Values v = *(const Values *)context;
+    for (int64_t start = block * BLOCK; start < least(v.count, (block + 1) * BLOCK); start += CHUNK) {
+        const int64_t end = least(v.count, start + CHUNK);
+        if (v.kept) EACH_VECTOR(i, start, end, store_shorts(v.kept + i, left, load_shorts(v.inputs + i, left)))
+        /* The gather instructions are slower than this on most processors. */
+        _Pragma("clang loop vectorize(disable) unroll_count(8)") for (int64_t i = start; i < end; i++) v.out[i] = v.table[v.inputs[i]];
     }
+}
+
+static void multiply_block(const void *context, int64_t block, void *memory) {
+    const Slopes s = *(const Slopes *)context;
+    for (int64_t start = block * BLOCK; start < least(s.count, (block + 1) * BLOCK); start += CHUNK) {
+        const int64_t length = least(CHUNK, s.count - start);
+        float slopes[CHUNK];
+        _Pragma("clang loop vectorize(disable) unroll_count(8)") for (int64_t i = 0; i < length; i++) slopes[i] = s.table[s.inputs[start + i]];
+        EACH_VECTOR(i, 0, length, write(s.out + start + i, left, read(s.grads + start + i, left) * load(slopes, i, left, FLOAT32)))
+    }
+}
+
+KERNEL(look_up, Values) {
+    in_parallel(host, look_up_block, task, parts_of(task->count, BLOCK));
     return 0;
 }
 
-double times_slope(void *out, const uint16_t *inputs, const void *grads, const float *table, int64_t count, int64_t dtype,
-                   int64_t threads) {
-#pragma omp parallel for schedule(static) num_threads(threads)
-    for (int64_t start = 0; start < count; start += BLOCK) {
-        const int64_t length = least(BLOCK, count - start);
-        float slopes[BLOCK];
-        for (int64_t i = 0; i < length; i++) slopes[i] = table[inputs[start + i]];
-        FOR_DTYPE(dtype, for (int64_t i = 0, left = length; left > 0; i += LANES, left -= LANES)
-                             store(out, start + i, left, load(grads, start + i, left, D) * load(slopes, i, left, FLOAT32), D))
-    }
+KERNEL(times_slope, Slopes) {
+    in_parallel(host, multiply_block, task, parts_of(task->count, BLOCK));
     return 0;
 }

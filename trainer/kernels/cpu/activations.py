@@ -1,7 +1,6 @@
-"""Passes over large 16-bit tensors that torch makes slowly in training: smooth activations, and pooling."""
+"""Smooth activations of 16-bit values as tables of their results and slopes, by `activations.c`."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,61 +9,43 @@ from torch import Tensor
 
 from trainer.compat.torch_private import is_view
 from trainer.kernels import first_use
-from trainer.kernels.native import DTYPE_CODES, call
+from trainer.kernels.cpu.gradients import by_torch, needs_torch
+from trainer.kernels.native import call
 
-_SMALLEST = 2**17  # values, below which there is nothing to gain
 
-
-def faster_call(func: Callable[..., Any], *args: Any, **kwargs: Any) -> Callable[[], Tensor] | None:
-    """The same call by a faster way, if there is one."""
-    x = args[0] if args else None
-    if func not in _WAYS or not isinstance(x, Tensor) or not first_use.is_concrete(x):
-        return None
-    trains = x.requires_grad and torch.is_grad_enabled() and not x.is_leaf
+def activate(func: Any, x: Tensor, inplace: bool = False, **options: str) -> Tensor | None:
+    """`func(x)`, or None for a call that is not served."""
     dense = x.is_contiguous() or x.is_contiguous(memory_format=torch.channels_last)
-    return _WAYS[func](*args, **kwargs) if trains and dense and x.numel() >= _SMALLEST else None
-
-
-def _activation(func: Any, x: Tensor, inplace: bool = False, **options: str) -> Callable[[], Tensor] | None:
-    if (inplace and is_view(x)) or not _is_trusted(x.dtype):
+    trains = x.requires_grad and torch.is_grad_enabled()
+    if not dense or (inplace and trains and (x.is_leaf or is_view(x))) or not _is_trusted(x.dtype):
         return None
-    return lambda: _Activation.apply(x, func, tuple(options.items()), inplace)[0]
-
-
-def _mean(x: Tensor, dim: Any = None, keepdim: bool = False, **others: Any) -> Callable[[], Tensor] | None:
-    over_pixels = x.dim() == 4 and dim in ((2, 3), [2, 3], (-2, -1), [-2, -1]) and not others
-    return functools.partial(_MeanOfPixels.apply, x, keepdim) if over_pixels else None
-
-
-def _pool(x: Tensor, output_size: Any) -> Callable[[], Tensor] | None:
-    return _mean(x, (2, 3), True) if output_size in (1, (1, 1), [1, 1]) else None
-
-
-_WAYS: dict[Any, Callable[..., Callable[[], Tensor] | None]] = {
-    **{func: functools.partial(_activation, func) for func in (F.silu, F.gelu, F.mish)},
-    F.adaptive_avg_pool2d: _pool,
-    **dict.fromkeys((torch.mean, Tensor.mean), _mean),
-}
+    if trains:
+        return _Activation.apply(x, func, tuple(options.items()), inplace)[0]
+    if inplace:
+        torch.autograd.graph.increment_version(x)
+    results, _ = _tables(func, tuple(options.items()), x.dtype)
+    return _look_up(x if inplace else torch.empty_like(x), x, None, results)
 
 
 @functools.cache
 def _tables(func: Any, options: tuple[tuple[str, str], ...], dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """The result and the slope for each pattern of 16 bits."""
-    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(torch.detach, torch.detach):
+    unsaved = torch.autograd.graph.saved_tensors_hooks(torch.detach, torch.detach)
+    with torch.inference_mode(False), torch.enable_grad(), unsaved:
         x = torch.arange(2**16, device="cpu").to(torch.int16).view(dtype).double().requires_grad_()
         result = func(x, **dict(options))
         return result.detach().to(dtype), torch.autograd.grad(result.sum(), x)[0].float()
 
 
 def _look_up(out: Tensor, x: Tensor, kept: Tensor | None, results: Tensor) -> Tensor:
-    call("cpu/activations", "look_up", out, x, kept, results, x.numel())
+    call("cpu/activations", "look_up", out, x, kept, results, x.numel(), dtype=x.dtype)
     return out
 
 
 def _times_slope(grad: Tensor, x: Tensor, slopes: Tensor) -> Tensor:
     out = torch.empty_like(x)
     grad = grad if grad.stride() == x.stride() else out.copy_(grad)
-    call("cpu/activations", "times_slope", out, x, grad, slopes, x.numel(), DTYPE_CODES[x.dtype])
+    call("cpu/activations", "times_slope", out, x, grad, slopes, x.numel(), dtype=x.dtype)
     return out
 
 
@@ -87,25 +68,10 @@ class _Activation(torch.autograd.Function):
         if grad is None:
             return of_copy, None, None, None
         (x,) = ctx.saved_tensors
-        if torch.is_grad_enabled():  # Only torch's own can be differentiated again.
-            (grad,) = torch.autograd.grad(ctx.function(x), x, grad, create_graph=True)
-        else:
-            grad = _times_slope(grad, x, ctx.slopes)
-        return grad if of_copy is None else grad + of_copy, None, None, None
-
-
-class _MeanOfPixels(torch.autograd.Function):
-    """torch writes this gradient out in full with the channels first, and is slow to add it to another."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, keepdim: bool) -> Tensor:
-        ctx.shape = x.shape
-        return x.mean((2, 3), keepdim)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        images, channels, height, width = ctx.shape
-        return (grad / (height * width)).reshape(images, channels, 1, 1).expand(ctx.shape), None
+        slope: Any = (
+            by_torch(ctx.function, [x], grad)[0] if needs_torch(grad) else _times_slope(grad, x, ctx.slopes)
+        )
+        return slope if of_copy is None else slope + of_copy, None, None, None
 
 
 def _is_trusted(dtype: torch.dtype) -> bool:

@@ -1,122 +1,116 @@
 /* Attention on 16-bit operands, computed in fp32, one head at a time, so that its scores stay in the cache.
    Backward computes them again, and so needs nothing but the operands. */
-#include "vectors.h"
+#include "multiply.h"
 
-enum { ROWS = 6, COLUMNS = 2 * LANES, QUERIES = 18 * ROWS }; /* held in registers; and queries at a time */
+enum { QUERIES = 108 }; /* at a time */
 
-typedef struct { uint16_t *data; int64_t by_image, by_head, by_token; } Operand;
+typedef struct { Element *data; int64_t by_image, by_head, by_token; } Operand;
 typedef struct {
     int64_t images, heads, queries, keys, width;
-    Operand query, key, value, result;    /* Backward, `result` is its gradient, */
+    double scale;                          /* above 0 */
+    Operand query, key, value, result;     /* Backward, `result` is its gradient, */
     Operand for_query, for_key, for_value; /* and only then are these set. */
 } Problem;
-typedef struct { float *at; int64_t down, across; } Matrix; /* with the steps to the next row and column */
 
-static inline int64_t rounded_up(int64_t size, int64_t part) { return parts_of(size, part) * part; }
-static inline Matrix transposed(Matrix m) { return (Matrix){m.at, m.across, m.down}; }
+/* Rows have an odd number of cache lines, which keeps them from meeting in the cache, and room for whole tiles. */
+INLINE int64_t narrow_pitch(const Problem *p) { return rounded_up(p->width, 16) | 16; }
+INLINE int64_t wide_pitch(const Problem *p) { return rounded_up(p->keys + FEWEST_ROWS, 16) | 16; }
 
-/* out = a b, or out += a b. Up to a block of rows and columns past the edges is read and written. */
-static void multiply(Matrix out, Matrix a, Matrix b, int64_t height, int64_t width, int64_t depth, int add) {
-    for (int64_t j = 0; j < width; j += COLUMNS)
-        for (int64_t i = 0; i < height; i += ROWS) {
-#define EACH_ROW(step) step(0) step(1) step(2) step(3) step(4) step(5)
-#define START(r) Vec low##r = all(0), high##r = all(0);
-#define ADD(r) x = all(left[r * a.down]), low##r = madd(x, low, low##r), high##r = madd(x, high, high##r);
-#define CARRY(r) low##r += load(sums, r * out.down, LANES, FLOAT32), high##r += load(sums, r * out.down + LANES, LANES, FLOAT32);
-#define KEEP(r) store(sums, r * out.down, LANES, low##r, FLOAT32), store(sums, r * out.down + LANES, LANES, high##r, FLOAT32);
-            const float *left = a.at + i * a.down, *right = b.at + j;
-            float *sums = out.at + i * out.down + j;
-            EACH_ROW(START)
-#pragma GCC unroll 4
-            for (int64_t d = 0; d < depth; d++, left += a.across, right += b.down) {
-                Vec x, low = load(right, 0, LANES, FLOAT32), high = load(right, LANES, LANES, FLOAT32);
-                EACH_ROW(ADD)
-            }
-            if (add) { EACH_ROW(CARRY) }
-            EACH_ROW(KEEP)
-        }
+INLINE Left rows(Sums m) { return (Left){m.at, m.by_row, 1}; }
+INLINE Left columns(Sums m) { return (Left){m.at, 1, m.by_row}; }
+INLINE Right panels(Sums m) { return (Right){m.at, COLUMNS, m.by_row}; }
+
+/* The scores are products of two 16-bit operands, so they can use pairs. The other products have an fp32 operand. */
+static void multiply_cells(Sums out, Sums a, Sums b, int64_t height, int64_t width, int64_t depth) {
+    multiply(out, rows(a), panels(b), height, width, parts_of(depth, PER_CELL), 0, PAIRS);
 }
 
-/* Widens `count` tokens of a head into rows or, going `back`, rounds them. */
-static void move(Matrix m, const Operand *o, const Problem *p, int64_t head, int64_t first, int64_t count, int back, int dtype) {
-    uint16_t *token = o->data + head / p->heads * o->by_image + head % p->heads * o->by_head + first * o->by_token;
-    for (int64_t i = 0; i < count; i++, token += o->by_token)
-        for (int64_t c = 0; c < p->width; c += LANES) {
-            if (back) store(token, c, p->width - c, load(m.at, i * m.down + c, LANES, FLOAT32), dtype);
-            else store(m.at, i * m.down + c, LANES, load(token, c, p->width - c, dtype), FLOAT32);
-        }
+static void multiply_rows(Sums out, Sums a, Sums b, int64_t height, int64_t width, int64_t depth) {
+    multiply(out, rows(a), panels(b), height, width, depth, 0, 0);
 }
 
-static void transpose(Matrix target, Matrix source, int64_t height, int64_t width) {
-    for (int64_t c = 0; c < width; c++)
-        for (int64_t i = 0; i < height; i++) target.at[c * target.down + i] = source.at[i * source.down + c];
+static void add_columns(Sums out, Sums a, Sums b, int64_t height, int64_t width, int64_t depth, int add) {
+    multiply(out, columns(a), panels(b), height, width, depth, add, 0);
+}
+
+INLINE Element *token_of(const Operand *o, const Problem *p, int64_t head, int64_t token) {
+    return o->data + head / p->heads * o->by_image + head % p->heads * o->by_head + token * o->by_token;
+}
+
+typedef enum { WIDEN, TO_CELLS, ROUND_BACK } Move;
+
+/* Moves `count` tokens of a head between the operand and the rows of a matrix. */
+static void move(Move how, Sums m, const Operand *o, const Problem *p, int64_t head, int64_t first, int64_t count) {
+    Element *token = token_of(o, p, head, first);
+    const int64_t width = p->width;
+    for (int64_t i = 0; i < count; i++, token += o->by_token, m.at += m.by_row) {
+        if (how == WIDEN) EACH_VECTOR(c, 0, width, put(m.at + c, read(token + c, left)))
+        else if (how == ROUND_BACK) EACH_VECTOR(c, 0, width, write(token + c, left, get(m.at + c)))
+        else for (int64_t c = 0; c < width; c += LANES * PER_CELL) put(m.at + c / PER_CELL, read_cells(token + c, width - c));
+    }
+}
+
+static void tokens_to_columns(Sums m, const Operand *o, const Problem *p, int64_t head) {
+    for (int64_t first = 0; first < p->keys; first += LANES) {
+        const Element *tokens[LANES], *token = token_of(o, p, head, first);
+        for (int i = 0; i < LANES; i++) tokens[i] = token + i * o->by_token;
+        rows_to_columns(m.at + first, m.by_row, tokens, p->keys - first, p->width);
+    }
 }
 
 static void softmax(float *row, int64_t count, float scale) {
-    for (int64_t i = count; i % LANES; i++) row[i] = -INFINITY;
-    Vec peaks = all(-INFINITY), sums = all(0);
-    for (int64_t i = 0; i < count; i += LANES) {
-        const Vec x = load(row, i, LANES, FLOAT32);
-        peaks = choose(x > peaks, x, peaks);
-    }
-    float peak = peaks[0]; /* A NaN that is dropped here comes back through the exponentials. */
-    for (int i = 1; i < LANES; i++) peak = peaks[i] > peak ? peaks[i] : peak;
-    for (int64_t i = 0; i < count; i += LANES) {
-        const Vec share = exp_of_negative((load(row, i, LANES, FLOAT32) - peak) * scale);
-        store(row, i, LANES, share, FLOAT32), sums += share;
-    }
+    Vec peaks = -INFINITY, sums = 0;
+    /* A NaN that is dropped here comes back through the exponentials. */
+    EACH_VECTOR(i, 0, count, const Vec x = choose(first_lanes(left), get(row + i), -INFINITY); peaks = choose(x > peaks, x, peaks))
+    const float peak = largest(peaks);
+    EACH_VECTOR(i, 0, count, const Vec share = choose(first_lanes(left), exp_of_negative((get(row + i) - peak) * scale), 0);
+                put(row + i, share), sums += share)
     const float inverse = 1 / total(sums);
-    for (int64_t i = 0; i < count; i++) row[i] *= inverse;
+    for (int64_t i = 0; i < count; i += LANES) put(row + i, get(row + i) * inverse);
 }
 
 /* Turns the gradient of a row's shares into that of its scores. */
 static void softmax_backward(float *slopes, const float *shares, int64_t count, float scale) {
-    for (int64_t i = count; i % LANES; i++) slopes[i] = 0;
-    Vec sums = all(0);
-    for (int64_t i = 0; i < count; i += LANES) sums = madd(load(slopes, i, LANES, FLOAT32), load(shares, i, LANES, FLOAT32), sums);
+    Vec sums = 0;
+    EACH_VECTOR(i, 0, count, sums = madd(choose(first_lanes(left), get(slopes + i), 0), get(shares + i), sums))
     const float mean = total(sums);
-    for (int64_t i = 0; i < count; i++) slopes[i] = (slopes[i] - mean) * shares[i] * scale;
+    for (int64_t i = 0; i < count; i += LANES) put(slopes + i, (get(slopes + i) - mean) * get(shares + i) * scale);
 }
 
-/* `scale` is above 0. Returns 1 if memory ran out. */
-double attend(const Problem *p, double scale, int64_t dtype, int64_t threads) {
-    const int64_t keys = p->keys, width = p->width, backward = p->for_query.data != 0;
-    /* The extra columns keep the rows from meeting in the same few lines of the cache. */
-    const int64_t narrow = rounded_up(width, 2 * COLUMNS) + COLUMNS, wide = rounded_up(keys + ROWS, 2 * COLUMNS) + COLUMNS;
-    int failed = 0;
-#pragma omp parallel num_threads(threads) reduction(| : failed)
-    {
-        float *const memory = calloc(6 * wide * narrow + 3 * QUERIES * narrow + 2 * QUERIES * wide + COLUMNS, sizeof(float));
-        float *next = (float *)rounded_up((intptr_t)memory, 64);
-#define TAKE(name, rows, pitch) const Matrix name = {next, pitch, 1}; next += (rows) * (pitch);
-        TAKE(key, wide, narrow) TAKE(value, wide, narrow) TAKE(for_key, wide, narrow) TAKE(for_value, wide, narrow)
-        TAKE(key_columns, narrow, wide) TAKE(value_columns, narrow, wide) TAKE(shares, QUERIES, wide) TAKE(slopes, QUERIES, wide)
-        TAKE(query, QUERIES, narrow) TAKE(result, QUERIES, narrow) TAKE(for_query, QUERIES, narrow)
-        failed = !memory;
-#pragma omp for schedule(dynamic)
-        for (int64_t head = 0; head < p->images * p->heads; head++) {
-            if (failed) continue;
-            move(key, &p->key, p, head, 0, keys, 0, dtype), move(value, &p->value, p, head, 0, keys, 0, dtype);
-            transpose(key_columns, key, keys, width);
-            if (backward) transpose(value_columns, value, keys, width);
-            for (int64_t first = 0; first < p->queries; first += QUERIES) {
-                const int64_t count = least(QUERIES, p->queries - first);
-                move(query, &p->query, p, head, first, count, 0, dtype);
-                multiply(shares, query, key_columns, count, keys, width, 0);
-                for (int64_t i = 0; i < count; i++) softmax(shares.at + i * wide, keys, scale);
-                if (!backward) multiply(result, shares, value, count, width, keys, 0);
-                move(result, &p->result, p, head, first, count, !backward, dtype);
-                if (!backward) continue;
-                multiply(for_value, transposed(shares), result, keys, width, count, first > 0);
-                multiply(slopes, result, value_columns, count, keys, width, 0);
-                for (int64_t i = 0; i < count; i++) softmax_backward(slopes.at + i * wide, shares.at + i * wide, keys, scale);
-                multiply(for_key, transposed(slopes), query, keys, width, count, first > 0);
-                multiply(for_query, slopes, key, count, width, keys, 0);
-                move(for_query, &p->for_query, p, head, first, count, 1, dtype);
-            }
-            if (backward) move(for_key, &p->for_key, p, head, 0, keys, 1, dtype), move(for_value, &p->for_value, p, head, 0, keys, 1, dtype);
+static void attend_head(const void *context, int64_t head, void *memory) {
+    const Problem *p = context;
+    const int64_t keys = p->keys, width = p->width, narrow = narrow_pitch(p), wide = wide_pitch(p), backward = p->for_query.data != NULL;
+    float *next = memory;
+#define TAKE(name, rows, pitch) const Sums name = {next, pitch}; next += (rows) * (pitch);
+    TAKE(tokens, wide, narrow) TAKE(key_columns, narrow, wide) TAKE(shares, QUERIES, wide) TAKE(block, QUERIES, narrow)
+    TAKE(for_key, wide, narrow) TAKE(for_value, wide, narrow) TAKE(value_columns, narrow, wide) TAKE(slopes, QUERIES, wide)
+
+    move(WIDEN, tokens, backward ? &p->key : &p->value, p, head, 0, keys);
+    tokens_to_columns(key_columns, &p->key, p, head);
+    if (backward) tokens_to_columns(value_columns, &p->value, p, head);
+    for (int64_t first = 0; first < p->queries; first += QUERIES) {
+        const int64_t count = least(QUERIES, p->queries - first);
+        move(TO_CELLS, block, &p->query, p, head, first, count);
+        multiply_cells(shares, block, key_columns, count, keys, width);
+        for (int64_t i = 0; i < count; i++) softmax(shares.at + i * wide, keys, p->scale);
+        if (backward) {
+            move(TO_CELLS, block, &p->result, p, head, first, count);
+            multiply_cells(slopes, block, value_columns, count, keys, width);
+            for (int64_t i = 0; i < count; i++) softmax_backward(slopes.at + i * wide, shares.at + i * wide, keys, p->scale);
+            if (PAIRS) move(WIDEN, block, &p->result, p, head, first, count);
+            add_columns(for_value, shares, block, keys, width, count, first > 0);
+            move(WIDEN, block, &p->query, p, head, first, count);
+            add_columns(for_key, slopes, block, keys, width, count, first > 0);
         }
-        free(memory);
+        multiply_rows(block, backward ? slopes : shares, tokens, count, width, keys);
+        move(ROUND_BACK, block, backward ? &p->for_query : &p->result, p, head, first, count);
     }
-    return failed;
+    if (backward) move(ROUND_BACK, for_key, &p->for_key, p, head, 0, keys), move(ROUND_BACK, for_value, &p->for_value, p, head, 0, keys);
+}
+
+KERNEL(attend, Problem) {
+    const int64_t narrow = narrow_pitch(task), wide = wide_pitch(task);
+    if (reserve(host, (5 * wide * narrow + QUERIES * (narrow + 2 * wide)) * sizeof(float), 0))
+        in_parallel(host, attend_head, task, task->images * task->heads);
+    return 0;
 }

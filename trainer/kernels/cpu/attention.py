@@ -1,14 +1,13 @@
-"""Unmasked attention in training, by `attention.c`, which saves nothing but its 16-bit operands."""
+"""Unmasked attention by `attention.c`, which saves nothing but its 16-bit operands."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from trainer.kernels import first_use
-from trainer.kernels.native import DTYPE_CODES, call
-from trainer.runtime import device as hardware
+from trainer.kernels.cpu.gradients import by_torch, needs_torch
+from trainer.kernels.native import call
 
 _SMALLEST = 2**20  # multiplications, below which there is nothing to gain
 _MOST_KEYS = 2048  # Past that, a head no longer stays in the cache.
@@ -21,7 +20,7 @@ def applies(query: Tensor, key: Tensor, value: Tensor) -> bool:
         return False
     sized = key.shape[2] <= _MOST_KEYS and query.numel() * key.shape[2] >= _SMALLEST
     plain = all(first_use.is_concrete(each) and each.is_cpu for each in (query, key, value))
-    return sized and plain and hardware.cpu_has_only_avx2() and _is_trusted(query.dtype)
+    return sized and plain and _is_trusted(query.dtype)
 
 
 class Attention(torch.autograd.Function):
@@ -32,8 +31,11 @@ class Attention(torch.autograd.Function):
         return _forward(scale, *operands)
 
     @staticmethod
-    @once_differentiable  # as torch's own is
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        if needs_torch(grad):
+            return None, *by_torch(
+                lambda q, k, v: (q @ k.mT * ctx.scale).softmax(-1) @ v, ctx.saved_tensors, grad
+            )
         return None, *_backward(ctx.scale, grad, *ctx.saved_tensors)
 
 
@@ -47,11 +49,8 @@ def _attend(scale: float, *tensors: Tensor) -> None:
     rows = [each if each.stride(3) == 1 else each.contiguous() for each in tensors]
     query, key = rows[:2]
     fields = [value for each in rows for value in (each.data_ptr(), *each.stride()[:3])]
-    problem = torch.tensor(
-        [*query.shape[:3], *key.shape[2:], *fields, *[0] * (28 - len(fields))], device="cpu"
-    )
-    if call("cpu/attention", "attend", problem, float(scale), DTYPE_CODES[query.dtype]):
-        raise MemoryError("There is no memory for attention's scores.")
+    problem = (*query.shape[:3], *key.shape[2:], float(scale), *fields, *[0] * (28 - len(fields)))
+    call("cpu/attention", "attend", *problem, dtype=query.dtype)
 
 
 def _forward(scale: float, *operands: Tensor) -> Tensor:

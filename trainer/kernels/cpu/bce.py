@@ -19,8 +19,9 @@ def _pass(
     y = y.float() if y.dtype is torch.float64 else y
     weight = None if weight is None else weight.float().expand_as(x).contiguous()
     pos_weight = None if pos_weight is None else pos_weight.float().expand_as(x).contiguous()
-    operands = (out, x.contiguous(), y.contiguous(), weight, pos_weight, factor, x.numel(), logits, backward)
-    return call("cpu/losses", "bce", *operands, DTYPE_CODES[x.dtype], DTYPE_CODES[y.dtype])
+    tensors = (out, x.contiguous(), y.contiguous(), weight, pos_weight)
+    settings = (float(factor), x.numel(), logits, backward)
+    return call("cpu/losses", "bce", *tensors, *settings, DTYPE_CODES[x.dtype], DTYPE_CODES[y.dtype])
 
 
 def forward(

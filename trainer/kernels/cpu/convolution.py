@@ -1,143 +1,137 @@
-"""A dense 2-d convolution in training. The shapes alone decide which way each of its three products goes."""
+"""A 2-d convolution on a CPU, each of whose three products goes to the kernel that is fastest for it."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from trainer.kernels import first_use
-from trainer.kernels.cpu import patches, winograd
-from trainer.kernels.cpu.geometry import LAYOUT, Geometry
+from trainer.kernels import first_use, native
+from trainer.kernels.cpu import choice, depthwise, direct, sums, winograd
+from trainer.kernels.cpu.geometry import LAYOUT, Geometry, suggests_channels_last, with_channels_together
+from trainer.kernels.cpu.gradients import by_torch, needs_torch
+from trainer.kernels.cpu.torch_convolution import ByTorch
 
-_SMALLEST = 2**22  # multiplications, below which there is nothing to gain
-_SHORTEST_PATCH = 24  # values, below which oneDNN's weight gradient is the faster
+_PORTABLE = ByTorch(torch.float32)
+# Sizes with ragged edges for each kernel's first-use check: its name, a weight's shape and a geometry.
+_REHEARSALS = {
+    direct: ("direct convolution", (19, 34, 3, 2), Geometry((2, 1), (1, 0), (1, 2))),
+    winograd: ("winograd convolution", (19, 34, 3, 3), Geometry((1, 1), (1, 0), (1, 1))),
+    depthwise: ("depthwise convolution", (34, 1, 3, 3), Geometry((2, 1), (1, 1), (1, 1), 34)),
+}
 
 
-def applies(
-    x: Tensor, weight: Tensor, stride: Sequence[int], padding: Sequence[int], dilation: Sequence[int]
-) -> bool:
-    """Only in training, so that a trained model's scores stay those of torch's own convolution."""
-    if not (
-        x.dim() == 4 and len(stride) == len(padding) == len(dilation) == 2 and x.shape[1] == weight.shape[1]
-    ):
+def applies(x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry) -> bool:
+    """False for a rare or a faulty call, which torch then serves or refuses in its own words."""
+    stride, padding, dilation, groups = geometry
+    if not (x.dim() == weight.dim() == 4 and len(stride) == len(padding) == len(dilation) == 2):
         return False
-    if not (
-        torch.is_grad_enabled() and x.is_cpu and weight.is_cpu and min(*stride, *dilation) > 0 <= min(padding)
-    ):
+    if not (min(*stride, *dilation, groups) > 0 <= min(padding) and x.numel() and weight.numel()):
         return False
-    height, width = Geometry(stride, padding, dilation).out_size(x, weight)
-    large = min(height, width) > 0 and x.shape[0] * height * width * weight.numel() >= _SMALLEST
-    return large and weight.numel() >= _SHORTEST_PATCH * weight.shape[0]
-
-
-def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, *geometry: Sequence[int]) -> Tensor:
-    """The result is laid out as torch's would be."""
-    result = Convolution.apply(x, weight, bias, *map(list, geometry))
-    return (
-        result
-        if x.stride(1) == 1 or (weight.stride(1) == 1 and not weight.is_contiguous())
-        else result.contiguous()
-    )
+    fits = x.shape[1] == weight.shape[1] * groups and weight.shape[0] % groups == 0
+    fits = fits and (bias is None or bias.shape == weight.shape[:1])
+    alike = all(each.is_cpu and each.dtype == x.dtype for each in (x, weight, bias) if each is not None)
+    return fits and alike and min(geometry.result_shape(x, weight)) > 0 and not first_use.is_transformed()
 
 
 class Convolution(torch.autograd.Function):
-    """It computes in fp32, and saves its operands as they came."""
+    """It sums in fp32, saves its operands as they came, and lays its result out as torch would."""
 
     @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, stride: Any, padding: Any, dilation: Any
-    ) -> Tensor:
-        ctx.save_for_backward(x, weight)
-        ctx.geometry = stride, padding, dilation
-        return forward(x, weight, bias, stride, padding, dilation)
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, *geometry: Any) -> Tensor:
+        ctx.save_for_backward(x, weight, bias)
+        ctx.geometry, ctx.channels_last = (
+            geometry,
+            suggests_channels_last(x) or suggests_channels_last(weight),
+        )
+        result = _forward(x, weight, bias, *geometry)
+        return result if ctx.channels_last else result.clone(memory_format=torch.contiguous_format)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        operands: Any = (grad.contiguous(memory_format=LAYOUT), *ctx.saved_tensors, *ctx.geometry)
-        for_x, for_weight, for_bias = ctx.needs_input_grad[:3]
-        again = torch.is_grad_enabled()  # Only torch's own kernels can be differentiated again.
-        grad_x = (_by_torch(0, *operands) if again else input_gradient(*operands)) if for_x else None
+        x, weight, bias = ctx.saved_tensors
+        if needs_torch(grad):
+            return *by_torch(lambda *wide: F.conv2d(*wide, *ctx.geometry), (x, weight, bias), grad), *[
+                None
+            ] * 4
+        grad, (for_x, for_weight, for_bias) = with_channels_together(grad), ctx.needs_input_grad[:3]
+        grad_x = _input_gradient(grad, x, weight, *ctx.geometry) if for_x else None
         return (
-            grad_x if grad_x is None or operands[1].stride(1) == 1 else grad_x.contiguous(),
-            (_by_torch(1, *operands) if again else weight_gradient(*operands)) if for_weight else None,
-            grad.permute(0, 2, 3, 1).flatten(0, 2).sum(0) if for_bias else None,
-            *[None] * 3,
+            grad_x if grad_x is None or ctx.channels_last else grad_x.contiguous(),
+            _weight_gradient(grad, x, weight, *ctx.geometry) if for_weight else None,
+            sums.of_rows(grad.permute(0, 2, 3, 1).flatten(0, 2)) if for_bias else None,
+            *[None] * 4,
         )
 
 
-@torch.library.custom_op("ampclas::convolution", mutates_args=())
-def forward(
-    x: Tensor, weight: Tensor, bias: Tensor | None, stride: list[int], padding: list[int], dilation: list[int]
+@native.operator("convolution", lambda x, weight, _, *geometry: Geometry(*geometry).empty_result(x, weight))
+def _forward(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: list[int],
+    padding: list[int],
+    dilation: list[int],
+    groups: int,
 ) -> Tensor:
-    geometry = Geometry(stride, padding, dilation)
-    sound = bias is None or (bias.shape == weight.shape[:1] and bias.is_cpu)  # Otherwise torch has the error.
-    if sound and winograd.is_faster(x, weight, geometry) and _is_trusted(x.dtype):
-        return winograd.forward(x.contiguous(memory_format=LAYOUT), weight, bias, geometry)
-    return _forward_by_torch(x, weight, bias, geometry)
+    x, weight = with_channels_together(x), with_channels_together(weight)
+    geometry = Geometry(tuple(stride), tuple(padding), tuple(dilation), groups)
+    bias = None if bias is None else bias.contiguous()
+    return _kernel("forward", x, weight, geometry).forward(x, weight, bias, geometry)
 
 
-@torch.library.custom_op("ampclas::convolution_input_gradient", mutates_args=())
-def input_gradient(
-    grad: Tensor, x: Tensor, weight: Tensor, stride: list[int], padding: list[int], dilation: list[int]
+@native.operator("convolution_input_gradient", lambda _, x, *rest: torch.empty_like(x, memory_format=LAYOUT))
+def _input_gradient(
+    grad: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    stride: list[int],
+    padding: list[int],
+    dilation: list[int],
+    groups: int,
 ) -> Tensor:
-    geometry = Geometry(stride, padding, dilation)
-    if winograd.is_faster(x, weight, geometry) and _is_trusted(x.dtype):
-        return winograd.input_gradient(grad.contiguous(memory_format=LAYOUT), weight, geometry)
-    return _by_torch(0, grad, x, weight, *geometry)
+    grad, weight = with_channels_together(grad), with_channels_together(weight)
+    geometry = Geometry(tuple(stride), tuple(padding), tuple(dilation), groups)
+    return _kernel("input_gradient", x, weight, geometry).input_gradient(grad, x, weight, geometry)
 
 
-@torch.library.custom_op("ampclas::convolution_weight_gradient", mutates_args=())
-def weight_gradient(
-    grad: Tensor, x: Tensor, weight: Tensor, stride: list[int], padding: list[int], dilation: list[int]
+@native.operator(
+    "convolution_weight_gradient", lambda _, x, weight, *rest: torch.empty_like(weight, memory_format=LAYOUT)
+)
+def _weight_gradient(
+    grad: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    stride: list[int],
+    padding: list[int],
+    dilation: list[int],
+    groups: int,
 ) -> Tensor:
-    geometry = Geometry(stride, padding, dilation)
-    if not _is_trusted(x.dtype):
-        return _by_torch(1, grad, x, weight, *geometry)
-    way = winograd if winograd.is_faster(x, weight, geometry) else patches
-    return way.weight_gradient(
-        *(each.contiguous(memory_format=LAYOUT) for each in (grad, x)), weight, geometry
+    grad, x = with_channels_together(grad), with_channels_together(x)
+    geometry = Geometry(tuple(stride), tuple(padding), tuple(dilation), groups)
+    return _kernel("weight_gradient", x, weight, geometry).weight_gradient(grad, x, weight, geometry)
+
+
+def _kernel(direction: choice.Direction, x: Tensor, weight: Tensor, geometry: Geometry) -> Any:
+    kernel = choice.convolution_kernel(direction, x, weight, geometry)
+    if kernel not in _REHEARSALS:
+        return kernel
+    name = _REHEARSALS[kernel][0]
+    trusted = first_use.passes_rehearsal(name, x.dtype, lambda: _rehearse(kernel, x.dtype))
+    return kernel if trusted else _PORTABLE
+
+
+def _rehearse(kernel: Any, dtype: torch.dtype) -> tuple[list[Tensor], list[Tensor]]:
+    _, shape, geometry = _REHEARSALS[kernel]
+    x, weight = map(with_channels_together, first_use.made_up(dtype, (2, 34, 7, 6), shape))
+    grad, bias = first_use.made_up(dtype, geometry.empty_result(x, weight).shape, shape[:1])
+    operands = (with_channels_together(grad), x, weight, geometry)
+    actual, expected = (
+        [
+            way.forward(x, weight, bias, geometry),
+            way.input_gradient(*operands),
+            way.weight_gradient(*operands),
+        ]
+        for way in (kernel, _PORTABLE)
     )
-
-
-forward.register_fake(lambda x, weight, _bias, *geometry: Geometry(*geometry).empty_result(x, weight))
-input_gradient.register_fake(lambda _grad, x, *_: torch.empty_like(x, memory_format=LAYOUT))
-weight_gradient.register_fake(lambda _grad, _x, weight, *_: torch.empty_like(weight, memory_format=LAYOUT))
-
-
-def _forward_by_torch(x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry) -> Tensor:
-    wide = F.conv2d(x.float(), weight.float(), None if bias is None else bias.float(), *geometry)
-    return wide.to(x.dtype, memory_format=LAYOUT)
-
-
-def _by_torch(which: int, grad: Tensor, x: Tensor, weight: Tensor, *geometry: Sequence[int]) -> Tensor:
-    """The gradient of the input, or of the weight."""
-    # For the input's, only the input's shape and layout are read.
-    wide = (
-        torch.empty_like(x, dtype=torch.float32) if which == 0 and not torch.is_grad_enabled() else x.float()
-    )
-    wanted = [which == 0, which == 1, False]
-    grads = torch.ops.aten.convolution_backward(
-        grad.float(), wide, weight.float(), None, *geometry, False, [0, 0], 1, wanted
-    )
-    return grads[which].to(x.dtype, memory_format=LAYOUT)
-
-
-def _is_trusted(dtype: torch.dtype) -> bool:
-    def rehearse() -> tuple[list[Tensor], list[Tensor]]:
-        made_up = first_use.made_up(dtype, (2, 17, 7, 6), (19, 17, 3, 3), (2, 19, 7, 4))
-        x, weight, grad = (each.contiguous(memory_format=LAYOUT) for each in made_up)
-        geometry, bias = Geometry([1, 1], [1, 0], [1, 1]), weight[:, 0, 0, 0]
-        for_x, for_weight = (_by_torch(which, grad, x, weight, *geometry) for which in (0, 1))
-        actual, expected = [patches.weight_gradient(grad, x, weight, geometry)], [for_weight]
-        if dtype is not torch.float32:
-            actual += [
-                winograd.forward(x, weight, bias, geometry),
-                winograd.input_gradient(grad, weight, geometry),
-            ]
-            actual += [winograd.weight_gradient(grad, x, weight, geometry)]
-            expected += [_forward_by_torch(x, weight, bias, geometry), for_x, for_weight]
-        return actual, expected
-
-    return first_use.passes_rehearsal("convolution", dtype, rehearse)
+    return actual, expected

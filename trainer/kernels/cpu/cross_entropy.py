@@ -18,7 +18,7 @@ def _operands(
         None if weight is None else weight.float().contiguous(),
     )
     dtypes = (DTYPE_CODES[logits.dtype], DTYPE_CODES.get(target.dtype, -1))
-    return *tensors, smoothing, *logits.shape, ignore_index, *dtypes
+    return *tensors, float(smoothing), *logits.shape, ignore_index, *dtypes
 
 
 def _forward(logits: Tensor, *rest: Any) -> tuple[float, Tensor, Tensor]:

@@ -1,6 +1,8 @@
-"""The sizes of a 2-d convolution, and the form in which the C kernels read them."""
+"""The sizes and layouts of a 2-d convolution, and the form in which the C kernels read them."""
 
 import functools
+import itertools
+import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -10,35 +12,142 @@ from torch import Tensor
 LAYOUT = torch.channels_last
 
 
-class Geometry(NamedTuple):
-    stride: Sequence[int]
-    padding: Sequence[int]
-    dilation: Sequence[int]
+class Window(NamedTuple):
+    """Along one axis, tap `t` of position `p` lies on pixel `start + p * step + t * gap`."""
 
-    def out_size(self, x: Tensor, weight: Tensor) -> list[int]:
-        sides = zip(x.shape[2:], weight.shape[2:], *self, strict=True)
-        return [(side + 2 * pad - gap * (taps - 1) - 1) // step + 1 for side, taps, step, pad, gap in sides]
+    positions: int
+    step: int = 1
+    start: int = 0
+    taps: int = 1
+    gap: int = 1
+
+    def trimmed(self, size: int) -> tuple[int, "Window"]:
+        """The first tap that reaches an axis of `size` pixels, and the window of just the taps that do."""
+        last_start = self.start + (self.positions - 1) * self.step
+        first = min(self.taps - 1, max(0, -(last_start // self.gap)))
+        end = max(first + 1, min(self.taps, (size - 1 - self.start) // self.gap + 1))
+        return first, Window(self.positions, self.step, self.start + first * self.gap, end - first, self.gap)
+
+
+class Phase(NamedTuple):
+    """Along one axis, the input's pixels that a stride treats alike.
+
+    Their gradient is a convolution of stride 1 over the result's gradient, with some of the taps in reverse.
+    """
+
+    pixels: Window
+    over_result: Window
+    first_tap: int
+    tap_step: int
+
+
+class Geometry(NamedTuple):
+    stride: tuple[int, ...]
+    padding: tuple[int, ...]
+    dilation: tuple[int, ...]
+    groups: int = 1
+
+    def windows(self, x: Tensor, weight: Tensor) -> tuple[Window, ...]:
+        return _windows(self, x.shape, weight.shape)
+
+    def trimmed_windows(self, x: Tensor, weight: Tensor) -> tuple[tuple[int, Window], ...]:
+        return _trimmed_windows(self, x.shape, weight.shape)
+
+    def result_shape(self, x: Tensor, weight: Tensor) -> tuple[int, ...]:
+        down, across = _window(self, 0, x.shape, weight.shape), _window(self, 1, x.shape, weight.shape)
+        return x.shape[0], weight.shape[0], down.positions, across.positions
 
     def empty_result(self, x: Tensor, weight: Tensor) -> Tensor:
-        shape = (x.shape[0], weight.shape[0], *self.out_size(x, weight))
-        return torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=LAYOUT)
+        return torch.empty(self.result_shape(x, weight), dtype=x.dtype, device=x.device, memory_format=LAYOUT)
 
-    def for_c(self, x: Tensor, weight: Tensor) -> Tensor:
-        axes = zip(x.shape[2:], self.out_size(x, weight), weight.shape[2:], *self, strict=True)
-        return _table((x.shape[1], *(value for axis in axes for value in axis)))
-
-
-@functools.lru_cache(1024)
-def _table(values: tuple[int, ...]) -> Tensor:
-    return torch.tensor(values, dtype=torch.int64, device="cpu")
+    def phases(self, x: Tensor, weight: Tensor) -> tuple[Tensor, list[tuple[Phase, Phase]]]:
+        """A tensor for the input's gradient, and the phases that fill it. Pixels that no tap meets are 0."""
+        pairs, complete = _pairs_of_phases(self, x.shape, weight.shape)
+        grad = torch.empty_like(x, memory_format=LAYOUT)
+        return grad if complete else grad.zero_(), pairs
 
 
-def as_rows(images: Tensor) -> Tensor:
-    """A row for each pixel of channels_last images."""
-    return images.permute(0, 2, 3, 1).flatten(0, 2)
+def _window(geometry: Geometry, dim: int, images: torch.Size, weight: torch.Size) -> Window:
+    step, pad, gap, taps = (
+        geometry.stride[dim],
+        geometry.padding[dim],
+        geometry.dilation[dim],
+        weight[2 + dim],
+    )
+    return Window((images[2 + dim] + 2 * pad - gap * (taps - 1) - 1) // step + 1, step, -pad, taps, gap)
 
 
-def runs(count: int, most: int) -> Iterator[tuple[int, int]]:
-    """The start and the length of each of a few equal parts."""
-    length = -(-count // -(-count // most))
-    return ((start, min(length, count - start)) for start in range(0, count, length))
+# A small model's step has hundreds of convolutions that take less time than working these out.
+_remembered = functools.lru_cache(4096)
+
+
+@_remembered
+def _windows(geometry: Geometry, images: torch.Size, weight: torch.Size) -> tuple[Window, ...]:
+    return _window(geometry, 0, images, weight), _window(geometry, 1, images, weight)
+
+
+@_remembered
+def _trimmed_windows(
+    geometry: Geometry, images: torch.Size, weight: torch.Size
+) -> tuple[tuple[int, Window], ...]:
+    return tuple(map(Window.trimmed, _windows(geometry, images, weight), images[2:]))
+
+
+@_remembered
+def _pairs_of_phases(
+    geometry: Geometry, images: torch.Size, weight: torch.Size
+) -> tuple[list[tuple[Phase, Phase]], bool]:
+    """Also whether they reach every pixel."""
+    downs, acrosses = map(_phases, _windows(geometry, images, weight), images[2:])
+    pairs = list(itertools.product(downs, acrosses))
+    reached = sum(down.pixels.positions * across.pixels.positions for down, across in pairs)
+    return pairs, reached == images[2] * images[3]
+
+
+def _phases(window: Window, size: int) -> Iterator[Phase]:
+    positions, step, start, taps, gap = window
+    common = math.gcd(step, gap)
+    for offset in range(min(step, size)):
+        if met := [tap for tap in range(taps) if (offset - start - tap * gap) % step == 0]:
+            pixels = Window(-((offset - size) // step), step, offset)
+            first = (offset - start - met[-1] * gap) // step
+            skipped, over_result = Window(pixels.positions, 1, first, len(met), gap // common).trimmed(
+                positions
+            )
+            yield Phase(pixels, over_result, met[-1 - skipped], -step // common)
+
+
+def patches(images: Tensor, windows: Sequence[Window] | None = None, groups: int = 1) -> tuple[int, ...]:
+    """`Patches` in patches.h, for images whose channels lie side by side. By default a row is a pixel."""
+    (count, channels, height, width), (by_image, _, by_row, by_column) = images.shape, images.stride()
+    down, across = windows or (Window(height), Window(width))
+    head = (images.data_ptr(), channels // groups, count, by_image, channels // groups)
+    return (*head, *down, height, by_row, *across, width, by_column)
+
+
+def axis(count: int, pitch: int) -> tuple[int, ...]:
+    """An `Axis` of patches.h that visits `count` places, `pitch` values apart."""
+    return (count, 1, 0, 1, 1, count, pitch)
+
+
+def matrix(data: Tensor, rows: int, columns: int, by_row: int, by_group: int = 0) -> tuple[int, ...]:
+    """`Patches` for a plain matrix."""
+    return (data.data_ptr(), by_group, rows, by_row, columns, *axis(1, by_row) * 2)
+
+
+def with_channels_together(images: Tensor) -> Tensor:
+    """A slice of a channels_last tensor already has them so, and is not copied."""
+    return images if images.stride(1) == 1 else images.contiguous(memory_format=LAYOUT)
+
+
+def suggests_channels_last(images: Tensor) -> bool:
+    """Whether torch takes these strides for channels_last when it lays out a result.
+
+    With one channel or one pixel, a tensor is contiguous in both layouts, so `is_contiguous` cannot tell.
+    """
+    least, strides = 0, images.stride()
+    for dim in (1, 3, 2, 0):
+        if strides[dim] < least or (dim == 0 and least == strides[1]):
+            return False
+        least = strides[dim] * images.shape[dim]
+    return strides[1] > 0

@@ -1,7 +1,24 @@
 /* The losses for a CPU, in one pass that reads any dtype. The portable modules state the same maths plainly. */
 #include "vectors.h"
 
-enum { BLOCK = 4096, FEW = 16384 }; /* values of one partial sum; and too few to share between threads */
+enum { BLOCK = 4096 };       /* values of one partial sum */
+enum { JOB = 4 * BLOCK };    /* values that are worth another thread */
+
+/* log((1 + s) / (1 - s)), for s of at most a third. */
+INLINE Vec log_of_ratio(Vec s) {
+    Vec series = 2.0f / 15;
+    UNROLLED for (int i = 13; i > 0; i -= 2) series = madd(series, s * s, 2.0f / i);
+    return series * s;
+}
+
+/* The same series in float64, for one number of at least 1, or NaN. */
+static double precise_logarithm(double x) {
+    double power = 0, series = 0;
+    for (; x > 1.5 && x < INFINITY; x /= 2) power++;
+    const double s = (x - 1) / (x + 1);
+    UNROLLED for (int i = 17; i > 0; i -= 2) series = series * s * s + 2.0 / i;
+    return power * 0.6931471805599453 + series * s;
+}
 
 INLINE Vec logarithm(Vec x) {
     const Ints tiny = x < 0x1p-100f;
@@ -26,63 +43,67 @@ INLINE Vec bce_term(Vec x, Vec y, Vec positive, int logits, int backward) {
     return (y - 1) * at_least(log_rest, -100) - y * at_least(logarithm(x), -100);
 }
 
-/* Writes each loss in fp32 or, with `backward`, each gradient. Without `out`, it returns the sum instead. */
-double bce(void *out, const void *inputs, const void *targets, const float *weights, const float *positives,
-           double factor, int64_t count, int64_t logits, int64_t backward, int64_t dtype, int64_t target_dtype,
-           int64_t threads) {
-    const int64_t blocks = parts_of(count, BLOCK);
-    float *sums = malloc(blocks * sizeof(float));
-    if (!sums) return NAN;
-#pragma omp parallel for schedule(static) num_threads(threads) if (count > FEW)
-    for (int64_t block = 0; block < blocks; block++) {
-        Vec sum = {0}, lost = {0};
-        for (int64_t i = block * BLOCK; i < least(count, (block + 1) * BLOCK); i += LANES) {
-            const int64_t left = count - i;
-            const Vec x = load(inputs, i, left, dtype), y = load(targets, i, left, target_dtype);
-            Vec term = bce_term(x, y, positives ? load(positives, i, left, FLOAT32) : all(1), logits, backward);
-            if (weights) term *= load(weights, i, left, FLOAT32);
-            if (out) {
-                store(out, i, left, term * (float)factor, backward ? dtype : FLOAT32);
+typedef struct {
+    void *out;
+    const void *inputs, *targets;
+    const float *weights, *positives;
+    double factor;
+    int64_t count, logits, backward, dtype, target_dtype;
+} Binary;
+typedef struct { Binary b; float *sums; } BinaryPlan;
+
+static void bce_job(const void *context, int64_t job, void *memory) {
+    const BinaryPlan *plan = context;
+    const Binary b = plan->b;
+    for (int64_t start = job * JOB; start < least(b.count, (job + 1) * JOB); start += BLOCK) {
+        Vec sum = 0, lost = 0;
+        for (int64_t i = start; i < least(b.count, start + BLOCK); i += LANES) {
+            const int64_t left = b.count - i;
+            const Vec x = load(b.inputs, i, left, b.dtype), y = load(b.targets, i, left, b.target_dtype);
+            Vec term = bce_term(x, y, b.positives ? load(b.positives, i, left, FLOAT32) : all(1), b.logits, b.backward);
+            if (b.weights) term *= load(b.weights, i, left, FLOAT32);
+            if (b.out) {
+                store(b.out, i, left, term * (float)b.factor, b.backward ? b.dtype : FLOAT32);
             } else { /* Kahan's sum, which an infinite term must not turn into NaN. */
                 const Vec added = choose(first_lanes(left), term, all(0)) - lost, before = sum;
                 sum += added;
                 lost = choose(sum - sum == 0, (sum - before) - added, all(0));
             }
         }
-        sums[block] = total(sum);
+        plan->sums[start / BLOCK] = total(sum);
     }
+}
+
+/* Writes each loss in fp32 or, with `backward`, each gradient. Without `out`, it returns the sum instead. */
+KERNEL(bce, Binary) {
+    const int64_t blocks = parts_of(task->count, BLOCK);
+    const BinaryPlan plan = {*task, reserve(host, 0, blocks * sizeof(float))};
+    if (!plan.sums) return 0;
+    in_parallel(host, bce_job, &plan, parts_of(task->count, JOB));
     double sum = 0;
-    for (int64_t block = 0; block < blocks; block++) sum += sums[block];
-    free(sums);
-    return sum * factor;
+    for (int64_t block = 0; block < blocks; block++) sum += plan.sums[block];
+    return sum * task->factor;
 }
 
 typedef struct {
     const void *logits, *targets;
     const float *weights;
-    int64_t classes, ignore_index, dtype, target_dtype; /* The targets' dtype is -1 for class indices. */
-    float smoothing;
+    double smoothing;
+    int64_t rows, classes, ignore_index, dtype, target_dtype; /* The targets' dtype is -1 for class indices. */
 } Operands;
 typedef struct { float count, peak, log_sum, mass; } Statistics;
 
-/* Runs `statement` for each eight classes from `c`, with `left` a constant in all but the last. */
-#define EACH_EIGHT(first, end, statement)                                  \
-    {                                                                      \
-        int64_t c = first;                                                 \
-        for (const int64_t left = LANES; c + LANES <= end; c += LANES) { statement; } \
-        for (const int64_t left = end - c; c < end; c += LANES) { statement; }        \
-    }
-#define FOR_ANY_DTYPE(dtype, statement)  \
-    if (dtype == FLOAT32) {              \
-        enum { D = FLOAT32 };            \
-        statement;                       \
-    } else FOR_DTYPE(dtype, statement)
+/* Runs `statement` with `D` as a constant, so that each dtype gets loops of its own. */
+#define FOR_DTYPE(dtype, statement)                                \
+    if (dtype == FLOAT32) { enum { D = FLOAT32 }; statement; }      \
+    else if (dtype == FLOAT16) { enum { D = FLOAT16 }; statement; } \
+    else { enum { D = BFLOAT16 }; statement; }
 
-/* The smoothed and weighted targets of eight logits. */
+/* The smoothed and weighted targets of a vector of logits. */
 INLINE Vec shares(const Operands *o, int64_t row, int64_t label, int64_t c, int64_t left) {
-    Vec share = o->target_dtype < 0 ? choose((Ints){0, 1, 2, 3, 4, 5, 6, 7} == (int32_t)(label - c), all(1), all(0))
+    Vec share = o->target_dtype < 0 ? choose(LANE_NUMBERS == (int32_t)(label - c), all(1), all(0))
                                     : load(o->targets, row * o->classes + c, left, o->target_dtype);
-    share = madd(share, all(1 - o->smoothing), all(o->smoothing / o->classes));
+    share = madd(share, all(1 - (float)o->smoothing), all((float)o->smoothing / o->classes));
     return choose(first_lanes(left), o->weights ? share * load(o->weights, c, left, FLOAT32) : share, all(0));
 }
 
@@ -98,60 +119,70 @@ INLINE float row_loss(Statistics *statistics, const Operands *o, int64_t row, in
         return label == o->ignore_index ? 0 : NAN;
     }
     Vec peaks = all(-INFINITY), x, share;
-    EACH_EIGHT(0, classes, x = logits_less(o, row, c, left, 0, dtype); peaks = choose(x > peaks, x, peaks))
-    float peak = peaks[0]; /* A NaN that is dropped here comes back through the exponentials. */
-    for (int i = 1; i < LANES; i++) peak = peaks[i] > peak ? peaks[i] : peak;
+    EACH_VECTOR(c, 0, classes, x = logits_less(o, row, c, left, 0, dtype); peaks = choose(x > peaks, x, peaks))
+    const float peak = largest(peaks); /* A NaN that is dropped here comes back through the exponentials. */
 
     double exponentials = 0, mass = 0, distance = 0;
     for (int64_t first = 0; first < classes; first += 32 * LANES) {
         const int64_t end = least(classes, first + 32 * LANES);
         Vec sums[3] = {{0}};
-        EACH_EIGHT(first, end, sums[0] += exp_of_negative(logits_less(o, row, c, left, peak, dtype)))
+        EACH_VECTOR(c, first, end, sums[0] += exp_of_negative(logits_less(o, row, c, left, peak, dtype)))
         if (!one_class)
-            EACH_EIGHT(first, end, share = shares(o, row, label, c, left); sums[1] += share;
+            EACH_VECTOR(c, first, end, share = shares(o, row, label, c, left); sums[1] += share;
                        sums[2] -= choose(share == 0, all(0), share * logits_less(o, row, c, left, peak, dtype)))
         exponentials += total(sums[0]), mass += total(sums[1]), distance += total(sums[2]);
     }
     const float count = hard && o->weights ? o->weights[label] : 1;
     if (one_class && (mass = count) != 0) distance = -mass * logits_less(o, row, label, 1, peak, dtype)[0];
-    *statistics = (Statistics){count, peak, log(exponentials), mass};
-    return distance + mass * log(exponentials);
+    const double log_sum = precise_logarithm(exponentials);
+    *statistics = (Statistics){count, peak, log_sum, mass};
+    return distance + mass * log_sum;
 }
 
 INLINE void row_gradient(void *grads, const Operands o, Statistics own, float factor, int64_t row, int dtype) {
     const int64_t classes = o.classes, hard = o.target_dtype < 0, label = hard ? ((const int64_t *)o.targets)[row] : 0;
 #define SOFTMAX (exp_of_negative(logits_less(&o, row, c, left, own.peak, dtype) - own.log_sum) * own.mass)
 #define WRITE(values) store(grads, row * classes + c, left, values, dtype)
-    if (hard && label == o.ignore_index) EACH_EIGHT(0, classes, WRITE(all(0)))
-    else if (!hard || o.smoothing != 0) EACH_EIGHT(0, classes, WRITE((SOFTMAX - shares(&o, row, label, c, left)) * factor))
+    if (hard && label == o.ignore_index) EACH_VECTOR(c, 0, classes, WRITE(all(0)))
+    else if (!hard || o.smoothing != 0) EACH_VECTOR(c, 0, classes, WRITE((SOFTMAX - shares(&o, row, label, c, left)) * factor))
     else {
-        EACH_EIGHT(0, classes, WRITE(SOFTMAX * factor))
-        if (label >= 0 && label < classes) EACH_EIGHT(label, label + 1, WRITE((SOFTMAX - own.mass) * factor))
+        EACH_VECTOR(c, 0, classes, WRITE(SOFTMAX * factor))
+        if (label >= 0 && label < classes) EACH_VECTOR(c, label, label + 1, WRITE((SOFTMAX - own.mass) * factor))
+    }
+}
+
+typedef struct { float *losses; Statistics *statistics; Operands o; } Forward;
+/* With `mean`, there is one upstream gradient for all rows. */
+typedef struct { void *grads; const Statistics *statistics; const float *upstream; int64_t mean; Operands o; } Backward;
+
+INLINE int64_t rows_in_a_job(const Operands *o) { return parts_of(JOB, o->classes); }
+
+static void forward_job(const void *context, int64_t job, void *memory) {
+    const Forward f = *(const Forward *)context;
+    for (int64_t row = job * rows_in_a_job(&f.o), end = least(f.o.rows, row + rows_in_a_job(&f.o)); row < end; row++) {
+        FOR_DTYPE(f.o.dtype, f.losses[row] = row_loss(f.statistics + row, &f.o, row, D))
+    }
+}
+
+static void backward_job(const void *context, int64_t job, void *memory) {
+    const Backward b = *(const Backward *)context;
+    for (int64_t row = job * rows_in_a_job(&b.o), end = least(b.o.rows, row + rows_in_a_job(&b.o)); row < end; row++) {
+        const float factor = b.mean ? *b.upstream / b.statistics[b.o.rows].count : b.upstream[row];
+        FOR_DTYPE(b.o.dtype, row_gradient(b.grads, b.o, b.statistics[row], factor, row, D))
     }
 }
 
 /* Returns the mean. Its divisor follows the rows' statistics. */
-double cross_entropy(float *losses, Statistics *statistics, const void *logits, const void *targets, const float *weights,
-                     double smoothing, int64_t rows, int64_t classes, int64_t ignore_index, int64_t dtype,
-                     int64_t target_dtype, int64_t threads) {
-    const Operands o = {logits, targets, weights, classes, ignore_index, dtype, target_dtype, smoothing};
-#pragma omp parallel for schedule(static) num_threads(threads) if (rows * classes > FEW)
-    for (int64_t row = 0; row < rows; row++) FOR_ANY_DTYPE(dtype, losses[row] = row_loss(statistics + row, &o, row, D))
+KERNEL(cross_entropy, Forward) {
+    const int64_t rows = task->o.rows;
+    in_parallel(host, forward_job, task, parts_of(rows, rows_in_a_job(&task->o)));
     double sum = 0, divisor = 0;
-    for (int64_t row = 0; row < rows; row++) sum += losses[row], divisor += statistics[row].count;
-    statistics[rows].count = divisor;
+    for (int64_t row = 0; row < rows; row++) sum += task->losses[row], divisor += task->statistics[row].count;
+    task->statistics[rows].count = divisor;
     return sum / divisor;
 }
 
-/* With `mean`, there is one upstream gradient for all rows. */
-double cross_entropy_backward(void *grads, const Statistics *statistics, const float *upstream, int64_t mean,
-                              const void *logits, const void *targets, const float *weights, double smoothing, int64_t rows,
-                              int64_t classes, int64_t ignore_index, int64_t dtype, int64_t target_dtype, int64_t threads) {
-    const Operands o = {logits, targets, weights, classes, ignore_index, dtype, target_dtype, smoothing};
-#pragma omp parallel for schedule(static) num_threads(threads) if (rows * classes > FEW)
-    for (int64_t row = 0; row < rows; row++) {
-        const float factor = mean ? *upstream / statistics[rows].count : upstream[row];
-        FOR_ANY_DTYPE(dtype, row_gradient(grads, o, statistics[row], factor, row, D))
-    }
+KERNEL(cross_entropy_backward, Backward) {
+    in_parallel(host, backward_job, task, parts_of(task->o.rows, rows_in_a_job(&task->o)));
     return 0;
 }

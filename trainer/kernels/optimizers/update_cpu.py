@@ -1,21 +1,17 @@
 """Calls `update_cpu.c`."""
 
-import ctypes
-
 import torch
 from torch import Tensor
 
-from trainer.kernels.native import DTYPE_CODES, library
+from trainer.kernels.native import DTYPE_CODES, call
 from trainer.kernels.optimizers.bundle import Bundle, Rule
 from trainer.kernels.optimizers.update_portable import decide as decide
 
 
 def _call(name: str, bundle: Bundle, *rest: Tensor | int | None) -> None:
     chunks = bundle.chunk_table
-    grad_dtype = DTYPE_CODES[bundle.grads[0].dtype]
-    arguments = (chunks, ctypes.c_int64(len(chunks)), bundle.grad_table, grad_dtype, *rest)
-    raw = [ctypes.c_void_p(arg.data_ptr()) if isinstance(arg, Tensor) else arg for arg in arguments]
-    getattr(library("optimizers/update_cpu"), name)(*raw, max(1, min(torch.get_num_threads(), len(chunks))))
+    grads = (chunks, len(chunks), bundle.grad_table, DTYPE_CODES[bundle.grads[0].dtype])
+    call("optimizers/update_cpu", name, *grads, *rest)
 
 
 def squared_norms(bundle: Bundle, inverse_scale: Tensor) -> Tensor:

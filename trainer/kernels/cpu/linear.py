@@ -1,0 +1,106 @@
+"""A 16-bit linear layer, and products of batches of matrices, by `products.c`."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from trainer.kernels import first_use, native
+from trainer.kernels.cpu import choice, sums
+from trainer.kernels.cpu.geometry import matrix
+from trainer.kernels.cpu.gradients import by_torch, needs_torch
+
+
+def applies(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+    """False for a rare or a faulty call, which torch then serves or refuses in its own words."""
+    fits = (
+        weight.dim() == 2
+        and x.shape[-1:] == weight.shape[1:]
+        and (bias is None or bias.shape == weight.shape[:1])
+    )
+    return fits and _are_alike(x, weight, *[] if bias is None else [bias])
+
+
+def applies_to_batches(a: Tensor, b: Tensor) -> bool:
+    return a.shape[:-2] == b.shape[:-2] and a.shape[-1] == b.shape[-2] and _are_alike(a, b)
+
+
+def _are_alike(*operands: Tensor) -> bool:
+    return all(each.is_cpu and each.dtype == operands[0].dtype and each.numel() > 0 for each in operands)
+
+
+class Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(x, weight, bias)
+        rows = matmul(x.reshape(-1, x.shape[-1]), weight.mT, bias)
+        return rows.view(*x.shape[:-1], -1).detach()  # Autograd would forbid changing a view in place.
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight, bias = ctx.saved_tensors
+        if needs_torch(grad):
+            return tuple(by_torch(F.linear, (x, weight, bias), grad))
+        rows, (for_x, for_weight, for_bias) = grad.reshape(-1, weight.shape[0]), ctx.needs_input_grad
+        return (
+            matmul(rows, weight, None).view(x.shape) if for_x else None,
+            matmul(rows.mT, x.reshape(-1, weight.shape[1]), None) if for_weight else None,
+            sums.of_rows(rows) if for_bias else None,
+        )
+
+
+class Batches(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, a: Tensor, b: Tensor) -> Tensor:
+        ctx.save_for_backward(a, b)
+        return matmul(a, b, None)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (a, b), (for_a, for_b) = ctx.saved_tensors, ctx.needs_input_grad
+        if needs_torch(grad):
+            return tuple(by_torch(torch.matmul, (a, b), grad))
+        return matmul(grad, b.mT, None) if for_a else None, matmul(a.mT, grad, None) if for_b else None
+
+
+@native.operator("matmul", lambda a, b, _: a.new_empty(*a.shape[:-1], b.shape[-1]))
+def matmul(a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
+    """a @ b + bias, summed in fp32 and rounded once. Only two plain matrices can have a bias."""
+    dtype = choice.torch_product_dtype(a.dtype, min(b.shape[-2:]))
+    if dtype is None and first_use.passes_rehearsal("matrix product", a.dtype, lambda: _rehearse(a.dtype)):
+        return _by_c(a, b, bias)
+    return _by_torch(a, b, bias, dtype or torch.float32)
+
+
+def _by_torch(a: Tensor, b: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+    left, right = a.to(dtype), b.to(dtype)
+    return (left @ right if bias is None else torch.addmm(bias.to(dtype), left, right)).to(a.dtype)
+
+
+def _stacked(operand: Tensor) -> tuple[Tensor, bool]:
+    """The matrices as one stack whose rows are contiguous, and whether they were transposed to get that."""
+    transposed = operand.stride(-1) != 1 and operand.stride(-2) == 1
+    stack = operand.mT if transposed else operand
+    stack = stack.reshape(-1, *stack.shape[-2:])
+    return stack if stack.stride(2) == 1 else stack.contiguous(), transposed
+
+
+def _by_c(a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
+    result = a.new_empty(*a.shape[:-1], b.shape[-1])
+    (left, a_transposed), (right, b_transposed) = _stacked(a), _stacked(b)
+    fields: list[int] = []
+    for stack in (left, right, result.view(-1, *result.shape[-2:])):
+        fields += matrix(stack, stack.shape[1], stack.shape[2], stack.stride(1), stack.stride(0))
+    bias = None if bias is None else bias.contiguous()
+    native.call(
+        "cpu/products", "product", *fields, bias, len(left), a_transposed, not b_transposed, dtype=a.dtype
+    )
+    return result
+
+
+def _rehearse(dtype: torch.dtype) -> tuple[list[Tensor], list[Tensor]]:
+    """Ragged edges, with and without transposing and slicing."""
+    a, b = first_use.made_up(dtype, (19, 4101), (4101, 27))
+    calls = ((a, b, b[0]), (b[:40, :21], a[:13, :21].mT, None), (b.mT, b, None))
+    return [_by_c(*each) for each in calls], [_by_torch(x, y, bias, torch.float32) for x, y, bias in calls]
