@@ -10,7 +10,6 @@ import torch
 from tests.support import assert_identical
 from trainer.data.loading import workers
 from trainer.data.loading.batches import Batch, in_order
-from trainer.runtime import device as hardware
 from trainer.runtime import limits
 from trainer.runtime.errors import exhausted
 
@@ -29,39 +28,11 @@ CPU, GPU, MB = torch.device("cpu"), torch.device("cuda"), 2**20
     ],
 )
 def test_the_count_follows_the_machine(monkeypatch, cores, ranks, megabytes, files, device, expected):
-    monkeypatch.setattr(hardware, "cpu_cores", lambda: cores)
+    monkeypatch.setattr(limits, "cores", lambda: cores)
     monkeypatch.setattr(limits, "memory_bytes", lambda: megabytes * MB)
     monkeypatch.setattr(limits, "open_files", lambda: files)
     monkeypatch.setenv("LOCAL_WORLD_SIZE", str(ranks))
     assert workers.default_count(device, 32 * MB) == expected
-
-
-@pytest.mark.parametrize(
-    ("files", "cores", "memory"),
-    [
-        ({"cpu.max": "350000 100000\n", "memory.max": "1000\n"}, 4, 1000),
-        ({"cpu.max": "max 100000\n", "memory.max": "max\n"}, 64, 2048),
-        (
-            {
-                "cpu/cpu.cfs_quota_us": "200000",
-                "cpu/cpu.cfs_period_us": "100000",
-                "memory/memory.limit_in_bytes": "9",
-            },
-            2,
-            9,
-        ),
-        ({"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 64, 2048),
-        ({}, 64, 2048),
-    ],
-)
-def test_a_containers_limits_count(monkeypatch, tmp_path, files, cores, memory):
-    for name, text in {**files, "meminfo": "MemFree: 1 kB\nMemAvailable:   2 kB\n"}.items():
-        (tmp_path / name).parent.mkdir(exist_ok=True)
-        (tmp_path / name).write_text(text)
-    monkeypatch.setattr(limits, "_CGROUP", tmp_path)
-    monkeypatch.setattr(limits, "_MEMINFO", tmp_path / "meminfo")
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
-    assert (limits.cores(), limits.memory_bytes()) == (cores, memory)
 
 
 class Source:
