@@ -3,7 +3,6 @@
 import contextlib
 import importlib.metadata
 import json
-import math
 import platform
 import time
 from pathlib import Path
@@ -28,7 +27,6 @@ def record(folder: Path, device: torch.device, ranks: int) -> dict[str, Any]:
     versions |= {"torch": str(torch.__version__)} | (
         {"cuda": torch.version.cuda} if torch.version.cuda else {}
     )
-    memory = limits.memory_bytes()
     start = {
         "started": time.strftime("%Y-%m-%dT%H:%M:%S%z"),
         "command": typed_command(),
@@ -38,7 +36,7 @@ def record(folder: Path, device: torch.device, ranks: int) -> dict[str, Any]:
             "device": hardware.describe(device),
             "cpu": hardware.describe(torch.device("cpu")),
             "cores": limits.cores(),
-            "free_memory_bytes": None if math.isinf(memory) else int(memory),
+            "free_memory_bytes": int(limits.memory_bytes()),
             "ranks": ranks,
             "system": platform.platform(),
         },

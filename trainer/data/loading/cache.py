@@ -158,7 +158,7 @@ def fill(sets: list[CachedImages], shown: bool = True, any_rank: Callable[[bool]
     jobs = [(images, range(own, len(images), ranks)) for images in sets]
     count, busy = sum(len(indices) for _, indices in jobs), True
     bar = tqdm(total=count, desc="caching", unit="image", disable=None if shown else True, leave=False)
-    with bar, ThreadPool(max(1, limits.cores() // ranks)) as pool:  # Pillow releases the interpreter's lock.
+    with bar, ThreadPool(limits.cores_per_rank()) as pool:  # Pillow releases the interpreter's lock.
         outcomes = (each for images, indices in jobs for each in pool.imap_unordered(images.keep, indices))
         # The ranks meet often, since one may have hours of work and another none.
         while any_rank(busy):

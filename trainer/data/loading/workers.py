@@ -28,7 +28,7 @@ _OWN_BYTES, _OWN_FILES = 2**27, 8  # of a worker's process
 def default_count(device: torch.device, batch_bytes: int) -> int:
     """As many as this rank's cores can run, and its share of half the memory can hold."""
     ranks = limits.local_ranks()
-    cores = max(1, hardware.cpu_cores() // ranks)
+    cores = limits.cores_per_rank()
     # On a CPU, workers take their cores from the model.
     by_cores = cores // 4 if device.type == "cpu" else cores - 1
     by_memory = limits.memory_bytes() / 2 / ranks / (_BATCHES_HELD * batch_bytes + _OWN_BYTES)
