@@ -1,4 +1,4 @@
-"""Turns Ctrl-C, SIGTERM and a closed terminal into a request that the loop honours between steps."""
+"""Turns Ctrl-C, SIGTERM, a closed terminal and a scheduler's warning into a request to stop between steps."""
 
 import contextlib
 import signal
@@ -8,6 +8,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from trainer.runtime.processes import STOP_SIGNALS
+
+# The warnings that came while the caller's own handlers for them were set aside.
+_withheld: list[int] = []
 
 
 @dataclass
@@ -37,3 +40,18 @@ def stop_on_signals(forward_to: Sequence[subprocess.Popen[str]] = ()) -> Iterato
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler)
+            if number in received and number.name.startswith("SIGUSR") and callable(handler):
+                _withheld.append(number)
+
+
+@contextlib.contextmanager
+def warnings_passed_on() -> Iterator[None]:
+    """Gives the caller's handler a scheduler's warning once the block has saved its run and cleaned up.
+
+    submitit's handler is what puts the job back in the queue, and it ends the process.
+    """
+    try:
+        yield
+    finally:
+        while _withheld:
+            signal.raise_signal(_withheld.pop())
