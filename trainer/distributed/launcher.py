@@ -4,37 +4,35 @@ import contextlib
 import json
 import os
 import signal
-import socket
 import subprocess
 import sys
 import time
 from pathlib import Path
 from typing import Any
 
-from torch.distributed import TCPStore
+from torch.distributed import PrefixStore
 
-from trainer.distributed import watchdog
+from trainer.distributed import meeting, watchdog
 from trainer.runtime import device as hardware
 from trainer.runtime.errors import UserError
 from trainer.runtime.interrupts import stop_on_signals
 from trainer.runtime.processes import child_environment
+from trainer.runtime.slurm import LOOPBACK
 
 _INTERRUPTED = 130
+_PREFIX = "ampclas"
 
 
 def launch(values: dict[str, Any], ranks: int) -> dict[str, Any]:
     """Returns the run's summary."""
-    # The store lives here, where no rank's fate can block it, and listens on loopback alone.
-    listener = socket.create_server(("127.0.0.1", 0))
-    port = listener.getsockname()[1]
-    store = TCPStore(
-        "127.0.0.1", port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
-    )
+    # The store lives here, where no rank's fate can block it.
+    server = meeting.serve(LOOPBACK, 0)
+    store = PrefixStore(_PREFIX, server)
     defaults = {"OMP_NUM_THREADS": str(max(1, hardware.cpu_cores() // ranks))}
     defaults["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
-    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": str(ranks)}
+    shared = {"MASTER_ADDR": LOOPBACK, "MASTER_PORT": str(server.port), "WORLD_SIZE": str(ranks)}
     shared["LOCAL_WORLD_SIZE"] = str(ranks)
-    shared |= {"TORCHELASTIC_USE_AGENT_STORE": "True", watchdog.SUPERVISED: "1"}
+    shared |= {"TORCHELASTIC_USE_AGENT_STORE": "True", watchdog.SUPERVISED: _PREFIX}
     processes: list[subprocess.Popen[str]] = []
     try:
         for rank in map(str, range(ranks)):

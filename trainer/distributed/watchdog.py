@@ -13,10 +13,9 @@ from typing import Any, NoReturn
 from trainer.runtime.errors import UserError, first_line
 from trainer.runtime.files import write_json
 
-# torchrun keeps its store when it restarts the ranks.
-_PREFIX = f"ampclas/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}"
-FAILURE_KEY, FOLDER_KEY = f"{_PREFIX}/failure", f"{_PREFIX}/folder"
-SUPERVISED = "AMPCLAS_SUPERVISED"  # set when our launcher, and not a rank, reports a failure
+FAILURE_KEY, FOLDER_KEY = "failure", "folder"
+# Our launcher sets this to the prefix of the run's keys. It then reports a failure, and no rank does.
+SUPERVISED = "AMPCLAS_SUPERVISED"
 LONGEST_SILENCE = 60.0
 _BEAT_SECONDS = 0.5
 
@@ -78,13 +77,13 @@ class Watchdog:
         while not self._done.wait(_BEAT_SECONDS):
             pulse, before = pulse + 1, seen
             try:
-                self.store.set(f"{_PREFIX}/pulse/{self.rank}", f"{pulse} {self.position}")
+                self.store.set(f"pulse/{self.rank}", f"{pulse} {self.position}")
                 failure = self.store.compare_set(FAILURE_KEY, "", "").decode()
-                if self.store.check([key := f"{_PREFIX}/pulse/{self._next}"]):
+                if self.store.check([key := f"pulse/{self._next}"]):
                     beat, position = self.store.get(key).split()
                     seen = int(beat), int(position)
             except RuntimeError:
-                failure = f"Rank {self.rank} lost contact with the launcher."
+                failure = f"Rank {self.rank} lost contact with the launcher, or with rank 0."
             if failure and not self._done.is_set():
                 self._end(failure)
             now = time.monotonic()

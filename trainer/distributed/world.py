@@ -11,8 +11,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from trainer.distributed.watchdog import Watchdog
+from trainer.distributed import meeting
+from trainer.distributed.watchdog import SUPERVISED, Watchdog
 from trainer.runtime import device as hardware
+from trainer.runtime import slurm
+from trainer.runtime.errors import UserError, first_line
 
 
 @dataclass(frozen=True)
@@ -73,10 +76,16 @@ def joined(device: torch.device, timeout: float) -> Iterator[World]:
     rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     # Later than the watchdog, which can name the rank at fault.
     patience = timedelta(seconds=timeout + 60)
-    dist.init_process_group(hardware.collective_backend(device), timeout=patience)
+    store, prefix = _meet(rank, size, patience)
+    dist.init_process_group(
+        hardware.collective_backend(device),
+        store=dist.PrefixStore(f"{prefix}/group", store),
+        rank=rank,
+        world_size=size,
+        timeout=patience,
+    )
     # A connection of its own, which no waiting call of the main thread can hold up.
-    store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), timeout=patience)
-    with Watchdog(store, rank, size, timeout) as watchdog:
+    with Watchdog(dist.PrefixStore(prefix, meeting.connect(patience)), rank, size, timeout) as watchdog:
         world = World(rank, size, watchdog)
         interrupted = False
         try:
@@ -87,3 +96,21 @@ def joined(device: torch.device, timeout: float) -> Iterator[World]:
     dist.destroy_process_group()
     if interrupted:
         raise KeyboardInterrupt
+
+
+def _meet(rank: int, size: int, patience: timedelta) -> tuple[dist.Store, str]:
+    """The store, and the prefix of the keys in it that belong to these ranks alone."""
+    try:
+        store, _, _ = next(dist.rendezvous("env://", timeout=patience))
+        if SUPERVISED in os.environ:
+            return store, os.environ[SUPERVISED]
+        # Should two SLURM steps pick one port, the tasks of one must not join the other.
+        job = f"ampclas/{os.environ.get(slurm.STEP, '')}"
+        attempt = meeting.agree_on_attempt(dist.PrefixStore(job, store), rank, size, patience.total_seconds())
+    except dist.DistError as error:
+        raise UserError(
+            f"distributed: rank {rank} could not meet the others at {os.environ['MASTER_ADDR']}, port "
+            f"{os.environ['MASTER_PORT']} ({first_line(error)}). Every process of the job must run this "
+            "command, and be able to reach that address."
+        ) from None
+    return store, f"{job}/{attempt}"
