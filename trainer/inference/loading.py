@@ -13,6 +13,7 @@ from trainer.engine import classifier
 from trainer.evaluation.thresholds import requested
 from trainer.inference.predictions import Predictor
 from trainer.runtime import device as hardware
+from trainer.runtime import forking
 
 
 def load(
@@ -33,6 +34,8 @@ def load(
     with torch.random.fork_rng(devices=[]):  # Building a model draws weights, from the caller's generator.
         predictor = restore(saved, hardware.resolve(str(device)), named)
     predictor.batch_size, predictor.thresholds = batch_size, requested(thresholds, saved)
+    forking.prepare_for_forks()
+    forking.end_idle_threads()  # A server that is written in C may fork without telling Python.
     return predictor
 
 
