@@ -13,9 +13,10 @@ from omegaconf import DictConfig, OmegaConf
 
 from trainer.commands import folders
 from trainer.reporting import sweep_table
+from trainer.runtime import slurm
 from trainer.runtime.errors import UserError
 from trainer.runtime.files import write_json
-from trainer.runtime.interrupts import stop_on_signals
+from trainer.runtime.interrupts import stop_on_signals, warnings_passed_on
 from trainer.runtime.processes import child_environment, launched_ranks
 
 _held = contextlib.ExitStack()  # the lock, kept out of the callback because launchers pickle that
@@ -28,8 +29,8 @@ class Report(Callback):
     """Hydra calls this around a sweep, in the process that launches the jobs."""
 
     def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
-        if (launched_ranks() or 1) > 1:
-            sys.exit("Error: a sweep cannot run under torchrun. Start it alone, with distributed.nproc=N.")
+        if (launched_ranks() or slurm.tasks()) > 1:
+            sys.exit("Error: a sweep cannot run under torchrun or srun -nN. Use distributed.nproc=N instead.")
         folder = Path(config.hydra.sweep.dir)
         try:
             _held.enter_context(folders.locked(folders.make(str(folder), "sweep"), "hydra.sweep.dir"))
@@ -45,12 +46,14 @@ class Report(Callback):
             sys.exit(f"Error: {failures} of the sweep's jobs did not complete. sweep.csv says why.")
 
 
+@warnings_passed_on()
 def run_job(
     command: str, values: dict[str, Any], overrides: list[str], folder: Path, number: int, sweep_dir: str = ""
 ) -> float:
     """Returns the monitored metric for an optimizing sweeper, or NaN if the job failed."""
     print(f"Job {number}: {' '.join(overrides)}", flush=True)
-    outcome_path = folder / ".outcome.json"
+    rank = slurm.rank()  # Hydra's submitit launcher calls this in each of a job's tasks.
+    outcome_path = folder / f".outcome{rank}.json"
     job = json.dumps({"command": command, "values": {**values, "output_dir": str(folder)}})
     arguments = [sys.executable, "-m", "trainer.commands.job", str(outcome_path)]
     environment = child_environment() | {"AMPCLAS_SWEEP_DIR": sweep_dir}
@@ -63,7 +66,7 @@ def run_job(
     if outcome_path.exists():
         outcome = json.loads(outcome_path.read_text(encoding="utf-8"))
         outcome_path.unlink()
-    metric = record(outcome, overrides, folder, number)
+    metric = record(outcome, overrides, folder, number) if rank == 0 else math.nan
     if stop.requested:
         raise KeyboardInterrupt
     return metric

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -9,8 +10,11 @@ from trainer.commands import folders
 from trainer.config import trust
 from trainer.config.after_training import on_top
 from trainer.config.train import TrainConfig, parse_train_config
+from trainer.distributed import restarts
 from trainer.reporting.logs import logging_to_console
+from trainer.runtime import slurm
 from trainer.runtime.errors import UserError, require_extra
+from trainer.runtime.interrupts import warnings_passed_on
 from trainer.runtime.processes import launched_ranks
 
 if TYPE_CHECKING:
@@ -19,13 +23,19 @@ if TYPE_CHECKING:
     from trainer.distributed.world import World
 
 
+@warnings_passed_on()
 def main(values: dict[str, Any]) -> dict[str, Any]:
-    values = _on_top_of_the_resumed_run(dict(values))
+    values = _after_a_restart(_on_top_of_the_resumed_run(dict(values)))
     config = parse_train_config(values)
     config.check_for_training()
     if config.train.tensorboard:
         require_extra("tensorboard", "train.tensorboard", "tensorboard")
-    ranks = launched_ranks()
+    ranks = slurm.tasks() if slurm.tasks() > 1 else launched_ranks()
+    if sys.platform == "win32" and (ranks or config.distributed.nproc) > 1:
+        raise UserError(
+            "distributed.nproc: on Windows a run is one process. torch's Windows builds lack NCCL and libuv, "
+            "through which ranks talk. Set distributed.nproc=1 and start it without torchrun, or use WSL 2."
+        )
     # The leader checks both again under its lock. Here, a refusal need not wait for torch to load.
     if ranks is None and (target := _existing(config.output_dir)) and (target / folders.LOCK_FILE).exists():
         with folders.locked(target):
@@ -36,6 +46,12 @@ def main(values: dict[str, Any]) -> dict[str, Any]:
         from trainer.distributed.launcher import launch
 
         return launch(values, config.distributed.nproc)
+
+    if slurm.tasks() > 1:
+        from trainer.distributed.srun import joined_tasks
+
+        with joined_tasks(config) as (world, device):
+            return train_as(world, config, device, output_dir, resume)
 
     from trainer.distributed.world import ALONE, joined
     from trainer.runtime import device as hardware
@@ -55,7 +71,9 @@ def train_as(
     from trainer.engine import run
     from trainer.engine.training import Training
     from trainer.runtime import device as hardware
+    from trainer.runtime.forking import prepare_for_forks
 
+    prepare_for_forks()
     with logging_to_console(silent=not world.leads) as logs, contextlib.ExitStack() as held:
         hardware.tune(device, config.train.autotune, config.train.tf32, config.train.keep_freed_memory)
         # A new folder is made only once the config has proved sound.
@@ -79,9 +97,22 @@ def train_as(
             if world.watchdog:
                 world.watchdog.reports_to(folder)
             run_folder.prepare(folder, resumed.path if resumed else None, damaged)
+            restarts.remember(folder)
             logs.write_to(folder / "train.log")
         del resumed
-        return run.train(training, config, folder, in_training.search)
+        summary = run.train(training, config, folder, in_training.search)
+        if world.leads:
+            restarts.forget()
+        return summary
+
+
+def _after_a_restart(values: dict[str, Any]) -> dict[str, Any]:
+    """Ranks that torchrun has restarted continue their own run, whatever the command began with."""
+    folder = restarts.unfinished_folder()
+    if folder is None:
+        return values
+    saved = _folders(folder, "auto")[1]
+    return values | {"output_dir": folder, "resume": "auto" if saved else values.get("resume") or "auto"}
 
 
 def _on_top_of_the_resumed_run(values: dict[str, Any]) -> dict[str, Any]:

@@ -12,6 +12,7 @@ import shlex
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from trainer.runtime import slurm
 from trainer.runtime.literals import for_override
 
 LISTED_PROBLEMS = 10
@@ -59,7 +60,7 @@ def typed_command() -> str | None:
 
 def resume_command(folder: Path) -> str | None:
     """The command line that started this run, changed to continue it. None if ours did not start it."""
-    if "AMPCLAS_ARGUMENTS" not in os.environ or "TORCHELASTIC_RUN_ID" in os.environ:
+    if "AMPCLAS_ARGUMENTS" not in os.environ or {"TORCHELASTIC_RUN_ID", slurm.STEP} & set(os.environ):
         return None
     arguments = json.loads(os.environ["AMPCLAS_ARGUMENTS"])
     kept = [
