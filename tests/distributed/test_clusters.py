@@ -13,10 +13,11 @@ from types import SimpleNamespace
 import psutil
 import pytest
 import torch.distributed as dist
+from hydra import compose, initialize_config_dir
 
 import ampclas
 from tests.support import ROOT, Output, refusal
-from trainer.commands import api, cli, train
+from trainer.commands import cli, train
 from trainer.config.train import parse_train_config
 from trainer.distributed import meeting, srun
 from trainer.runtime.errors import UserError
@@ -101,7 +102,8 @@ def test_tasks_with_different_settings_are_refused():
     def beside(changes):
         return SimpleNamespace(gather=lambda own: [own, own | changes])
 
-    config = parse_train_config(api._composed([], None))
+    with initialize_config_dir(str(cli.CONFIG_DIR), version_base="1.3"):
+        config = parse_train_config(cli.plain_values(compose("train")))
     srun._require_one_config(beside({"output_dir": "later", "data.root": "/scratch"}), config)
     with pytest.raises(UserError, match=r"they differ in seed\. For separate runs"):
         srun._require_one_config(beside({"seed": config.seed + 1}), config)
@@ -142,7 +144,7 @@ def test_two_torchrun_nodes_resume_their_run_when_a_worker_is_killed(tmp_path, s
     nodes = [start(command, {"GLOO_SOCKET_IFNAME": "lo0" if psutil.MACOS else "lo"}) for _ in range(2)]
     folder = folder_once_waiting(tmp_path, nodes)
     workers = {worker.environ()["RANK"]: worker for node in nodes for worker in node.children()}
-    # The node of rank 0 then restarts for the other's sake, which it does not count as a restart.
+    # The node of rank 0 may then restart for the other's sake, which it does not count as a restart.
     workers["1"].kill()
     (folder / "waiting").rename(folder / "waited")
     printed = [node.communicate(timeout=200)[0] for node in nodes]

@@ -70,10 +70,10 @@ def _serve(address: str, port: int) -> TCPStore:
 
 def _require_one_config(world: World, config: TrainConfig) -> None:
     """Tasks that were meant as separate runs, with a seed each for example, must not be averaged."""
-    own = {key: value for key, value in flattened(to_plain(config)).items() if key not in _MAY_DIFFER}
-    first, *others = world.gather(own)
+    first, *others = world.gather(flattened(to_plain(config)))
     for other in others:
-        if different := [key for key in first | other if first.get(key) != other.get(key)]:
+        keys = [key for key in first | other if key not in _MAY_DIFFER]
+        if different := [key for key in keys if first.get(key) != other.get(key)]:
             raise UserError(
                 f"The tasks of one srun are the ranks of one run, but they differ in {', '.join(different)}. "
                 "For separate runs, use a job array, or an srun -n1 for each."
