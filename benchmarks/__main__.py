@@ -29,7 +29,9 @@ SUITES: dict[str, dict[str, Callable[[Bench], None]]] = {
     "cpu": {
         "end_to_end": end_to_end.run,
         "small_images": end_to_end.small_images,
+        "other_ways": end_to_end.other_ways,
         "step": cpu_step.run,
+        "families": cpu_step.families,
         "optimizer": optimizer.run,
         "counts": counts.run,
         "policy": overheads.policy,

@@ -15,6 +15,7 @@ from trainer import amp, losses, optim
 from trainer.amp import fp32_convolution
 from trainer.config.model import LibraryModel
 from trainer.models.factory import build_model, place
+from trainer.reporting.tables import text_table
 from trainer.runtime import device as hardware
 
 CPU = torch.device("cpu")
@@ -71,6 +72,15 @@ def autocast_step(
 
 
 MODELS = ("resnet18", "resnet50", "efficientnet_b0", "vit_tiny_patch16_224")
+FAMILIES = """regnety_004 resnext26ts convnext_atto mobilenetv2_100 mobilenetv3_small_100 ghostnet_100 mixnet_s
+densenet121 poolformer_s12 mobilevit_xxs levit_128s swin_tiny_patch4_window7_224""".split()
+POLICIES = {
+    "O2 bfloat16": amp.Policy("O2", "bfloat16"),
+    "O2 float16": amp.Policy("O2", "float16", loss_scale=amp.LossScale(init=8)),
+    "O1 bfloat16": amp.Policy("O1", "bfloat16"),
+    "O0": amp.Policy("O0"),
+}
+LOW_ROWS = ("O2 bfloat16", "O2 float16")
 PEER, PEAK = "torch, fp32", "a large matrix product"
 
 
@@ -91,18 +101,12 @@ def flops(name: str, images: Tensor) -> float:
 
 
 def run(bench: Bench) -> None:
-    policies = {
-        "O2 bfloat16": amp.Policy("O2", "bfloat16"),
-        "O2 float16": amp.Policy("O2", "float16", loss_scale=amp.LossScale(init=8)),
-        "O1 bfloat16": amp.Policy("O1", "bfloat16"),
-        "O0": amp.Policy("O0"),
-    }
     batch_size, size, square = bench.size(16, 2), bench.size(224, 32), torch.randn([bench.size(3072, 8)] * 2)
     for name in ["test_vit"] if bench.tiny else MODELS:
         images = torch.randn(batch_size, 3, size, size).contiguous(memory_format=torch.channels_last)
         labels = torch.arange(batch_size) % CLASSES
-        models = {row: build(name, size) for row in (*policies, PEER)}
-        steps = {row: our_step(models[row], policy, images, labels) for row, policy in policies.items()}
+        models = {row: build(name, size) for row in (*POLICIES, PEER)}
+        steps = {row: our_step(models[row], policy, images, labels) for row, policy in POLICIES.items()}
         steps[PEER] = autocast_step(models[PEER], None, images, labels)
         samples = sample_seconds({**steps, PEAK: lambda: square @ square}, bench.size(6), CPU, warmup=1)
         peak, work = [2 * len(square) ** 3 / each for each in samples.pop(PEAK)], flops(name, images)
@@ -112,6 +116,22 @@ def run(bench: Bench) -> None:
         bench.table("Its arithmetic", {**rates, PEAK: [each / 1e9 for each in peak]}, "GFLOP/s", PEAK)
         bench.table("What it saves for backward", saved, "MiB", PEER)
         bench.target(f"{name}: O2 saves, over fp32", ratio(saved["O2 bfloat16"], saved[PEER]), at_most=0.55)
+
+
+def families(bench: Bench) -> None:
+    """No model's step at O2 may take longer than torch's in fp32. At this size our own overheads count too."""
+    batch_size, size, worst = bench.size(16, 2), bench.size(128, 32), 0.0
+    images = torch.randn(batch_size, 3, size, size).contiguous(memory_format=torch.channels_last)
+    labels, times = torch.arange(batch_size) % CLASSES, {}
+    for name in ["test_efficientnet"] if bench.tiny else FAMILIES:
+        steps = {row: our_step(build(name, size), POLICIES[row], images, labels) for row in LOW_ROWS}
+        steps[PEER] = autocast_step(build(name, size), None, images, labels)
+        samples = sample_seconds(steps, bench.size(5), CPU, warmup=1)
+        times[name] = [ratio(samples[row], samples[PEER]) for row in LOW_ROWS]
+        worst = max(worst, *times[name])
+    print(f"\nA step's time over torch's in fp32, batch {batch_size}, {size} px")
+    print(text_table([["", *LOW_ROWS], *([name, *(f"{x:.2f}" for x in row)] for name, row in times.items())]))
+    bench.target("the slowest family: O2's time over fp32's", worst, at_most=1)
 
 
 def main() -> None:

@@ -19,7 +19,7 @@ DTYPE_CODES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
 
 _ALIGNMENT = 128  # bytes: two cache lines, which a processor fetches together
 _NUMBERS = frozenset({int, float, bool})
-_kernels: dict[tuple[Any, ...], tuple[Any, struct.Struct, list[int]]] = {}
+_kernels: dict[tuple[Any, ...], tuple[Any, struct.Struct]] = {}
 _per_thread = threading.local()
 
 
@@ -67,22 +67,15 @@ def library(source: str, dtype: torch.dtype | None, processor: hardware.Processo
 def call(source: str, function: str, *fields: Any, dtype: torch.dtype | None = None) -> float:
     """Run a kernel on the fields of its task: tensors, None, integers, and floats where C has a double.
 
-    A field that is a number in one call must be so in all. With a `dtype`, the source is built for that alone.
+    With a `dtype`, the source is built for that dtype alone.
     """
     key = (source, function, dtype, hardware.processor)
     if key not in _kernels:
         kernel = getattr(library(source, dtype, hardware.processor), function)
         kernel.argtypes, kernel.restype = (ctypes.POINTER(Host), ctypes.c_char_p), ctypes.c_double
-        layout = struct.Struct("".join("d" if type(each) is float else "q" for each in fields))
-        _kernels[key] = (
-            kernel,
-            layout,
-            [index for index, each in enumerate(fields) if type(each) not in _NUMBERS],
-        )
-    kernel, layout, addresses = _kernels[key]
-    numbers = list(fields)
-    for index in addresses:
-        numbers[index] = 0 if fields[index] is None else fields[index].data_ptr()
+        _kernels[key] = kernel, struct.Struct("".join("d" if type(each) is float else "q" for each in fields))
+    kernel, layout = _kernels[key]
+    numbers = [each if type(each) in _NUMBERS else 0 if each is None else each.data_ptr() for each in fields]
     task = layout.pack(*numbers)
     if (host := getattr(_per_thread, "host", None)) is None:
         host = _per_thread.host = _new_host()

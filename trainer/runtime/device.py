@@ -10,6 +10,7 @@ import sys
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+import psutil
 import torch
 
 from trainer.compat.python_private import raw_environment
@@ -192,6 +193,9 @@ def resizes_bytes_quickly() -> bool:
 def tune(device: torch.device, autotune: bool, tf32: bool | None, keep_memory: bool = True) -> None:
     """Settings of the whole process, so they are a command's to make and not a library's."""
     if device.type == "cpu":
+        # torch counts the machine's cores, and not the share of them that a container or a job has.
+        if "OMP_NUM_THREADS" not in os.environ and torch.get_num_threads() > limits.cores_per_rank():
+            torch.set_num_threads(limits.cores_per_rank())
         if keep_memory:
             keep_freed_memory()
     elif device.type == "cuda":
@@ -247,7 +251,7 @@ def peak_memory_bytes(device: torch.device) -> int:
     if device.type == "mps":
         return torch.mps.driver_allocated_memory()
     if sys.platform == "win32":
-        return 0
+        return psutil.Process().memory_info().peak_wset
     import resource
 
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

@@ -35,7 +35,7 @@ class _Norm(NamedTuple):
         by_row = self.kernel == "normalize_layer"
         count = x.numel() // self.channels if by_row else self.sets * self.channels // self.members
         out, statistics = torch.empty_like(x), x.new_empty((2, count), dtype=torch.float32)
-        self._call(self.kernel, out, x, None, weight, bias, *_both_rows(statistics), 0, 0)
+        self._call(self.kernel, out, x, None, weight, bias, *_both_rows(statistics), None, None)
         return out, statistics
 
     def backward(
