@@ -72,8 +72,8 @@ def autocast_step(
 
 
 MODELS = ("resnet18", "resnet50", "efficientnet_b0", "vit_tiny_patch16_224")
-FAMILIES = """regnety_004 resnext26ts convnext_atto mobilenetv2_100 mobilenetv3_small_100 ghostnet_100 mixnet_s
-densenet121 poolformer_s12 mobilevit_xxs levit_128s swin_tiny_patch4_window7_224""".split()
+FAMILIES = """regnety_004 resnext26ts convnext_atto mobilenetv2_100 mobilenetv3_small_100 ghostnet_100
+mixnet_s densenet121 poolformer_s12 mobilevit_xxs levit_128s swin_tiny_patch4_window7_224""".split()
 POLICIES = {
     "O2 bfloat16": amp.Policy("O2", "bfloat16"),
     "O2 float16": amp.Policy("O2", "float16", loss_scale=amp.LossScale(init=8)),
@@ -119,7 +119,7 @@ def run(bench: Bench) -> None:
 
 
 def families(bench: Bench) -> None:
-    """No model's step at O2 may take longer than torch's in fp32. At this size our own overheads count too."""
+    """No model's step at O2 may take longer than torch's in fp32. At this size our overheads count too."""
     batch_size, size, worst = bench.size(16, 2), bench.size(128, 32), 0.0
     images = torch.randn(batch_size, 3, size, size).contiguous(memory_format=torch.channels_last)
     labels, times = torch.arange(batch_size) % CLASSES, {}

@@ -13,7 +13,8 @@ from pathlib import Path
 from trainer.checkpoints import checkpoint
 from trainer.commands import cli
 from trainer.engine import run  # noqa: F401
-from trainer.kernels import native
+from trainer.kernels import building
+from trainer.runtime import device as hardware
 
 
 def lines_in(path):
@@ -21,7 +22,7 @@ def lines_in(path):
 
 
 def main(seed, folder, overrides):
-    native.library("optimizers/update_cpu", None, native.hardware.processor)
+    building.load("optimizers/update_cpu", hardware.processor, None)
     moments, step = random.Random(seed), 0
     while True:
         child = os.fork()

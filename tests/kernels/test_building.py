@@ -1,11 +1,11 @@
 """The kernels build with what pip installs, for every system."""
 
 import os
-import re
 import shutil
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 
@@ -43,19 +43,21 @@ assert first_use.verdicts and all(first_use.verdicts.values())
     ],
 )
 def test_every_kernel_builds_for_other_systems_and_needs_no_library(tmp_path, system, processor):
-    complete = ["-Wl,-z,defs"] if system == "linux" else []  # The other linkers insist by themselves.
     for source in SOURCES:
         dtype = None if source.stem in ("losses", "update_cpu") else torch.float16
-        flags = [*native.flags_for(processor, dtype, system), *complete, "-Wall", "-Werror"]
-        building.build(source, flags, tmp_path / f"{source.stem}.library")
+        building.build(source, tmp_path / f"{source.stem}.library", processor, dtype, system)
     assert len(list(tmp_path.glob("*.library"))) == len(SOURCES) > 0
 
 
 @pytest.mark.parametrize("name", ["products", "winograd", "depthwise"])
 def test_the_convolutions_use_fused_multiply_add_on_arm(tmp_path, name):
-    flags = [*native.flags_for(Processor("neon"), torch.bfloat16, "linux"), "-S"]
-    building.build(building.FOLDER / f"cpu/{name}.c", flags, tmp_path / "listing.s")
-    assert len(re.findall(r"fmla\s+v\d+\.4s", (tmp_path / "listing.s").read_text())) >= 24
+    building.build(
+        building.FOLDER / f"cpu/{name}.c", tmp_path / "arm.so", Processor("neon"), torch.half, "linux"
+    )
+    code = (tmp_path / "arm.o").read_bytes()
+    words = np.frombuffer(code, "<u4", len(code) // 4)
+    # FMLA on four fp32 lanes, by a vector and by one lane, whatever their registers.
+    assert ((words & 0xFFE0FC00 == 0x4E20CC00) | (words & 0xFFC0F400 == 0x4F801000)).sum() >= 24
 
 
 def test_a_build_is_kept_until_its_source_changes(monkeypatch, tmp_path):
@@ -67,7 +69,7 @@ def test_a_build_is_kept_until_its_source_changes(monkeypatch, tmp_path):
 
     def answer(value):
         (tmp_path / "answer.h").write_text(f"#define ANSWER {value}\n")
-        function = building.load("answer", building.flags_for(hardware.processor)).answer
+        function = building.load.__wrapped__("answer", hardware.processor).answer
         function.restype = native.ctypes.c_double
         return function(None, None), {each.stat().st_ino for each in tmp_path.glob("cache/kernels/*")}
 

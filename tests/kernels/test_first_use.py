@@ -87,8 +87,10 @@ def test_a_bad_optimizer_kernel_never_touches_the_weights(unchecked_triton_devic
     assert_falls_back(unchecked_triton_device, cause)
 
 
-def test_the_cpu_optimizer_falls_back_if_its_kernel_does_not_build(monkeypatch):
+def test_the_cpu_optimizer_falls_back_if_its_kernel_does_not_build(monkeypatch, tmp_path):
     monkeypatch.setattr(first_use, "verdicts", {})
     monkeypatch.setattr(native, "_kernels", {})
-    monkeypatch.setattr(native, "library", lambda source, *_: building.load(source, ["--no-such-flag"]))
+    monkeypatch.setattr(building, "load", building.load.__wrapped__)
+    monkeypatch.setattr(building, "cache_folder", lambda: tmp_path)
+    monkeypatch.setattr(building, "_ARITHMETIC", ["--no-such-flag"])
     assert_falls_back(torch.device("cpu"), "could not build")

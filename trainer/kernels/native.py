@@ -1,7 +1,6 @@
 """Calls the C kernels, and lends them torch's threads and memory to work in."""
 
 import ctypes
-import functools
 import struct
 import sys
 import threading
@@ -13,9 +12,8 @@ from torch import Tensor
 
 from trainer.compat.torch_private import TORCH_EXTENSION
 from trainer.kernels import building
+from trainer.kernels.building import DTYPE_CODES as DTYPE_CODES
 from trainer.runtime import device as hardware
-
-DTYPE_CODES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
 
 _ALIGNMENT = 128  # bytes: two cache lines, which a processor fetches together
 _NUMBERS = frozenset({int, float, bool})
@@ -49,21 +47,6 @@ def _new_host() -> Host:
     return Host(ctypes.cast(torch_library.torch_parallel_for, ctypes.c_void_p))
 
 
-def flags_for(
-    processor: hardware.Processor, dtype: torch.dtype | None, system: str = sys.platform
-) -> list[str]:
-    flags = building.flags_for(processor, system)
-    if dtype is None:
-        return flags
-    pairs = processor.pairs and dtype is torch.bfloat16
-    return [*flags, f"-DDTYPE={DTYPE_CODES[dtype]}", f"-DPAIRS={int(pairs)}"]
-
-
-@functools.cache
-def library(source: str, dtype: torch.dtype | None, processor: hardware.Processor) -> ctypes.CDLL:
-    return building.load(source, flags_for(processor, dtype))
-
-
 def call(source: str, function: str, *fields: Any, dtype: torch.dtype | None = None) -> float:
     """Run a kernel on the fields of its task: tensors, None, integers, and floats where C has a double.
 
@@ -71,7 +54,7 @@ def call(source: str, function: str, *fields: Any, dtype: torch.dtype | None = N
     """
     key = (source, function, dtype, hardware.processor)
     if key not in _kernels:
-        kernel = getattr(library(source, dtype, hardware.processor), function)
+        kernel = getattr(building.load(source, hardware.processor, dtype), function)
         kernel.argtypes, kernel.restype = (ctypes.POINTER(Host), ctypes.c_char_p), ctypes.c_double
         _kernels[key] = kernel, struct.Struct("".join("d" if type(each) is float else "q" for each in fields))
     kernel, layout = _kernels[key]

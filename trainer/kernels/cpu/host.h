@@ -77,10 +77,7 @@ void *memset(void *target, int value, size_t size) {
     return target;
 }
 
-#ifdef _WIN32
-int DllMainCRTStartup(void *library, uint32_t reason, void *reserved) { return 1; }
-
-#ifdef __x86_64__
+#if defined(_WIN32) && defined(__x86_64__)
 /* Windows grows a stack one page at a time, so a function with a large frame first has this touch each page of it.
    The size of the frame is in rax, and no register may change. */
 __attribute__((naked)) void ___chkstk_ms(void) {
@@ -88,5 +85,4 @@ __attribute__((naked)) void ___chkstk_ms(void) {
             "1: sub $4096, %rdx; cmp %rcx, %rdx; cmovl %rcx, %rdx; testb $0, 24(%rsp, %rdx); cmp %rcx, %rdx; jg 1b\n"
             "pop %rdx; pop %rcx; ret");
 }
-#endif
 #endif
