@@ -202,6 +202,12 @@ def test_hydra_and_python(monkeypatch):
     assert python_private.frame_above(0) is inspect.currentframe()
 
 
+def test_dispatch_modes_and_the_profiler_can_be_told():
+    assert (private.dispatch_mode_count(), private.is_profiling()) == (0, False)
+    with torch.profiler.profile(), private.TorchDispatchMode():
+        assert (private.dispatch_mode_count(), private.is_profiling()) == (1, True)
+
+
 def test_forward_mode_and_batched_gradients_can_be_told():
     with torch.autograd.forward_ad.dual_level():
         assert private.in_forward_mode()

@@ -152,7 +152,6 @@ PASSES = {
     "silu": F.silu,
     "silu in place": lambda x: F.silu(x, inplace=True),
     "mish": F.mish,
-    "hardswish in place": lambda x: F.hardswish(x, inplace=True),
     "gelu": F.gelu,
     "gelu with tanh": lambda x: F.gelu(x, approximate="tanh"),
     "mean": lambda x: x.mean((2, 3), keepdim=True),

@@ -109,11 +109,13 @@ SIDES = st.tuples(st.integers(3, 13), st.integers(0, 3))
 CHANNELS = st.sampled_from([16, 19, 40, 135])
 
 
-@given(BUILDS, st.sampled_from(LOW_DTYPES), SIDES, SIDES, CHANNELS, CHANNELS)
-def test_winograd_takes_any_size_padding_and_channels(build, dtype, down, across, channels, filters):
+@given(BUILDS, st.sampled_from(LOW_DTYPES), SIDES, SIDES, CHANNELS, CHANNELS, st.sampled_from([1, 1, 2]))
+def test_winograd_takes_any_size_padding_and_channels(build, dtype, down, across, channels, filters, groups):
     size, padding = zip(down, across, strict=True)
-    shapes = (3, channels, *size), (filters, channels, 3, 3)
-    for actual, exact in all_directions(winograd, build, dtype, *shapes, Geometry((1, 1), padding, (1, 1))):
+    shapes = (3, channels * groups, *size), (filters * groups, channels, 3, 3)
+    for actual, exact in all_directions(
+        winograd, build, dtype, *shapes, Geometry((1, 1), padding, (1, 1), groups)
+    ):
         assert_matches(actual, exact)
 
 

@@ -150,7 +150,7 @@ class CastMode(TorchFunctionMode):
         dtype = first_tensor((kwargs.get("out"), *args, *kwargs.values())).dtype
         if op.name in NEED_ONE_DTYPE and dtype in CASTABLE and self.scope.policy is not None:
             args, kwargs = cast(args, dtype), cast(kwargs, dtype)
-        elif op.name in ("silu", "mish", "hardswish") and self.scope.policy is not None:
+        elif op.name in ("silu", "mish") and self.scope.policy is not None:
             faster = execute.faster_on_cpu(func, args, kwargs, dtype)
             func, args, kwargs = faster or (func, args, kwargs)
             if self.as_given is not None:

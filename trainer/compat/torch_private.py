@@ -19,6 +19,7 @@ mode_count = torch._C._len_torch_function_stack
 mode_at = torch._C._get_function_stack_at
 pop_mode = torch._C._pop_torch_function_stack
 push_mode = torch._C._push_on_torch_function_stack
+dispatch_mode_count = torch._C._len_torch_dispatch_stack
 TorchDispatchMode = _python_dispatch.TorchDispatchMode
 
 
@@ -38,6 +39,7 @@ autocast_suspended = torch._C._DisableAutocast
 any_autocast_is_on = torch._C._is_any_autocast_enabled
 in_functorch_transform = torch._C._are_functorch_transforms_active
 is_batched_by_autograd = torch._C._functorch.is_legacy_batchedtensor  # as with `is_grads_batched`
+is_profiling = torch.autograd._profiler_enabled
 system_allows_amx = torch.cpu._init_amx
 TORCH_EXTENSION = torch._C.__file__
 

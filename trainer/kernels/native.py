@@ -10,9 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainer.compat.torch_private import TORCH_EXTENSION
+from trainer.compat.torch_private import TORCH_EXTENSION, dispatch_mode_count, is_profiling
 from trainer.kernels import building
 from trainer.kernels.building import DTYPE_CODES as DTYPE_CODES
+from trainer.kernels.first_use import is_concrete
 from trainer.runtime import device as hardware
 
 _ALIGNMENT = 128  # bytes: two cache lines, which a processor fetches together
@@ -71,12 +72,19 @@ def call(source: str, function: str, *fields: Any, dtype: torch.dtype | None = N
 
 
 def operator(name: str, empty_result: Callable[..., Tensor]) -> Callable[[Callable[..., Tensor]], Any]:
-    """Makes a function an operator of torch's, which tracers can see. A `custom_op` is slower to call."""
+    """Makes a function of tensors an operator of torch's, so that compilers and tracers can see it."""
 
-    def register(function: Callable[..., Tensor]) -> Any:
+    def register(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
         torch.library.define(f"ampclas::{name}", torch.library.infer_schema(function, mutates_args=()))
         torch.library.impl(f"ampclas::{name}", "cpu", function)
         torch.library.register_fake(f"ampclas::{name}", empty_result)
-        return getattr(torch.ops.ampclas, name).default
+        registered = getattr(torch.ops.ampclas, name).default
+
+        def run(first: Tensor, second: Tensor, *rest: Any) -> Tensor:
+            # torch's dispatcher takes as long as a small kernel, so it is passed by when nothing watches.
+            unwatched = is_concrete(first) and is_concrete(second) and not is_profiling()
+            return (function if unwatched and not dispatch_mode_count() else registered)(first, second, *rest)
+
+        return run
 
     return register

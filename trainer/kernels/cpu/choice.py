@@ -66,8 +66,10 @@ def _taps_that_meet_pixels(x: Tensor, weight: Tensor, geometry: Geometry) -> int
 
 def _winograd_is_faster(direction: Direction, x: Tensor, weight: Tensor, geometry: Geometry) -> bool:
     """It goes by a usual batch, so that an image's result does not depend on how many come with it."""
-    (filters, channels), (down, across) = weight.shape[:2], geometry.windows(x, weight)
-    if min(filters, channels) < 16 or filters * channels > _MOST_PAIRS_OF_CHANNELS:
+    filters, channels = weight.shape[0] // geometry.groups, weight.shape[1]
+    down, across = geometry.windows(x, weight)
+    fewest = 16 if geometry.groups == 1 else 48  # Each group takes a call of its own.
+    if min(filters, channels) < fewest or filters * channels > _MOST_PAIRS_OF_CHANNELS:
         return False
     tiles = _USUAL_BATCH * -(-down.positions // 4) * -(-across.positions // 4)
     by_winograd = tiles * (36 + _TO_SPREAD_A_TILE * (1 / filters + 1 / channels)) + _TO_SPREAD_TAPS[direction]

@@ -1,5 +1,6 @@
 """A 16-bit linear layer, and products of batches of matrices, by `products.c`."""
 
+import math
 from typing import Any
 
 import torch
@@ -78,24 +79,32 @@ def _by_torch(a: Tensor, b: Tensor, bias: Tensor | None, dtype: torch.dtype) -> 
     return (left @ right if bias is None else torch.addmm(bias.to(dtype), left, right)).to(a.dtype)
 
 
-def _stacked(operand: Tensor) -> tuple[Tensor, bool]:
-    """The matrices as one stack whose rows are contiguous, and whether they were transposed to get that."""
-    transposed = operand.stride(-1) != 1 and operand.stride(-2) == 1
-    stack = operand.mT if transposed else operand
-    stack = stack.reshape(-1, *stack.shape[-2:])
-    return stack if stack.stride(2) == 1 else stack.contiguous(), transposed
+def _stacked(operand: Tensor) -> tuple[Tensor, tuple[int, ...], bool]:
+    """The operand or a copy, its `Patches`, and whether those hold its transpose."""
+    *_, by_row, by_column = operand.stride()
+    transposed = by_column != 1 and by_row == 1
+    if operand.dim() > 2 or not (transposed or by_column == 1):
+        stack = operand.mT if transposed else operand
+        stack = stack.reshape(-1, *stack.shape[-2:])
+        stack = stack if stack.stride(2) == 1 else stack.contiguous()
+        return (
+            stack,
+            matrix(stack, stack.shape[1], stack.shape[2], stack.stride(1), stack.stride(0)),
+            transposed,
+        )
+    rows, columns = operand.shape
+    sizes = (columns, rows, by_column) if transposed else (rows, columns, by_row)
+    return operand, matrix(operand, *sizes), transposed
 
 
 def _by_c(a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
-    result = a.new_empty(*a.shape[:-1], b.shape[-1])
-    (left, a_transposed), (right, b_transposed) = _stacked(a), _stacked(b)
-    fields: list[int] = []
-    for stack in (left, right, result.view(-1, *result.shape[-2:])):
-        fields += matrix(stack, stack.shape[1], stack.shape[2], stack.stride(1), stack.stride(0))
-    bias = None if bias is None else bias.contiguous()
-    native.call(
-        "cpu/products", "product", *fields, bias, len(left), a_transposed, not b_transposed, dtype=a.dtype
-    )
+    (*batch, rows, _), columns = a.shape, b.shape[-1]
+    result = a.new_empty((*batch, rows, columns))
+    # The copies must live until the kernel has read them.
+    (_kept_a, left, a_transposed), (_kept_b, right, b_transposed) = _stacked(a), _stacked(b)
+    matrices = (*left, *right, *matrix(result, rows, columns, columns, rows * columns))
+    settings = (None if bias is None else bias.contiguous(), math.prod(batch), a_transposed, not b_transposed)
+    native.call("cpu/products", "product", *matrices, *settings, dtype=a.dtype)
     return result
 
 

@@ -15,7 +15,7 @@ _SMALLEST = 2**16  # values, below which there is nothing to gain
 
 # Each takes the arguments of torch's function, and returns None for a call that it does not serve.
 _KERNELS: dict[Any, Callable[..., Tensor | None]] = {
-    **{func: functools.partial(activations.activate, func) for func in (F.silu, F.gelu, F.mish, F.hardswish)},
+    **{func: functools.partial(activations.activate, func) for func in (F.silu, F.gelu, F.mish)},
     F.batch_norm: norms.batch_norm,
     F.max_pool2d: pooling.max_pool2d,
     F.adaptive_avg_pool2d: pooling.adaptive_avg_pool2d,

@@ -75,7 +75,7 @@ INLINE void mix(Vec *out, int out_step, const Vec *in, Matrix matrix, int size, 
         }                                                                               \
     }
 
-typedef struct { Element *data; int64_t height, width, channels; } Images; /* with their channels last */
+typedef struct { Element *data; int64_t height, width, channels, by_pixel; } Images; /* with their channels last */
 
 /* The weight is [filter, row, column, channel]. `turned`, it is used from the result's side, for the input's gradient. */
 typedef struct {
@@ -103,7 +103,7 @@ INLINE void find_tile(Tile *tile, const Convolution *c, int64_t index, int of_in
     for (int64_t y = top; y < top + size; y++)
         for (int64_t x = left; x < left + size; x++) {
             const int inside = (uint64_t)y < (uint64_t)images->height && (uint64_t)x < (uint64_t)images->width;
-            Element *pixel = images->data + ((image * images->height + y) * images->width + x) * images->channels;
+            Element *pixel = images->data + ((image * images->height + y) * images->width + x) * images->by_pixel;
             tile->at[y - top][x - left] = inside ? pixel : outside;
         }
 }

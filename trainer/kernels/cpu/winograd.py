@@ -3,8 +3,6 @@
 It loses about a digit of fp32's seven, which does not show in a result that is rounded to 16 bits.
 """
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
 
@@ -13,8 +11,9 @@ from trainer.kernels.native import call
 
 
 def fits(weight: Tensor, geometry: Geometry) -> bool:
-    plain = {*geometry.stride, *geometry.dilation, geometry.groups} == {1}
-    return plain and weight.shape[2:] == (3, 3) and weight.itemsize == 2
+    return (
+        {*geometry.stride, *geometry.dilation} == {1} and weight.shape[2:] == (3, 3) and weight.itemsize == 2
+    )
 
 
 def _run(
@@ -23,27 +22,37 @@ def _run(
     result: Tensor,
     weight: Tensor,
     bias: Tensor | None,
-    padding: Sequence[int],
+    geometry: Geometry,
     turned: bool,
 ) -> None:
+    """Each group is a convolution of its own, on its part of every tensor."""
     x, result, weight = (each.contiguous(memory_format=LAYOUT) for each in (x, result, weight))
-    images = (x, *x.shape[2:], x.shape[1], result, *result.shape[2:], result.shape[1])
-    call("cpu/winograd", function, *images, weight, bias, x.shape[0], *padding, turned, dtype=x.dtype)
+    padding, groups = [2 - pad if turned else pad for pad in geometry.padding], geometry.groups
+    for group in range(groups):
+        fields: list[int] = []
+        for images in (x, result):
+            _, channels, height, width = images.shape
+            first = images.data_ptr() + group * channels // groups * images.itemsize
+            fields += first, height, width, channels // groups, channels
+        fields += [
+            0 if each is None else each.data_ptr() + group * each.nbytes // groups for each in (weight, bias)
+        ]
+        call("cpu/winograd", function, *fields, x.shape[0], *padding, turned, dtype=x.dtype)
 
 
 def forward(x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry) -> Tensor:
     result = geometry.empty_result(x, weight)
-    _run("convolve", x, result, weight, bias, geometry.padding, False)
+    _run("convolve", x, result, weight, bias, geometry, False)
     return result
 
 
 def input_gradient(grad: Tensor, x: Tensor, weight: Tensor, geometry: Geometry) -> Tensor:
     result = torch.empty_like(x, memory_format=LAYOUT)
-    _run("convolve", grad, result, weight, None, [2 - pad for pad in geometry.padding], True)
+    _run("convolve", grad, result, weight, None, geometry, True)
     return result
 
 
 def weight_gradient(grad: Tensor, x: Tensor, weight: Tensor, geometry: Geometry) -> Tensor:
     result = torch.empty_like(weight, memory_format=LAYOUT)
-    _run("weight_gradient", x, grad, result, None, geometry.padding, False)
+    _run("weight_gradient", x, grad, result, None, geometry, False)
     return result
