@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -36,8 +37,9 @@ class Host(ctypes.Structure):
 
     def grow(self) -> None:
         self.capacity, self.buffer = 0, None
-        self.buffer = ctypes.create_string_buffer(self.needed + _ALIGNMENT)
-        address = ctypes.addressof(self.buffer)
+        # numpy asks the system for huge pages, and no mode of torch's sees it.
+        self.buffer = np.empty(self.needed + _ALIGNMENT, np.uint8)
+        address = self.buffer.ctypes.data
         self.memory, self.capacity = address + -address % _ALIGNMENT, self.needed
 
 
