@@ -1,5 +1,6 @@
 """Each private name still does what we rely on. A failure here says which one a new version changed."""
 
+import argparse
 import inspect
 import os
 import re
@@ -14,6 +15,7 @@ from torch.nn.attention import SDPBackend
 from torch.overrides import TorchFunctionMode
 
 from tests.support import ROOT, assert_identical
+from trainer.commands import cli
 from trainer.compat import dynamo_private, hydra_private, python_private
 from trainer.compat import torch_private as private
 
@@ -199,6 +201,28 @@ def test_hydra_and_python(monkeypatch):
     monkeypatch.setenv("AMPCLAS_PROBE", "1")
     assert os.fsdecode(python_private.raw_environment[os.environ.encodekey("AMPCLAS_PROBE")]) == "1"
     assert python_private.frame_above(0) is inspect.currentframe()
+
+
+def test_a_command_starts_where_argparse_checks_help_texts_as_in_python_3_14(monkeypatch, capsys):
+    """Without `hydra_private.mend_argument_parser`, Hydra fails as it builds its parser."""
+    if not hasattr(argparse.ArgumentParser, "_check_help"):
+        add = argparse.ArgumentParser.add_argument
+
+        def check_help(parser, action):
+            if not isinstance(action.help or "", str):
+                raise ValueError("badly formed help string")
+
+        def add_and_check(parser, *names, **options):
+            parser._check_help(add(parser, *names, **options))
+
+        monkeypatch.setattr(argparse._ActionsContainer, "_check_help", check_help, raising=False)
+        monkeypatch.setattr(argparse.ArgumentParser, "add_argument", add_and_check)
+    with pytest.raises(SystemExit) as exited:
+        cli.run("infer", ["--hydra-help"])
+    assert exited.value.code == 0
+    assert "Install or Uninstall shell completion" in capsys.readouterr().out
+    with pytest.raises(ValueError, match="badly formed"):  # The user's own parsers are still checked.
+        argparse.ArgumentParser().add_argument("--other", help=object())
 
 
 def test_every_name_in_compat_is_tested_here_and_none_is_imported_elsewhere():

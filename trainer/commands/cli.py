@@ -19,6 +19,7 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from trainer.commands import config_files, hydra_errors, sweep
 from trainer.commands.folders import holds_a_run
+from trainer.compat import hydra_private
 from trainer.runtime import literals
 from trainer.runtime.errors import UserError, exhausted, first_line
 
@@ -60,6 +61,7 @@ def run(command: str, arguments: Sequence[str] | None = None) -> None:
         return
     typed, arguments = arguments, all_for_hydra(command, arguments)
     config_files.install()
+    hydra_private.mend_argument_parser()
 
     def task(config: DictConfig) -> float | None:
         with exit_on_user_error(command):
