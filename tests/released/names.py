@@ -4,6 +4,7 @@ The list of each release is kept beside this file. In it, `name=` is an argument
 """
 
 import ast
+import enum
 import importlib
 import inspect
 import sys
@@ -12,6 +13,8 @@ from pathlib import Path
 
 def arguments(thing):
     if type(thing).__module__.startswith("triton."):  # Device code, which only its launcher calls.
+        return ""
+    if isinstance(thing, enum.EnumMeta):  # Its arguments are Python's, and change with Python's version.
         return ""
     try:
         parameters = inspect.signature(thing).parameters.values()
