@@ -22,7 +22,7 @@ class WandbLogger:
             id=self.id,
             resume="allow" if self.mode == "online" else None,
             mode=self.mode,
-            dir=run.folder,
+            dir=str(run.folder),
             config=run.settings,
         )
         # Our own step as the axis, because a resumed run may repeat some and W&B's own may only rise.
