@@ -1,7 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
+OLDEST := .venv/oldest
+OLDEST_PYTHON ?= 3.10
 
-.PHONY: run test test-quick lint bench zoo
+.PHONY: run test test-quick test-oldest lint bench zoo
 
 # Overrides go in ARGS, as in: make run ARGS="amp.level=O1"
 run: .venv/.runtime
@@ -13,6 +15,10 @@ test: .venv/.dev
 
 test-quick: .venv/.dev
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist loadfile -m "not slow" $(ARGS)
+
+# The tests on the oldest Python that we allow, with each requirement and extra at its lower bound.
+test-oldest: $(OLDEST)/.dev
+	OMP_NUM_THREADS=1 $(OLDEST)/bin/python -m pytest -q -n 2 --dist loadfile $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -40,3 +46,10 @@ $(BIN)/python:
 .venv/.dev: requirements.txt pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable ".[dev]"
 	touch $@ .venv/.runtime .venv/.bench
+
+# It starts empty, because uv keeps any installed version that the bounds allow.
+$(OLDEST)/.dev: requirements.txt pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet uv
+	$(BIN)/uv venv --quiet --clear --python $(OLDEST_PYTHON) $(OLDEST)
+	$(BIN)/uv pip install --quiet --python $(OLDEST) --resolution lowest-direct --editable ".[dev]"
+	touch $@

@@ -116,6 +116,7 @@ def test_a_class_name_file_with_a_gap_is_refused(tmp_path):
         (Image.fromarray(np.full((2, 2), 100 / 255, np.float32)), "a.tif", 100),
         (Image.new("LA", (2, 2), (100, 255)), "a.png", 100),
         (Image.new("RGB", (2, 2), (100,) * 3), "a.webp", 100),
+        (Image.new("RGB", (2, 2), (100,) * 3), "a.avif", 100),
         (Image.new("CMYK", (2, 2), (0, 0, 0, 155)), "a.tif", 100),
     ],
 )
