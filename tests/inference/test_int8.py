@@ -17,6 +17,7 @@ from trainer.inference.int8 import quantizing
 from trainer.inference.int8.calibration import Statistics
 from trainer.inference.int8.graph import Graph
 from trainer.inference.int8.search import Search
+from trainer.inference.sessions import latencies
 
 
 class Fragile(nn.Module):
@@ -53,17 +54,31 @@ def assert_standard_and_safe_without_vnni(model):
     assert {node.domain for node in model.graph.node} == {""}
 
 
-@pytest.fixture
-def untimed(monkeypatch):
-    monkeypatch.setattr(quantizing, "latencies", lambda paths, images: [0.001, 0.002])
+def time_as(monkeypatch, fp32, int8):
+    """The files are still run, but each is said to take these seconds, by what it holds."""
+
+    def is_int8(path):
+        return any(node.op_type == "QuantizeLinear" for node in onnx.load(path).graph.node)
+
+    def fixed(paths, images):
+        assert len(latencies(paths, images)) == len(paths)
+        return [int8 if is_int8(path) else fp32 for path in paths]
+
+    monkeypatch.setattr(quantizing, "latencies", fixed)
 
 
-def test_the_layer_that_int8_breaks_stays_in_float_and_the_report_is_true(train, tmp_path, capsys):
+def test_the_layer_that_int8_breaks_stays_in_float_and_the_report_is_true(
+    train, tmp_path, capsys, monkeypatch
+):
+    time_as(monkeypatch, fp32=0.003, int8=0.002)
     run = train("model=custom", f"model._target_={FRAGILE}", "train.epochs=3", "optimizer.lr=0.01")
     keys = [f"checkpoint={run}", f"targets=[{FRAGILE}]", "quantize=int8", "max_drop=0.03"]
     report = support.ampclas("export", tmp_path, *keys).json("model.json")["quantization"]
     assert (report["float_layers"], report["int8_layers"]) == (["block.wide"], 2)
-    assert "Left in float: block.wide" in capsys.readouterr().out
+    printed = capsys.readouterr()
+    assert "Left in float: block.wide" in printed.out
+    assert "2 ms against 3 ms, 1.50x the speed" in printed.out
+    assert "not faster" not in printed.err
     assert sorted(path.name for path in tmp_path.iterdir()) == ["model.json", "model.onnx", "predict.py"]
 
     model, val = ampclas.load(run.folder, targets=[FRAGILE]), Digits().build().val
@@ -76,7 +91,7 @@ def test_the_layer_that_int8_breaks_stays_in_float_and_the_report_is_true(train,
     )
     assert report["score"] + 0.03 >= report["score_fp32"] == run.summary["val"]["top1"] > 0.8
     assert report["bytes"] == (tmp_path / "model.onnx").stat().st_size
-    assert report["speed_up"] == pytest.approx(report["latency_ms_fp32"] / report["latency_ms"])
+    assert [report[key] for key in ("latency_ms_fp32", "latency_ms", "speed_up")] == [3, 2, 1.5]
     assert_standard_and_safe_without_vnni(onnx.load(tmp_path / "model.onnx"))
 
 
@@ -91,7 +106,8 @@ def test_a_budget_that_cannot_be_held_leaves_the_folder_as_it_was(train, tmp_pat
     assert [path.read_text() for path in tmp_path.iterdir()] == ["an earlier one"]
 
 
-def test_moved_multi_label_data_is_judged_by_its_loss(tagging_run, colours, tmp_path, capsys, untimed):
+def test_moved_multi_label_data_is_judged_by_its_loss(tagging_run, colours, tmp_path, capsys, monkeypatch):
+    time_as(monkeypatch, fp32=0.00102, int8=0.001)  # So small a lead is within the noise of a timing.
     shutil.copytree(colours, tmp_path / "moved")
     (tmp_path / "moved/train/red/0.png").write_text("no image")
     keys = [f"checkpoint={tagging_run}", "quantize=int8"]

@@ -173,7 +173,8 @@ def _report(result: dict[str, Any], scores: str) -> None:
     )
     if result["speed_up"] < 1.05:  # Less is within the noise of the timing.
         log.warning(
-            "int8 is not faster than fp32 on this machine. Unless size matters, export without quantize."
+            "int8 is not faster than fp32 on this machine. Export without quantize, unless size matters or "
+            "the file will run on a processor that is faster at int8."
         )
 
 
