@@ -52,7 +52,7 @@ def test_the_kind_follows_the_flags_the_system_and_torchs_limits(
         (AMX, torch.float16, (64, 56), (256, 64, 1), direct),
         (AMX, torch.bfloat16, (96, 56), (96, 1, 3), depthwise),
         (AMX, torch.bfloat16, (104, 28), (104, 8, 3), depthwise),
-        (AMX, torch.bfloat16, (3, 224), (64, 3, 7), direct),
+        (AMX, torch.bfloat16, (16, 112), (96, 16, 1), direct),
         (PAIRS, torch.bfloat16, (64, 56), (64, 64, 3), winograd),
         (PAIRS, torch.bfloat16, (512, 7), (512, 512, 3), direct),
         (Processor("avx2"), torch.bfloat16, (512, 7), (512, 512, 3), winograd),

@@ -2,6 +2,7 @@
 
 import copy
 
+import numpy as np
 import pytest
 import timm
 import torch
@@ -97,6 +98,39 @@ def test_a_result_is_laid_out_as_torchs(channels, filters, side, taps, depthwise
     expected = layers(x.float(), weight.float())
     with amp.auto_cast(amp.Policy("O2", "float16")):
         assert layers(x, weight) == expected
+
+
+@pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 2, 1, 3), (1, 0, 2, 3)])
+def test_attention_is_laid_out_as_torchs(monkeypatch, order):
+    calls, x = spy_on(monkeypatch, attention.Attention), torch.randn(20, 20, 20, 16).permute(order)
+    with amp.auto_cast(amp.Policy("O2", "float16")):
+        actual = F.scaled_dot_product_attention(x, x, x)
+    assert calls
+    assert actual.stride() == F.scaled_dot_product_attention(x, x, x).stride()
+
+
+@pytest.mark.parametrize("name", ["resnet10t", "test_efficientnet_gn", "test_efficientnet", "test_convnext"])
+@pytest.mark.parametrize("layout", [torch.channels_last, torch.contiguous_format])
+def test_every_layer_of_a_model_keeps_torchs_layout(name, layout):
+    model, seen = timm.create_model(name).to(memory_format=layout), []
+    for module in model.modules():
+        module.register_forward_hook(lambda _, __, out: seen.append(out.squeeze().stride()))
+    x = torch.randn(8, 3, 160, 160).to(memory_format=layout)
+    model(x)
+    amp.decorate(model, amp.Policy("O2"))(x)
+    assert seen[: len(seen) // 2] == seen[len(seen) // 2 :]
+
+
+def test_sizes_may_be_numpys_integers_and_operands_may_be_named():
+    two, x = np.int64(2), channels_last([(4, 32, 32, 32)], torch.float16)[0].round()
+
+    def layers(x):
+        x = F.conv2d(x, torch.ones(32, 16, 1, 1), stride=two - 1, padding=two, groups=two)
+        return F.max_pool2d(torch.mul(x, other=x), two)
+
+    with amp.auto_cast(amp.Policy("O2", "float16")):
+        actual = layers(x)
+    assert torch.equal(actual, layers(x.float()).half())
 
 
 def test_grey_images_can_be_viewed_flat_after_a_pointwise_convolution():

@@ -52,7 +52,7 @@ def passes_rehearsal(name: str, dtype: torch.dtype, results: Rehearsal) -> bool:
 def is_concrete(tensor: Tensor) -> bool:
     """Whether a kernel may be called on it directly. A tracer must be shown an op instead."""
     plain = type(tensor) is Tensor or type(tensor) is torch.nn.Parameter
-    return plain and not torch.compiler.is_compiling() and not is_transformed()
+    return plain and not (torch.compiler.is_compiling() or is_transformed() or torch.jit.is_tracing())
 
 
 def is_transformed() -> bool:

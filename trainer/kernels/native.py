@@ -61,7 +61,7 @@ def call(source: str, function: str, *fields: Any, dtype: torch.dtype | None = N
         kernel.argtypes, kernel.restype = (ctypes.POINTER(Host), ctypes.c_char_p), ctypes.c_double
         _kernels[key] = kernel, struct.Struct("".join("d" if type(each) is float else "q" for each in fields))
     kernel, layout = _kernels[key]
-    numbers = [each if type(each) in _NUMBERS else 0 if each is None else each.data_ptr() for each in fields]
+    numbers = [each if type(each) in _NUMBERS else _as_integer(each) for each in fields]
     task = layout.pack(*numbers)
     if (host := getattr(_per_thread, "host", None)) is None:
         host = _per_thread.host = _new_host()
@@ -71,6 +71,11 @@ def call(source: str, function: str, *fields: Any, dtype: torch.dtype | None = N
         host.grow()
         result = kernel(host, task)
     return result
+
+
+def _as_integer(field: Any) -> int:
+    """A tensor's address, 0 for None, or the value of one of numpy's integers."""
+    return field.data_ptr() if isinstance(field, Tensor) else int(field or 0)
 
 
 def operator(name: str, empty_result: Callable[..., Tensor]) -> Callable[[Callable[..., Tensor]], Any]:

@@ -39,10 +39,10 @@ class Attention(torch.autograd.Function):
         return None, *_backward(ctx.scale, grad, *ctx.saved_tensors)
 
 
-def _by_token(like: Tensor) -> Tensor:
-    """A model puts the heads of a token side by side next, which then needs no copy."""
-    _, heads, tokens, width = like.shape
-    return like.new_empty_strided(like.shape, (tokens * heads * width, width, heads * width, 1))
+def _empty_like(operand: Tensor) -> Tensor:
+    """Laid out as torch's result is, unless its rows would not be contiguous."""
+    result = torch.empty_like(operand)
+    return result if result.stride(3) == 1 else operand.new_empty(operand.shape)
 
 
 def _attend(scale: float, *tensors: Tensor) -> None:
@@ -54,12 +54,12 @@ def _attend(scale: float, *tensors: Tensor) -> None:
 
 
 def _forward(scale: float, *operands: Tensor) -> Tensor:
-    _attend(scale, *operands, result := _by_token(operands[0]))
+    _attend(scale, *operands, result := _empty_like(operands[0]))
     return result
 
 
 def _backward(scale: float, grad: Tensor, *operands: Tensor) -> list[Tensor]:
-    _attend(scale, *operands, grad, *(grads := [_by_token(each) for each in operands]))
+    _attend(scale, *operands, grad, *(grads := [_empty_like(each) for each in operands]))
     return grads
 
 

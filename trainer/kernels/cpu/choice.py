@@ -46,7 +46,7 @@ def convolution_kernel(direction: Direction, x: Tensor, weight: Tensor, geometry
     filters, channels = weight.shape[0] // geometry.groups, weight.shape[1]
     if geometry.groups > 1 and filters < _FEWEST_FILTERS:
         return ByTorch(torch.float32)
-    dtype = torch_product_dtype(x.dtype, min(filters, channels))
+    dtype = torch_product_dtype(x.dtype, min(filters, channels * weight.shape[2:].numel()))
     # On an input narrower than the stride, torch's bfloat16 kernel leaves part of this gradient unwritten.
     unsound = direction == "weight_gradient" and x.shape[3] < geometry.stride[1]
     if dtype is torch.bfloat16 and not unsound:

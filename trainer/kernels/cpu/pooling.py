@@ -131,7 +131,7 @@ class MeanOfPixels(torch.autograd.Function):
         return (grad / (height * width)).reshape(images, channels, 1, 1).expand(ctx.shape), None, None
 
 
-def multiply(x: Tensor, gate: Any, **others: Any) -> Tensor | None:
+def multiply(x: Tensor, gate: Any = None, **others: Any) -> Tensor | None:
     """Only for images times a value for each image and channel, as in squeeze-and-excitation."""
     if others or not (isinstance(gate, Tensor) and _is_served(x) and gate.shape == (*x.shape[:2], 1, 1)):
         return None
