@@ -135,7 +135,7 @@ def split(images: Images, fraction: float, seed: int) -> tuple[Images, Images]:
 
 def held_out_share(labels: Tensor, fraction: float, seed: int) -> Tensor:
     """Runs that saved no split draw theirs again with this, so its result may never change."""
-    order = torch.from_numpy(np.random.RandomState(seed).permutation(len(labels)))
+    order = torch.from_numpy(np.random.RandomState(seed).permutation(len(labels))).long()
     strata = labels[order] if labels.dim() == 1 else torch.zeros_like(order)
     held_out = torch.zeros(len(labels), dtype=torch.bool)
     for members in order[strata.argsort(stable=True)].split(strata.bincount().tolist()):

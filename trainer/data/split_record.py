@@ -29,7 +29,7 @@ def names_of(images: FileImages) -> Iterator[str]:
     """Paths below the root, spelt alike on every system."""
     root = images.root.rstrip(os.sep) + os.sep
     for name in images.names:
-        plain = os.path.normpath(name.removeprefix(root)).replace(os.sep, "/")
+        plain = os.path.normpath(name.replace("/", os.sep).removeprefix(root)).replace(os.sep, "/")
         yield plain if plain.isascii() else unicodedata.normalize("NFC", plain)
 
 

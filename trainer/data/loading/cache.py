@@ -7,6 +7,7 @@ without locks, and whatever is missing, stale or damaged is simply made again, w
 import contextlib
 import hashlib
 import logging
+import math
 import os
 import shutil
 import struct
@@ -134,7 +135,7 @@ class CachedImages(FileImages):
         """The bytes of all the entries, and of those that are still to be made, from a sample."""
         sample = np.random.default_rng(0).choice(len(self), min(len(self), _SAMPLED), replace=False).tolist()
         sizes = {index: size for index in sample if (size := stored_size(self.path(index)))}
-        each = {index: np.prod(self.reduction.size(*size)) * self.channels for index, size in sizes.items()}
+        each = {index: math.prod(self.reduction.size(*size)) * self.channels for index, size in sizes.items()}
         missing = sum(size for index, size in each.items() if not self.is_kept(index))
         return sum(each.values()) * len(self) / len(sample), missing * len(self) / len(sample)
 

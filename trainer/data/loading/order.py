@@ -81,7 +81,9 @@ class TrainingOrder:
         known = vars(self).setdefault("_latest", {})
         if epoch not in known:
             generator = np.random.RandomState([self.seed, epoch])
-            order, seeds = generator.permutation(self.images), generator.randint(2**63, size=self.images)
+            order = generator.permutation(self.images)
+            # This generator draws C longs by default, which have 32 bits on Windows.
+            seeds = generator.randint(2**63, size=self.images, dtype=np.int64)
             if self.shares is not None:
                 order = generator.permutation(_drawn(order, self.shares, generator.uniform()))
             batches = self._batches

@@ -89,10 +89,9 @@ class ListIndex:
             self._paths.append(path)
             self._numbers.append(number)
             hashes.append(hash(path))
-            whole = path if path[0] == "/" else root + path
-            self._identities.append(
-                hash(os.path.normpath(whole) if "./" in whole or "//" in whole else whole)
-            )
+            whole = path if path[0] == "/" or path[1:3] == ":/" else root + path
+            whole = os.path.normpath(whole) if "./" in whole or "//" in whole else whole
+            self._identities.append(hash(os.path.normcase(whole)))
             folders[path[: path.rfind("/") + 1]] += 1
             if self.declared:
                 self._groups.append(groups.setdefault(record.group, len(groups)))
@@ -232,7 +231,7 @@ class ListIndex:
                 self._note([(self._numbers[0], f"there are {self.width} labels for {classes} classes")], 1)
             rows = torch.from_numpy(np.asarray(self._targets)).reshape(-1, self.width or 1)
             return FileImages(self.root, self._paths, rows, self.config.channels)
-        meanings = np.full(len(self.texts), -1)
+        meanings = np.full(len(self.texts), -1, dtype=np.int64)
         reasons: dict[int, str] = {}
         first = self.config.first_label
         for text_id, text in enumerate(self.texts):
