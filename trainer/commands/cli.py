@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import importlib.metadata
+import io
 import json
 import os
 import re
@@ -19,7 +20,7 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from trainer.commands import config_files, hydra_errors, sweep
 from trainer.commands.folders import holds_a_run
-from trainer.runtime import literals
+from trainer.runtime import literals, shell
 from trainer.runtime.errors import UserError, exhausted, first_line
 
 COMMANDS = {
@@ -53,7 +54,10 @@ def main() -> None:
 
 
 def run(command: str, arguments: Sequence[str] | None = None) -> None:
-    arguments = sys.argv[1:] if arguments is None else arguments
+    # cmd.exe passes on the single quotes that other shells remove. No override starts with one.
+    arguments = [
+        re.sub(r"^'(.*=.*)'$", r"\1", each) for each in (sys.argv[1:] if arguments is None else arguments)
+    ]
     if command == "import_paddleclas":  # Its -o overrides are PaddleClas's, which Hydra would refuse.
         with exit_on_user_error(), _as_command_line(list(arguments), arguments):
             importlib.import_module(f"trainer.commands.{command}").main(arguments)
@@ -72,6 +76,10 @@ def run(command: str, arguments: Sequence[str] | None = None) -> None:
 
 @contextlib.contextmanager
 def exit_on_user_error(command: str = "train") -> Iterator[None]:
+    """Surrounds the work of a command's process, so that it ends with a message and an exit code."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A pipe's encoding may lack some letters of a name. Python treats stderr in this way already.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         yield
     except UserError as error:
@@ -118,17 +126,14 @@ def _for_hydra(command: str, argument: str, from_checkpoint: bool, sweeping: boo
     if not equals or argument.startswith("-"):
         return argument
     if command == "compare" and key == "runs" and not re.search("[\"']", value):
-        return (
-            f"runs=[{','.join(literals.for_override(run.strip()) for run in value.strip('[]').split(','))}]"
-        )
+        runs = value[1:-1] if re.fullmatch(r"\[.*\]", value) else value
+        return f"runs=[{','.join(literals.for_override(run.strip()) for run in runs.split(','))}]"
     value = literals.as_typed(key.lstrip("+"), value, sweeping)
     # Hydra's grammar refuses bare paths with brackets, equals signs or letters outside ASCII.
-    if (
-        re.search(r"[^\x00-\x7f]|[=&'#;!~]|[\s/][^(]*\(", value)
-        and not re.match(r"""["'\[{]""", value)
-        and "," not in value
-    ):
-        value = '"' + value.replace('"', '\\"') + '"'
+    refused = re.search(r"[^\x00-\x7f]|[=&'#;!~]|[\s/][^(]*\(", value)
+    windows_path = shell.ON_WINDOWS and re.search(r"[\w:.]\\|\\\\", value) and "${" not in value
+    if (refused or windows_path) and not re.match(r"""["'\[{]""", value) and "," not in value:
+        value = literals.quoted(value)
     if command in ("train", "check_data") and key.lstrip("+") == "train.profile":
         key = "profile"
     if command in ("eval", "infer", "export") and re.fullmatch(r"\+*data", key):

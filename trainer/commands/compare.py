@@ -12,6 +12,7 @@ from trainer.commands import folders
 from trainer.config.schema import flattened, parse, to_plain
 from trainer.config.train import parse_train_config
 from trainer.reporting import sweep_table
+from trainer.runtime import shell
 from trainer.runtime.errors import UserError, first_line
 
 
@@ -25,7 +26,7 @@ def main(values: dict[str, Any]) -> dict[str, Any]:
     request = parse(CompareConfig, values)
     runs = [Path(os.path.abspath(Path(run).expanduser())) for run in request.runs]  # noqa: PTH100
     if len(runs) < 2:
-        raise UserError("runs: give at least two run folders, as in 'runs=[A,B]'.")
+        raise UserError(f"runs: give at least two run folders, as in {shell.quote('runs=[A,B]')}.")
     names = [run.name for run in runs] if len({run.name for run in runs}) == len(runs) else request.runs
     jobs = [sweep_table.job_of(*_read(run), run, name) for run, name in zip(runs, names, strict=True)]
     keys = dict.fromkeys(key for job in jobs for key in job["overrides"])

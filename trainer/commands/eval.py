@@ -2,7 +2,6 @@
 
 import dataclasses
 import logging
-import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +11,7 @@ from trainer.config.after_training import EvalConfig, idle_after_training, overr
 from trainer.config.schema import parse, to_plain
 from trainer.config.train import TrainConfig
 from trainer.reporting.logs import logging_to_console
+from trainer.runtime import shell
 from trainer.runtime.errors import UserError
 from trainer.runtime.files import write_json
 
@@ -68,7 +68,7 @@ def main(values: dict[str, Any]) -> dict[str, Any]:
         if missing := trust.unnamed(config.loss, named):
             log.warning(
                 "The loss is left out, since a file may not choose what code runs. If you trust that code, "
-                f"add {shlex.quote(trust.override(missing))}"
+                f"add {shell.quote(trust.override(missing))}"
             )
         else:
             loss = build.loss_for(config.loss, len(run.classes), images, run).to(device)

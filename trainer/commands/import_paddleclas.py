@@ -1,7 +1,6 @@
 """`ampclas import_paddleclas`."""
 
 import os
-import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +9,7 @@ from trainer.commands.cli import CONFIG_DIR
 from trainer.paddleclas import output, report, source
 from trainer.paddleclas.conversion import Conversion, convert
 from trainer.paddleclas.models import Replacement, replacement_named
+from trainer.runtime import shell
 from trainer.runtime.errors import UserError, command_line, suggest
 
 USAGE = """\
@@ -102,7 +102,7 @@ def _write(conversion: Conversion, origin: Path, target: Path, request: _Request
         if not request.overwrite:
             raise UserError(f"output: {target} exists. Choose another name, or add overwrite=true.")
     overrides = [part for override in request.overrides for part in ("-o", override)]
-    output.write(target, output.render(conversion, shlex.join([origin.name, *overrides])))
+    output.write(target, output.render(conversion, shell.join([origin.name, *overrides])))
 
 
 def _is_ours(name: Path) -> bool:

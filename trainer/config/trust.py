@@ -1,12 +1,12 @@
 """A checkpoint never chooses what code runs: a target in it is called only if the user names it too."""
 
-import shlex
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 from trainer.config.model import Distill
 from trainer.config.registry import Target, within
 from trainer.config.schema import parse
+from trainer.runtime import shell
 from trainer.runtime.errors import UserError
 
 
@@ -40,7 +40,7 @@ def require_named(sections: Any, named: set[str], file: object) -> None:
         calls = ", ".join(f"{section._target_} for {section.section}" for section in missing)
         raise UserError(
             f"{file} asks to call {calls}, and a file may not choose what code runs. "
-            f"If you trust that code, add {shlex.quote(override(within(sections, Target)))}"
+            f"If you trust that code, add {shell.quote(override(within(sections, Target)))}"
         )
 
 

@@ -3,7 +3,6 @@
 import copy
 import dataclasses
 import math
-import shlex
 from typing import Any
 
 import torch
@@ -15,6 +14,7 @@ from trainer.diagnosis.trace import Op, Trace, peak
 from trainer.diagnosis.trial import FP32, Bench, Trial
 from trainer.models.factory import logits_of
 from trainer.optim.masters import release
+from trainer.runtime import shell
 from trainer.runtime.literals import for_override
 
 EXPLODED = 20  # times the loss of a model that knows nothing
@@ -116,7 +116,7 @@ def _diverged(bench: Bench) -> dict[str, Any] | None:
         return None
     best = subject.checkpoint.with_stem("best")
     earlier = best != subject.checkpoint and best.is_file()
-    start = shlex.quote(f"model.pretrained={for_override(str(best))}")
+    start = shell.quote(f"model.pretrained={for_override(str(best))}")
     explanation = (
         f"Training has diverged, which no precision cures: in fp32 the loss is {reference.loss:,.1f}, where "
         f"guessing would give {ignorant:.2g}. Lower optimizer.lr, or add a warm-up or optimizer.clip_norm. "

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import logging
-import shlex
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -19,6 +18,7 @@ from trainer.engine.training import Training
 from trainer.evaluation.scoring import Scores
 from trainer.reporting.diagnosis import work_kept
 from trainer.reporting.run_report import Report
+from trainer.runtime import shell
 from trainer.runtime.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -169,7 +169,7 @@ class Healer:
         again = f" {retaken} lost step(s) were taken again." * bool(retaken)
         log.warning(
             f"Healed at step {progress.steps}. {finding.explanation} {work_kept(finding.low_share)}{again} "
-            f"To start the next run this way, add: {shlex.join(overrides)}"
+            f"To start the next run this way, add: {shell.join(overrides)}"
         )
         self.report.healed(progress.heals, self.training.step.scaler.skipped_steps)
         self.report.settings(self.training.settings())

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import logging
-import shlex
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +26,7 @@ from trainer.reporting import class_counts, provenance
 from trainer.reporting.run_report import Report, RunReport, describe_metrics, write_settings
 from trainer.reporting.spreadsheets import as_text, write_csv
 from trainer.runtime import device as hardware
-from trainer.runtime import literals
+from trainer.runtime import literals, shell
 from trainer.runtime.errors import UserError, command_line, exhausted, first_line, resume_command
 from trainer.runtime.files import write_json
 from trainer.runtime.interrupts import stop_on_signals
@@ -98,7 +97,7 @@ def _how_to_resume(loop: Loop, folder: Path) -> str:
     saved = f"Step {loop.saved_step} is saved." if loop.saved_step else "No step is saved."
     if command := resume_command(folder):
         return f"{saved} To go on, run:\n  {command}"
-    place = shlex.quote(f"output_dir={literals.for_override(str(folder))}")
+    place = shell.quote(f"output_dir={literals.for_override(str(folder))}")
     return f"{saved} To go on, repeat the command with {place} resume=auto"
 
 
@@ -158,7 +157,7 @@ def _conclude(summary: dict[str, Any], training: Training, folder: Path) -> None
         f"{training.step.scaler.get_scale():g}, {summary['train_images_per_s']:.0f} img/s."
     )
     if heals := summary["heals"]:
-        overrides = shlex.join(heals[-1]["overrides"])
+        overrides = shell.join(heals[-1]["overrides"])
         log.info(f"Overflow was healed {len(heals)} time(s). To start the next run cured, add: {overrides}")
     if summary["skipped_images"]:
         log.warning(

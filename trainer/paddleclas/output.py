@@ -2,7 +2,6 @@
 
 import json
 import re
-import shlex
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -11,6 +10,7 @@ import yaml
 
 from trainer.paddleclas import report
 from trainer.paddleclas.conversion import Conversion
+from trainer.runtime import shell
 from trainer.runtime.errors import UserError
 
 _WIDTH = 110
@@ -22,7 +22,7 @@ def render(conversion: Conversion, origin: str) -> str:
     notes = report.comments(conversion, _WIDTH)
     if conversion.infer_arguments:
         notes.append(
-            f"Its Infer section is: ampclas infer checkpoint=RUN {shlex.join(conversion.infer_arguments)}"
+            f"Its Infer section is: ampclas infer checkpoint=RUN {shell.join(conversion.infer_arguments)}"
         )
     lines = [_OPENING + _printable(origin), *(f"# {_printable(note)}" for note in notes)]
     lines += ["defaults:", "  - /train"]

@@ -1,12 +1,12 @@
 """Shows a diagnosis as text and as one self-contained HTML page."""
 
 import math
-import shlex
 from collections.abc import Callable
 from html import escape
 from typing import Any
 
 from trainer.reporting.tables import text_table
+from trainer.runtime import shell
 
 _RANKED_IN_TEXT = 8
 _HARDLY_ANY = 0.1
@@ -63,7 +63,7 @@ def _advice(diagnosis: dict[str, Any]) -> tuple[str, str, str]:
     elif diagnosis["layers"] and not diagnosis["verified"]:
         lead = "No overrides were found that cure it. Train with amp.level=O0."
     alternative = "As an alternative, amp.dtype=bfloat16 passes without overrides, on hardware that has it."
-    return lead, shlex.join(diagnosis["overrides"]), alternative if diagnosis["bfloat16_works"] else ""
+    return lead, shell.join(diagnosis["overrides"]), alternative if diagnosis["bfloat16_works"] else ""
 
 
 def as_text(diagnosis: dict[str, Any]) -> str:

@@ -19,8 +19,11 @@ class _Console(logging.Handler):
         if getattr(record, "console", True):
             warning = record.levelno >= logging.WARNING
             stream = sys.stderr if warning else sys.stdout
-            with contextlib.suppress(OSError, UnicodeError):  # A closed terminal is no reason to lose a run.
-                tqdm.write(("Warning: " if warning else "") + record.getMessage(), file=stream)
+            line = ("Warning: " if warning else "") + record.getMessage()
+            # The stream may be a caller's, whose handling of errors is not ours to change.
+            encoding = getattr(stream, "encoding", None) or "utf-8"
+            with contextlib.suppress(OSError):  # A closed terminal is no reason to lose a run.
+                tqdm.write(line.encode(encoding, "backslashreplace").decode(encoding), file=stream)
                 stream.flush()
 
 

@@ -8,13 +8,19 @@ import json
 import logging
 import os
 import re
-import shlex
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from trainer.runtime import shell
 from trainer.runtime.literals import for_override
 
 LISTED_PROBLEMS = 10
+_OUT_OF_MEMORY = (
+    *("can't allocate memory", "Cannot allocate memory", "Unable to allocate", "std::bad_alloc"),
+    *("out of memory", "Storage size calculation overflowed"),
+    # These come from Windows, whose error 1455 means that the paging file is full.
+    *("not enough memory", "bad allocation", "[WinError 8]", "[WinError 1455]", "error code: <1455>"),
+)
 
 
 class UserError(ValueError):
@@ -48,7 +54,7 @@ def command_line(command: str, arguments: Iterable[str]) -> str:
     program = (
         ["python", str(script)] if started_by.suffix == ".py" and script.is_file() else ["ampclas", command]
     )
-    return shlex.join([*program, *arguments])
+    return shell.join([*program, *arguments])
 
 
 def typed_command() -> str | None:
@@ -74,13 +80,10 @@ def resume_command(folder: Path) -> str | None:
 
 def is_out_of_memory(error: BaseException) -> bool:
     """torch's CPU allocator raises a plain RuntimeError, and a loader's worker passes on only the text."""
-    signs = ("can't allocate memory", "Cannot allocate memory", "Unable to allocate", "std::bad_alloc")
     return (
         isinstance(error, MemoryError)
         or type(error).__name__ == "OutOfMemoryError"
-        or any(
-            sign in str(error) for sign in (*signs, "out of memory", "Storage size calculation overflowed")
-        )
+        or any(sign in str(error) for sign in _OUT_OF_MEMORY)
     )
 
 

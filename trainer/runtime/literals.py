@@ -5,6 +5,9 @@ from pathlib import Path
 from typing import Any
 
 import yaml
+from hydra.core.override_parser.types import Quote, QuotedString
+
+from trainer.runtime import shell
 
 # The last parts of the keys whose values are such text.
 TEXT_KEYS = frozenset(
@@ -21,40 +24,51 @@ def without_references(text: str) -> str:
     return _REFERENCE.sub(lambda found: found[1] * 2 + "\\${", text)
 
 
-def _quoted(text: str) -> str:
-    """In Hydra's grammar, backslashes are special only before a quote."""
-    return (
-        '"' + re.sub(r'(\\*)("|\Z)', lambda found: found[1] * 2 + "\\" * len(found[2]) + found[2], text) + '"'
-    )
+def quoted(text: str) -> str:
+    """Text in Hydra's quotes, of the kind that the shell's own quotes can hold without escapes."""
+    return QuotedString(text, Quote.single if shell.ON_WINDOWS else Quote.double).with_quotes()
 
 
 def for_override(text: str) -> str:
     """What to write after `key=` for it to get just this text."""
     plain = re.fullmatch(r"[\w/.-]+", text, re.ASCII) and re.match(r"[/A-Za-z]|\.+[/A-Za-z]", text)
     is_word = text.lower() in (*_WORDS, "inf", "nan")
-    return text if plain and not is_word else _quoted(without_references(text))
+    return text if plain and not is_word else quoted(without_references(text))
 
 
 def as_typed(key: str, value: str, sweeping: bool) -> str:
     """An override's value, quoted if its key takes text that Hydra's grammar would change or refuse."""
     name = key.rpartition(".")[2]
     keeps_its_meaning = value.lower() in (_WORDS if name in _SWITCHES else _WORDS[:1])
-    if name not in TEXT_KEYS or ".args." in key or keeps_its_meaning or re.match(r"""["'\[{]|$""", value):
+    if name not in TEXT_KEYS or ".args." in key or keeps_its_meaning:
+        return value
+    if name == "input" and re.fullmatch(r"""\[[^"'\[\]]+\]""", value):
+        return f"[{_each_as_typed(key, value[1:-1])}]"
+    if re.match(r"""["']|$|\[.*\]$|{.*}$""", value):
         return value
     if sweeping and re.match(r"(choice|glob|range|sort|shuffle)\(", value):
         return value
-    if (
-        sweeping
-        and "," in value
-        and name not in ("output_dir", "dir")
-        and not re.search(r"\\,|\$\{|^,$", value)
-    ):
-        return ",".join(as_typed(key, each.strip(), False) for each in value.split(","))
+    if sweeping and "," in value and name not in ("output_dir", "dir") and not re.search(r"\$\{|^,$", value):
+        return _each_as_typed(key, value)
     # A folder may really have such a name. Otherwise these are Hydra's escapes and references.
+    if _takes_backslashes(key):
+        if "${" not in value or _exists(value[: value.rfind("}") + 1]):
+            return for_override(value)
+        return quoted(_REFERENCE.sub(lambda found: found[1] * 2 + "${", value))
     special = list(re.finditer(r"(\\[ ,=:()\[\]{}]|\$\{)[^/]*", value))
     if special and not _exists(value[: special[-1].end()]):
-        return value if "\\" in value or "${" not in value else _quoted(value)
+        return value if "\\" in value or "${" not in value else quoted(value)
     return for_override(value)
+
+
+def _takes_backslashes(key: str) -> bool:
+    """In a path on Windows, a backslash ends a folder's name and escapes nothing."""
+    return shell.ON_WINDOWS and key.rpartition(".")[2] not in ("delimiter", "tag_separator")
+
+
+def _each_as_typed(key: str, values: str) -> str:
+    comma = "," if _takes_backslashes(key) else r"(?<!\\),"
+    return ",".join(as_typed(key, each.strip(), False) for each in re.split(comma, values))
 
 
 def _exists(path: str) -> bool:

@@ -9,7 +9,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from trainer.data.images import EXTENSIONS
+from trainer.runtime import shell
 from trainer.runtime.errors import UserError
+from trainer.runtime.literals import for_override
 from trainer.runtime.text_files import not_text, open_text
 
 log = logging.getLogger(__name__)
@@ -245,7 +247,8 @@ class ListLines:
             self._columns, self.column_names = (between, paths[0], labels[0]), []
             if sides := [name for name in names if name.lower() == "split"]:
                 log.warning(
-                    f"The column {sides[0]!r} is not used. To follow it, add data.columns.split={sides[0]}"
+                    f"The column {sides[0]!r} is not used. To follow it, add "
+                    + shell.quote(f"data.columns.split={for_override(sides[0])}")
                 )
         elif self.multilabel and len(names) > 2:
             self.column_names = self.column_names or names[1:]

@@ -1,7 +1,6 @@
 """Works out the keys under which a refused list would load. It only ever advises."""
 
 import itertools
-import shlex
 from collections.abc import Callable
 from pathlib import Path
 
@@ -10,6 +9,7 @@ from trainer.data.images import EXTENSIONS
 from trainer.data.readers.list_lines import LABEL_HEADING, cells, numbered_lines
 from trainer.data.readers.table import DELIMITERS, SAMPLED_LINES
 from trainer.data.splits import SIDES
+from trainer.runtime import shell
 from trainer.runtime.literals import for_override
 
 _SUFFIXES = ("", *EXTENSIONS, *(each.upper() for each in EXTENSIONS))
@@ -75,7 +75,7 @@ def _advice(
         keys |= {"header": "true"} if header and named(place) == str(place) else {}
         if unused := [named(index) for index in others if index not in labels]:
             further = f" (leaving out column {', '.join(unused[:5])})"
-    overrides = shlex.join(f"data.{name}={value}" for name, value in keys.items())
+    overrides = shell.join(f"data.{name}={value}" for name, value in keys.items())
     return overrides and f"To read it as a table{further}, add: {overrides}"
 
 

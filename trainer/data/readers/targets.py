@@ -6,6 +6,7 @@ import re
 import numpy as np
 
 from trainer.data.readers.list_lines import SEPARATORS, DoubtError
+from trainer.runtime import shell
 
 _BETWEEN_TARGETS = re.compile(rf"[{SEPARATORS}\"'\[\]]+")
 _WORDS = {"": 0.0, "false": 0.0, "true": 1.0}
@@ -51,5 +52,6 @@ def tags_in(text: str, separator: str | None) -> list[str]:
     if text[:1] + text[-1:] == "[]":  # a list, as Python or JSON writes it
         return [tag for part in text[1:-1].split(separator or ",") if (tag := part.strip(" \"'"))]
     if separator is None and (mark := re.search("[,;|]", text)):
-        raise ValueError(f"its tags are not separated by spaces. Add 'data.tag_separator={mark[0]}'")
+        override = shell.quote(f"data.tag_separator={mark[0]}")
+        raise ValueError(f"its tags are not separated by spaces. Add {override}")
     return [tag for part in text.split(separator) if (tag := part.strip())]
