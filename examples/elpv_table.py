@@ -10,10 +10,10 @@ GRADES = {0: "sound", 1: "doubtful", 2: "likely defect", 3: "defect"}  # by thir
 
 def main() -> None:
     root = importlib.resources.files("elpv_dataset") / "data"
-    cells = [line.split() for line in (root / "labels.csv").read_text().splitlines()]
+    cells = [line.split() for line in (root / "labels.csv").read_text(encoding="utf-8").splitlines()]
     random.Random(0).shuffle(cells)
     cells.sort(key=lambda cell: float(cell[1]))  # Each split then gets its share of each grade.
-    with Path("cells.csv").open("w", newline="") as file:
+    with Path("cells.csv").open("w", newline="", encoding="utf-8") as file:
         table = csv.writer(file)
         table.writerow(["path", "grade", "verdict", "split"])
         for index, (path, probability, _kind) in enumerate(cells):

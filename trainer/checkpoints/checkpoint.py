@@ -17,8 +17,10 @@ from torch import Tensor
 from trainer.config.schema import parse, to_plain
 from trainer.config.train import TrainConfig
 from trainer.data.transforms.pipeline import Preprocessing
+from trainer.runtime import shell
 from trainer.runtime.errors import UserError, first_line
 from trainer.runtime.files import replacing
+from trainer.runtime.literals import for_override
 
 log = logging.getLogger(__name__)
 
@@ -125,7 +127,8 @@ def load(given: str, key: str, preferred: str = "best", sections: tuple[str, ...
             for name in file.keys():  # noqa: SIM118
                 section, _, rest = name.partition("/")
                 if section in tensors:
-                    tensors[section][rest] = file.get_tensor(name)
+                    # Without the copy the file stays mapped, and Windows then refuses to replace it.
+                    tensors[section][rest] = file.get_tensor(name).clone()
         if header["format_version"] >= 2 or _CHECKSUMS_KEY in metadata:
             stored = json.loads(metadata[_CHECKSUMS_KEY])
             found = {section: _checksum(part) for section, part in tensors.items()}
@@ -155,7 +158,8 @@ def load_to_resume(given: str, fall_back: bool) -> tuple[Checkpoint, Path | None
         if error.path.stem != "last" or not previous.is_file():
             raise
         if not fall_back:
-            raise UserError(f"{error} To go on from the one before, use resume={previous}") from None
+            override = shell.quote(f"resume={for_override(str(previous))}")
+            raise UserError(f"{error} To go on from the one before, use {override}") from None
         log.warning(f"{error} Falling back to {previous}.")
         return load(str(previous), "resume", "last", SECTIONS), error.path
 

@@ -61,6 +61,7 @@ def export(
                 stats = amp.graph_operator_stats(program)
                 run = write(program, Path(scratch) / path.name)
                 outputs = [run(images) for images in checks]
+                del run  # A runtime may keep its files mapped, and Windows would not move them.
         except Exception as error:  # The exporters and the runtime each have errors of their own.
             cause = first_line(error.__cause__ or error)
             raise UserError(f"format={path.suffix[1:]}: this model cannot be exported ({cause}).") from None
@@ -100,8 +101,11 @@ def _write_onnx(program: torch.export.ExportedProgram, path: Path) -> Callable[[
 
 
 def _write_pt2(program: torch.export.ExportedProgram, path: Path) -> Callable[[Tensor], Tensor]:
-    torch.export.save(program, path)
-    loaded = torch.export.load(path).module()
+    # On Windows, torch cannot open a path with letters outside the system's code page.
+    with path.open("wb") as file:
+        torch.export.save(program, file)
+    with path.open("rb") as file:
+        loaded = torch.export.load(file).module()
     return lambda images: loaded(images).detach()
 
 

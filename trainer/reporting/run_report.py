@@ -17,7 +17,7 @@ from trainer.config import op_names
 from trainer.reporting import plots
 from trainer.reporting.spreadsheets import as_text, write_csv
 from trainer.runtime import literals
-from trainer.runtime.files import cannot_write, replacing, to_json, write_json
+from trainer.runtime.files import cannot_write, remove, replacing, to_json, write_json
 
 log = logging.getLogger(__name__)
 
@@ -149,9 +149,9 @@ class RunReport(Report):
             self._plot()
 
     def best_scores(self, per_class: dict[str, list[float]], confusion: Tensor | None) -> None:
-        write_per_class(self.folder, self.classes, per_class)
         self._confusion = confusion
-        (self.folder / "confusion_matrix.png").unlink(missing_ok=True)  # It is drawn with the curves.
+        write_per_class(self.folder, self.classes, per_class)
+        remove(self.folder / "confusion_matrix.png")  # It is drawn with the curves.
 
     def healed(self, heals: list[dict[str, Any]], skipped_steps: int) -> None:
         self._heals, self._skipped = [heal["step"] for heal in heals], skipped_steps

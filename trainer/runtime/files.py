@@ -4,11 +4,19 @@ import contextlib
 import json
 import math
 import os
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from trainer.runtime.errors import UserError, first_line
+
+_PAUSES = (0.01, 0.1, 0.4, 1.5, 3, 5)  # in seconds, between the tries at a file that is in use
+_IN_USE = (5, 32, 1224)  # Windows's codes for denied access, for a sharing violation and for a mapped file
+
+
+class FileInUseError(UserError):
+    """Windows does not replace or remove a file while another program has it open."""
 
 
 @contextlib.contextmanager
@@ -21,18 +29,35 @@ def replacing(path: Path, previous: Path | None = None) -> Iterator[Path]:
         with scratch.open("rb+") as file:
             os.fsync(file.fileno())
         if previous and path.exists():
-            previous.unlink(missing_ok=True)
+            remove(previous)
             try:
                 os.link(path, previous)  # so that there is no moment without `path`
             except OSError:
-                path.replace(previous)
-        scratch.replace(path)
+                _once_free(path, lambda: path.replace(previous))
+        _once_free(path, lambda: scratch.replace(path))
         _sync_folder(path.parent)
     except OSError as error:
         raise cannot_write(path, error) from None
     finally:
         with contextlib.suppress(OSError):
             scratch.unlink()
+
+
+def remove(path: Path) -> None:
+    _once_free(path, lambda: path.unlink(missing_ok=True))
+
+
+def _once_free(path: Path, change: Callable[[], object]) -> None:
+    """Virus scanners, previews and our own readers each hold a file for a moment, so this tries again."""
+    for pause in (0, *_PAUSES):
+        time.sleep(pause)
+        try:
+            change()
+            return
+        except OSError as error:
+            if getattr(error, "winerror", None) not in _IN_USE:
+                raise
+    raise FileInUseError(f"Cannot change {path}: it is open in another program, or is read-only.")
 
 
 def cannot_write(path: Path, error: OSError) -> UserError:

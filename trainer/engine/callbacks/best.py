@@ -1,8 +1,10 @@
 """Keeps the best weights and the files that describe them, and stops a run whose score has stalled."""
 
+import contextlib
 import json
 import logging
 import math
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +16,7 @@ from trainer.evaluation.assessment import assess
 from trainer.evaluation.scoring import Scores
 from trainer.reporting.run_report import Report, thinned_records
 from trainer.runtime.errors import UserError
+from trainer.runtime.files import FileInUseError, remove
 
 log = logging.getLogger(__name__)
 
@@ -62,14 +65,16 @@ class BestWeights(Callback):
                 "images": results.fingerprint(run.training.data.val),
             }
             if run.rank == 0:  # A kill may then leave it missing, but never stale.
-                (run.folder / results.PREDICTIONS).unlink(missing_ok=True)
+                with _unless_in_use():
+                    remove(run.folder / results.PREDICTIONS)
             run.save(run.training.best_checkpoint(which, run.scores[which]), "best")
             self._write_files(run, run.scores[which])
 
     def _write_files(self, run: Run, scores: Scores | None) -> None:
         run.best_scores = scores
         if run.rank == 0 and scores and scores.answers:
-            self.report.best_scores(scores.per_class, scores.confusion)
+            with _unless_in_use():
+                self.report.best_scores(scores.per_class, scores.confusion)
             results.write_thresholds(run.folder, results.thresholds_of(scores, run.config, run.classes))
             if not (run.folder / results.PREDICTIONS).exists() and (images := _scored_images(run)):
                 results.write_predictions(run.folder, scores.answers, images, run.classes, "val")
@@ -78,7 +83,7 @@ class BestWeights(Callback):
 class ReportPage(Callback):
     def on_start(self, run: Run) -> None:
         if run.rank == 0:  # It would describe a shorter run.
-            (run.folder / report_page.FILE).unlink(missing_ok=True)
+            remove(run.folder / report_page.FILE)
 
     def on_end(self, run: Run, summary: dict[str, Any]) -> None:
         if run.rank == 0 and summary["best"]:
@@ -89,6 +94,15 @@ class ReportPage(Callback):
             report_page.write(
                 run.folder, *evaluated, summary, thinned_records(run.folder), operators, thresholds
             )
+
+
+@contextlib.contextmanager
+def _unless_in_use() -> Iterator[None]:
+    """A table that is open in a spreadsheet is no reason to end a run."""
+    try:
+        yield
+    except FileInUseError as error:
+        log.warning(f"{error} It describes an earlier epoch until the next best one. eval writes it too.")
 
 
 def _scored_images(run: Run) -> Images | None:

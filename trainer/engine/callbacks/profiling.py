@@ -55,7 +55,13 @@ class Profile:
         if not self.steps:
             return
         with replacing(folder / "trace.json") as scratch:
-            self._profiler.export_chrome_trace(str(scratch))
+            # On Windows, the profiler cannot open a path with letters outside ASCII, and does not say so.
+            started_in = Path.cwd()
+            os.chdir(folder)
+            try:
+                self._profiler.export_chrome_trace(scratch.name)
+            finally:
+                os.chdir(started_in)
         milliseconds = {name: 1e3 * self.seconds[name] / self.steps for name in PHASES}
         write_json(folder / "profile.json", {"steps": self.steps, "ms_per_step": milliseconds})
         total = sum(milliseconds.values())

@@ -4,6 +4,7 @@ from typing import Any
 
 from trainer.engine.callbacks.run import Callback, Run
 from trainer.reporting.run_report import Report
+from trainer.runtime.files import remove
 
 
 class Reporting(Callback):
@@ -30,5 +31,5 @@ class Checkpoints(Callback):
         if run.save_due:
             run.save(run.training.last_checkpoint(), "last")
             if run.rank == 0 and run.step > run.saved_step:  # They were the final ones of a shorter run.
-                (run.folder / "weights.safetensors").unlink(missing_ok=True)
+                remove(run.folder / "weights.safetensors")
             run.saved_step = run.step
