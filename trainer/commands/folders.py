@@ -6,16 +6,19 @@ import logging
 import os
 import platform
 import secrets
-import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
+
+import filelock
 
 from trainer.runtime.errors import UserError, first_line
 
 log = logging.getLogger(__name__)
 
 LOCK_FILE = ".lock"
+HOLDER_FILE = ".lock-holder"  # It is a file of its own, because Windows lets no one read a locked file.
+_NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.ENOTSUP, errno.EINVAL)
 
 
 def holds_a_run(folder: Path) -> bool:
@@ -47,40 +50,24 @@ class FolderInUseError(UserError):
 @contextlib.contextmanager
 def locked(folder: Path, key: str = "output_dir") -> Iterator[None]:
     """The system frees the lock when its process ends, however that happens, so none is ever stale."""
-    try:
-        descriptor = os.open(folder / LOCK_FILE, os.O_RDWR | os.O_CREAT, 0o666)
-    except OSError as error:
-        raise UserError(f"{key}: cannot write to {folder} ({error.strerror}).") from None
-    try:
-        _lock(descriptor, folder, key)
-        with contextlib.suppress(OSError):  # A full disk is reported by whatever is written next.
-            os.ftruncate(descriptor, 0)
-            os.write(descriptor, f"process {os.getpid()} on {platform.node()}".encode())
-        yield
-    finally:
-        os.close(descriptor)
-
-
-def _lock(descriptor: int, folder: Path, key: str) -> None:
-    try:
-        if sys.platform == "win32":
-            import msvcrt
-
-            msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
-        else:
-            import fcntl
-
-            # Unlike flock, this is not inherited by loader workers, which outlive a killed run for a while.
-            fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError as error:
-        if error.errno not in (errno.EACCES, errno.EAGAIN):
+    lock = filelock.FileLock(folder / LOCK_FILE, blocking=False, fallback_to_soft=False)
+    holder = folder / HOLDER_FILE
+    with contextlib.ExitStack() as held:
+        try:
+            held.enter_context(lock)
+        except filelock.Timeout:
+            who = "another process"
+            with contextlib.suppress(OSError):
+                who = holder.read_text(encoding="utf-8", errors="replace")[:200] or who
+            raise FolderInUseError(
+                f"{key}: {folder} is in use by a live run ({who}). Stop that run, or choose another folder."
+            ) from None
+        except OSError as error:
+            if error.errno not in _NO_LOCKS:
+                raise UserError(f"{key}: cannot write to {folder} ({error.strerror}).") from None
             log.warning(
                 f"{folder} cannot be locked ({error.strerror}), so take care that no other run uses it."
             )
-            return
-        holder = "another process"
-        with contextlib.suppress(OSError):
-            holder = os.read(descriptor, 200).decode(errors="replace") or holder
-        raise FolderInUseError(
-            f"{key}: {folder} is in use by a live run ({holder}). Stop that run, or choose another folder."
-        ) from None
+        with contextlib.suppress(OSError):  # A full disk is reported by whatever is written next.
+            holder.write_text(f"process {os.getpid()} on {platform.node()}", encoding="utf-8")
+        yield

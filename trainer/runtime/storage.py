@@ -1,15 +1,16 @@
 """The places outside a run's folder where things are kept."""
 
 import functools
-import os
 import tempfile
 from pathlib import Path
+
+import platformdirs
 
 
 def cache_folder() -> Path:
     """For what later runs can use again: downloads, built kernels and decoded images."""
     try:
-        return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "ampclas"
+        return platformdirs.user_cache_path("ampclas", appauthor=False)
     except RuntimeError:  # A container's user may have no home.
         return _stand_in()
 
