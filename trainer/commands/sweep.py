@@ -56,7 +56,8 @@ def run_job(
     environment = child_environment() | {"AMPCLAS_SWEEP_DIR": sweep_dir}
     with (
         subprocess.Popen(arguments, stdin=subprocess.PIPE, env=environment, text=True) as process,
-        stop_on_signals(forward_to=[process]) as stop,
+        # Windows sends Ctrl-C to the job too, and forwarding it there would kill the job before it has saved.
+        stop_on_signals(forward_to=[] if sys.platform == "win32" else [process]) as stop,
     ):
         process.communicate(job)
     outcome = {"status": "failed", "error": f"The process ended with code {process.returncode}."}

@@ -1,6 +1,7 @@
 """What a process needs to start another of ours, or to know that it is one of several."""
 
 import contextlib
+import ctypes
 import os
 import signal
 import sys
@@ -15,14 +16,19 @@ STOP_SIGNALS = tuple(
 @contextlib.contextmanager
 def stop_signals_held() -> Iterator[None]:
     """They reach this process when the block ends. A process started inside it never gets them."""
-    if not hasattr(signal, "pthread_sigmask"):
-        yield
-        return
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
-    try:
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+    if sys.platform == "win32":
+        # Windows cannot hold Ctrl-C back, but a new process inherits that it is ignored.
+        ctypes.windll.kernel32.SetConsoleCtrlHandler(None, True)
+        try:
+            yield
+        finally:
+            ctypes.windll.kernel32.SetConsoleCtrlHandler(None, False)
+    else:
+        before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+        try:
+            yield
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 def child_environment() -> dict[str, str]:

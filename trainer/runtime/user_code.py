@@ -3,13 +3,17 @@
 import contextlib
 import importlib
 import inspect
+import pickle
 import pkgutil
+import re
 import sys
 import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+import cloudpickle
 
 from trainer.runtime.errors import UserError, first_line, is_out_of_memory
 
@@ -85,6 +89,29 @@ class UserCode:
         self.require_arguments(len(positional), named)
         with self.running():
             return self.find()(*positional, **named)
+
+    def for_a_worker(self, build: Callable[..., Any], *arguments: Any) -> tuple[Any, ...]:
+        """For `__reduce__`: calls `build` in a spawned process, where this target can then be found.
+
+        Such a process does not run the user's script or notebook, so a target from there is sent along.
+        """
+        module, name, *_ = *re.split("[.:]", self.target), ""
+        try:
+            sent = cloudpickle.dumps(
+                {name: getattr(sys.modules[module], name)} if module == "__main__" else {}
+            )
+        except (pickle.PicklingError, TypeError, RuntimeError) as error:
+            raise self.error(
+                f"cannot be sent to a loader worker ({first_line(error)}). "
+                "Move it to a module of its own, or set data.workers=0."
+            ) from None
+        return _build_in_a_worker, (sent, build, arguments)
+
+
+def _build_in_a_worker(sent: bytes, build: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+    for name, definition in pickle.loads(sent).items():
+        vars(sys.modules["__main__"]).setdefault(name, definition)
+    return build(*arguments)
 
 
 def _resolve(target: str) -> Any:

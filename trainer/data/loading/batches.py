@@ -22,6 +22,9 @@ from trainer.runtime.user_code import TargetError
 
 __all__ = ["Batch", "Request", "TrainingOrder", "in_order", "load_batches", "without_unreadable"]
 
+# A spawned worker first imports torch, for seconds, and each evaluation starts workers of its own.
+_IMAGES_WORTH_A_SPAWN = 500
+
 
 class Batch(NamedTuple):
     pixels: Tensor
@@ -101,6 +104,8 @@ def default_workers(
         len(first.indices) * pipeline.wanted.channels * math.prod(first.size or pipeline.wanted.size)
     )
     count = worker_processes.default_count(device, batch_bytes)
-    ahead = [first, *itertools.islice(requests, count)]
-    # A worker without a batch is no use, and nor is one that has the only batch.
-    return min(count, len(ahead)) if ahead[1:] else 0, itertools.chain(ahead, requests)
+    spawned = worker_processes.start_method() == "spawn"
+    batches_each = math.ceil(_IMAGES_WORTH_A_SPAWN / len(first.indices)) if spawned else 1
+    ahead = [first, *itertools.islice(requests, count * batches_each)]
+    # A worker without its batches is no use, and nor is one that has the only batch.
+    return min(count, len(ahead) // batches_each) if ahead[1:] else 0, itertools.chain(ahead, requests)

@@ -6,8 +6,10 @@ import multiprocessing.connection
 import os
 import pickle
 import signal
+import sys
 import threading
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator
+from importlib.machinery import ModuleSpec
 from multiprocessing import reduction
 from typing import Any
 
@@ -94,6 +96,24 @@ def _end_with_the_parent() -> None:
         os._exit(1)
 
 
+def start_method() -> str:
+    """Linux forks under every version of Python, since a spawned worker takes seconds to import torch."""
+    asked_for = multiprocessing.get_start_method(allow_none=True)
+    return "fork" if sys.platform == "linux" and asked_for != "spawn" else "spawn"
+
+
+@contextlib.contextmanager
+def _without_the_main_module() -> Iterator[None]:
+    """A spawned worker would run the user's script again, and with it the training."""
+    main = sys.modules["__main__"]
+    # multiprocessing never reruns a main module that has this name, as that of a package does.
+    spec, main.__spec__ = getattr(main, "__spec__", None), ModuleSpec("__main__", None)
+    try:
+        yield
+    finally:
+        main.__spec__ = spec
+
+
 def fetch(
     source: Any, requests: Iterable[Any], count: int, device: torch.device
 ) -> Generator[Any, None, None]:
@@ -107,10 +127,11 @@ def fetch(
         collate_fn=_Packer(pinned),
         pin_memory=pinned,
         worker_init_fn=_follow_the_parent,
+        multiprocessing_context=start_method() if count else None,
         generator=torch.Generator(),
     )
     try:
-        with stop_signals_held():
+        with stop_signals_held() if count else contextlib.nullcontext(), _without_the_main_module():
             batches: Any = iter(loader)
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EMFILE, errno.EAGAIN, errno.ENOMEM):

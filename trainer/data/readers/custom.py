@@ -40,7 +40,8 @@ class CustomImages:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A worker that is spawned opens it anew, since it may not pickle."""
-        return CustomImages, (self.config, self.split), {"intensities": self.intensities, "_rows": self._rows}
+        state = {"intensities": self.intensities, "_rows": self._rows}
+        return *self.code.for_a_worker(CustomImages, self.config, self.split), state
 
     def __len__(self) -> int:
         return len(self._rows)

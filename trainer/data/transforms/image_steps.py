@@ -61,7 +61,7 @@ class _UserStep:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A worker that is spawned builds it anew, since it may not pickle."""
-        return _UserStep, (self.config,)
+        return self.code.for_a_worker(_UserStep, self.config)
 
     def __call__(self, image: Image.Image) -> Image.Image:
         with self.code.running():
