@@ -5,21 +5,20 @@ import shlex
 import sys
 from collections.abc import Iterable
 
-import mslex
-
 ON_WINDOWS = sys.platform == "win32"
 
 
 def quote(argument: str) -> str:
-    """On Windows the result is for cmd.exe. PowerShell reads it too, unless it holds one of `"%!$`."""
+    """On Windows it is for cmd.exe. PowerShell reads it too, unless it holds `"`, `$` or two `%`."""
     if not ON_WINDOWS:
         return shlex.quote(argument)
     if re.fullmatch(r"[\w=+:./\\-]+", argument):
         return argument
-    if re.search(r'["%!]', argument):
-        return mslex.quote(argument)
-    # mslex prefers carets to quotes, and PowerShell would pass those on as part of a path.
-    return '"' + re.sub(r"\\+$", r"\g<0>\g<0>", argument) + '"'
+    # cmd.exe expands %NAME% even in quotes, so those signs get a caret outside them.
+    pieces = argument.split("%") if argument.count("%") > 1 else [argument]
+    # Backslashes are special only before a quote.
+    escaped = (re.sub(r'(\\+)(?="|\Z)', r"\1\1", piece).replace('"', '""') for piece in pieces)
+    return "^%".join(f'"{piece}"' for piece in escaped)
 
 
 def join(arguments: Iterable[str]) -> str:
