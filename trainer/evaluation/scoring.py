@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from trainer.config.train import TrainConfig
-from trainer.data.loading.batches import Batch, in_order, load_batches
+from trainer.data.loading.batches import Batch, in_order, load_batches, worth_starting
 from trainer.data.loading.prefetch import on_device
 from trainer.data.sources import Images
 from trainer.data.transforms.pipeline import Pipeline
@@ -44,7 +44,7 @@ def predict(
         images,
         pipeline,
         in_order(len(images), batch_size, world.rank, world.size),
-        workers,
+        workers and worth_starting(workers, len(images) // world.size),
         classifier.device,
         strict,
     )

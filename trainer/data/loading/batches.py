@@ -23,7 +23,7 @@ from trainer.runtime.user_code import TargetError
 __all__ = ["Batch", "Request", "TrainingOrder", "in_order", "load_batches", "without_unreadable"]
 
 # A spawned worker first imports torch, for seconds, and each evaluation starts workers of its own.
-_IMAGES_WORTH_A_SPAWN = 500
+_IMAGES_WORTH_A_SPAWN = 250
 
 
 class Batch(NamedTuple):
@@ -104,8 +104,14 @@ def default_workers(
         len(first.indices) * pipeline.wanted.channels * math.prod(first.size or pipeline.wanted.size)
     )
     count = worker_processes.default_count(device, batch_bytes)
+    enough = count * math.ceil(_IMAGES_WORTH_A_SPAWN / len(first.indices))
+    ahead = [first, *itertools.islice(requests, enough)]
+    count = worth_starting(count, sum(len(request.indices) for request in ahead))
+    # A worker without a batch is no use, and nor is one that has the only batch.
+    return min(count, len(ahead)) if ahead[1:] else 0, itertools.chain(ahead, requests)
+
+
+def worth_starting(workers: int, images: int) -> int:
+    """How many of these workers would repay their start over so many images."""
     spawned = worker_processes.start_method() == "spawn"
-    batches_each = math.ceil(_IMAGES_WORTH_A_SPAWN / len(first.indices)) if spawned else 1
-    ahead = [first, *itertools.islice(requests, count * batches_each)]
-    # A worker without its batches is no use, and nor is one that has the only batch.
-    return min(count, len(ahead) // batches_each) if ahead[1:] else 0, itertools.chain(ahead, requests)
+    return min(workers, images // _IMAGES_WORTH_A_SPAWN) if spawned else workers
