@@ -30,7 +30,8 @@ settings.load_profile("seeded")
 # They start processes, compile, or train many runs.
 SLOW = """distributed/ amp/test_graphs amp/test_other_parts kernels/test_gpu_build optim/test_updates
 optim/test_any_optimizer data/test_cache data/test_splits data/test_deep_images data/test_files
-commands/test_sweep commands/test_resume commands/test_train. commands/test_recipes commands/test_diagnose
+commands/test_sweep commands/test_systems
+commands/test_resume commands/test_train. commands/test_recipes commands/test_diagnose
 commands/test_after_training commands/test_own_parts commands/test_run_records commands/test_devices
 commands/test_gpu_path commands/test_python_api paddleclas/test_command test_benchmarks test_examples
 data/test_tables commands/test_config commands/test_healing commands/test_results

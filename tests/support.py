@@ -1,6 +1,9 @@
 import json
+import shlex
+import sys
 from pathlib import Path
 
+import mslex
 import pytest
 import safetensors.torch
 import torch
@@ -13,8 +16,16 @@ DTYPES = [*LOW_DTYPES, torch.float32]
 EPS32 = torch.finfo(torch.float32).eps
 
 
+def posix_only(reason):
+    return pytest.mark.skipif(sys.platform == "win32", reason=reason)
+
+
+def as_the_shell_reads(command):
+    return mslex.split(command, ucrt=True) if sys.platform == "win32" else shlex.split(command)
+
+
 def paddle(name):
-    return json.loads((ROOT / "tests" / "paddle_reference" / f"{name}.json").read_text())
+    return json.loads((ROOT / "tests" / "paddle_reference" / f"{name}.json").read_text(encoding="utf-8"))
 
 
 def numbers(values, dtype=torch.float32):
@@ -55,13 +66,13 @@ class Output:
         return str(self.folder)
 
     def json(self, name):
-        return json.loads((self.folder / name).read_text())
+        return json.loads((self.folder / name).read_text(encoding="utf-8"))
 
     def lines(self, name):
-        return [json.loads(line) for line in (self.folder / name).read_text().splitlines()]
+        return [json.loads(line) for line in (self.folder / name).read_text(encoding="utf-8").splitlines()]
 
     def tensors(self, name="weights.safetensors"):
-        return safetensors.torch.load_file(self.folder / name)
+        return safetensors.torch.load((self.folder / name).read_bytes())
 
     def metrics(self, split):
         return [record for record in self.lines("metrics.jsonl") if record["split"] == split]
@@ -72,7 +83,7 @@ class Output:
 
     @property
     def log(self):
-        return (self.folder / "train.log").read_text()
+        return (self.folder / "train.log").read_text(encoding="utf-8")
 
     @property
     def warnings_before_the_end(self):

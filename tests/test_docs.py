@@ -7,7 +7,7 @@ PAGES = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
 
 
 def python_in(page):
-    return re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
+    return re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(encoding="utf-8"), re.DOTALL)
 
 
 def test_the_examples_of_the_python_api_run(tmp_path, monkeypatch, unrendered):
@@ -24,7 +24,7 @@ def test_the_parts_on_the_extending_page_train(tmp_path, monkeypatch, unrendered
     monkeypatch.syspath_prepend(tmp_path)
     (tmp_path / "my_parts.py").write_text("\n".join(python_in("extending.md")))
     commands = re.findall(
-        r"(?m)^python tools/train.py (.*my_parts.*)", (ROOT / "docs/extending.md").read_text()
+        r"(?m)^python tools/train.py (.*my_parts.*)", (ROOT / "docs/extending.md").read_text(encoding="utf-8")
     )
     assert len(commands) == 2
     for index, command in enumerate(commands):
@@ -36,6 +36,10 @@ def test_the_parts_on_the_extending_page_train(tmp_path, monkeypatch, unrendered
 
 
 def test_links_lead_somewhere():
-    links = [(page, link) for page in PAGES for link in re.findall(r"\]\(([^)#:]+)[)#]", page.read_text())]
+    links = [
+        (page, link)
+        for page in PAGES
+        for link in re.findall(r"\]\(([^)#:]+)[)#]", page.read_text(encoding="utf-8"))
+    ]
     assert links
     assert [link for page, link in links if not (page.parent / link).exists()] == []

@@ -1,12 +1,11 @@
 import collections
-import shlex
 from html.parser import HTMLParser
 
 import pytest
 import torch
 
 from tests import faults
-from tests.support import ampclas, refusal
+from tests.support import ampclas, as_the_shell_reads, refusal
 from trainer.diagnosis import comparison
 from trainer.kernels.cpu import patches
 from trainer.reporting.diagnosis import as_text
@@ -103,7 +102,7 @@ def test_gradients_that_a_scale_can_save_cost_no_16_bit_work(tmp_path):
 
 def test_persistent_overflow_prints_the_command_that_replays_it(tmp_path, capsys):
     message = refusal("train", tmp_path / "run", *planted("conv", "amp.on_overflow=stop"))
-    command = shlex.split(message.splitlines()[-1])
+    command = as_the_shell_reads(message.splitlines()[-1])
     assert command[:2] == ["ampclas", "diagnose"]
     found = diagnose(tmp_path / "replay", *command[2:], *QUICK)
     assert found["first_nonfinite"] == {"module": "middle.0", "op": "conv2d", "pass": "forward"}
@@ -204,7 +203,7 @@ def test_weights_that_have_diverged_get_no_cure_but_a_lower_rate(tmp_path):
     message = refusal("train", run.folder, *plain, "resume=auto", "optimizer.lr=300", "train.max_steps=99")
     assert "Training has diverged" in message
     assert (run.summary["heals"], f"{run}/checkpoints/best.safetensors" in message) == ([], True)
-    found = diagnose(tmp_path / "after", *shlex.split(message.splitlines()[-1])[2:], *QUICK)
+    found = diagnose(tmp_path / "after", *as_the_shell_reads(message.splitlines()[-1])[2:], *QUICK)
     assert (found["cause"], found["overrides"], found["verified"]) == ("diverged", [], False)
     assert found["fp32_loss"] > 1000
     assert f"model.pretrained={run}/checkpoints/best.safetensors" in found["explanation"]

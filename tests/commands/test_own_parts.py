@@ -1,6 +1,5 @@
 import json
 import pickle
-import shlex
 import sys
 
 import pytest
@@ -11,7 +10,7 @@ import yaml
 from PIL import Image, ImageOps
 
 from tests import own_parts
-from tests.support import ampclas, assert_identical, refusal
+from tests.support import ampclas, as_the_shell_reads, assert_identical, refusal
 from trainer.commands import cli
 from trainer.config.data import CustomData
 from trainer.config.transforms import CustomTransform
@@ -102,7 +101,7 @@ def test_a_checkpoints_targets_run_only_once_they_are_named(run, tmp_path, monke
         patch.setattr(own_parts.Noise, "__init__", lambda *_, **__: pytest.fail("it was called"))
         message = refusal(command, tmp_path, *given)
     assert "may not choose what code runs" in message
-    done = ampclas(command, tmp_path, *given, *shlex.split(message.rpartition("add ")[2]))
+    done = ampclas(command, tmp_path, *given, *as_the_shell_reads(message.rpartition("add ")[2]))
     if command == "diagnose":
         assert len(done.json("diagnosis.json")["comparison"]) >= 4
         return

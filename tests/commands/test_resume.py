@@ -2,22 +2,22 @@ import contextlib
 import json
 import os
 import random
-import resource
-import shlex
 import shutil
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import safetensors
 import safetensors.torch
 import torch
 
-from tests.support import ROOT, Output, ampclas, assert_identical, refusal
+from tests.support import ROOT, Output, ampclas, as_the_shell_reads, assert_identical, posix_only, refusal
 from trainer.checkpoints import checkpoint
 from trainer.commands import cli, folders
 from trainer.data import sources
+from trainer.runtime.literals import for_override
 
 pytestmark = pytest.mark.usefixtures("unrendered")
 
@@ -70,6 +70,7 @@ def start(*overrides, until):
         process.wait()
 
 
+@posix_only("each attempt is a fork")
 @pytest.mark.parametrize(("seed", "optimizer", "workers"), [(0, "adamw", 0), (1, "momentum", 1)])
 def test_a_run_killed_at_random_moments_ends_with_the_same_bits(
     tmp_path, on_colours, seed, optimizer, workers
@@ -88,6 +89,17 @@ def test_a_run_killed_at_random_moments_ends_with_the_same_bits(
     ]
 
 
+def test_a_killed_process_leaves_a_run_that_ends_with_the_same_bits(tmp_path, on_colours):
+    overrides = [*on_colours, *STATEFUL, "train.batch_size=2", "train.epochs=6", "train.checkpoint_every=5"]
+    with start(*overrides, "data.workers=1", f"output_dir={tmp_path / 'cut'}", until=" step 17/"):
+        pass
+    assert Output(tmp_path / "cut").summary["status"] == "running"
+    resumed = ampclas("train", tmp_path / "cut", *overrides, "resume=auto")
+    assert "Resuming after step" in resumed.log
+    assert_same_run(resumed, ampclas("train", tmp_path / "straight", *overrides))
+
+
+@posix_only("it sends SIGKILL")
 def test_two_ranks_that_are_killed_end_with_the_same_bits(tmp_path, on_colours):
     overrides = [
         *on_colours,
@@ -97,13 +109,14 @@ def test_two_ranks_that_are_killed_end_with_the_same_bits(tmp_path, on_colours):
         "train.checkpoint_every=2",
     ]
     with start(*overrides, f"output_dir={tmp_path / 'cut'}", until=" step 9/") as process:
-        os.kill(int((tmp_path / "cut" / folders.LOCK_FILE).read_text().split()[1]), signal.SIGKILL)
+        os.kill(int((tmp_path / "cut" / folders.HOLDER_FILE).read_text().split()[1]), signal.SIGKILL)
         assert "Rank 0 was killed by SIGKILL" in process.communicate()[1]
     resumed = ampclas("train", tmp_path / "cut", *overrides, "resume=auto")
     assert "Resuming after step" in resumed.log
     assert_same_run(resumed, ampclas("train", tmp_path / "straight", *overrides))
 
 
+@posix_only("it signals a process group")
 def test_sigterm_to_every_process_saves_and_prints_a_command_that_resumes(tmp_path, on_colours):
     overrides, folder = [*on_colours, *STATEFUL, "train.batch_size=2", "train.epochs=5"], tmp_path / "my run"
     with start(*overrides, "data.workers=1", f"output_dir={folder}", until=" step 5/") as process:
@@ -117,7 +130,7 @@ def test_sigterm_to_every_process_saves_and_prints_a_command_that_resumes(tmp_pa
         errors = process.communicate()[1]
     assert (process.returncode, Output(folder).summary["status"]) == (130, "interrupted")
     assert f"Step {Output(folder).summary['steps']} is saved" in errors
-    python, script, *arguments = shlex.split(errors.splitlines()[-1])
+    python, script, *arguments = as_the_shell_reads(errors.splitlines()[-1])
     assert (python, script) == ("python", str(ROOT / "tools/train.py"))
     cli.run("train", arguments)
     assert_same_run(Output(folder), ampclas("train", tmp_path / "straight", *overrides))
@@ -135,10 +148,10 @@ def reads(monkeypatch):
 
 def test_a_resumed_run_decodes_only_what_is_left(tmp_path, on_colours, reads):
     ampclas("train", tmp_path, *on_colours, "train.max_steps=2", "data.workers=0")
-    before = {path for path in reads if "/train/" in path}
+    before = {path for path in reads if "train" in Path(path).parts}
     reads.clear()
     ampclas("train", tmp_path, *on_colours, "train.max_steps=3", "data.workers=0", "resume=auto")
-    after = [path for path in reads if "/train/" in path]
+    after = [path for path in reads if "train" in Path(path).parts]
     assert (len(before), len(after), len(before | set(after))) == (16, 8, 24)
 
 
@@ -151,7 +164,7 @@ def test_a_stop_during_an_evaluation_keeps_the_epoch_and_scores_it_on_resume(
     )
 
     def read_and_stop(path, *more):
-        if "/val/" in path:
+        if "val" in Path(path).parts:
             signal.raise_signal(signal.SIGTERM)
         return read_image(path, *more)
 
@@ -186,7 +199,8 @@ def test_a_damaged_checkpoint_is_named_and_auto_falls_back(finished, copy, damag
     overrides = [*TINY, "train.epochs=2", "train.batch_size=500"]
     message = refusal("train", copy, *overrides, f"resume={copy}")
     assert f"{copy / LAST} is damaged" in message
-    assert message.endswith(f"resume={copy}/checkpoints/previous.safetensors")
+    (override,) = as_the_shell_reads(message.rpartition(" use ")[2])
+    assert override == f"resume={for_override(str(checkpoint.path_in(copy, 'previous')))}"
     resumed = ampclas("train", copy, *overrides, "resume=auto")
     assert f"{copy / LAST} is damaged" in capsys.readouterr().err
     assert_identical(resumed.tensors(LAST), finished.tensors(LAST))
@@ -271,7 +285,10 @@ def test_a_changed_class_list_is_refused_with_the_difference(tmp_path, colours, 
     assert "added 'rose'; removed 'red'" in message
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="it needs /dev/full")
 def test_a_full_disk_is_a_clear_error_that_keeps_the_checkpoints(finished, copy, capsys):
+    import resource
+
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     (copy / "train.log").unlink()
     (copy / "train.log").symlink_to("/dev/full")

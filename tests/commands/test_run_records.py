@@ -2,7 +2,6 @@
 
 import json
 import re
-import shlex
 import shutil
 
 import pytest
@@ -14,7 +13,7 @@ from hypothesis import strategies as st
 from omegaconf import OmegaConf
 from PIL import Image
 
-from tests.support import Output, ampclas, assert_identical, refusal
+from tests.support import Output, ampclas, as_the_shell_reads, assert_identical, refusal
 from trainer.commands import cli
 from trainer.engine.step import TrainingStep
 from trainer.reporting import plots
@@ -69,7 +68,7 @@ def test_resume_alone_calls_no_code_that_only_the_checkpoint_names(tmp_path):
     run = ampclas("train", tmp_path, "model=custom", "model._target_=tests.models.Plain", *TINY[1:])
     again = [f"resume={run}", "train.max_steps=3"]
     keys = refusal("train", tmp_path, *again).rpartition("add ")[2]
-    assert ampclas("train", tmp_path, *again, *shlex.split(keys)).summary["steps"] == 3
+    assert ampclas("train", tmp_path, *again, *as_the_shell_reads(keys)).summary["steps"] == 3
 
 
 def test_nor_a_teachers_factory(tmp_path):
@@ -172,7 +171,7 @@ def test_paths_stay_as_typed_everywhere(tmp_path, colours, on_colours, monkeypat
     assert OmegaConf.load(run.folder / "config.yaml").data.root == str(tmp_path / "data" / name)
     with monkeypatch.context() as patch:
         patch.setenv("AMPCLAS_ARGUMENTS", json.dumps(["train.max_steps=3"]))
-        printed = shlex.split(resume_command(run.folder.relative_to(tmp_path / "runs")))
+        printed = as_the_shell_reads(resume_command(run.folder.relative_to(tmp_path / "runs")))
     cli.run("train", printed[2:])
     assert (run.summary["steps"], run.log.count("Resuming after step 2")) == (3, 1)
 

@@ -9,7 +9,7 @@ import torch
 import yaml
 from torch._dynamo.utils import counters
 
-from tests.support import EPS32, ROOT, Output, ampclas, assert_identical, refusal
+from tests.support import EPS32, ROOT, Output, ampclas, assert_identical, posix_only, refusal
 from trainer.data.readers import public
 from trainer.models.small_cnn import small_cnn
 
@@ -158,6 +158,7 @@ def test_a_run_never_overwrites_another(tmp_path):
     assert Output(tmp_path).summary == before
 
 
+@posix_only("Windows can send Ctrl-C only to a whole console")
 def test_an_interrupted_run_resumes_to_the_same_bits(tmp_path):
     overrides = [
         "amp.dtype=float16",

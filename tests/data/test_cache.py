@@ -12,7 +12,7 @@ from PIL import Image
 from torchvision.transforms import v2
 
 from benchmarks import jpegs
-from tests.support import ampclas, assert_identical, refusal
+from tests.support import ampclas, assert_identical, posix_only, refusal
 from trainer.config import transforms
 from trainer.config.data import FolderData
 from trainer.data import datasets
@@ -206,6 +206,7 @@ def test_a_run_that_waits_for_its_files_is_told_of_the_cache_once(photos, tmp_pa
         assert run.log.count("data.cache=true decodes") == count
 
 
+@posix_only("Windows has no permission bits, and no XDG_CACHE_HOME")
 def test_true_means_the_users_cache_folder_which_others_cannot_read(photos, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     config = FolderData(root=str(photos), cache=True)

@@ -7,7 +7,7 @@ import time
 import pytest
 import torch
 
-from tests.support import assert_identical
+from tests.support import assert_identical, posix_only
 from trainer.data.loading import workers
 from trainer.data.loading.batches import Batch, in_order
 from trainer.runtime import device as hardware
@@ -93,6 +93,7 @@ def test_batches_arrive_whole_without_any_room_in_dev_shm(monkeypatch):
     assert arrived[1].pixels.stride() == expected[1].pixels.stride()
 
 
+@posix_only("it sends SIGKILL")
 @pytest.mark.parametrize("fatal", [0, 2])
 def test_a_killed_worker_is_named_and_the_others_end(fatal):
     with pytest.raises((ValueError, RuntimeError)) as raised:

@@ -14,7 +14,8 @@ OPS = f"{TRAIN}.dataset.transform_ops"
 
 @pytest.fixture(autouse=True)
 def empty_home(tmp_path, monkeypatch):
-    monkeypatch.setenv("HOME", str(tmp_path))
+    for name in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(name, str(tmp_path))
 
 
 def distillation(teacher, **arch):
