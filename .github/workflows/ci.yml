@@ -19,3 +19,31 @@ jobs:
           python-version: "3.12"
           cache: pip
       - run: .ci/run
+
+  # These machines need no make. They run the tests of what differs between systems.
+  other-systems:
+    strategy:
+      fail-fast: false
+      matrix:
+        os: [windows-latest, macos-latest]
+    runs-on: ${{ matrix.os }}
+    timeout-minutes: 60
+    env:
+      OMP_NUM_THREADS: "1"
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.12"
+          cache: pip
+      - run: python -m pip install --editable ".[dev]"
+      - run: ampclas train train.epochs=1 device=cpu
+      - run: >-
+          python -m pytest -q -n 2 --dist loadfile
+          tests/commands/test_systems.py
+          tests/commands/test_resume.py
+          tests/commands/test_sweep.py
+          tests/commands/test_python_api.py
+          tests/commands/test_run_records.py
+          tests/data
+          tests/inference
