@@ -103,7 +103,7 @@ def test_a_folder_gives_a_table_whatever_it_holds(tmp_path, capsys):
         printed = " ".join(capsys.readouterr().out.split())
         assert "3 of 9 configs converted" in printed
         assert "2 an architecture with no counterpart" in printed
-    written = {str(path.relative_to(ours)) for path in ours.rglob("*.yaml")}
+    written = {path.relative_to(ours).as_posix() for path in ours.rglob("*.yaml")}
     assert written == {"train_imported.yaml", "sub/a.yaml", "sub/a_imported.yaml"}
     run(f"input={theirs}", f"output={ours}", "model=small_cnn")
     assert [composed(ours, name)["model"]["source"] for name in ("Odd", "train_imported")] == [

@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from hydra.core.override_parser.types import Quote, QuotedString
 
 from trainer.runtime import shell
 
@@ -26,7 +25,11 @@ def without_references(text: str) -> str:
 
 def quoted(text: str) -> str:
     """Text in Hydra's quotes, of the kind that the shell's own quotes can hold without escapes."""
-    return QuotedString(text, Quote.single if shell.ON_WINDOWS else Quote.double).with_quotes()
+    # Hydra's QuotedString does the same, but ampclas.amp imports this module and must not load Hydra.
+    mark = "'" if shell.ON_WINDOWS else '"'
+    # Backslashes are special only before a quote.
+    inner = re.sub(rf"(\\*)({mark}|\Z)", lambda found: found[1] * 2 + "\\" * len(found[2]) + found[2], text)
+    return mark + inner + mark
 
 
 def for_override(text: str) -> str:
@@ -42,7 +45,7 @@ def as_typed(key: str, value: str, sweeping: bool) -> str:
     keeps_its_meaning = value.lower() in (_WORDS if name in _SWITCHES else _WORDS[:1])
     if name not in TEXT_KEYS or ".args." in key or keeps_its_meaning:
         return value
-    if name == "input" and re.fullmatch(r"""\[[^"'\[\]]+\]""", value):
+    if name == "input" and re.fullmatch(r"""\[[^"'\[\]$]+\]""", value):
         return f"[{_each_as_typed(key, value[1:-1])}]"
     if re.match(r"""["']|$|\[.*\]$|{.*}$""", value):
         return value
