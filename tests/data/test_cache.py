@@ -1,6 +1,7 @@
 import errno
 import os
 import shutil
+import sys
 import types
 from pathlib import Path
 
@@ -105,7 +106,8 @@ def test_what_is_kept_is_not_decoded_again_until_its_file_changes(photos, tmp_pa
     status = path.stat()
     Image.new("RGB", (640, 480), "white").save(path)
     os.truncate(path, status.st_size)
-    os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+    if sys.platform != "win32":  # Python gets no time of change there, so only that of modification tells.
+        os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
     assert train()[0].min() == 255
     assert decoded == [str(path)]
     path.unlink()

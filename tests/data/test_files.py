@@ -1,11 +1,12 @@
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from PIL import Image
 
-from tests.support import Output, ampclas, refusal
+from tests.support import Output, ampclas, posix_only, refusal
 from trainer.config.data import FolderData, ListData
 from trainer.data import datasets
 from trainer.data.images import read_image
@@ -22,7 +23,7 @@ def load(kind, root, **settings):
 
 
 def paths(images):
-    return [images.path(index) for index in range(len(images))]
+    return [str(Path(images.path(index))) for index in range(len(images))]
 
 
 def test_a_split_that_lacks_a_class_keeps_the_indices_and_clutter_is_ignored(tmp_path, colours):
@@ -161,7 +162,8 @@ def test_unreadable_training_images_are_skipped_and_counted_up_to_a_share(
         (root / name).write_text("not an image")
     overrides = [*on_colours, f"data.root={root}", f"data.workers={workers}", "train.epochs=2", "resume=auto"]
     message = refusal("train", tmp_path / "run", *overrides, "data.max_unreadable=0.05")
-    assert all(text in message for text in ("red/1.png", "blue/2.png", "2 of 24", "data.max_unreadable"))
+    names = (str(Path("red/1.png")), str(Path("blue/2.png")))
+    assert all(text in message for text in (*names, "2 of 24", "data.max_unreadable"))
     assert f"Step {Output(tmp_path / 'run').summary['steps']} is saved" in message
     shutil.copy(colours / "train/red/1.png", root / "train/red/1.png")
     run = ampclas("train", tmp_path / "run", *overrides, "data.max_unreadable=0.05")
@@ -209,6 +211,7 @@ def test_an_image_past_the_pixel_limit_is_refused_from_its_header(tmp_path):
         read_image(str(tmp_path / "huge.png"), 3)
 
 
+@posix_only("making a link needs a privilege on Windows")
 def test_links_and_accents_move_no_image_to_another_class(tmp_path, colours, caplog):
     root = shutil.copytree(colours, tmp_path / "data")
     (root / "train/red/up").symlink_to(root)

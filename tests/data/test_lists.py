@@ -170,7 +170,7 @@ def test_both_lists_are_reported_together_and_briefly(root):
     lines = refused(root, "a.png 1\n" + "gone.png 0\n" * 50, val_list="v.txt").splitlines()
     assert lines[10:] == [
         "... and 40 more.",
-        f"{root}/v.txt, line 2: label 2 is out of range for 2 classes (0 to 1).",
+        f"{root / 'v.txt'}, line 2: label 2 is out of range for 2 classes (0 to 1).",
     ]
 
 
@@ -238,7 +238,7 @@ def test_an_index_is_a_few_blocks_of_memory_that_workers_can_share(root):
 
 
 def test_the_validation_list_may_have_a_root_of_its_own(root):
-    (root / "v.txt").write_text("写真 1.jpeg 1\n")
+    (root / "v.txt").write_text("写真 1.jpeg 1\n", encoding="utf-8")
     val = read(root, "a.png 0\nb.png 1\n", val_list="v.txt", val_root=str(root / "猫")).val
     assert paths(val) == [str(root / "猫/写真 1.jpeg")]
     assert "under data.val_root" in refused(root, "a.png 0\nb.png 1\n", val_root=str(root / "猫"))

@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import shlex
+import sys
 
 import pytest
 import torch
@@ -29,6 +30,8 @@ FILES = [
     "#7.png",
     "x|y.png",
 ]
+if sys.platform == "win32":  # No name may hold a double quote or a bar there.
+    FILES = [name.replace('"', "'").replace("|", "!") for name in FILES]
 
 
 @pytest.fixture(scope="module")

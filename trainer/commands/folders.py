@@ -50,7 +50,9 @@ class FolderInUseError(UserError):
 @contextlib.contextmanager
 def locked(folder: Path, key: str = "output_dir") -> Iterator[None]:
     """The system frees the lock when its process ends, however that happens, so none is ever stale."""
-    lock = filelock.FileLock(folder / LOCK_FILE, blocking=False, fallback_to_soft=False)
+    lock = filelock.FileLock(
+        folder / LOCK_FILE, blocking=False, fallback_to_soft=False, preserve_lock_file=True
+    )
     holder = folder / HOLDER_FILE
     with contextlib.ExitStack() as held:
         try:
