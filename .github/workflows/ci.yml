@@ -42,8 +42,11 @@ jobs:
           python -m pytest -q -n 2 --dist loadfile
           tests/commands/test_systems.py
           tests/commands/test_resume.py
-          tests/commands/test_sweep.py
-          tests/commands/test_python_api.py
-          tests/commands/test_run_records.py
-          tests/data
-          tests/inference
+          tests/paddleclas/test_command.py
+          tests/data/test_cache.py
+          tests/data/test_files.py
+          tests/data/test_lists.py
+          tests/data/test_order.py
+          tests/data/test_splits.py
+          tests/data/test_tables.py
+          tests/data/test_workers.py

@@ -11,14 +11,13 @@ from trainer.commands import sweep
 
 def run_sweep(folder, *overrides):
     command = [sys.executable, ROOT / "tools/train.py", "-m", *overrides, f"hydra.sweep.dir={folder}"]
-    command.append("device=cpu")
     done = subprocess.run(command, cwd=folder.parent, capture_output=True, text=True)
     with (folder / "sweep.csv").open() as file:
         return done, list(csv.DictReader(file))
 
 
 def test_a_failed_job_is_marked_and_nothing_leaks_into_the_next(tmp_path):
-    shared = ["train.max_steps=2", "data.image_size=32"]
+    shared = ["train.max_steps=2", "data.image_size=32", "device=cpu"]
     done, rows = run_sweep(tmp_path / "sweep", "train.batch_size=1024,0,8", *shared)
     assert [(row["train.batch_size"], row["status"]) for row in rows] == [
         ("1024", "completed"),

@@ -5,6 +5,7 @@ import io
 import json
 import shlex
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -63,7 +64,7 @@ def refused(root, text, overrides="", encoding="utf-8"):
 
 def records(data, root, split="train"):
     images = getattr(data, split)
-    names = [path.removeprefix(f"{root}/") for path in paths(images)]
+    names = [Path(path).relative_to(root).as_posix() for path in paths(images)]
     if images.labels.dim() == 1:
         return list(zip(names, (data.classes[label] for label in images.labels), strict=True))
     rows = (
