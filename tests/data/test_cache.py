@@ -1,6 +1,7 @@
 import errno
 import os
 import shutil
+import sys
 import types
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from PIL import Image
 from torchvision.transforms import v2
 
 from benchmarks import jpegs
-from tests.support import ampclas, assert_identical, refusal
+from tests.support import ampclas, assert_identical, posix_only, refusal
 from trainer.config import transforms
 from trainer.config.data import FolderData
 from trainer.data import datasets
@@ -105,7 +106,8 @@ def test_what_is_kept_is_not_decoded_again_until_its_file_changes(photos, tmp_pa
     status = path.stat()
     Image.new("RGB", (640, 480), "white").save(path)
     os.truncate(path, status.st_size)
-    os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+    if sys.platform != "win32":  # Python gets no time of change there, so only that of modification tells.
+        os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
     assert train()[0].min() == 255
     assert decoded == [str(path)]
     path.unlink()
@@ -206,6 +208,7 @@ def test_a_run_that_waits_for_its_files_is_told_of_the_cache_once(photos, tmp_pa
         assert run.log.count("data.cache=true decodes") == count
 
 
+@posix_only("Windows has no permission bits, and no XDG_CACHE_HOME")
 def test_true_means_the_users_cache_folder_which_others_cannot_read(photos, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     config = FolderData(root=str(photos), cache=True)

@@ -4,6 +4,8 @@ import csv
 import io
 import json
 import shlex
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -29,6 +31,8 @@ FILES = [
     "#7.png",
     "x|y.png",
 ]
+if sys.platform == "win32":  # No name may hold a double quote or a bar there.
+    FILES = [name.replace('"', "'").replace("|", "!") for name in FILES]
 
 
 @pytest.fixture(scope="module")
@@ -60,7 +64,7 @@ def refused(root, text, overrides="", encoding="utf-8"):
 
 def records(data, root, split="train"):
     images = getattr(data, split)
-    names = [path.removeprefix(f"{root}/") for path in paths(images)]
+    names = [Path(path).relative_to(root).as_posix() for path in paths(images)]
     if images.labels.dim() == 1:
         return list(zip(names, (data.classes[label] for label in images.labels), strict=True))
     rows = (

@@ -1,0 +1,25 @@
+"""Quotes what a user is told to type, for the shell of this system."""
+
+import re
+import shlex
+import sys
+from collections.abc import Iterable
+
+ON_WINDOWS = sys.platform == "win32"
+
+
+def quote(argument: str) -> str:
+    """On Windows it is for cmd.exe. PowerShell reads it too, unless it holds `"`, `$` or two `%`."""
+    if not ON_WINDOWS:
+        return shlex.quote(argument)
+    if re.fullmatch(r"[\w=+:./\\-]+", argument):
+        return argument
+    # cmd.exe expands %NAME% even in quotes, so those signs get a caret outside them.
+    pieces = argument.split("%") if argument.count("%") > 1 else [argument]
+    # Backslashes are special only before a quote.
+    escaped = (re.sub(r'(\\+)(?="|\Z)', r"\1\1", piece).replace('"', '""') for piece in pieces)
+    return "^%".join(f'"{piece}"' for piece in escaped)
+
+
+def join(arguments: Iterable[str]) -> str:
+    return " ".join(map(quote, arguments))
