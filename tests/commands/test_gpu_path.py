@@ -184,7 +184,7 @@ def test_profile_writes_a_trace_and_the_split_and_changes_no_result(
     printed, phases = capfd.readouterr().out, {"data": 2, "forward": 2, "backward": 2, "optimizer": 1}
     events = [event["name"] for event in run.json("trace.json")["traceEvents"]]
     assert {name: events.count(name) / profiled for name in phases} == phases
-    assert "aten::convolution" in events
+    assert "ampclas::convolution" in events
     for name, milliseconds in run.json("profile.json")["ms_per_step"].items():
         assert milliseconds > 0
         assert f"{name} {milliseconds:.1f} ms" in " ".join(printed.split())

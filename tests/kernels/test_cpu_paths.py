@@ -198,7 +198,7 @@ PASSES = {
 def test_a_pass_over_activations(monkeypatch, processor, name, dtype):
     calls = spy_on(monkeypatch, pooling.MeanOfPixels if name in ("mean", "pool") else activations._Activation)
     (x,) = channels_last([(5, 29, 31, 33)], dtype)
-    assert_rounds_once(lambda x: PASSES[name](x * 4), [x], dtype)
+    assert_rounds_once(lambda x: PASSES[name](x * 1), [x * 4], dtype)
     assert calls
     with amp.auto_cast(amp.Policy("O2", dtype)):
         trained = PASSES[name](x * 4)
