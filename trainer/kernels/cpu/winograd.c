@@ -25,10 +25,10 @@ static Matrix OF_RESULT = {
 
 enum { PLANES = 36 };
 enum { GAP = 16 }; /* floats between two planes, which keep them from meeting in the same cache lines */
-enum { FEW_TILES = 24, MANY_TILES = 72 }; /* at a time, when the weights' planes fit in the cache and when they do not */
+enum { FEW_TILES = 24, MANY_TILES = 36 }; /* at a time, when the weights' planes fit in the cache and when they do not */
 enum { CACHED_WEIGHTS = 64 * 64 };        /* pairs of channels */
-enum { SUMMED_TILES = 48, SUMMED_FILTERS = 96, SUMMED_CHANNELS = 128 }; /* at a time, for the weight's gradient */
-enum { DEPTH = 128 }; /* channels of one sum. Longer ones would lose digits, and leave the first cache. */
+enum { SUMMED_TILES = 64, SUMMED_FILTERS = 96, SUMMED_CHANNELS = 64 }; /* at a time, for the weight's gradient */
+enum { FEW_BLOCKS = 4 }; /* of tiles. For so few, spreading the weight anew is faster than reading it from memory. */
 enum { MOST_SLICES = 16, SHORTEST_SLICE = 384 };
 
 /* `size` values become six or, going `back`, six become `size`. The compiler drops the matrix's zeros. */
@@ -88,6 +88,7 @@ typedef struct {
 typedef struct {
     Convolution c;
     int64_t tiles, block, filters, channels, slices; /* A job takes `block` tiles at a time, and these many of the rest. */
+    int64_t keeps_weight;                            /* whether the whole weight is spread once, for all jobs */
     Element *zeros;                                  /* what a pixel past the edge holds */
     float *shared;                                   /* the weight's planes, or each slice's part of its gradient */
 } Plan;
@@ -108,39 +109,61 @@ INLINE void find_tile(Tile *tile, const Convolution *c, int64_t index, int of_in
         }
 }
 
+/* A processor does not foresee the many short runs of memory that tiles are. */
+INLINE Vec read_ahead(const Element *source, int64_t left, int64_t ahead) {
+    __builtin_prefetch(source + ahead, 0, 2);
+    return read(source, left);
+}
+
+INLINE void prefetch_results(const Tile *tile, int64_t filter) {
+    UNROLLED for (int i = 0; i < 16; i++) __builtin_prefetch(tile->at[i / 4][i % 4] + filter, 0, 2);
+}
+
 /* Gives each of `count` tiles a row in every plane, with the channels from `start` to `end`. */
 INLINE void spread_tiles(float *planes, int64_t by_plane, int64_t by_tile, const Plan *plan, int64_t first, int64_t count,
                          int64_t start, int64_t end, int of_input) {
+    const int64_t ahead = 8 * (of_input ? plan->c.input.by_pixel : plan->c.result.by_pixel); /* two tiles */
     for (int64_t t = 0; t < count; t++) {
         Tile tile;
         find_tile(&tile, &plan->c, first + t, of_input, plan->zeros);
         float *row = planes + t * by_tile - start;
-        if (of_input) EACH_VECTOR(c, start, end, SPREAD(row + c, by_plane, OF_INPUT, 6, read(tile.at[i][j] + c, left)))
-        else EACH_VECTOR(c, start, end, SPREAD(row + c, by_plane, OF_RESULT, 4, read(tile.at[i][j] + c, left)))
+        if (of_input) EACH_VECTOR(c, start, end, SPREAD(row + c, by_plane, OF_INPUT, 6, read_ahead(tile.at[i][j] + c, left, ahead)))
+        else EACH_VECTOR(c, start, end, SPREAD(row + c, by_plane, OF_RESULT, 4, read_ahead(tile.at[i][j] + c, left, ahead)))
     }
 }
 
-/* The weight's planes are [panel of the result's channels, plane, input channel, COLUMNS]. */
-INLINE int64_t weight_plane_size(const Convolution *c) { return rounded_up(c->input.channels, LANES) * COLUMNS + GAP; }
+/* The weight is spread a piece at a time: one panel of the result's channels, and `depth` of the input's.
+   A piece is [plane, input channel, COLUMNS]. Longer sums would lose digits, and larger pieces leave the cache. */
+INLINE int64_t depth_of(const Convolution *c) { return c->input.channels > 128 ? 64 : rounded_up(c->input.channels, LANES); }
+INLINE int64_t weight_plane_size(const Convolution *c) { return depth_of(c) * COLUMNS + GAP; }
+INLINE int64_t pieces_in_a_panel(const Convolution *c) { return parts_of(c->input.channels, depth_of(c)); }
 
-static void spread_weight(const void *context, int64_t panel, void *memory) {
-    const Plan *plan = context;
-    const Convolution *c = &plan->c;
+static void spread_piece(float *piece, const Convolution *c, int64_t filter, int64_t start) {
     const int64_t inputs = c->input.channels, outputs = c->result.channels, pitch = weight_plane_size(c);
-    Vec(*taps)[LANES] = memory;
-    for (int64_t front = 0; front < inputs; front += LANES)
-        for (int64_t first = panel * COLUMNS; first < least(outputs, (panel + 1) * COLUMNS); first += LANES) {
+    Vec taps[9][LANES];
+    for (int64_t front = start; front < least(inputs, start + depth_of(c)); front += LANES)
+        for (int64_t first = filter; first < least(outputs, filter + COLUMNS); first += LANES) {
             for (int tap = 0; tap < 9; tap++) {
                 Vec square[LANES];
-                UNROLLED for (int i = 0; i < LANES; i++)
-                    square[i] = c->turned ? read(c->weight + (least(front + i, inputs - 1) * 9 + 8 - tap) * outputs + first, outputs - first)
-                                          : read(c->weight + (least(first + i, outputs - 1) * 9 + tap) * inputs + front, inputs - front);
+                UNROLLED for (int i = 0; i < LANES; i++) {
+                    const Element *row = c->turned ? c->weight + (least(front + i, inputs - 1) * 9 + 8 - tap) * outputs + first
+                                                   : c->weight + (least(first + i, outputs - 1) * 9 + tap) * inputs + front;
+                    __builtin_prefetch(row + (c->turned ? LANES * 9 * outputs : 2 * LANES), 0, 2);
+                    square[i] = read(row, c->turned ? outputs - first : inputs - front);
+                }
                 if (!c->turned) transpose(square);
                 UNROLLED for (int i = 0; i < LANES; i++) taps[tap][i] = square[i];
             }
-            float *planes = plan->shared + panel * PLANES * pitch + front * COLUMNS + first % COLUMNS;
+            float *planes = piece + (front - start) * COLUMNS + first - filter;
             for (int d = 0; d < LANES; d++) SPREAD(planes + d * COLUMNS, pitch, OF_TAPS, 3, taps[i * 3 + j][d])
         }
+}
+
+static void spread_weight(const void *context, int64_t piece, void *memory) {
+    const Plan *plan = context;
+    const Convolution *c = &plan->c;
+    spread_piece(plan->shared + piece * PLANES * weight_plane_size(c), c, piece / pieces_in_a_panel(c) * COLUMNS,
+                 piece % pieces_in_a_panel(c) * depth_of(c));
 }
 
 /* An odd number of cache lines, so that the rows of a strip do not meet in the cache. */
@@ -152,20 +175,24 @@ static void convolve_tiles(const void *context, int64_t job, void *memory) {
     const int64_t inputs = c->input.channels, outputs = c->result.channels, across = parts_of(outputs, plan->filters);
     const int64_t first = job / across * plan->block, count = least(plan->block, plan->tiles - first), start = job % across * plan->filters;
     const int64_t by_tile = row_size(inputs), by_plane = plan->block * by_tile + GAP, by_sums = plan->block * COLUMNS + GAP;
-    float *planes = memory, *sums = planes + PLANES * by_plane;
-    Tile *tiles = (Tile *)(sums + PLANES * by_sums);
+    const int64_t depth = depth_of(c), by_weights = weight_plane_size(c);
+    float *planes = memory, *sums = planes + PLANES * by_plane, *own_piece = sums + PLANES * by_sums;
+    Tile *tiles = (Tile *)(own_piece + PLANES * by_weights);
     Element *discarded = (Element *)(tiles + plan->block);
 
     spread_tiles(planes, by_plane, by_tile, plan, first, count, 0, inputs, 1);
     for (int64_t t = 0; t < count; t++) find_tile(tiles + t, c, first + t, 0, discarded);
     for (int64_t filter = start; filter < least(outputs, start + plan->filters); filter += COLUMNS) {
         const int64_t width = least(COLUMNS, outputs - filter);
-        for (int64_t plane = 0; plane < PLANES; plane++)
-            for (int64_t front = 0; front < inputs; front += DEPTH) {
-                const Left tiles_plane = {planes + plane * by_plane + front, by_tile, 1};
-                const Right weights = {plan->shared + (filter / COLUMNS * PLANES + plane) * weight_plane_size(c) + front * COLUMNS, 0, COLUMNS};
-                multiply((Sums){sums + plane * by_sums, COLUMNS}, tiles_plane, weights, count, width, least(DEPTH, inputs - front), front > 0, 0);
+        for (int64_t front = 0, piece = filter / COLUMNS * pieces_in_a_panel(c); front < inputs; front += depth, piece++) {
+            float *weights = plan->keeps_weight ? plan->shared + piece * PLANES * by_weights : own_piece;
+            if (!plan->keeps_weight) spread_piece(own_piece, c, filter, front);
+            for (int64_t plane = 0; plane < PLANES; plane++) {
+                for (int64_t t = plane; t < count && front + depth >= inputs; t += PLANES) prefetch_results(tiles + t, filter);
+                multiply((Sums){sums + plane * by_sums, COLUMNS}, (Left){planes + plane * by_plane + front, by_tile, 1},
+                         (Right){weights + plane * by_weights, 0, COLUMNS}, count, width, least(depth, inputs - front), front > 0, 0);
             }
+        }
         for (int64_t t = 0; t < count; t++)
             EACH_VECTOR(v, 0, width, const Vec bias = c->bias ? read(c->bias + filter + v, left) : 0;
                         COLLECT(sums + t * COLUMNS + v, by_sums, OF_RESULT, 4, write(tiles[t].at[i][j] + filter + v, left, value + bias)))
@@ -189,11 +216,12 @@ KERNEL(convolve, Convolution) {
     /* With few blocks of tiles, the threads share the filters too. That changes no sum. */
     int64_t across = 1;
     while (across < panels && blocks * across < 4 * host->threads && blocks * across % host->threads) across++;
-    Plan plan = {*task, tiles, block, parts_of(panels, across) * COLUMNS};
-    const int64_t floats = PLANES * (block * (row_size(inputs) + COLUMNS) + 2 * GAP) + 9 * LANES * LANES;
+    Plan plan = {*task, tiles, block, parts_of(panels, across) * COLUMNS, .keeps_weight = blocks > FEW_BLOCKS};
+    const int64_t pieces = plan.keeps_weight ? panels * pieces_in_a_panel(task) : 0;
+    const int64_t floats = PLANES * (block * (row_size(inputs) + COLUMNS) + 2 * GAP + weight_plane_size(task));
     const int64_t per_thread = floats * sizeof(float) + block * sizeof(Tile) + outputs * sizeof(Element);
-    if (!prepare(host, &plan, per_thread, panels * PLANES * weight_plane_size(task))) return 0;
-    in_parallel(host, spread_weight, &plan, panels);
+    if (!prepare(host, &plan, per_thread, pieces * PLANES * weight_plane_size(task))) return 0;
+    in_parallel(host, spread_weight, &plan, pieces);
     in_parallel(host, convolve_tiles, &plan, blocks * parts_of(outputs, plan.filters));
     return 0;
 }
