@@ -54,7 +54,7 @@ def test_the_kind_follows_the_flags_the_system_and_torchs_limits(
         (AMX, torch.bfloat16, (104, 28), (104, 8, 3), depthwise),
         (AMX, torch.bfloat16, (16, 112), (96, 16, 1), direct),
         (PAIRS, torch.bfloat16, (64, 56), (64, 64, 3), winograd),
-        (PAIRS, torch.bfloat16, (512, 7), (512, 512, 3), direct),
+        (PAIRS, torch.bfloat16, (512, 5), (512, 512, 3), direct),
         (Processor("avx2"), torch.bfloat16, (512, 7), (512, 512, 3), winograd),
         (Processor("avx2"), torch.bfloat16, (512, 1), (512, 512, 3), direct),
     ],

@@ -21,13 +21,8 @@ _NARROWEST_FOR_AMX = 32  # Its tiles sum over 32 values at a time, and narrower 
 _FEWEST_FILTERS = 4  # of a group. With fewer, nearly every lane of our product is idle.
 # What the work beside the products costs, measured in multiplications.
 _TO_SPREAD_A_TILE = 400  # for each channel, in Winograd's algorithm
-_TO_SPREAD_TAPS = {
-    "forward": 1500,
-    "input_gradient": 1500,
-    "weight_gradient": 600,
-}  # for each pair of channels
+_TO_SPREAD_TAPS = 500  # for each pair of channels
 _TO_GATHER_A_TAP = 8  # for each channel, in the direct product
-_MOST_PAIRS_OF_CHANNELS = 512 * 512  # It holds 36 fp32 values for each.
 _USUAL_BATCH = 16
 
 
@@ -51,7 +46,7 @@ def convolution_kernel(direction: Direction, x: Tensor, weight: Tensor, geometry
     unsound = direction == "weight_gradient" and x.shape[3] < geometry.stride[1]
     if dtype is torch.bfloat16 and not unsound:
         return ByTorch(dtype)
-    if winograd.fits(weight, geometry) and _winograd_is_faster(direction, x, weight, geometry):
+    if winograd.fits(weight, geometry) and _winograd_is_faster(x, weight, geometry):
         return winograd
     if x.dtype is torch.float32 and direction != "weight_gradient":
         # With nothing to convert, torch's kernel is as fast as ours, unless it must multiply mostly padding.
@@ -64,15 +59,15 @@ def _taps_that_meet_pixels(x: Tensor, weight: Tensor, geometry: Geometry) -> int
     return down.taps * across.taps
 
 
-def _winograd_is_faster(direction: Direction, x: Tensor, weight: Tensor, geometry: Geometry) -> bool:
+def _winograd_is_faster(x: Tensor, weight: Tensor, geometry: Geometry) -> bool:
     """It goes by a usual batch, so that an image's result does not depend on how many come with it."""
     filters, channels = weight.shape[0] // geometry.groups, weight.shape[1]
     down, across = geometry.windows(x, weight)
     fewest = 16 if geometry.groups == 1 else 48  # Each group takes a call of its own.
-    if min(filters, channels) < fewest or filters * channels > _MOST_PAIRS_OF_CHANNELS:
+    if min(filters, channels) < fewest:
         return False
     tiles = _USUAL_BATCH * -(-down.positions // 4) * -(-across.positions // 4)
-    by_winograd = tiles * (36 + _TO_SPREAD_A_TILE * (1 / filters + 1 / channels)) + _TO_SPREAD_TAPS[direction]
+    by_winograd = tiles * (36 + _TO_SPREAD_A_TILE * (1 / filters + 1 / channels)) + _TO_SPREAD_TAPS
     products = _USUAL_BATCH * down.positions * across.positions * _taps_that_meet_pixels(x, weight, geometry)
     at_once = 2 if hardware.processor.pairs and x.dtype is torch.bfloat16 else 1
     return by_winograd < products * (1 / at_once + _TO_GATHER_A_TAP / filters)

@@ -27,6 +27,7 @@ enum { PLANES = 36 };
 enum { GAP = 16 }; /* floats between two planes, which keep them from meeting in the same cache lines */
 enum { FEW_TILES = 24, MANY_TILES = 36 }; /* at a time, when the weights' planes fit in the cache and when they do not */
 enum { CACHED_WEIGHTS = 64 * 64 };        /* pairs of channels */
+enum { KEPT_WEIGHTS = 512 * 512 };        /* pairs of channels, at 144 bytes each */
 enum { SUMMED_TILES = 64, SUMMED_FILTERS = 96, SUMMED_CHANNELS = 64 }; /* at a time, for the weight's gradient */
 enum { FEW_BLOCKS = 4 }; /* of tiles. For so few, spreading the weight anew is faster than reading it from memory. */
 enum { MOST_SLICES = 16, SHORTEST_SLICE = 384 };
@@ -132,16 +133,14 @@ INLINE void spread_tiles(float *planes, int64_t by_plane, int64_t by_tile, const
     }
 }
 
-/* The weight is spread a piece at a time: one panel of the result's channels, and `depth` of the input's.
+/* The weight is spread a piece at a time: one panel of the result's channels, and DEPTH of the input's.
    A piece is [plane, input channel, COLUMNS]. Longer sums would lose digits, and larger pieces leave the cache. */
-INLINE int64_t depth_of(const Convolution *c) { return c->input.channels > 128 ? 64 : rounded_up(c->input.channels, LANES); }
-INLINE int64_t weight_plane_size(const Convolution *c) { return depth_of(c) * COLUMNS + GAP; }
-INLINE int64_t pieces_in_a_panel(const Convolution *c) { return parts_of(c->input.channels, depth_of(c)); }
+enum { DEPTH = 64, WEIGHT_PLANE = DEPTH * COLUMNS + GAP, PIECE = PLANES * WEIGHT_PLANE };
 
 static void spread_piece(float *piece, const Convolution *c, int64_t filter, int64_t start) {
-    const int64_t inputs = c->input.channels, outputs = c->result.channels, pitch = weight_plane_size(c);
+    const int64_t inputs = c->input.channels, outputs = c->result.channels;
     Vec taps[9][LANES];
-    for (int64_t front = start; front < least(inputs, start + depth_of(c)); front += LANES)
+    for (int64_t front = start; front < least(inputs, start + DEPTH); front += LANES)
         for (int64_t first = filter; first < least(outputs, filter + COLUMNS); first += LANES) {
             for (int tap = 0; tap < 9; tap++) {
                 Vec square[LANES];
@@ -155,42 +154,39 @@ static void spread_piece(float *piece, const Convolution *c, int64_t filter, int
                 UNROLLED for (int i = 0; i < LANES; i++) taps[tap][i] = square[i];
             }
             float *planes = piece + (front - start) * COLUMNS + first - filter;
-            for (int d = 0; d < LANES; d++) SPREAD(planes + d * COLUMNS, pitch, OF_TAPS, 3, taps[i * 3 + j][d])
+            for (int d = 0; d < LANES; d++) SPREAD(planes + d * COLUMNS, WEIGHT_PLANE, OF_TAPS, 3, taps[i * 3 + j][d])
         }
 }
 
 static void spread_weight(const void *context, int64_t piece, void *memory) {
     const Plan *plan = context;
-    const Convolution *c = &plan->c;
-    spread_piece(plan->shared + piece * PLANES * weight_plane_size(c), c, piece / pieces_in_a_panel(c) * COLUMNS,
-                 piece % pieces_in_a_panel(c) * depth_of(c));
+    const int64_t deep = parts_of(plan->c.input.channels, DEPTH);
+    spread_piece(plan->shared + piece * PIECE, &plan->c, piece / deep * COLUMNS, piece % deep * DEPTH);
 }
-
-/* An odd number of cache lines, so that the rows of a strip do not meet in the cache. */
-INLINE int64_t row_size(int64_t channels) { return rounded_up(channels, 16) | 16; }
 
 static void convolve_tiles(const void *context, int64_t job, void *memory) {
     const Plan *plan = context;
     const Convolution *c = &plan->c;
     const int64_t inputs = c->input.channels, outputs = c->result.channels, across = parts_of(outputs, plan->filters);
     const int64_t first = job / across * plan->block, count = least(plan->block, plan->tiles - first), start = job % across * plan->filters;
-    const int64_t by_tile = row_size(inputs), by_plane = plan->block * by_tile + GAP, by_sums = plan->block * COLUMNS + GAP;
-    const int64_t depth = depth_of(c), by_weights = weight_plane_size(c);
-    float *planes = memory, *sums = planes + PLANES * by_plane, *own_piece = sums + PLANES * by_sums;
-    Tile *tiles = (Tile *)(own_piece + PLANES * by_weights);
+    const int64_t by_plane = plan->block * DEPTH + GAP, by_sums = plan->block * COLUMNS + GAP, deep = parts_of(inputs, DEPTH);
+    /* The input's planes are [DEPTH channels, plane, tile, channel], the order in which the products read them. */
+    float *planes = memory, *sums = planes + deep * PLANES * by_plane, *own_piece = sums + PLANES * by_sums;
+    Tile *tiles = (Tile *)(own_piece + PIECE);
     Element *discarded = (Element *)(tiles + plan->block);
 
-    spread_tiles(planes, by_plane, by_tile, plan, first, count, 0, inputs, 1);
+    for (int64_t part = 0; part < deep; part++)
+        spread_tiles(planes + part * PLANES * by_plane, by_plane, DEPTH, plan, first, count, part * DEPTH, least(inputs, (part + 1) * DEPTH), 1);
     for (int64_t t = 0; t < count; t++) find_tile(tiles + t, c, first + t, 0, discarded);
     for (int64_t filter = start; filter < least(outputs, start + plan->filters); filter += COLUMNS) {
         const int64_t width = least(COLUMNS, outputs - filter);
-        for (int64_t front = 0, piece = filter / COLUMNS * pieces_in_a_panel(c); front < inputs; front += depth, piece++) {
-            float *weights = plan->keeps_weight ? plan->shared + piece * PLANES * by_weights : own_piece;
-            if (!plan->keeps_weight) spread_piece(own_piece, c, filter, front);
+        for (int64_t part = 0; part < deep; part++) {
+            float *weights = plan->keeps_weight ? plan->shared + (filter / COLUMNS * deep + part) * PIECE : own_piece;
+            if (!plan->keeps_weight) spread_piece(own_piece, c, filter, part * DEPTH);
             for (int64_t plane = 0; plane < PLANES; plane++) {
-                for (int64_t t = plane; t < count && front + depth >= inputs; t += PLANES) prefetch_results(tiles + t, filter);
-                multiply((Sums){sums + plane * by_sums, COLUMNS}, (Left){planes + plane * by_plane + front, by_tile, 1},
-                         (Right){weights + plane * by_weights, 0, COLUMNS}, count, width, least(depth, inputs - front), front > 0, 0);
+                for (int64_t t = plane; t < count && part == deep - 1; t += PLANES) prefetch_results(tiles + t, filter);
+                multiply((Sums){sums + plane * by_sums, COLUMNS}, (Left){planes + (part * PLANES + plane) * by_plane, DEPTH, 1},
+                         (Right){weights + plane * WEIGHT_PLANE, 0, COLUMNS}, count, width, least(DEPTH, inputs - part * DEPTH), part > 0, 0);
             }
         }
         for (int64_t t = 0; t < count; t++)
@@ -216,15 +212,18 @@ KERNEL(convolve, Convolution) {
     /* With few blocks of tiles, the threads share the filters too. That changes no sum. */
     int64_t across = 1;
     while (across < panels && blocks * across < 4 * host->threads && blocks * across % host->threads) across++;
-    Plan plan = {*task, tiles, block, parts_of(panels, across) * COLUMNS, .keeps_weight = blocks > FEW_BLOCKS};
-    const int64_t pieces = plan.keeps_weight ? panels * pieces_in_a_panel(task) : 0;
-    const int64_t floats = PLANES * (block * (row_size(inputs) + COLUMNS) + 2 * GAP + weight_plane_size(task));
+    Plan plan = {*task, tiles, block, parts_of(panels, across) * COLUMNS, .keeps_weight = blocks > FEW_BLOCKS && inputs * outputs <= KEPT_WEIGHTS};
+    const int64_t deep = parts_of(inputs, DEPTH), pieces = plan.keeps_weight ? panels * deep : 0;
+    const int64_t floats = PLANES * (deep * (block * DEPTH + GAP) + block * COLUMNS + GAP) + PIECE;
     const int64_t per_thread = floats * sizeof(float) + block * sizeof(Tile) + outputs * sizeof(Element);
-    if (!prepare(host, &plan, per_thread, pieces * PLANES * weight_plane_size(task))) return 0;
+    if (!prepare(host, &plan, per_thread, pieces * PIECE)) return 0;
     in_parallel(host, spread_weight, &plan, pieces);
     in_parallel(host, convolve_tiles, &plan, blocks * parts_of(outputs, plan.filters));
     return 0;
 }
+
+/* An odd number of cache lines, so that the rows of a plane do not meet in the cache. */
+INLINE int64_t row_size(int64_t channels) { return rounded_up(channels, 16) | 16; }
 
 /* Sums a block of the weight's gradient over one slice of the tiles. `result` holds the result's gradient. */
 static void sum_over_tiles(const void *context, int64_t job, void *memory) {
