@@ -19,7 +19,7 @@ class Everything(nn.Module):
             nn.Conv2d(32, 32, 3, 1, 1),
             nn.Conv2d(32, 32, 3, 1, 1, groups=32),
         ]
-        self.body = nn.Sequential(*convolutions, nn.BatchNorm2d(32), nn.SiLU(), nn.GroupNorm(4, 32))
+        self.body = nn.Sequential(*convolutions, nn.BatchNorm2d(32), nn.SiLU())
         self.norm, self.head = nn.LayerNorm(32), nn.Linear(32, 4)
 
     def forward(self, x):
