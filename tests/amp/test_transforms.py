@@ -50,9 +50,7 @@ def flat(grads):
 
 
 def second_derivative(model, x):
-    (slope,) = torch.autograd.grad(
-        model(x.requires_grad_()).float().square().sum() * 64, x, create_graph=True
-    )
+    (slope,) = torch.autograd.grad(model(x.requires_grad_()).float().square().sum(), x, create_graph=True)
     return torch.autograd.grad(slope.norm(), model.body[0].weight)[0]
 
 

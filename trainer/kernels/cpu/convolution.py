@@ -41,8 +41,8 @@ class Convolution(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, *geometry: Any) -> Tensor:
         ctx.save_for_backward(x, weight, bias)
         ctx.geometry = geometry
-        # A weight with one value for each filter has no layout, whatever its strides.
-        by_weight = weight.numel() > weight.shape[0] and suggests_channels_last(weight)
+        # On grey images, a weight of one tap has no layout, whatever its strides.
+        by_weight = x.shape[1] * weight.shape[2] * weight.shape[3] > 1 and suggests_channels_last(weight)
         ctx.channels_last = by_weight or suggests_channels_last(x)
         result = _forward(x, weight, bias, *geometry)
         return result if ctx.channels_last else result.clone(memory_format=torch.contiguous_format)
