@@ -92,16 +92,14 @@ typedef struct {
     const float *average_rate;
 } Update;
 
-static void square_chunk(const void *context, int64_t index, void *memory) {
-    const Norms *n = context;
+static void square_chunk(const Norms *n, int64_t index) {
     const Chunk chunk = n->grads.chunks[index];
     const void *grad = n->grads.addresses[chunk.tensor];
     n->partial_sums[index] = n->in_double ? squares_in_double(chunk, grad, n->grads.dtype, *n->inverse_scale)
                                           : squares_in_float(chunk, grad, n->grads.dtype, *n->inverse_scale);
 }
 
-static void update_chunk(const void *context, int64_t index, void *memory) {
-    const Update *u = context;
+static void update_chunk(const Update *u, int64_t index) {
     const Chunk chunk = u->grads.chunks[index];
     const State state = u->states[chunk.tensor];
     const float *row = u->coefficients + chunk.tensor * COEFFICIENTS;
@@ -118,12 +116,26 @@ static void update_chunk(const void *context, int64_t index, void *memory) {
     }
 }
 
+/* A job is a run of chunks, since a processor fetches long runs of memory faster than short ones. */
+enum { CHUNKS_IN_A_JOB = 32 };
+#define EACH_CHUNK(index, job, count) for (int64_t index = job * CHUNKS_IN_A_JOB; index < least(count, (job + 1) * CHUNKS_IN_A_JOB); index++)
+
+static void square_chunks(const void *context, int64_t job, void *memory) {
+    const Norms *n = context;
+    EACH_CHUNK(index, job, n->grads.count) square_chunk(n, index);
+}
+
+static void update_chunks(const void *context, int64_t job, void *memory) {
+    const Update *u = context;
+    EACH_CHUNK(index, job, u->grads.count) update_chunk(u, index);
+}
+
 KERNEL(squared_norms, Norms) {
-    in_parallel(host, square_chunk, task, task->grads.count);
+    in_parallel(host, square_chunks, task, parts_of(task->grads.count, CHUNKS_IN_A_JOB));
     return 0;
 }
 
 KERNEL(update, Update) {
-    if (!*task->skip) in_parallel(host, update_chunk, task, task->grads.count);
+    if (!*task->skip) in_parallel(host, update_chunks, task, parts_of(task->grads.count, CHUNKS_IN_A_JOB));
     return 0;
 }
