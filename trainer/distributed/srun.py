@@ -13,7 +13,7 @@ from trainer.config.train import TrainConfig
 from trainer.distributed import meeting
 from trainer.distributed.world import World, joined
 from trainer.runtime import device as hardware
-from trainer.runtime import limits, slurm
+from trainer.runtime import slurm
 from trainer.runtime.errors import UserError, first_line
 
 # These may hold the time, or a folder on the node's own disk.
@@ -34,8 +34,7 @@ def joined_tasks(config: TrainConfig) -> Iterator[tuple[World, torch.device]]:
     with _environment(slurm.rank_environment() | {"TORCHELASTIC_USE_AGENT_STORE": "True"}):
         if os.environ["RANK"] == "0":
             _serve(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
-        if "OMP_NUM_THREADS" not in os.environ:
-            torch.set_num_threads(min(torch.get_num_threads(), limits.cores_per_rank()))
+        hardware.limit_threads()
         # With --gpus-per-task=1, each task sees only its own device.
         index = 0 if torch.accelerator.device_count() == 1 else int(os.environ["LOCAL_RANK"])
         device = hardware.resolve(config.device, index)

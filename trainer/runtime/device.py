@@ -193,9 +193,7 @@ def resizes_bytes_quickly() -> bool:
 def tune(device: torch.device, autotune: bool, tf32: bool | None, keep_memory: bool = True) -> None:
     """Settings of the whole process, so they are a command's to make and not a library's."""
     if device.type == "cpu":
-        # torch counts the machine's cores, and not the share of them that a container or a job has.
-        if "OMP_NUM_THREADS" not in os.environ and torch.get_num_threads() > limits.cores_per_rank():
-            torch.set_num_threads(limits.cores_per_rank())
+        limit_threads()
         if keep_memory:
             keep_freed_memory()
     elif device.type == "cuda":
@@ -204,6 +202,12 @@ def tune(device: torch.device, autotune: bool, tf32: bool | None, keep_memory: b
             torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = tf32
     elif tf32 is not None or not autotune:
         log_once(f"train.autotune and train.tf32 have no effect on {device.type}.", logging.INFO)
+
+
+def limit_threads() -> None:
+    """torch counts the machine's cores, and not the share of them that a container or a job has."""
+    if "OMP_NUM_THREADS" not in os.environ and torch.get_num_threads() > (cores := limits.cores_per_rank()):
+        torch.set_num_threads(cores)
 
 
 def keep_freed_memory() -> None:

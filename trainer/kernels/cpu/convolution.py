@@ -51,14 +51,13 @@ class Convolution(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, bias = ctx.saved_tensors
         if needs_torch(grad):
-            return *by_torch(lambda *wide: F.conv2d(*wide, *ctx.geometry), (x, weight, bias), grad), *[
-                None
-            ] * 4
+            grads = by_torch(lambda *wide: F.conv2d(*wide, *ctx.geometry), (x, weight, bias), grad)
+            return *grads, *[None] * 4
         grad, (for_x, for_weight, for_bias) = with_channels_together(grad), ctx.needs_input_grad[:3]
-        grad_x = _input_gradient(grad, x, weight, *ctx.geometry) if for_x else None
+        grad_x = _gradient(grad, x, weight, False, *ctx.geometry) if for_x else None
         return (
             grad_x if grad_x is None or ctx.channels_last else grad_x.contiguous(),
-            _weight_gradient(grad, x, weight, *ctx.geometry) if for_weight else None,
+            _gradient(grad, x, weight, True, *ctx.geometry) if for_weight else None,
             sums.of_rows(grad.permute(0, 2, 3, 1).flatten(0, 2)) if for_bias else None,
             *[None] * 4,
         )
@@ -80,36 +79,29 @@ def _forward(
     return _kernel("forward", x, weight, geometry).forward(x, weight, bias, geometry)
 
 
-@native.operator("convolution_input_gradient", lambda _, x, *rest: torch.empty_like(x, memory_format=LAYOUT))
-def _input_gradient(
+def _empty_gradient(_grad: Tensor, x: Tensor, weight: Tensor, of_weight: bool, *_: Any) -> Tensor:
+    return torch.empty_like(weight if of_weight else x, memory_format=LAYOUT)
+
+
+@native.operator("convolution_gradient", _empty_gradient)
+def _gradient(
     grad: Tensor,
     x: Tensor,
     weight: Tensor,
+    of_weight: bool,
     stride: list[int],
     padding: list[int],
     dilation: list[int],
     groups: int,
 ) -> Tensor:
-    grad, weight = with_channels_together(grad), with_channels_together(weight)
+    """The gradient of the weight or of the input. Each reads the values of the other alone."""
+    grad = with_channels_together(grad)
     geometry = Geometry(tuple(stride), tuple(padding), tuple(dilation), groups)
+    if of_weight:
+        x = with_channels_together(x)
+        return _kernel("weight_gradient", x, weight, geometry).weight_gradient(grad, x, weight, geometry)
+    weight = with_channels_together(weight)
     return _kernel("input_gradient", x, weight, geometry).input_gradient(grad, x, weight, geometry)
-
-
-@native.operator(
-    "convolution_weight_gradient", lambda _, x, weight, *rest: torch.empty_like(weight, memory_format=LAYOUT)
-)
-def _weight_gradient(
-    grad: Tensor,
-    x: Tensor,
-    weight: Tensor,
-    stride: list[int],
-    padding: list[int],
-    dilation: list[int],
-    groups: int,
-) -> Tensor:
-    grad, x = with_channels_together(grad), with_channels_together(x)
-    geometry = Geometry(tuple(stride), tuple(padding), tuple(dilation), groups)
-    return _kernel("weight_gradient", x, weight, geometry).weight_gradient(grad, x, weight, geometry)
 
 
 def _kernel(direction: choice.Direction, x: Tensor, weight: Tensor, geometry: Geometry) -> Any:

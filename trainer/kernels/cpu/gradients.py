@@ -25,4 +25,5 @@ def by_torch(
         result = function(*wide)
     wanted = {index: each for index, each in enumerate(wide) if each is not None and each.requires_grad}
     grads = torch.autograd.grad(result, list(wanted.values()), grad.float(), create_graph=again)
-    return [dict(zip(wanted, grads, strict=True)).get(index) for index in range(len(inputs))]
+    by_index = dict(zip(wanted, grads, strict=True))
+    return [by_index.get(index) for index in range(len(inputs))]
