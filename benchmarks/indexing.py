@@ -10,7 +10,6 @@ import torch
 
 from benchmarks.report import Bench
 from trainer.config.data import ListData
-from trainer.data import datasets
 from trainer.runtime import device as hardware
 
 LINES, CLASSES = 1_300_000, 1000
@@ -49,9 +48,9 @@ def _peak_bytes() -> int:
 
 
 def main() -> None:
-    config = datasets.with_absolute_paths(ListData(root=sys.argv[1]))
+    config = ListData(root=sys.argv[1]).with_absolute_paths()
     before, started = _peak_bytes(), time.perf_counter()
-    datasets.load(config)
+    config.build()
     print(time.perf_counter() - started, (_peak_bytes() - before) / 1e6)
 
 

@@ -26,12 +26,12 @@ import ampclas
 from benchmarks import elpv
 from benchmarks.end_to_end import output_of
 from benchmarks.timing import print_machine
-from trainer.checkpoints import checkpoint, run_data
 from trainer.config.data import PublicData
 from trainer.data.readers import public
 from trainer.inference.int8.judge import Judge
 from trainer.inference.sessions import latencies
 from trainer.reporting.tables import text_table
+from trainer.runs import checkpoint, run_data
 
 FINE_TUNED = (
     "experiment=finetune data.root={0}/elpv train.epochs=1 train.batch_size=16 schedule.warmup_epochs=0.1"

@@ -15,7 +15,6 @@ from benchmarks.report import Bench, ratio
 from benchmarks.timing import sample_seconds
 from trainer.config import transforms
 from trainer.config.data import FolderData
-from trainer.data import datasets
 from trainer.data.loading.batches import TrainingOrder, load_batches
 from trainer.data.loading.reductions import attach_cache
 from trainer.data.sources import Images
@@ -32,7 +31,7 @@ def _drain(batches: Iterable[object]) -> None:
 
 
 def _images_per_second(bench: Bench, root: Path, size: int) -> dict[str, list[float]]:
-    data = datasets.load(FolderData(root=str(root)))
+    data = FolderData(root=str(root)).build()
     count, wanted = len(data.train), Preprocessing(3, (size, size), data.mean, data.std)
     order = TrainingOrder(count, 32, 1, False, seed=0)
     starts = iter(range(0, 10**6, order.steps_per_epoch))

@@ -10,10 +10,10 @@ import sys
 import time
 from pathlib import Path
 
-from trainer.checkpoints import checkpoint
 from trainer.commands import cli
 from trainer.engine import run  # noqa: F401
 from trainer.kernels import building
+from trainer.runs import checkpoint
 from trainer.runtime import device as hardware
 
 

@@ -13,7 +13,7 @@ from PIL import Image
 from torchvision import transforms
 
 from tests.support import Output, ampclas, refusal
-from trainer.checkpoints import checkpoint
+from trainer.runs import checkpoint
 
 
 @pytest.fixture(scope="module")

@@ -6,7 +6,6 @@ from torch import nn
 
 from tests import faults
 from tests.support import Output, ampclas, assert_identical, refusal
-from trainer.checkpoints import checkpoint
 from trainer.diagnosis import in_training
 from trainer.diagnosis.comparison import _Allocations
 from trainer.engine.healing import Healer
@@ -15,6 +14,7 @@ from trainer.engine.step import TrainingStep
 from trainer.engine.symptoms import Symptoms
 from trainer.engine.training import Training
 from trainer.reporting import plots
+from trainer.runs import checkpoint
 
 pytestmark = pytest.mark.usefixtures("unrendered")
 

@@ -14,10 +14,10 @@ import trainer.amp
 from tests import support
 from tests.support import ROOT, assert_identical, refusal
 from trainer.commands.cli import plain_values
+from trainer.config.data import Digits
 from trainer.config.losses import LossTerm
 from trainer.config.optimizers import OptimizerConfig
 from trainer.config.train import parse_train_config
-from trainer.data import datasets
 from trainer.engine import checks
 from trainer.runtime import device as hardware
 
@@ -102,7 +102,7 @@ def test_config_yaml_has_every_choice_and_repeats_the_run(tmp_path, on_colours):
     ],
 )
 def test_a_mistake_that_needs_no_data_is_found_before_it_loads(tmp_path, monkeypatch, overrides, expected):
-    monkeypatch.setattr(datasets, "load", lambda config: pytest.fail("the data was loaded"))
+    monkeypatch.setattr(Digits, "build", lambda config: pytest.fail("the data was loaded"))
     assert expected in refusal("train", tmp_path, *overrides.split())
 
 

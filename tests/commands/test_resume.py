@@ -14,9 +14,9 @@ import safetensors.torch
 import torch
 
 from tests.support import ROOT, Output, ampclas, as_the_shell_reads, assert_identical, posix_only, refusal
-from trainer.checkpoints import checkpoint
 from trainer.commands import cli, folders
 from trainer.data import sources
+from trainer.runs import checkpoint
 from trainer.runtime.literals import for_override
 
 pytestmark = pytest.mark.usefixtures("unrendered")

@@ -16,7 +16,6 @@ from benchmarks import jpegs
 from tests.support import ampclas, assert_identical, posix_only, refusal
 from trainer.config import transforms
 from trainer.config.data import FolderData
-from trainer.data import datasets
 from trainer.data.loading import cache, reductions
 from trainer.data.transforms.pipeline import Pipeline, Preprocessing
 from trainer.engine import loop
@@ -41,7 +40,7 @@ def splits(root, folder=False, size=32, channels=3, steps=(CROP,)):
         train_transforms=steps,
         eval_transforms=evaluation,
     )
-    data, wanted = datasets.load(config), Preprocessing(channels, (size, size), (0.5,), (0.5,))
+    data, wanted = config.build(), Preprocessing(channels, (size, size), (0.5,), (0.5,))
     reductions.attach_cache(data, config, wanted, ())
     pairs = ((Pipeline(steps, wanted, True), data.train), (Pipeline(evaluation, wanted), data.val))
     return data, *(lambda pair=pair: pair[0](pair[1], range(10), range(10))[0].float() for pair in pairs)
@@ -212,7 +211,7 @@ def test_a_run_that_waits_for_its_files_is_told_of_the_cache_once(photos, tmp_pa
 def test_true_means_the_users_cache_folder_which_others_cannot_read(photos, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     config = FolderData(root=str(photos), cache=True)
-    data = datasets.load(config)
+    data = config.build()
     reductions.attach_cache(data, config, Preprocessing(3, (8, 8), (0.5,), (0.5,)), ())
     assert data.val.entry(0).pixels.shape == (8, 8, 3)
     assert (

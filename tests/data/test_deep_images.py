@@ -6,9 +6,9 @@ import pytest
 from PIL import Image, TiffImagePlugin
 
 from tests.support import ampclas, assert_identical, refusal
-from trainer.checkpoints import checkpoint, run_data
 from trainer.config.data import FolderData
 from trainer.data.images import read_image
+from trainer.runs import checkpoint, run_data
 from trainer.runtime.errors import UserError
 
 pytestmark = pytest.mark.usefixtures("unrendered")

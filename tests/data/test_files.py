@@ -8,7 +8,6 @@ from PIL import Image
 
 from tests.support import Output, ampclas, posix_only, refusal
 from trainer.config.data import FolderData, ListData
-from trainer.data import datasets
 from trainer.data.images import read_image
 from trainer.data.loading.batches import Batch, Request, without_unreadable
 from trainer.data.readers import lists
@@ -19,7 +18,7 @@ pytestmark = pytest.mark.usefixtures("unrendered")
 
 
 def load(kind, root, **settings):
-    return datasets.load(datasets.with_absolute_paths(kind(root=str(root), **settings)))
+    return kind(root=str(root), **settings).with_absolute_paths().build()
 
 
 def paths(images):

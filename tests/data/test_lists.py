@@ -10,7 +10,6 @@ from hypothesis import strategies as st
 
 from tests.data.test_files import load, paths
 from trainer.config.data import ListData
-from trainer.data import datasets
 from trainer.data.readers import list_lines, lists
 from trainer.runtime.errors import UserError
 
@@ -186,8 +185,8 @@ def test_names_keep_their_indices_in_every_split(root):
     (root / "n.txt").write_text("dog\ncat\n")
     loaded = read(root, "a.png dog\nb.png cat\na.png 1\n", class_names="n.txt")
     assert (loaded.classes, loaded.train.labels.tolist()) == (["dog", "cat"], [0, 1, 1])
-    config = datasets.with_absolute_paths(ListData(root=str(root), val_list="v.txt"))
-    assert datasets.load_validation(config, ["ant", "bee", "dog"], False).labels.tolist() == [2]
+    config = ListData(root=str(root), val_list="v.txt").with_absolute_paths()
+    assert config.build_split(["ant", "bee", "dog"], "val").labels.tolist() == [2]
 
 
 def test_a_multi_label_header_names_the_classes(root):

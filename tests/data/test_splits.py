@@ -11,11 +11,11 @@ from PIL import Image
 
 from tests.data.test_files import load, paths
 from tests.support import ampclas, refusal
-from trainer.checkpoints import checkpoint
 from trainer.config.data import Columns, Digits, FolderData, ListData
-from trainer.data import datasets, splits
+from trainer.data import splits
 from trainer.data.sources import held_out_share
 from trainer.reporting import sweep_table
+from trainer.runs import checkpoint
 from trainer.runtime.files import write_json
 
 pytestmark = pytest.mark.usefixtures("unrendered")
@@ -248,9 +248,7 @@ def test_a_new_image_joins_the_side_of_its_group(root):
 
 
 def test_any_data_set_has_folds_and_eval_repeats_them(tmp_path):
-    whole, first, second = (
-        datasets.load(Digits(**keys)) for keys in ({}, {"folds": 2}, {"folds": 2, "fold": 1})
-    )
+    whole, first, second = (Digits(**keys).build() for keys in ({}, {"folds": 2}, {"folds": 2, "fold": 1}))
     assert torch.equal(first.val.pixels, second.train.pixels)
     assert len(first.train) + len(first.val) == len(whole.train)
     run = ampclas("train", tmp_path / "run", *TINY, "data.folds=4", "data.fold=3")

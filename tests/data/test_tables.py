@@ -17,7 +17,6 @@ from tests.data.test_files import paths
 from trainer.commands import cli
 from trainer.config.data import Columns, ListData
 from trainer.config.train import parse_train_config
-from trainer.data import datasets
 from trainer.runtime.errors import UserError
 
 FILES = [
@@ -48,12 +47,12 @@ def configured(root, *overrides):
     given = ["data=list", f"data.root={root}", "data.train_list=t.csv", "data.val_list=t.csv", *overrides]
     with initialize_config_dir(str(cli.CONFIG_DIR), version_base="1.3"):
         values = cli.plain_values(compose("train", cli.all_for_hydra("train", given)))
-    return datasets.with_absolute_paths(parse_train_config(values).data)
+    return parse_train_config(values).data.with_absolute_paths()
 
 
 def read(root, text, overrides="", encoding="utf-8"):
     (root / "t.csv").write_bytes(text.encode(encoding))
-    return datasets.load(configured(root, *shlex.split(overrides)))
+    return configured(root, *shlex.split(overrides)).build()
 
 
 def refused(root, text, overrides="", encoding="utf-8"):
@@ -91,7 +90,7 @@ def written(root, rows, dialect, encoding, **settings):
     (root / "t.csv").write_bytes(text.getvalue().encode(encoding))
     named = "gb18030" if encoding == "gb18030" else None
     config = ListData(root=str(root), train_list="t.csv", val_list="t.csv", encoding=named, **settings)
-    return datasets.load(datasets.with_absolute_paths(config))
+    return config.with_absolute_paths().build()
 
 
 @given(
@@ -155,9 +154,7 @@ def test_an_undeclared_third_column_never_becomes_part_of_a_class(root, rows, be
         "".join(between.join(row) + "\n" for row in [("file", heading, "more"), *rows])
     )
     try:
-        data = datasets.load(
-            datasets.with_absolute_paths(ListData(root=str(root), train_list="t.csv", val_list="t.csv"))
-        )
+        data = ListData(root=str(root), train_list="t.csv", val_list="t.csv").with_absolute_paths().build()
     except UserError as error:
         assert "t.csv" in str(error)
     else:

@@ -16,7 +16,7 @@ from trainer.data.sources import ArrayImages
 from trainer.data.transforms.device_stage import Normalize
 from trainer.data.transforms.pipeline import Preprocessing
 from trainer.evaluation import assessment, scoring, tally, thresholds
-from trainer.evaluation.classifier import Classifier
+from trainer.models.classifier import Classifier
 from trainer.reporting.charts import usual_range
 
 

@@ -11,11 +11,11 @@ from PIL import Image
 
 import ampclas
 from tests import own_parts, support
-from trainer.checkpoints import checkpoint
 from trainer.config.after_training import overridden
 from trainer.data.images import EXTENSIONS, read_image
 from trainer.data.transforms.pipeline import Pipeline
 from trainer.inference import description, standalone
+from trainer.runs import checkpoint
 
 WITHOUT_TORCH = """
 import runpy, sys

@@ -16,10 +16,10 @@ from timm.layers import resample_abs_pos_embed
 from torch import nn
 
 from tests.support import ampclas, assert_identical, refusal
-from trainer.checkpoints import checkpoint
 from trainer.engine import classifier
 from trainer.models.auxiliary import note_further_heads
 from trainer.models.pretrained import Pretrained, load_matching, read_weights
+from trainer.runs import checkpoint
 from trainer.runtime.errors import UserError
 
 

@@ -19,11 +19,11 @@ from benchmarks.paddleclas_recordings import (
     save,
 )
 from tests.support import ampclas, assert_identical, refusal
-from trainer.checkpoints import checkpoint
 from trainer.engine import classifier
 from trainer.models.paddleclas import catalogue
 from trainer.models.paddleclas.api import paddleclas_model
 from trainer.models.paddleclas.layers import ShrinkingDropout
+from trainer.runs import checkpoint
 from trainer.runtime.errors import UserError
 
 SMALL = "PPLCNet_x0_25"

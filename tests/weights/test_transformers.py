@@ -29,8 +29,8 @@ def vit(tmp_path):
 def test_a_folder_trains_with_its_own_normalisation_and_the_run_then_needs_no_folder(
     tmp_path, vit, colours, unrendered
 ):
-    from trainer.checkpoints import checkpoint
     from trainer.engine import classifier
+    from trainer.runs import checkpoint
 
     model = ["model=transformers", f"model.name={tmp_path}/vit", "optimizer.lr=0", "train.max_steps=1"]
     data = ["data=folder", f"data.root={colours}", "data.image_size=48", "data.workers=0"]

@@ -17,12 +17,12 @@ log = logging.getLogger(__name__)
 def main(values: dict[str, Any]) -> dict[str, Any]:
     config = parse_train_config(values)
 
-    from trainer.checkpoints import run_data
     from trainer.data import intensities
     from trainer.data.checking.inspection import inspect
     from trainer.data.sources import Images
     from trainer.engine.classifier import preprocessing_of
     from trainer.reporting.data_check import DataCheck
+    from trainer.runs import run_data
 
     with logging_to_console():
         log.info(

@@ -21,10 +21,10 @@ def main(values: dict[str, Any]) -> dict[str, Any]:
     if request.checkpoint is None:
         config = parse_train_config(values)
 
-    from trainer.checkpoints import checkpoint
     from trainer.diagnosis import comparison, findings, subject
     from trainer.diagnosis.trial import Bench
     from trainer.engine import checks, classifier
+    from trainer.runs import checkpoint
     from trainer.runtime import device as hardware
 
     with logging_to_console():

@@ -16,9 +16,9 @@ from trainer.runtime.errors import UserError
 from trainer.runtime.files import write_json
 
 if TYPE_CHECKING:
-    from trainer.checkpoints.checkpoint import Checkpoint
-    from trainer.evaluation.classifier import Classifier
     from trainer.evaluation.thresholds import Thresholds
+    from trainer.models.classifier import Classifier
+    from trainer.runs.checkpoint import Checkpoint
 
 log = logging.getLogger(__name__)
 
@@ -31,21 +31,20 @@ def main(values: dict[str, Any]) -> dict[str, Any]:
     import torch
 
     from trainer import amp
-    from trainer.checkpoints import checkpoint, run_data
-    from trainer.data import datasets
     from trainer.engine import build, classifier
     from trainer.evaluation import report_page, results, thresholds
     from trainer.evaluation.assessment import assess
     from trainer.evaluation.scoring import evaluate
     from trainer.reporting import plots
     from trainer.reporting.run_report import describe_metrics, thinned_records, write_per_class
+    from trainer.runs import checkpoint, run_data
     from trainer.runtime import device as hardware
 
     with logging_to_console():
         device = hardware.resolve(request.device)
         run = checkpoint.load(request.checkpoint, "checkpoint", sections=("model", "loss", "split", "scores"))
         config = overridden(run.config, amp=request.amp, data=request.data, eval=request.eval)
-        config = dataclasses.replace(config, data=datasets.with_absolute_paths(config.data))
+        config = dataclasses.replace(config, data=config.data.with_absolute_paths())
         named = trust.named_in(values)
         reads = dataclasses.replace(config.data, train_transforms=())
         trust.require_named(reads, named, run.path)
@@ -115,9 +114,9 @@ def _validation_thresholds(
     run: "Checkpoint", model: "Classifier", config: TrainConfig
 ) -> "Thresholds | None":
     """The best checkpoint holds its validation scores. Any other is scored on that split first."""
-    from trainer.checkpoints import run_data
     from trainer.evaluation import results, thresholds
     from trainer.evaluation.scoring import Scores, evaluate
+    from trainer.runs import run_data
 
     if not thresholds.applies(run.classes, config.multilabel):
         return None

@@ -17,8 +17,8 @@ from trainer.runtime.errors import UserError, require_extra
 from trainer.runtime.files import write_json
 
 if TYPE_CHECKING:
-    from trainer.checkpoints.checkpoint import Checkpoint
     from trainer.data.sources import Dataset
+    from trainer.runs.checkpoint import Checkpoint
 
 log = logging.getLogger(__name__)
 
@@ -28,10 +28,10 @@ def main(values: dict[str, Any]) -> dict[str, Any]:
     if request.format == "onnx":
         require_extra("export", "format=onnx", "onnx", "onnxscript", "onnxruntime")
 
-    from trainer.checkpoints import checkpoint
     from trainer.engine import classifier
     from trainer.evaluation import thresholds
     from trainer.inference import description, exporting
+    from trainer.runs import checkpoint
     from trainer.runtime import device as hardware
 
     with logging_to_console():
@@ -94,7 +94,7 @@ def main(values: dict[str, Any]) -> dict[str, Any]:
 
 
 def _open_data(run: "Checkpoint", config: TrainConfig, named: set[str]) -> "Dataset":
-    from trainer.checkpoints import run_data
+    from trainer.runs import run_data
 
     reads = dataclasses.replace(config.data, train_transforms=())
     trust.require_named((reads, config.loss if config.monitor == "loss" else None), named, run.path)

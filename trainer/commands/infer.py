@@ -24,10 +24,10 @@ def main(values: dict[str, Any]) -> dict[str, Any]:
     request = parse(InferConfig, values)
 
     from trainer import amp
-    from trainer.checkpoints import checkpoint
     from trainer.engine import classifier
     from trainer.evaluation import thresholds
     from trainer.inference import inputs, loading, prediction_files
+    from trainer.runs import checkpoint
     from trainer.runtime import device as hardware
 
     with logging_to_console():

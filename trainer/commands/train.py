@@ -66,10 +66,10 @@ def main(values: dict[str, Any]) -> dict[str, Any]:
 def train_as(
     world: "World", config: TrainConfig, device: "torch.device", output_dir: str | None, resume: str | None
 ) -> dict[str, Any]:
-    from trainer.checkpoints import checkpoint, run_folder
     from trainer.diagnosis import in_training
     from trainer.engine import run
     from trainer.engine.training import Training
+    from trainer.runs import checkpoint, run_folder
     from trainer.runtime import device as hardware
     from trainer.runtime.forking import prepare_for_forks
 
@@ -127,7 +127,7 @@ def _on_top_of_the_resumed_run(values: dict[str, Any]) -> dict[str, Any]:
         if not source or any(key.partition(".")[0] in ("data", "model") for key in keys):
             return values
 
-    from trainer.checkpoints import checkpoint
+    from trainer.runs import checkpoint
 
     try:
         run = checkpoint.load(str(source), "resume", "last", sections=())

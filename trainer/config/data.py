@@ -5,7 +5,8 @@ from __future__ import annotations
 import codecs
 import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from trainer.config.registry import Part, Target, subclasses
@@ -41,6 +42,8 @@ class Mix:
     p: Fraction = 1.0
     cutmix_share: Fraction = 0.5
 
+
+LIST_FILE_KEYS = ("train_list", "val_list", "test_list", "class_names")
 
 Column = Natural | str  # a number from 0, or a name in the header
 
@@ -93,8 +96,30 @@ class DataConfig(Part):
         if self.fold >= (self.folds or 1):
             limit = f"there are {self.folds} folds, counted from 0" if self.folds else "data.folds is not set"
             raise UserError(f"data.fold is {self.fold}, but {limit}.")
-        if (channels := getattr(self, "channels", 3)) not in (1, 3):
-            raise UserError(f"data.channels: expected 1 (grey) or 3 (colour), got {channels}.")
+        if self.stated_channels not in (None, 1, 3):
+            raise UserError(f"data.channels: expected 1 (grey) or 3 (colour), got {self.stated_channels}.")
+
+    @property
+    def stated_channels(self) -> int | None:
+        """`data.channels`, or None for a built-in data set, whose images decide."""
+        return None
+
+    @property
+    def is_multilabel(self) -> bool:
+        return False
+
+    @property
+    def decodes_fast(self) -> bool:
+        return False
+
+    @property
+    def unreadable_share(self) -> float:
+        """The share of the training images that may be unreadable before the run stops."""
+        return 0.0
+
+    def with_absolute_paths(self) -> DataConfig:
+        """A config that means the same from any working folder."""
+        return self
 
     @property
     def training_sizes(self) -> tuple[tuple[int, int], ...]:
@@ -136,6 +161,9 @@ class PublicData(DataConfig):
     root: str | None = None
     download_url: str | None = None
 
+    def with_absolute_paths(self) -> PublicData:
+        return self if self.root is None else replace(self, root=_absolute(self.root))
+
     def build(self) -> Dataset:
         from trainer.data.readers import public
         from trainer.data.splits import with_folds
@@ -146,13 +174,31 @@ class PublicData(DataConfig):
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Files(DataConfig):
+class FileData(DataConfig):
+    """Image files below a root, from which a validation set can be held out."""
+
     root: str
     channels: int = 3
     val_fraction: Between = 0.1
     split_seed: Natural = 0
     max_unreadable: BelowOne = 0.01
     fast_decode: bool = True
+
+    @property
+    def stated_channels(self) -> int:
+        return self.channels
+
+    @property
+    def decodes_fast(self) -> bool:
+        return self.fast_decode
+
+    @property
+    def unreadable_share(self) -> float:
+        return self.max_unreadable
+
+    def with_absolute_paths(self) -> FileData:
+        cache = _absolute(self.cache) if self.cache and isinstance(self.cache, str) else self.cache
+        return replace(self, root=_absolute(self.root), cache=cache)
 
     def idle_keys(self) -> Iterator[tuple[str, str]]:
         first = self.train_transforms[:1]
@@ -163,7 +209,7 @@ class _Files(DataConfig):
 
 
 @dataclass(frozen=True, kw_only=True)
-class FolderData(_Files):
+class FolderData(FileData):
     name: Literal["folder"] = "folder"
 
     def build(self) -> Dataset:
@@ -178,7 +224,7 @@ class FolderData(_Files):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ListData(_Files):
+class ListData(FileData):
     name: Literal["list"] = "list"
     train_list: str = "train_list.txt"
     val_list: str | None = None
@@ -211,6 +257,22 @@ class ListData(_Files):
             raise UserError(
                 "data.columns.split takes the place of data.val_list and data.test_list. Keep one."
             )
+
+    @property
+    def is_multilabel(self) -> bool:
+        return self.multilabel
+
+    def with_absolute_paths(self) -> ListData:
+        """A list file is sought under the root first, and then in the working folder."""
+        config: Any = super().with_absolute_paths()
+        paths = {"val_root": _absolute(self.val_root)} if self.val_root else {}
+        for key in LIST_FILE_KEYS:
+            if name := getattr(self, key):
+                given = Path(name).expanduser()
+                under_root = Path(config.root, given)
+                is_elsewhere = given.exists() and not under_root.exists()
+                paths[key] = _absolute(name) if is_elsewhere else str(under_root)
+        return replace(config, **paths)
 
     @property
     def between(self) -> str | None:
@@ -246,6 +308,14 @@ class CustomData(Target, DataConfig):
     multilabel: bool = False
     section = "data"
 
+    @property
+    def stated_channels(self) -> int:
+        return self.channels
+
+    @property
+    def is_multilabel(self) -> bool:
+        return self.multilabel
+
     def check_target(self) -> None:
         if "split" in self.args:
             raise UserError("data.args.split: leave it out. The target is called with train and with val.")
@@ -262,6 +332,10 @@ class CustomData(Target, DataConfig):
         return custom.load_split(self, classes, split)
 
 
+def _absolute(path: str) -> str:
+    return str(Path(path).expanduser().resolve())
+
+
 def without_list_keys(section: Any) -> Any:
     """A config file sets its list's keys whatever `data=` then chooses. Drops those that the choice lacks."""
     name = section.get("name") if isinstance(section, dict) else None
@@ -273,11 +347,3 @@ def without_list_keys(section: Any) -> Any:
                 log_once(f"{', '.join(dropped)}: no effect with data={name}.")
             return {key: value for key, value in section.items() if key not in foreign}
     return section
-
-
-def decodes_fast(data: DataConfig) -> bool:
-    return getattr(data, "fast_decode", False)
-
-
-def is_multilabel(data: DataConfig) -> bool:
-    return getattr(data, "multilabel", False)

@@ -19,6 +19,16 @@ class ModelConfig(Part):
     pretrained: bool | str = False
     freeze: tuple[str, ...] = ()
 
+    @property
+    def factory(self) -> str | None:
+        """The import path of the user's own function that builds the model, if there is one."""
+        return None
+
+    @property
+    def title(self) -> str:
+        """What the log calls the model."""
+        return self.source
+
     def build(self, classes: int, channels: int, size: tuple[int, int]) -> nn.Module:
         """A model with fresh weights."""
         raise NotImplementedError
@@ -52,6 +62,10 @@ class LibraryModel(ModelConfig):
         object.__setattr__(self, "args", self.args_for.get(self.name.partition(".")[0], {}) | self.args)
         object.__setattr__(self, "args_for", {})
 
+    @property
+    def title(self) -> str:
+        return self.name
+
     def build(self, classes: int, channels: int, size: tuple[int, int]) -> nn.Module:
         from trainer.models.factory import library_model
 
@@ -67,6 +81,10 @@ class TransformersModel(ModelConfig):
     # The model's config.json under its name, as a run saves it. A checkpoint then needs no hub or folder.
     definition: dict[str, dict[str, Any]] = field(default_factory=dict)
 
+    @property
+    def title(self) -> str:
+        return self.name
+
     def build(self, classes: int, channels: int, size: tuple[int, int]) -> nn.Module:
         from trainer.models.hugging_face import transformers_model
 
@@ -80,6 +98,10 @@ class TransformersModel(ModelConfig):
 class CustomModel(Target, ModelConfig):
     source: Literal["custom"] = "custom"
     section = "model"
+
+    @property
+    def factory(self) -> str:
+        return self._target_
 
     def check_target(self) -> None:
         self.code.require_arguments(0, {"num_classes": 2, "in_chans": 3, **self.args})

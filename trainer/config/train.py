@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
 from trainer.config.amp import AmpConfig
-from trainer.config.data import DataConfig, is_multilabel, without_list_keys
+from trainer.config.data import DataConfig, without_list_keys
 from trainer.config.losses import Activation, LossConfig
 from trainer.config.model import Distill, ModelConfig
 from trainer.config.optimizers import OptimizerConfig
@@ -116,7 +116,7 @@ class TrainConfig:
 
     @property
     def multilabel(self) -> bool:
-        return is_multilabel(self.data)
+        return self.data.is_multilabel
 
     @property
     def monitor(self) -> str:
@@ -164,6 +164,6 @@ def parse_train_config(values: dict[str, Any]) -> TrainConfig:
         )
     loss, data = values["loss"], values["data"]
     if isinstance(loss, dict) and loss.get("name") == "auto":
-        multilabel = is_multilabel(convert(DataConfig, data, "data"))
+        multilabel = convert(DataConfig, data, "data").is_multilabel
         values["loss"] = {**loss, "name": "bce" if multilabel else "cross_entropy"}
     return parse(TrainConfig, values)

@@ -2,7 +2,6 @@
 
 import dataclasses
 import logging
-from typing import Any
 
 import numpy as np
 import torch
@@ -76,13 +75,6 @@ def _dealt(strata: np.ndarray, members: np.ndarray, shares: np.ndarray, seed: in
 
 def drawn(pool: Pool, config: DataConfig) -> tuple[Images, Images]:
     return divided(pool.images, held_out(pool.images.labels, pool.groups, config))
-
-
-def validation_of(found: Any, config: DataConfig, trained_on: bool) -> Images:
-    """Class folders without splits are scored whole, unless the model was `trained_on` them."""
-    if not isinstance(found, Pool):
-        return found
-    return found.images if found.flat and not trained_on else drawn(found, config)[1]
 
 
 def folded(images: Images, config: DataConfig) -> tuple[Images, Images]:

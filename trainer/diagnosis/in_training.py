@@ -10,7 +10,6 @@ import torch
 from torch import Tensor, nn
 
 from trainer import amp, optim
-from trainer.checkpoints import checkpoint
 from trainer.config.diagnose import Effort
 from trainer.data.loading.batches import Request, load_batches
 from trainer.data.transforms.pipeline import Pipeline
@@ -22,6 +21,7 @@ from trainer.engine.healing import Case, Finding
 from trainer.engine.teacher import Teacher
 from trainer.engine.training import Training
 from trainer.optim.masters import copy_with
+from trainer.runs import checkpoint
 from trainer.runtime.errors import first_line
 
 _REPLAYED = 4  # steps, or batches of validation images

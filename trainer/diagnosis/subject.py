@@ -14,14 +14,14 @@ import torch
 from torch import Tensor, nn
 
 from trainer import amp
-from trainer.checkpoints import run_data
-from trainer.checkpoints.checkpoint import Checkpoint
 from trainer.compat.torch_private import unseen_by_modes
 from trainer.config.train import TrainConfig
 from trainer.data.loading.batches import TrainingOrder, load_batches, sampling_shares, without_unreadable
 from trainer.engine import build, classifier
 from trainer.models.factory import frozen_norms, logits_of
 from trainer.optim.masters import LOW_DTYPES, copy_with
+from trainer.runs import run_data
+from trainer.runs.checkpoint import Checkpoint
 from trainer.runtime import device as hardware
 from trainer.runtime.errors import UserError
 

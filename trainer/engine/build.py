@@ -8,8 +8,6 @@ import torch
 from torch import Tensor, nn
 
 from trainer import amp, losses, optim
-from trainer.checkpoints.checkpoint import Checkpoint
-from trainer.config.data import decodes_fast
 from trainer.config.losses import LossConfig, loss_terms
 from trainer.config.optimizers import OptimizerConfig
 from trainer.config.schedules import ScheduleConfig
@@ -18,11 +16,12 @@ from trainer.data.sources import Dataset, Images
 from trainer.data.transforms.device_stage import Augment
 from trainer.data.transforms.pipeline import Pipeline
 from trainer.engine import classifier
-from trainer.evaluation.classifier import Classifier
+from trainer.models.classifier import Classifier
 from trainer.models.factory import freeze
 from trainer.optim import abilities
 from trainer.optim.master_weights import Stepper
 from trainer.reporting import class_counts
+from trainer.runs.checkpoint import Checkpoint
 from trainer.runtime.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -40,7 +39,7 @@ class Parts:
 
     def pipeline(self) -> Pipeline:
         data = self.config.data
-        return Pipeline(data.train_transforms, self.student.preprocessing, decodes_fast(data))
+        return Pipeline(data.train_transforms, self.student.preprocessing, data.decodes_fast)
 
 
 def build_parts(

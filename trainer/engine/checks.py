@@ -2,7 +2,6 @@
 
 import torch
 
-from trainer.checkpoints import checkpoint
 from trainer.config.model import LibraryModel, ModelConfig, TransformersModel
 from trainer.config.optimizers import OptimizerConfig
 from trainer.config.registry import Target, within
@@ -13,6 +12,7 @@ from trainer.engine import classifier
 from trainer.engine.build import require_steppable
 from trainer.models import hugging_face, pretrained
 from trainer.models.factory import require_known
+from trainer.runs import checkpoint
 
 
 def check(config: TrainConfig, device: torch.device, ranks: int, resuming: bool) -> None:

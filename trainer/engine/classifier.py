@@ -8,7 +8,6 @@ import torch
 from torch import nn
 
 from trainer import amp
-from trainer.checkpoints import checkpoint as checkpoints
 from trainer.config.amp import AmpConfig
 from trainer.config.data import DataConfig
 from trainer.config.model import CustomModel, LibraryModel, ModelConfig
@@ -17,10 +16,11 @@ from trainer.config.train import TrainConfig
 from trainer.data.sources import Dataset
 from trainer.data.transforms.device_stage import Normalize
 from trainer.data.transforms.pipeline import Preprocessing
-from trainer.evaluation.classifier import Classifier
 from trainer.models import fitting, pretrained
 from trainer.models.auxiliary import note_further_heads
+from trainer.models.classifier import Classifier
 from trainer.models.factory import build_model, logits_of, place
+from trainer.runs import checkpoint as checkpoints
 from trainer.runtime import device as hardware
 from trainer.runtime.errors import UserError, first_line, log_once
 from trainer.runtime.user_code import UserCode, own_traceback

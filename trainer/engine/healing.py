@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from trainer import amp
-from trainer.checkpoints import checkpoint
 from trainer.config.schema import to_plain
 from trainer.data.loading.batches import Batch
 from trainer.engine.callbacks.run import Run
@@ -18,6 +17,7 @@ from trainer.engine.training import Training
 from trainer.evaluation.scoring import Scores
 from trainer.reporting.diagnosis import work_kept
 from trainer.reporting.run_report import Report
+from trainer.runs import checkpoint
 from trainer.runtime import shell
 from trainer.runtime.errors import UserError
 

@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 from trainer import amp
-from trainer.checkpoints import checkpoint
 from trainer.config.schema import to_plain
 from trainer.config.train import TrainConfig
 from trainer.data.loading.batches import Batch, load_batches, without_unreadable
@@ -27,6 +26,7 @@ from trainer.engine.step import TrainingStep, of_one_step
 from trainer.engine.training import Training
 from trainer.evaluation.scoring import Scores, evaluate
 from trainer.reporting.run_report import Report
+from trainer.runs import checkpoint
 from trainer.runtime import device as hardware
 from trainer.runtime.errors import UserError
 from trainer.runtime.interrupts import StopRequest

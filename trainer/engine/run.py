@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from trainer import amp
-from trainer.checkpoints.run_folder import carry_over as carry_over
 from trainer.compat.dynamo_private import BackendCompilerFailed
 from trainer.config import trust
 from trainer.config.losses import loss_terms
@@ -25,6 +24,7 @@ from trainer.evaluation import results
 from trainer.reporting import class_counts, provenance
 from trainer.reporting.run_report import Report, RunReport, describe_metrics, write_settings
 from trainer.reporting.spreadsheets import as_text, write_csv
+from trainer.runs.run_folder import carry_over as carry_over
 from trainer.runtime import device as hardware
 from trainer.runtime import literals, shell
 from trainer.runtime.errors import UserError, command_line, exhausted, first_line, resume_command

@@ -18,7 +18,7 @@ from trainer.distributed.replica import Replica
 from trainer.engine.callbacks.profiling import untimed
 from trainer.engine.compiling import Compiler
 from trainer.engine.teacher import Teacher
-from trainer.evaluation.classifier import Classifier
+from trainer.models.classifier import Classifier
 from trainer.models.factory import logits_of
 from trainer.optim.master_weights import Stepper
 from trainer.optim.rollback import BufferRollback

@@ -7,13 +7,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from trainer import amp, losses
-from trainer.checkpoints import checkpoint
 from trainer.config.patterns import matching, select
 from trainer.config.train import TrainConfig
 from trainer.data.sources import Dataset
 from trainer.engine import classifier
-from trainer.evaluation.classifier import Classifier
+from trainer.models.classifier import Classifier
 from trainer.models.factory import logits_of
+from trainer.runs import checkpoint
 from trainer.runtime.errors import UserError
 
 

@@ -14,8 +14,6 @@ from torch import Tensor
 
 from trainer import amp, optim
 from trainer.amp import fp32_convolution
-from trainer.checkpoints import resuming, run_data
-from trainer.checkpoints.checkpoint import Checkpoint, on_host
 from trainer.config.amp import AmpConfig
 from trainer.config.idle_keys import idle_keys
 from trainer.config.schema import parse, to_plain
@@ -42,10 +40,12 @@ from trainer.engine.step import TrainingStep
 from trainer.engine.symptoms import Symptoms
 from trainer.engine.teacher import Teacher
 from trainer.evaluation import thresholds
-from trainer.evaluation.classifier import Classifier
 from trainer.evaluation.scoring import Scores
+from trainer.models.classifier import Classifier
 from trainer.models.factory import frozen_norms
 from trainer.models.recompute import recompute_activations
+from trainer.runs import resuming, run_data
+from trainer.runs.checkpoint import Checkpoint, on_host
 from trainer.runtime.errors import UserError
 
 log = logging.getLogger(__name__)

@@ -13,9 +13,9 @@ from trainer.data.loading.prefetch import on_device
 from trainer.data.sources import Images
 from trainer.data.transforms.pipeline import Pipeline
 from trainer.distributed.world import ALONE, World
-from trainer.evaluation.classifier import Classifier
 from trainer.evaluation.tally import THRESHOLD, Scores, Tally, probabilities
 from trainer.evaluation.thresholds import Thresholds
+from trainer.models.classifier import Classifier
 from trainer.runtime import device as hardware
 from trainer.runtime.errors import UserError, listing
 from trainer.runtime.interrupts import StopRequest

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from trainer.checkpoints.checkpoint import Checkpoint
 from trainer.config.train import Evaluation
 from trainer.evaluation.answers import Answers, Curve
+from trainer.runs.checkpoint import Checkpoint
 from trainer.runtime.errors import UserError, first_line, suggest
 
 FILE = "thresholds.json"

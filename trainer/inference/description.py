@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from trainer.checkpoints.checkpoint import Checkpoint
 from trainer.config.schema import to_plain
 from trainer.config.transforms import CenterCrop, CustomTransform, Resize
 from trainer.data.transforms.image_steps import LONGEST_ASPECT, size_before_crop
 from trainer.data.transforms.pipeline import ending_at_size
 from trainer.evaluation.thresholds import Thresholds
 from trainer.inference.predictions import default_limits
+from trainer.runs.checkpoint import Checkpoint
 from trainer.runtime.files import replacing
 
 log = logging.getLogger(__name__)

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 
 import torch
 
-from trainer.checkpoints import checkpoint
 from trainer.config import trust
 from trainer.config.after_training import for_inference
 from trainer.config.schema import Count, convert
 from trainer.engine import classifier
 from trainer.evaluation.thresholds import requested
 from trainer.inference.predictions import Predictor
+from trainer.runs import checkpoint
 from trainer.runtime import device as hardware
 from trainer.runtime import forking
 

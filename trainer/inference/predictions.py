@@ -15,11 +15,11 @@ from trainer.config.schema import Count, Fraction, convert
 from trainer.config.train import TrainConfig
 from trainer.data import intensities
 from trainer.data.transforms.pipeline import Pipeline
-from trainer.evaluation.classifier import Classifier
 from trainer.evaluation.scoring import THRESHOLD, predict, probabilities, ranked
 from trainer.evaluation.thresholds import Thresholds
 from trainer.inference.embeddings import WithEmbedding
 from trainer.inference.inputs import GivenImages, Inputs, find_inputs
+from trainer.models.classifier import Classifier
 from trainer.runtime.errors import UserError, listing
 
 __all__ = ["Answer", "Predictor", "classify", "default_limits", "find_inputs", "labels_of"]

@@ -12,7 +12,6 @@ import timm.data
 import torch
 from PIL import Image
 
-from trainer.checkpoints.checkpoint import Checkpoint, save_tensors
 from trainer.config.model import LibraryModel
 from trainer.config.registry import Target, within
 from trainer.config.schema import to_plain
@@ -21,6 +20,7 @@ from trainer.data.transforms.image_steps import size_before_crop
 from trainer.data.transforms.pipeline import Pipeline, ending_at_size
 from trainer.inference.exporting import compare
 from trainer.models.factory import logits_of
+from trainer.runs.checkpoint import Checkpoint, save_tensors
 from trainer.runtime.errors import UserError, first_line
 from trainer.runtime.files import write_json
 

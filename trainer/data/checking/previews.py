@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from trainer.config.data import DataConfig, decodes_fast
+from trainer.config.data import DataConfig
 from trainer.config.transforms import CustomTransform
 from trainer.data.loading.batches import load_batches, without_unreadable
 from trainer.data.loading.order import TrainingOrder
@@ -33,7 +33,7 @@ def training_batches(
     data: Dataset, config: DataConfig, wanted: Preprocessing, order: TrainingOrder
 ) -> list[list[tuple[Image.Image, str]]]:
     """The start of a run's first batches, after every augmentation, with their labels."""
-    cpu, pipeline = torch.device("cpu"), Pipeline(config.train_transforms, wanted, decodes_fast(config))
+    cpu, pipeline = torch.device("cpu"), Pipeline(config.train_transforms, wanted, config.decodes_fast)
     normalize, augment, batches = Normalize(wanted, cpu, False), Augment(config, len(data.classes)), []
     requests = list(order.requests(0, _BATCHES))[:_BATCHES]
     for batch in map(without_unreadable, load_batches(data.train, pipeline, requests, 0, cpu, strict=False)):

@@ -8,7 +8,7 @@ from typing import ClassVar
 from PIL import Image
 
 from trainer.config import transforms as steps
-from trainer.config.data import DataConfig, decodes_fast
+from trainer.config.data import DataConfig
 from trainer.data.images import Range, read_image
 from trainer.data.loading.cache import CachedImages
 from trainer.data.loading.order import Size
@@ -84,10 +84,10 @@ def for_training(config: DataConfig, channels: int, sizes: tuple[Size, ...]) -> 
     if isinstance(first, needs_all):
         return ForTraining(channels, None)
     if isinstance(first, steps.RandomResizedCrop):
-        return ForTraining(channels, (height, width), first.scale[0], first.ratio, decodes_fast(config))
+        return ForTraining(channels, (height, width), first.scale[0], first.ratio, config.decodes_fast)
     fraction = getattr(first, "fraction", 1.0)
     least = math.ceil(height / fraction), math.ceil(width / fraction)
-    return ForTraining(channels, least, fast_decode=decodes_fast(config))
+    return ForTraining(channels, least, fast_decode=config.decodes_fast)
 
 
 def attach_cache(data: Dataset, config: DataConfig, wanted: Preprocessing, sizes: tuple[Size, ...]) -> None:

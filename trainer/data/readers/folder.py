@@ -59,10 +59,6 @@ def load_split(config: FolderData, classes: list[str], split: str) -> Images | P
     return Pool(_index(source, classes, config), flat=source == Path(config.root))
 
 
-def load_validation(config: FolderData, classes: list[str], trained_on: bool) -> Images:
-    return splits.validation_of(load_split(config, classes, "val"), config, trained_on)
-
-
 def _split_folders(config: FolderData) -> dict[str, Path]:
     """By train, val and test. Class folders without splits are all for training."""
     root = Path(config.root)

@@ -65,10 +65,6 @@ def load_split(config: ListData, classes: list[str], split: str) -> Images | Poo
     return Pool(_part(images, rows["train"]), index.groups[rows["train"]]) if "train" in rows else None
 
 
-def load_validation(config: ListData, classes: list[str]) -> Images:
-    return splits.validation_of(load_split(config, classes, "val"), config, True)
-
-
 def _part(images: FileImages, rows: np.ndarray) -> FileImages:
     return images if len(rows) == len(images) else images.subset(torch.from_numpy(rows))
 

@@ -8,13 +8,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from trainer.checkpoints import checkpoint
 from trainer.data.sources import Images
 from trainer.engine.callbacks.run import Callback, Run
 from trainer.evaluation import report_page, results
 from trainer.evaluation.assessment import assess
 from trainer.evaluation.scoring import Scores
 from trainer.reporting.run_report import Report, thinned_records
+from trainer.runs import checkpoint
 from trainer.runtime.errors import UserError
 from trainer.runtime.files import FileInUseError, remove
 

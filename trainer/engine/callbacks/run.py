@@ -8,9 +8,9 @@ import torch
 from torch import nn
 
 from trainer import optim
-from trainer.checkpoints import checkpoint
 from trainer.config.train import TrainConfig
 from trainer.evaluation.scoring import Scores
+from trainer.runs import checkpoint
 
 if TYPE_CHECKING:
     from trainer.engine.training import Training

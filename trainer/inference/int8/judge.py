@@ -13,10 +13,10 @@ from trainer.config.train import TrainConfig
 from trainer.data.sources import Images
 from trainer.data.transforms.device_stage import Normalize
 from trainer.data.transforms.pipeline import Preprocessing
-from trainer.evaluation.classifier import Classifier
 from trainer.evaluation.scoring import evaluate
 from trainer.inference.predictions import labels_of
 from trainer.inference.sessions import open_session
+from trainer.models.classifier import Classifier
 
 _IMAGES_A_CALL = 8  # More gain nothing on a CPU, and take memory.
 

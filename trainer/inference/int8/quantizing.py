@@ -14,7 +14,6 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from trainer.checkpoints.checkpoint import Checkpoint
 from trainer.config.after_training import ExportConfig
 from trainer.config.train import TrainConfig
 from trainer.data.loading.batches import Request, load_batches
@@ -27,6 +26,7 @@ from trainer.inference.int8.graph import Graph
 from trainer.inference.int8.judge import Judge, Verdict
 from trainer.inference.int8.search import Search
 from trainer.inference.sessions import latencies
+from trainer.runs.checkpoint import Checkpoint
 from trainer.runtime import device as hardware
 from trainer.runtime.errors import UserError
 

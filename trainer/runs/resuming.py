@@ -4,10 +4,10 @@ import dataclasses
 import logging
 from typing import Any
 
-from trainer.checkpoints.checkpoint import Checkpoint
 from trainer.config.amp import AmpConfig
 from trainer.config.schema import flattened, to_plain
 from trainer.config.train import TrainConfig
+from trainer.runs.checkpoint import Checkpoint
 from trainer.runtime.errors import UserError
 
 log = logging.getLogger(__name__)

@@ -7,11 +7,11 @@ import re
 from pathlib import Path
 from typing import Any
 
-from trainer.checkpoints.checkpoint import Checkpoint
 from trainer.config.data import DataConfig
-from trainer.data import datasets, intensities, splits
+from trainer.data import intensities, splits
 from trainer.data.sources import Dataset, FileImages, Images, Pool, split
 from trainer.data.split_record import SplitRecord
+from trainer.runs.checkpoint import Checkpoint
 from trainer.runtime.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -21,11 +21,11 @@ _DRAWING = ("val_fraction", "split_seed", "folds", "fold")
 
 def for_training(config: DataConfig, run: Checkpoint | None) -> tuple[Dataset, DataConfig]:
     """The data, and its config with the range of intensities that it is read with."""
-    config = datasets.with_absolute_paths(config)
+    config = config.with_absolute_paths()
     if run and (changed := _redrawn(config, run)):
         log.warning(f"data.{changed[0]} has no effect: a run keeps its split. Start a new run for another.")
         config = dataclasses.replace(config, **{key: getattr(run.config.data, key) for key in changed})
-    data = datasets.load(config)
+    data = config.build()
     if run and data.pool:
         data.train, data.val = _own_split(data.pool, run) or (data.train, data.val)
     if config.intensity_range is None:

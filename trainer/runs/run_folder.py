@@ -4,7 +4,7 @@ import logging
 import shutil
 from pathlib import Path
 
-from trainer.checkpoints import checkpoint
+from trainer.runs import checkpoint
 from trainer.runtime.files import replacing
 
 log = logging.getLogger(__name__)
