@@ -26,7 +26,7 @@ __all__ = [
 _PACKAGES = ("amp", "losses", "optim")
 _HOMES = {
     "train": "trainer.commands.api",
-    "paddleclas_model": "trainer.models.paddleclas.api",
+    "paddleclas_model": "trainer.models.paddleclas_api",
     "load": "trainer.inference.loading",
     "Predictor": "trainer.inference.predictions",
     **dict.fromkeys(("Callback", "Run"), "trainer.engine.callbacks.run"),
@@ -40,7 +40,7 @@ if TYPE_CHECKING:
     from trainer.engine.callbacks.run import Callback, Run
     from trainer.inference.loading import load
     from trainer.inference.predictions import Predictor
-    from trainer.models.paddleclas.api import paddleclas_model
+    from trainer.models.paddleclas_api import paddleclas_model
 else:
 
     def __getattr__(name: str) -> Any:

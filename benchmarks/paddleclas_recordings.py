@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from trainer.models.paddleclas.api import paddleclas_model
+from trainer.models.paddleclas_api import paddleclas_model
 from trainer.runtime.errors import UserError
 
 RECORDINGS = Path(__file__).parent.parent / "tests" / "weights" / "recordings"

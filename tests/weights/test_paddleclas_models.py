@@ -21,8 +21,8 @@ from benchmarks.paddleclas_recordings import (
 from tests.support import ampclas, assert_identical, refusal
 from trainer.engine import classifier
 from trainer.models.paddleclas import catalogue
-from trainer.models.paddleclas.api import paddleclas_model
 from trainer.models.paddleclas.layers import ShrinkingDropout
+from trainer.models.paddleclas_api import paddleclas_model
 from trainer.runs import checkpoint
 from trainer.runtime.errors import UserError
 

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from trainer.config.model import LibraryModel, ModelConfig, TransformersModel
 from trainer.models import fitting, hugging_face
-from trainer.models.factory import timm_model
 from trainer.models.fitting import Size
+from trainer.models.libraries import timm_model
 from trainer.models.paddleclas import catalogue, pdparams
 from trainer.models.paddleclas.weights import converted
 from trainer.models.torch_files import read_tensors

@@ -6,13 +6,13 @@ from typing import Any
 
 from trainer.config.schema import Count
 from trainer.config.train import parse_train_config
-from trainer.paddleclas import run_settings, scoring, weights
+from trainer.paddleclas import run_settings, scoring
 from trainer.paddleclas.distillation import Roles, convert_pair, show_teacher_the_same
 from trainer.paddleclas.draft import Draft
 from trainer.paddleclas.ledger import Entry, Fate, Ledger, Section
 from trainer.paddleclas.loaders import convert_loaders
 from trainer.paddleclas.losses import convert_loss
-from trainer.paddleclas.models import Model, Replacement, convert_model, write_model
+from trainer.paddleclas.models import Model, Replacement, carried_weights, convert_model, write_model
 from trainer.paddleclas.optimizers import convert_optimizer
 from trainer.paddleclas.schedules import convert_schedule
 from trainer.runtime.errors import UserError
@@ -95,7 +95,7 @@ def _arch(
         if teacher:
             section.notice(None, "teacher= is not used, because this is no DistillationModel")
     if whole:
-        model.weights = weights.carried(run, keys[0], whole, model)
+        model.weights = carried_weights(run, keys[0], whole, model)
     if keys[:1] == ["checkpoints"]:
         run.approximate("checkpoints", "the optimizer and the epochs start anew; resume=RUN is for our runs")
         if keys[1:]:

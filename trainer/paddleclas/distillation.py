@@ -7,7 +7,7 @@ from trainer.models.paddleclas import catalogue
 from trainer.paddleclas import weights
 from trainer.paddleclas.draft import Draft
 from trainer.paddleclas.ledger import Section, dotted
-from trainer.paddleclas.models import Model, Replacement, convert_model
+from trainer.paddleclas.models import Model, Replacement, carried_weights, convert_model
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ def convert_pair(
     if (whole or own) and models[student].values.get("pretrained"):
         models[student].no_effect("pretrained", "other weights that the config names replace these")
     if own and not whole:
-        model.weights = weights.carried(section, "pretrained_list", own, model)
+        model.weights = carried_weights(section, "pretrained_list", own, model)
     model.classes = section.get("class_num", Count, model.classes)
     section.no_effect("use_ssld", "PaddleClas too reads it only beside a model's name")
     section.no_effect("infer_add_softmax", "infer gives probabilities, and export logits")

@@ -114,7 +114,7 @@ def convert_model(section: Section, replacement: Replacement | None, with_weight
     model.legacy_norm = bool(counterpart) and architectures.rows()[name].legacy_norm
     given = weights.named_by(section, name)
     if with_weights and given is not None:
-        model.weights = weights.carried(section, "pretrained", given, model)
+        model.weights = carried_weights(section, "pretrained", given, model)
     if section.get("input_image_channel", Count, 3) != 3:
         note = "images have three channels here; PaddleClas pads them with a fourth of zeros, for speed"
         section.no_effect("input_image_channel", note)
@@ -145,6 +145,35 @@ def _options(section: Section, name: str, model: Model) -> None:
                     section.no_effect(key, note)
                 case "refused":
                     section.refuse(key, note)
+
+
+def carried_weights(section: Section, key: str, given: str, model: Model) -> str | None:
+    """The value of `model.pretrained`. Without one, the report says why, and what to do."""
+    if model.source != "paddleclas":
+        which = f" ({given})" if given else ""
+        cause = f"Paddle weights{which} do not load into {model.name}, which is not PaddleClas's own model"
+        way_out = "add model.pretrained=FILE"
+        if _has_library_weights(model):
+            way_out = f"add model.pretrained=true for {model.source}'s weights, or model.pretrained=FILE"
+    elif not given:
+        cause, way_out = f"PaddleClas publishes no weights for {model.name}", "add model.pretrained=FILE"
+    elif path := weights.local_file(section, key, given):
+        return path
+    else:
+        cause = "weights are not fetched for you"
+        way_out = f"download {given} and add model.pretrained={weights.file_name(given)}"
+    section.approximate(key, f"{cause}, so training starts from random weights. To fine-tune, {way_out}")
+    return None
+
+
+def _has_library_weights(model: Model) -> bool:
+    if {"layers", "cardinality"} & set(model.matching_args):
+        return False  # They are for the model as the library builds it.
+    if model.source != "timm" or model.name == "unknown":
+        return model.source == "torchvision"
+    import timm
+
+    return timm.is_model_pretrained(model.name)
 
 
 def write_model(model: Model, draft: Draft) -> None:

@@ -2,14 +2,10 @@
 
 import re
 from pathlib import Path, PurePosixPath
-from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
 from trainer.models.paddleclas import catalogue
 from trainer.paddleclas.ledger import Section
-
-if TYPE_CHECKING:
-    from trainer.paddleclas.models import Model
 
 # Keys that choose among the published files, and what each puts into the file's name.
 _VARIANTS = {
@@ -54,32 +50,3 @@ def local_file(section: Section, key: str, given: str) -> str | None:
     if not Path(path).expanduser().is_file():
         section.notice(key, f"there is no file {path} here. Training will need it")
     return path
-
-
-def carried(section: Section, key: str, given: str, model: "Model") -> str | None:
-    """The value of `model.pretrained`. Without one, the report says why, and what to do."""
-    if model.source != "paddleclas":
-        which = f" ({given})" if given else ""
-        cause = f"Paddle weights{which} do not load into {model.name}, which is not PaddleClas's own model"
-        way_out = "add model.pretrained=FILE"
-        if _has_library_weights(model):
-            way_out = f"add model.pretrained=true for {model.source}'s weights, or model.pretrained=FILE"
-    elif not given:
-        cause, way_out = f"PaddleClas publishes no weights for {model.name}", "add model.pretrained=FILE"
-    elif path := local_file(section, key, given):
-        return path
-    else:
-        cause = "weights are not fetched for you"
-        way_out = f"download {given} and add model.pretrained={file_name(given)}"
-    section.approximate(key, f"{cause}, so training starts from random weights. To fine-tune, {way_out}")
-    return None
-
-
-def _has_library_weights(model: "Model") -> bool:
-    if {"layers", "cardinality"} & set(model.matching_args):
-        return False  # They are for the model as the library builds it.
-    if model.source != "timm" or model.name == "unknown":
-        return model.source == "torchvision"
-    import timm
-
-    return timm.is_model_pretrained(model.name)

@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 from trainer.config.model import LibraryModel
-from trainer.models.factory import from_library
+from trainer.models.libraries import from_library
 from trainer.models.paddleclas.catalogue import require_exact
 from trainer.models.paddleclas.changes import ARGS, CHANGES
 
