@@ -4,10 +4,8 @@ Each name loads when it is first used, so importing this package does not import
 """
 
 import importlib
-import sys
 from typing import TYPE_CHECKING, Any
 
-from trainer.compat.moved import Aliases
 from trainer.runtime.errors import UserError
 
 __all__ = [
@@ -23,7 +21,7 @@ __all__ = [
     "train",
 ]
 
-_PACKAGES = ("amp", "losses", "optim")
+_SUBMODULES = ("amp", "losses", "optim")
 _HOMES = {
     "train": "trainer.commands.api",
     "paddleclas_model": "trainer.models.paddleclas_api",
@@ -32,10 +30,8 @@ _HOMES = {
     **dict.fromkeys(("Callback", "Run"), "trainer.engine.callbacks.run"),
 }
 
-sys.meta_path.insert(0, Aliases({f"ampclas.{name}": [f"trainer.{name}"] for name in _PACKAGES}))
-
 if TYPE_CHECKING:
-    from trainer import amp, losses, optim
+    from ampclas import amp, losses, optim
     from trainer.commands.api import train
     from trainer.engine.callbacks.run import Callback, Run
     from trainer.inference.loading import load
@@ -44,8 +40,8 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> Any:
-        if name in _PACKAGES:
-            return importlib.import_module(f"trainer.{name}")
+        if name in _SUBMODULES:
+            return importlib.import_module(f"ampclas.{name}")
         if name in _HOMES:
             return getattr(importlib.import_module(_HOMES[name]), name)
         raise AttributeError(f"module 'ampclas' has no attribute {name!r}")

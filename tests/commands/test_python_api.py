@@ -1,6 +1,4 @@
 import json
-import subprocess
-import sys
 from dataclasses import dataclass
 from typing import Literal
 
@@ -10,7 +8,6 @@ import torch
 import yaml
 
 import ampclas
-import trainer.amp
 from tests import support
 from tests.support import ROOT, assert_identical, refusal
 from trainer.commands.cli import plain_values
@@ -24,19 +21,6 @@ from trainer.runtime import device as hardware
 pytestmark = pytest.mark.usefixtures("unrendered")
 
 TINY = ["model.width=2", "train.max_steps=2"]
-
-
-def test_importing_it_does_not_import_torch_or_hydra():
-    code = "import sys, ampclas; print({'torch', 'hydra'} & set(sys.modules))"
-    assert subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True) == "set()\n"
-
-
-def test_its_packages_are_the_trainers_own():
-    from ampclas.amp import Policy
-    from ampclas.optim import AdamW
-
-    assert (ampclas.amp, Policy, AdamW) == (trainer.amp, trainer.amp.Policy, trainer.optim.AdamW)
-    assert all(getattr(ampclas, name) for name in ampclas.__all__)
 
 
 def test_train_gives_the_commands_run_also_inside_a_hydra_program(tmp_path):

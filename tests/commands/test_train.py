@@ -204,7 +204,8 @@ def test_the_wheel_trains_outside_the_checkout(tmp_path):
     done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, check=True)
     assert json.loads((tmp_path / "run/summary.json").read_text())["status"] == "completed"
     assert done.stderr == ""
-    assert all((site / name).is_file() for name in ("trainer/configs/train.yaml", "ampclas/py.typed"))
+    for name in ("trainer/configs/train.yaml", "ampclas/py.typed", "trainer/py.typed"):
+        assert (site / name).is_file()
     script = "import ampclas; ampclas.train('train.max_steps=1', 'output_dir=api'); print(ampclas.__file__)"
     printed = subprocess.check_output(
         [sys.executable, "-c", script], cwd=tmp_path, env=environment, text=True

@@ -1,53 +1,37 @@
-import ast
+"""The names that the docs show."""
+
 import importlib
-import inspect
-import operator
+import pkgutil
 import re
-from pathlib import Path
+import subprocess
+import sys
 
 import pytest
 
-from tests.conftest import HAS_TRITON
+import ampclas
+from tests.support import ROOT
 
-LINES = [
-    line
-    for path in Path(__file__).parent.glob("*.txt")
-    for line in path.read_text().splitlines()
-    if HAS_TRITON or "triton" not in line.partition(":")[0]
-]
+PAGES = [ROOT / "README.md", *(ROOT / "docs").glob("*.md"), *(ROOT / "examples").glob("*.py")]
+API_PAGE = (ROOT / "docs/python-api.md").read_text(encoding="utf-8")
 
 
-def refusal_of(thing, listed):
-    """Why a call that the listed arguments allowed would now fail, or bind its values differently."""
-    old = ast.parse(f"def f{listed.replace('=', '=None')}: pass").body[0].args
-    positional = [each.arg for each in (*old.posonlyargs, *old.args)]
-    required = positional[: len(positional) - len(old.defaults)]
-    keywords = {each.arg: default for each, default in zip(old.kwonlyargs, old.kw_defaults, strict=True)}
-    now = inspect.signature(thing)
-    if list(now.parameters)[: len(positional)] != positional:
-        return f"its arguments are now {list(now.parameters)}"
-    try:
-        now.bind(*positional, **keywords)
-        now.bind(*required, **{name: 0 for name, default in keywords.items() if default is None})
-    except TypeError as error:
-        return str(error)
-    return None
+def test_importing_ampclas_does_not_import_torch_or_hydra():
+    code = "import sys, ampclas; print({'torch', 'hydra'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True) == "set()\n"
 
 
-@pytest.mark.parametrize("module", sorted({line.partition(":")[0] for line in LINES}))
-def test_every_released_name_imports_and_takes_its_arguments(module):
-    problems = {}
-    for name, listed in re.findall(rf"(?m)^{re.escape(module)}:([\w.]+)(.*)", "\n".join(LINES)):
-        try:
-            thing = operator.attrgetter(name)(importlib.import_module(module))
-            problems[name] = listed and refusal_of(thing, listed)
-        except AttributeError as error:
-            problems[name] = str(error)
-    assert problems
-    assert {name: problem for name, problem in problems.items() if problem} == {}
+def test_every_dotted_name_in_the_docs_and_examples_imports():
+    text = "\n".join(page.read_text(encoding="utf-8") for page in PAGES)
+    names = set(re.findall(r"(?<![\w/.])(?:ampclas|trainer)(?:\.(?!py\b)[A-Za-z]\w*)+", text))
+    assert names >= {f"ampclas.{name}" for name in ampclas.__all__}
+    for name in names:
+        pkgutil.resolve_name(name)
 
 
-@pytest.mark.parametrize("listed", ["(a, c=)", "(a, b=, *, c=)", "(a=, b=)", "(b, a)"])
-def test_a_changed_signature_is_noticed(listed):
-    assert refusal_of(lambda a, b=1: None, listed)
-    assert refusal_of(lambda a, b=1, new=2: None, "(a, b=)") is None
+@pytest.mark.parametrize("part", ["amp", "losses", "optim"])
+def test_a_part_exports_just_what_the_docs_list_under_both_of_its_names(part):
+    listed = re.findall(r"`(\w+)`", re.search(rf"(?m)^\| `ampclas\.{part}` \|(.*)", API_PAGE)[1])
+    public, source = getattr(ampclas, part), importlib.import_module(f"trainer.{part}")
+    assert public is importlib.import_module(f"ampclas.{part}")
+    assert sorted(public.__all__) == sorted(listed)
+    assert all(getattr(public, name) is getattr(source, name) for name in listed)

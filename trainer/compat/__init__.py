@@ -1,1 +1,1 @@
-"""What ties us to particular versions: private names of torch and Hydra, and our own released names."""
+"""The private names of torch, Hydra and Python that we use, which tie us to particular versions."""

@@ -1,6 +1,7 @@
 """Optimizers that keep fp32 masters and moments for parameters of any precision."""
 
-from trainer.optim.base import MultiPrecisionOptimizer, clip_factors
+from trainer.kernels.optimizers.update_portable import clip_factors
+from trainer.optim.base import MultiPrecisionOptimizer
 from trainer.optim.ema import EMA
 from trainer.optim.groups import parameter_groups
 from trainer.optim.master_weights import MasterWeights, with_masters

@@ -14,7 +14,6 @@ from torch.optim.optimizer import ParamsT
 from trainer.compat.torch_private import unseen_by_modes, version_of
 from trainer.kernels.optimizers.bundle import COEFFICIENTS, Bundle, Rule, Settings
 from trainer.kernels.optimizers.update import backend_for
-from trainer.kernels.optimizers.update_portable import clip_factors as clip_factors
 from trainer.optim import masters, rollback
 from trainer.runtime import device as hardware
 
