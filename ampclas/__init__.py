@@ -27,13 +27,13 @@ _HOMES = {
     "paddleclas_model": "trainer.models.paddleclas_api",
     "load": "trainer.inference.loading",
     "Predictor": "trainer.inference.predictions",
-    **dict.fromkeys(("Callback", "Run"), "trainer.engine.callbacks.run"),
+    **dict.fromkeys(("Callback", "Run"), "trainer.engine.callbacks.interface"),
 }
 
 if TYPE_CHECKING:
     from ampclas import amp, losses, optim
     from trainer.commands.api import train
-    from trainer.engine.callbacks.run import Callback, Run
+    from trainer.engine.callbacks.interface import Callback, Run
     from trainer.inference.loading import load
     from trainer.inference.predictions import Predictor
     from trainer.models.paddleclas_api import paddleclas_model

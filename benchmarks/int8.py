@@ -31,7 +31,7 @@ from trainer.data.readers import public
 from trainer.inference.int8.judge import Judge
 from trainer.inference.sessions import latencies
 from trainer.reporting.tables import text_table
-from trainer.runs import checkpoint, run_data
+from trainer.runs.opening import open_run
 
 FINE_TUNED = (
     "experiment=finetune data.root={0}/elpv train.epochs=1 train.batch_size=16 schedule.warmup_epochs=0.1"
@@ -148,11 +148,11 @@ def exported(run: Path, kind: str, *keys: str) -> Path:
 
 def score_peers(run: Path) -> None:
     """Leaves their files and scores in the run's folder. Nothing here is timed."""
-    saved, model = checkpoint.load(str(run), "run", sections=("split",)), ampclas.load(run, "cpu")
-    data, fp32 = run_data.for_training(saved.config.data, saved)[0], exported(run, "fp32")
+    saved, model = open_run(run, "run", sections=("split",)), ampclas.load(run, "cpu")
+    data, fp32 = saved.dataset(), exported(run, "fp32")
     chosen = np.random.default_rng(0).permutation(len(data.train))[:PEER_IMAGES].tolist()
     images = [model.preprocess(data.train.image(index))[None].numpy() for index in chosen]
-    judge, verdicts = Judge(fp32, data.val, saved.config, saved.preprocessing, None), {}
+    judge, verdicts = Judge(fp32, data.val, saved), {}
     for index, (name, options) in enumerate(PEERS.items()):
         ort.quantize_static(fp32, run / f"peer{index}.onnx", Reader(images), **options)
         verdicts[name] = judge(run / f"peer{index}.onnx")._asdict()

@@ -20,14 +20,14 @@ from benchmarks.timing import sample_seconds
 from trainer import amp
 from trainer.amp import execute
 from trainer.amp.decoration import low_parameters
-from trainer.commands.cli import CONFIG_DIR
+from trainer.commands import CONFIG_DIR
 from trainer.config.train import parse_train_config
-from trainer.data.loading.batches import load_batches
 from trainer.data.sources import ArrayImages, Images
-from trainer.engine.loop import Loop
+from trainer.engine.callbacks.progress_log import ProgressLog
+from trainer.engine.rank import make_loop
 from trainer.engine.training import Training
 from trainer.optim import rollback
-from trainer.reporting.run_report import RunReport
+from trainer.runtime.interrupts import StopRequest
 
 TRAIN = Path(__file__).resolve().parent.parent / "tools/train.py"
 
@@ -71,19 +71,18 @@ def engine(bench: Bench) -> None:
     training = Training(parse_train_config(values), bench.device)  # type: ignore[arg-type]
     training.data.train = _enlarged(training.data.train, 32)
     training.steps_per_epoch = training.total_steps  # An epoch's end would add an evaluation and a save.
-    parts, requests = training.step, training.order.requests(0, training.total_steps)
-    loop = Loop(training, RunReport(bench.scratch, training.data.classes, 0, 0, training.total_steps, False))
-    batches = loop._timed(load_batches(training.data.train, training.pipeline, requests, None, bench.device))
+    training.write_to(bench.scratch)
+    parts, loop = training.step, make_loop(training, [ProgressLog(training)], StopRequest())
+    batches = loop.news.watching(loop.window.timed(training.remaining_batches()))
     first = next(batches)
     images, labels = parts.classifier.normalize(first.pixels), first.labels.to(bench.device)
     parts.enter_training_mode()
 
     def ours() -> None:
-        loop._take_step(batches)
-        loop._after_step(loop._must_stop())
+        loop.advance(batches)
 
     def bare() -> None:
-        parts.scaler.scale(parts.loss(parts.classifier.model(images), labels)).backward()
+        parts.scaler.scale(parts.objective.loss(parts.classifier.model(images), labels)).backward()
         parts.scaler.step(parts.optimizer)
         parts.scaler.update()
         parts.optimizer.zero_grad()

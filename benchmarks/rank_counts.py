@@ -18,7 +18,7 @@ from trainer.config.train import Distributed
 from trainer.distributed.replica import DataParallel, Replica
 from trainer.distributed.sharding import Sharded
 from trainer.distributed.world import World, joined
-from trainer.engine.build import build_optimizer
+from trainer.optim.building import build_optimizer
 from trainer.reporting.tables import text_table
 
 CPU, ALONE = torch.device("cpu"), "one process"

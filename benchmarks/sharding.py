@@ -17,7 +17,7 @@ from trainer.config.train import Distributed
 from trainer.distributed.replica import DataParallel, Replica
 from trainer.distributed.sharding import Sharded
 from trainer.distributed.world import World, joined
-from trainer.engine.build import build_optimizer
+from trainer.optim.building import build_optimizer
 from trainer.runtime.processes import launched_ranks
 
 POLICY = amp.Policy("O2", "bfloat16", master_grad=True)

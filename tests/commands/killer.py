@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 
 from trainer.commands import cli
-from trainer.engine import run  # noqa: F401
+from trainer.engine import rank  # noqa: F401
 from trainer.kernels import building
 from trainer.runs import checkpoint
 from trainer.runtime import device as hardware
@@ -40,7 +40,7 @@ def main(seed, folder, overrides):
         time.sleep(0 if during_save else moments.uniform(0, 0.03))
         os.kill(child, signal.SIGKILL)
         os.waitpid(child, 0)
-        step = checkpoint.load_to_resume(str(folder), fall_back=False)[0].state["steps"]
+        step = checkpoint.load(str(folder), "resume", "last", checkpoint.SECTIONS).state["steps"]
         print(step, flush=True)
 
 

@@ -19,11 +19,10 @@ from trainer.distributed import watchdog
 from trainer.distributed.replica import DataParallel, Replica
 from trainer.distributed.strategies import distribute
 from trainer.distributed.world import World
-from trainer.engine import classifier, step
-from trainer.engine.loop import Loop
+from trainer.engine import build, step
+from trainer.engine.rank import make_loop
 from trainer.models.factory import place
 from trainer.models.small_cnn import cell_means, small_cnn
-from trainer.reporting.run_report import Report
 from trainer.runtime import device as hardware
 from trainer.runtime.errors import log_once
 from trainer.runtime.interrupts import StopRequest
@@ -72,19 +71,19 @@ def test_a_card_that_this_build_has_no_kernels_for_is_named(monkeypatch, tmp_pat
 def test_a_card_without_bfloat16_says_so(monkeypatch, warned, level, dtype, said):
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: False)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "Tesla T4")
-    classifier.make_policy(AmpConfig(level, dtype), torch.device("cuda"))
+    build.make_policy(AmpConfig(level, dtype), torch.device("cuda"))
     assert ("Tesla T4) has no bfloat16" in warned.text) == said
 
 
 def test_a_device_that_stops_answering_still_leaves_a_summary(monkeypatch, tmp_path):
     call, fail = step.TrainingStep.__call__, raising("CUDA error: an illegal memory access was encountered")
 
-    def breaks_at_the_third(self, index, batches):
+    def breaks_at_the_third(self, index, *rest):
         if index == 2:
             monkeypatch.setattr(amp.LossScaler, "skipped_steps", property(fail))
             monkeypatch.setattr(hardware, "peak_memory_bytes", fail)
             fail()
-        return call(self, index, batches)
+        return call(self, index, *rest)
 
     monkeypatch.setattr(step.TrainingStep, "__call__", breaks_at_the_third)
     with pytest.raises(RuntimeError, match="illegal memory access"):
@@ -136,7 +135,7 @@ def test_a_copy_for_evaluation_is_freed_at_once(monkeypatch, tmp_path, request, 
     training, copies = training_on(CPU, *keys), []
     if ranked:
         training.step.replica = DataParallel(
-            small_cnn(10, 1, 2), training.step.policy, World(), (None, None), False
+            small_cnn(10, 1, 2), training.policy, World(), (None, None), False
         )
     make = type(training.step.replica).for_evaluation
 
@@ -148,16 +147,15 @@ def test_a_copy_for_evaluation_is_freed_at_once(monkeypatch, tmp_path, request, 
     monkeypatch.setattr(DataParallel if ranked else Replica, "for_evaluation", watched)
     gc.disable()
     request.addfinalizer(gc.enable)
-    loop = Loop(training, Report(tmp_path))
-    assert loop._score("ema").metrics["samples"] == 359
+    assert training.scores(StopRequest())["ema"].metrics["samples"] == 359
     assert copies
     assert [each() for each in copies] == [None] * len(copies)
-    assert ranked or loop.run(StopRequest())
+    assert ranked or make_loop(training, [], StopRequest()).run()
 
 
 def test_ddp_keeps_channels_last_weights(one_rank):
     training, model = training_on(CPU, "model.width=2"), place(small_cnn(10, 1, 2), CPU, True)
-    replica = distribute(model, training.step.policy, training.config, World(size=2), torch.zeros(2, 1, 8, 8))
+    replica = distribute(model, training.policy, training.config, World(size=2), torch.zeros(2, 1, 8, 8))
     assert replica.model.conv2.weight.stride(1) == 1
 
 

@@ -17,10 +17,10 @@ from tests.support import ROOT, ampclas, assert_identical
 from trainer.config.train import parse_train_config
 from trainer.data.loading import prefetch
 from trainer.data.loading.batches import Batch
-from trainer.engine.loop import Loop
+from trainer.engine.callbacks.hook import Hook
+from trainer.engine.rank import make_loop
 from trainer.engine.training import Training
 from trainer.kernels import first_use
-from trainer.reporting.run_report import Report
 from trainer.runtime import device as hardware
 from trainer.runtime.interrupts import StopRequest
 
@@ -75,12 +75,11 @@ class EnoughError(Exception):
     pass
 
 
-class StepCounter(Report):
-    def __init__(self, folder, count, steps):
-        super().__init__(folder)
+class StepCounter(Hook):
+    def __init__(self, count, steps):
         self.count, self.steps, self.counts = count, steps, []
 
-    def advance(self):
+    def on_step(self):
         self.counts.append(self.count())
         if len(self.counts) == self.steps:
             raise EnoughError
@@ -106,8 +105,8 @@ def test_the_host_never_waits_between_log_lines(tmp_path, monkeypatch, more):
     monkeypatch.setattr(hardware, "upload", lambda tensor, device: tensor.to(device, non_blocking=True))
     monkeypatch.setattr(hardware, "seed", lambda value, device: torch.default_generator.manual_seed(value))
     with Waits() as waits, pytest.raises(EnoughError):
-        report = StepCounter(tmp_path, lambda: len(waits.ops), steps=9)
-        Loop(training_on(META, *EVERYTHING, more), report).run(StopRequest())
+        report = StepCounter(lambda: len(waits.ops), steps=9)
+        make_loop(training_on(META, *EVERYTHING, more), [report], StopRequest()).run()
     waited = [after > before for before, after in itertools.pairwise(report.counts)]
     assert [step for step, did in enumerate(waited, 1) if did] == [1, 4, 8], set(
         waits.ops[report.counts[4] : report.counts[6]]
@@ -122,13 +121,13 @@ def test_cuda_agrees_that_it_never_waits(tmp_path, scale):
         hardware.resolve("cuda"), *EVERYTHING, "train.log_every=99", f"amp.loss_scale.init={scale}"
     )
     # The kernels' first-use checks read their results, so the watch starts after a few steps.
-    report = StepCounter(tmp_path, lambda: torch.cuda.set_sync_debug_mode(2 * (len(report.counts) >= 4)), 12)
+    report = StepCounter(lambda: torch.cuda.set_sync_debug_mode(2 * (len(report.counts) >= 4)), 12)
     training.step.scaler.scale(torch.zeros((), device="cuda"))
     if scale > 1:  # A kernel is checked on its first finite result, so let it have one.
         ampclas("train", tmp_path, "device=cuda", *EVERYTHING, "amp.loss_scale.init=1", "train.max_steps=9")
     try:
         with pytest.raises(EnoughError):
-            Loop(training, report).run(StopRequest())
+            make_loop(training, [report], StopRequest()).run()
     finally:
         torch.cuda.set_sync_debug_mode(0)
     assert training.step.scaler.skipped_steps == 12 * (scale > 1)
@@ -173,9 +172,7 @@ def test_autotuning_and_tf32_reach_torch(request):
         assert (cudnn.benchmark, (cudnn.allow_tf32, matmul.allow_tf32)) == (autotune, expected)
 
 
-@pytest.mark.parametrize(
-    ("override", "steps", "profiled"), [("profile=2", 4, 2), ("train.profile=true", 1, 1)]
-)
+@pytest.mark.parametrize(("override", "steps", "profiled"), [("profile=2", 4, 2), ("profile=true", 1, 1)])
 def test_profile_writes_a_trace_and_the_split_and_changes_no_result(
     tmp_path, capfd, override, steps, profiled
 ):

@@ -6,9 +6,9 @@ from torch import nn
 
 from tests import faults
 from tests.support import Output, ampclas, assert_identical, refusal
-from trainer.diagnosis import in_training
 from trainer.diagnosis.comparison import _Allocations
-from trainer.engine.healing import Healer
+from trainer.engine.healing import replay
+from trainer.engine.healing.healer import OverflowHealer
 from trainer.engine.loop import Loop
 from trainer.engine.step import TrainingStep
 from trainer.engine.symptoms import Symptoms
@@ -113,9 +113,9 @@ class Killed(BaseException):
     ("owner", "name", "call"),
     [
         (Loop, "_take_step", 9),
-        (in_training, "search", 1),
+        (replay, "search", 1),
         (Training, "_step", 2),
-        (Healer, "_record", 1),
+        (OverflowHealer, "_record", 1),
         (Loop, "_take_step", 15),
     ],
 )
@@ -125,11 +125,11 @@ def test_a_kill_before_during_or_after_a_heal_resumes_to_the_same_bits(
     shared = late("conv", 6, "train.checkpoint_every=8", "train.ema_decay=0.9", "resume=auto")
     straight, calls, real = ampclas("train", tmp_path / "straight", *shared), [], getattr(owner, name)
 
-    def dying(*args):
+    def dying(*args, **named):
         calls.append(None)
         if len(calls) == call:
             raise Killed
-        return real(*args)
+        return real(*args, **named)
 
     monkeypatch.setattr(owner, name, dying)
     with pytest.raises(Killed):
@@ -152,7 +152,7 @@ def test_the_search_needs_no_more_memory_than_a_step(tmp_path, monkeypatch):
 
         monkeypatch.setattr(owner, name, watched)
 
-    watch(in_training, "search")
+    watch(replay, "search")
     watch(TrainingStep, "__call__")
     model = ["model=custom", f"model._target_={__name__}.deep", "data.image_size=16", "train.batch_size=64"]
     assert ampclas("train", tmp_path, *SHORT, *model, "train.max_steps=5").summary["heals"]

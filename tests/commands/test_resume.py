@@ -14,9 +14,11 @@ import safetensors.torch
 import torch
 
 from tests.support import ROOT, Output, ampclas, as_the_shell_reads, assert_identical, posix_only, refusal
-from trainer.commands import cli, folders
+from trainer.commands import cli
+from trainer.config.trust import Trust
 from trainer.data import sources
-from trainer.runs import checkpoint
+from trainer.runs import checkpoint, folders
+from trainer.runs.opening import open_to_resume
 from trainer.runtime.literals import for_override
 
 pytestmark = pytest.mark.usefixtures("unrendered")
@@ -200,7 +202,7 @@ def test_a_damaged_checkpoint_is_named_and_auto_falls_back(finished, copy, damag
     message = refusal("train", copy, *overrides, f"resume={copy}")
     assert f"{copy / LAST} is damaged" in message
     (override,) = as_the_shell_reads(message.rpartition(" use ")[2])
-    assert override == f"resume={for_override(str(checkpoint.path_in(copy, 'previous')))}"
+    assert override == f"resume={for_override(str(folders.checkpoint_in(copy, 'previous')))}"
     resumed = ampclas("train", copy, *overrides, "resume=auto")
     assert f"{copy / LAST} is damaged" in capsys.readouterr().err
     assert_identical(resumed.tensors(LAST), finished.tensors(LAST))
@@ -223,19 +225,19 @@ def test_going_back_to_the_previous_checkpoint_sets_the_last_one_aside(finished,
 
 def test_no_flipped_bit_goes_unnoticed(copy):
     content, places = (copy / LAST).read_bytes(), random.Random(0)
-    whole = checkpoint.load_to_resume(str(copy), False)[0]
+    whole = open_to_resume(str(copy), Trust(), False)[0].saved
     for place in places.sample(range(len(content)), 300):
         flipped = bytes([content[place] ^ (1 << places.randrange(8))])
         (copy / LAST).write_bytes(content[:place] + flipped + content[place + 1 :])
-        opened, damaged = checkpoint.load_to_resume(str(copy), True)
+        opened, damaged = open_to_resume(str(copy), Trust(), True)
         if not damaged:  # The bit was in padding or in a note that nothing reads.
-            assert (opened.state, opened.config) == (whole.state, whole.config)
-            assert_identical(opened.tensors, whole.tensors)
+            assert (opened.saved.state, opened.config) == (whole.state, whole.config)
+            assert_identical(opened.saved.tensors, whole.tensors)
 
 
 def test_auto_never_starts_afresh_over_a_run_that_it_cannot_continue(copy):
     for name in ("last", "previous"):
-        checkpoint.path_in(copy, name).write_text("junk")
+        folders.checkpoint_in(copy, name).write_text("junk")
     assert "previous.safetensors is damaged" in refusal("train", copy, *TINY, "resume=auto")
     shutil.rmtree(copy / "checkpoints")
     assert "holds a finished run, but no checkpoint" in refusal("train", copy, *TINY, "resume=auto")

@@ -99,10 +99,10 @@ def test_a_runs_config_starts_a_fresh_run_even_if_it_once_resumed(tmp_path, monk
 def test_a_run_that_is_being_extended_leaves_nothing_stale(tmp_path, monkeypatch):
     run, call = ampclas("train", tmp_path / "run", *TINY), TrainingStep.__call__
 
-    def as_if_killed(self, index, batches):
+    def as_if_killed(self, index, *rest):
         if index == 3:
             shutil.copytree(run.folder, tmp_path / "killed")
-        return call(self, index, batches)
+        return call(self, index, *rest)
 
     with monkeypatch.context() as patch:
         patch.setattr(TrainingStep, "__call__", as_if_killed)

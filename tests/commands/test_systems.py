@@ -23,12 +23,12 @@ from omegaconf import OmegaConf
 
 import ampclas as api
 from tests.support import ROOT, Output, ampclas, assert_identical, refusal
-from trainer.commands import cli, folders
+from trainer.commands import cli
 from trainer.data.loading import batches, workers
 from trainer.data.loading.order import TrainingOrder, in_order
 from trainer.data.sources import FileImages
 from trainer.data.transforms.pipeline import Pipeline, Preprocessing
-from trainer.runs import checkpoint
+from trainer.runs import checkpoint, folders
 from trainer.runtime import files, shell
 from trainer.runtime.errors import exhausted, resume_command
 from trainer.runtime.processes import child_environment

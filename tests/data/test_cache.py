@@ -18,7 +18,7 @@ from trainer.config import transforms
 from trainer.config.data import FolderData
 from trainer.data.loading import cache, reductions
 from trainer.data.transforms.pipeline import Pipeline, Preprocessing
-from trainer.engine import loop
+from trainer.engine import log_window, training
 from trainer.runtime.errors import UserError, log_once
 
 pytestmark = pytest.mark.usefixtures("unrendered")
@@ -197,12 +197,12 @@ def test_a_place_that_cannot_serve_is_refused(photos, tmp_path):
 
 
 def test_a_run_that_waits_for_its_files_is_told_of_the_cache_once(photos, tmp_path, monkeypatch):
-    late, read = [0.0], loop.without_unreadable
+    late, read = [0.0], training.without_unreadable
     clock = types.SimpleNamespace(perf_counter=lambda: late.__setitem__(0, late[0] + 1e-3) or late[0])
-    monkeypatch.setattr(loop, "time", clock)
+    monkeypatch.setattr(log_window, "time", clock)
     for seconds, folder, count in ((0, "false", 0), (1, "false", 1), (1, tmp_path / "cache", 0)):
         slowed = lambda batch, seconds=seconds: late.__setitem__(0, late[0] + seconds) or read(batch)  # noqa: E731
-        monkeypatch.setattr(loop, "without_unreadable", slowed)
+        monkeypatch.setattr(training, "without_unreadable", slowed)
         run = ampclas("train", tmp_path / f"run{seconds}{count}", *job(photos, folder))
         assert run.log.count("data.cache=true decodes") == count
 

@@ -11,7 +11,8 @@ from trainer.config.data import FolderData, ListData
 from trainer.data.images import read_image
 from trainer.data.loading.batches import Batch, Request, without_unreadable
 from trainer.data.readers import lists
-from trainer.reporting.run_report import write_per_class
+from trainer.evaluation.results import Evaluated
+from trainer.evaluation.tally import Scores
 from trainer.runtime.errors import UserError
 
 pytestmark = pytest.mark.usefixtures("unrendered")
@@ -232,6 +233,8 @@ def test_links_and_accents_move_no_image_to_another_class(tmp_path, colours, cap
 
 def test_class_names_stay_text_in_a_spreadsheet(tmp_path):
     names = ["=1+1", "@x", "-inf", "+1", "007", "3-4", "1e5", "12", "a=b"]
-    write_per_class(tmp_path, names, {"samples": [-1] * len(names)})
+    Evaluated(None, names, "val", None, Scores({}, {"samples": [-1] * len(names)}), None).write_per_class(
+        tmp_path
+    )
     cells = [line.split(",") for line in (tmp_path / "per_class.csv").read_text().splitlines()[1:]]
     assert cells == [[f"'{name}", "-1"] for name in names[:-2]] + [["12", "-1"], ["a=b", "-1"]]

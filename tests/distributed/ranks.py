@@ -10,21 +10,22 @@ from hydra import compose, initialize_config_dir
 from omegaconf import OmegaConf
 from torch._dynamo.utils import counters
 
-from trainer.commands import cli, train
+from trainer.commands import cli
 from trainer.config.train import parse_train_config
 from trainer.distributed.world import joined
-from trainer.reporting.run_report import RunReport
+from trainer.engine.callbacks.progress_log import ProgressLog
+from trainer.engine.rank import train_as
 
 if __name__ == "__main__":
     folder, cpu = Path(sys.argv[1]), torch.device("cpu")
-    RunReport._plot = lambda self: None
+    ProgressLog._plot = lambda self: None
     with initialize_config_dir(str(cli.CONFIG_DIR), version_base="1.3"), joined(cpu, 120) as world:
         for name, overrides in json.loads((folder / "jobs.json").read_text()).items():
             config = parse_train_config(OmegaConf.to_container(compose("train", overrides)))
             before = dist.group.WORLD._get_sequence_number_for_group()
             torch.compiler.reset()
             counters.clear()
-            summary = train.train_as(world, config, cpu, str(folder / name), config.resume)
+            summary = train_as(world, config, cpu, str(folder / name), config.resume)
             collectives = dist.group.WORLD._get_sequence_number_for_group() - before
             record = {**summary, "collectives": collectives, "graphs": counters["stats"]["unique_graphs"]}
             (folder / f"{name}.rank{world.rank}.json").write_text(json.dumps(record))

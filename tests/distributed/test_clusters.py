@@ -17,9 +17,10 @@ from hydra import compose, initialize_config_dir
 
 import ampclas
 from tests.support import ROOT, Output, refusal
-from trainer.commands import cli, train
+from trainer.commands import cli
 from trainer.config.train import parse_train_config
 from trainer.distributed import meeting, srun
+from trainer.engine import fit
 from trainer.runtime.errors import UserError
 
 TINY = ["device=cpu", "model.width=2", "amp.level=O0", "train.log_every=1"]
@@ -169,6 +170,6 @@ def test_each_attempt_gets_a_new_name_whatever_earlier_ones_left_in_the_store():
 
 
 def test_windows_refuses_several_ranks(tmp_path, monkeypatch):
-    monkeypatch.setattr(train, "sys", SimpleNamespace(platform="win32"))
+    monkeypatch.setattr(fit, "sys", SimpleNamespace(platform="win32"))
     assert "on Windows a run is one process" in refusal("train", tmp_path / "run", "distributed.nproc=2")
     assert not (tmp_path / "run").exists()

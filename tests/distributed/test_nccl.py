@@ -13,7 +13,7 @@ from trainer.config.train import Distributed
 from trainer.distributed.replica import DataParallel, Replica
 from trainer.distributed.sharding import Sharded
 from trainer.distributed.world import ALONE
-from trainer.engine.build import build_optimizer
+from trainer.optim.building import build_optimizer
 from trainer.runtime import device as hardware
 
 pytestmark = pytest.mark.gpu

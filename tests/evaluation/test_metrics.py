@@ -13,7 +13,6 @@ from trainer.config.losses import CrossEntropyLoss
 from trainer.config.train import Evaluation, parse_train_config
 from trainer.data.loading.order import TrainingOrder, balanced_shares
 from trainer.data.sources import ArrayImages
-from trainer.data.transforms.device_stage import Normalize
 from trainer.data.transforms.pipeline import Preprocessing
 from trainer.evaluation import assessment, scoring, tally, thresholds
 from trainer.models.classifier import Classifier
@@ -38,7 +37,7 @@ def scored(outputs, labels, names=(), loss=None, chosen=None):
     values |= {"optimizer": {"name": "adamw", "lr": 1}, "schedule": {"name": "constant"}}
     config = parse_train_config(values | {"eval": {"metrics": list(names), "batch_size": 16}})
     wanted = Preprocessing(1, (1, 1), (0.0,), (1.0,))
-    model = Classifier(Recorded(outputs), wanted, Normalize(wanted, torch.device("cpu"), False))
+    model = Classifier(Recorded(outputs), list(map(str, range(outputs.shape[1]))), wanted)
     images = ArrayImages(torch.zeros(len(labels), 1, 1, 1, dtype=torch.uint8), labels)
     return scoring.evaluate(model, images, loss, config, thresholds=chosen)
 
@@ -70,7 +69,8 @@ def test_single_label_metrics_are_scikit_learns(blocks, classes, present):
     expected = dict(zip(("precision", "recall", "f1"), macro, strict=False)) | {
         "auc": np.mean([oracle.roc_auc_score(labels == c, shares[:, c]) for c in range(present)]),
         "top1": oracle.accuracy_score(labels, predicted),
-        "top2": (scoring.ranked(outputs)[:, :2] == labels[:, None]).sum().item() / 300,
+        "top2": (outputs.argsort(dim=1, descending=True, stable=True)[:, :2] == labels[:, None]).sum().item()
+        / 300,
         "mean_per_class": each[1][:present].mean(),
         "samples": 300,
     }

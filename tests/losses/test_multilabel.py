@@ -5,7 +5,7 @@ from timm.loss import AsymmetricLossMultiLabel
 from tests.support import DTYPES, assert_matches
 from trainer import losses
 from trainer.config.losses import AsymmetricLoss, BceLoss
-from trainer.engine.build import build_loss
+from trainer.engine.objective import build_loss
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

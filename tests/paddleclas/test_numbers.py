@@ -6,7 +6,9 @@ import torch
 from tests.paddleclas.recipes import config, conversion, multilabel, notes
 from tests.support import assert_matches, paddle
 from trainer.engine import build
+from trainer.engine.objective import build_loss
 from trainer.losses import BinaryCrossEntropy
+from trainer.optim.building import build_optimizer
 
 SCHEDULES, LOSSES = paddle("lr_schedules"), paddle("losses")
 
@@ -65,7 +67,7 @@ def test_a_loss_matches_or_says_that_it_does_not(case):
     split = None
     if case["labels"] == "multi_hot_with_ratio":
         labels, split = labels[:, 0], labels[:1, 1]  # one row, whose mean is the recorded shares
-    loss = build.build_loss(config(changes).loss, 5, split)
+    loss = build_loss(config(changes).loss, 5, split)
     assert isinstance(loss, BinaryCrossEntropy) == (case["loss"] == "MultiLabelLoss")
     value = loss(logits, labels.squeeze(1))
     value.backward()
@@ -98,7 +100,7 @@ def test_an_optimizer_takes_paddles_steps(name, case):
     model = torch.nn.ParameterDict(
         zip(("first", "second"), map(torch.tensor, reference["initial"]), strict=True)
     )
-    optimizer = build.build_optimizer(ours.optimizer, model)
+    optimizer = build_optimizer(ours.optimizer, model)
     for lr, grads, expected in zip(
         reference["learning_rates"], reference["grads"], case["params"], strict=True
     ):

@@ -16,10 +16,10 @@ from timm.layers import resample_abs_pos_embed
 from torch import nn
 
 from tests.support import ampclas, assert_identical, refusal
-from trainer.engine import classifier
+from trainer.config.after_training import overridden
 from trainer.models.auxiliary import note_further_heads
 from trainer.models.pretrained import Pretrained, load_matching, read_weights
-from trainer.runs import checkpoint
+from trainer.runs.opening import open_run
 from trainer.runtime.errors import UserError
 
 
@@ -194,11 +194,9 @@ def test_a_vits_run_is_evaluated_and_fine_tuned_at_another_size(tmp_path, unrend
     expected = resample_abs_pos_embed(run.tensors()["pos_embed"], [4, 4])
     scored = ampclas("eval", tmp_path / "eval", f"checkpoint={run}", "data.image_size=64")
     assert scored.summary["val"]["samples"] == run.summary["val"]["samples"]
-    saved = checkpoint.load(str(run), "checkpoint")
-    saved.preprocessing = type(saved.preprocessing)(1, (64, 64), (0.0,), (1.0,))
-    torch.testing.assert_close(
-        classifier.restore(saved, torch.device("cpu"), None, "").model.pos_embed, expected
-    )
+    saved = open_run(run.folder, "checkpoint")
+    resized = saved.under(overridden(saved.config, data={"image_size": 64}))
+    torch.testing.assert_close(resized.classifier(torch.device("cpu")).model.pos_embed, expected)
     larger = ["data.image_size=64", f"model.pretrained={run}", "optimizer.lr=0"]
     torch.testing.assert_close(
         ampclas("train", tmp_path / "64", *model, *larger).tensors()["pos_embed"], expected

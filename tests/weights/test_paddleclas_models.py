@@ -19,11 +19,12 @@ from benchmarks.paddleclas_recordings import (
     save,
 )
 from tests.support import ampclas, assert_identical, refusal
-from trainer.engine import classifier
+from trainer.engine import starting
 from trainer.models.paddleclas import catalogue
 from trainer.models.paddleclas.layers import ShrinkingDropout
 from trainer.models.paddleclas_api import paddleclas_model
 from trainer.runs import checkpoint
+from trainer.runs.opening import open_run
 from trainer.runtime.errors import UserError
 
 SMALL = "PPLCNet_x0_25"
@@ -126,8 +127,7 @@ def test_a_run_fine_tunes_teaches_and_exports(tmp_path, small, colours, unrender
     run = ampclas(
         "train", tmp_path / "run", *model, "optimizer.lr=0", "train.max_steps=1", "model.freeze=[*bn?]"
     )
-    saved = checkpoint.load(str(run), "checkpoint")
-    restored = classifier.restore(saved, torch.device("cpu"), None, "").model
+    restored = open_run(run.folder, "checkpoint").classifier(torch.device("cpu")).model
     grey = images_of(small)[:, :1]
     expected = model_of(small, tmp_path / "best_model.pdparams")(grey.expand(-1, 3, -1, -1))
     torch.testing.assert_close(restored(grey), expected, rtol=0, atol=TOLERANCE)
@@ -143,8 +143,10 @@ def test_a_run_fine_tunes_teaches_and_exports(tmp_path, small, colours, unrender
     )
     assert taught.metrics("train")[0]["loss"] != alone.metrics("train")[0]["loss"]
     config = checkpoint.load(str(taught), "checkpoint").config
-    digits = types.SimpleNamespace(classes=range(10), channels=1, size=(8, 8), mean=(0.0,), std=(1.0,))
-    own = classifier.build(config, config.distill.model, "distill.model", digits, torch.device("cpu"))
+    digits = types.SimpleNamespace(
+        classes=list("0123456789"), channels=1, size=(8, 8), mean=(0.0,), std=(1.0,)
+    )
+    own = starting.teacher(config, config.distill.model, digits, torch.device("cpu"))
     assert (*own.preprocessing.mean, *own.preprocessing.std) == pytest.approx((0.25, 0.226))
     data = ["data=folder", f"data.root={colours}", "data.image_size=32"]
     assert "trained on these classes" in refusal("train", tmp_path / "three", teacher, *data)

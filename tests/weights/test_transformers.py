@@ -29,17 +29,16 @@ def vit(tmp_path):
 def test_a_folder_trains_with_its_own_normalisation_and_the_run_then_needs_no_folder(
     tmp_path, vit, colours, unrendered
 ):
-    from trainer.engine import classifier
-    from trainer.runs import checkpoint
+    from trainer.runs.opening import open_run
 
     model = ["model=transformers", f"model.name={tmp_path}/vit", "optimizer.lr=0", "train.max_steps=1"]
     data = ["data=folder", f"data.root={colours}", "data.image_size=48", "data.workers=0"]
     run = ampclas("train", tmp_path / "run", *model, *data)
     shutil.rmtree(tmp_path / "vit")
-    saved = checkpoint.load(str(run), "checkpoint")
+    saved = open_run(run.folder, "checkpoint")
     assert (saved.preprocessing.mean, saved.preprocessing.std) == (MEAN, STD)
     restored, images = (
-        classifier.restore(saved, torch.device("cpu"), None, "").model,
+        saved.classifier(torch.device("cpu")).model,
         torch.randn(2, 3, 48, 48),
     )
     torch.testing.assert_close(restored(images).logits, vit(images, interpolate_pos_encoding=True).logits)

@@ -10,7 +10,7 @@ from typing import Any
 from hydra import compose, initialize_config_dir
 from hydra.core.global_hydra import GlobalHydra
 
-from trainer.commands import cli, config_files, hydra_errors
+from trainer.commands import CONFIG_DIR, Origin, cli, config_files, hydra_errors
 from trainer.commands import train as train_command
 from trainer.runtime.errors import UserError, exhausted
 from trainer.runtime.literals import for_override
@@ -26,11 +26,9 @@ def train(*overrides: str, config: str | os.PathLike[str] | None = None) -> dict
         if not isinstance(override, str) or override.startswith("-"):
             raise UserError(f"Give each override as text, such as 'train.epochs=3', not {override!r}.")
     values = _composed(cli.all_for_hydra("train", overrides), config)
-    file = (
-        []
-        if config is None
-        else [f"--config-dir={Path(config).parent}", f"--config-name={Path(config).name}"]
-    )
+    file = []
+    if config is not None:
+        file = [f"--config-dir={Path(config).parent}", f"--config-name={Path(config).name}"]
     os.environ["AMPCLAS_OVERRIDES"] = json.dumps([*file, *overrides])  # for the run's record
     try:
         return train_command.main(values)
@@ -43,22 +41,20 @@ def train(*overrides: str, config: str | os.PathLike[str] | None = None) -> dict
 
 
 def _composed(overrides: list[str], file: str | os.PathLike[str] | None) -> dict[str, Any]:
-    path = cli.CONFIG_DIR / "train.yaml" if file is None else Path(file).expanduser().resolve()
+    path = CONFIG_DIR / "train.yaml" if file is None else Path(file).expanduser().resolve()
     if not path.is_file():
         raise UserError(f"config: there is no file {path}.")
     config_files.install()
-    ours = f"hydra.searchpath=[{for_override(f'file://{cli.CONFIG_DIR}')}]"
+    ours = f"hydra.searchpath=[{for_override(f'file://{CONFIG_DIR}')}]"
     with (
         _callers_hydra_set_aside(),
         initialize_config_dir(str(path.parent), version_base="1.3"),
-        hydra_errors.explained("train", overrides, cli.CONFIG_DIR),
+        hydra_errors.explained("train", overrides),
     ):
-        values = cli.plain_values(compose(path.name, overrides + [ours] * (file is not None)))
-    return (
-        values
-        if file and path.stem == "train"
-        else cli.as_started(values, overrides, path.name, [path.parent])
-    )
+        values = cli.plain_values(compose(path.name, overrides if file is None else [*overrides, ours]))
+    if file and path.stem == "train":  # The user's own file of that name is complete, as any other is.
+        return values
+    return train_command.with_origin(values, Origin(cli.overridden_keys(overrides), path.name, [path.parent]))
 
 
 @contextlib.contextmanager

@@ -4,23 +4,28 @@ import dataclasses
 import logging
 from typing import Any
 
-from trainer.commands import folders
+from trainer.commands import Command
 from trainer.config.data import CustomData
 from trainer.config.train import parse_train_config
 from trainer.reporting.logs import logging_to_console
+from trainer.runs.results import Results
 from trainer.runtime.errors import UserError
 from trainer.runtime.files import write_json
 
 log = logging.getLogger(__name__)
 
+COMMAND = Command("look for duplicates, leaks and unreadable files, and show the batches")
+
 
 def main(values: dict[str, Any]) -> dict[str, Any]:
     config = parse_train_config(values)
+    output = Results("check_data", config.output_dir, ("check_data.json", "check_data.html"))
+    output.require_room()
 
     from trainer.data import intensities
     from trainer.data.checking.inspection import inspect
     from trainer.data.sources import Images
-    from trainer.engine.classifier import preprocessing_of
+    from trainer.models.classifier import preprocessing_of
     from trainer.reporting.data_check import DataCheck
     from trainer.runs import run_data
 
@@ -41,10 +46,10 @@ def main(values: dict[str, Any]) -> dict[str, Any]:
         else:
             splits |= {"test": test} if isinstance(test, Images) else {}
         intensities.apply(data_config.intensity_range, *splits.values())
-        folder = folders.make(config.output_dir, "check_data")
         check = DataCheck(config, data, splits, inspect(splits))
-        write_json(folder / "check_data.json", check.found)
-        check.write_page(folder / "check_data.html", wanted)
+        with output.writing() as folder:
+            write_json(folder / "check_data.json", check.found)
+            check.write_page(folder / "check_data.html", wanted)
         for finding in check.findings():
             log.warning(finding)
         log.info(f"Checked {check.found['images']:,} images. The report is {folder / 'check_data.html'}")

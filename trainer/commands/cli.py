@@ -18,36 +18,21 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
-from trainer.commands import config_files, hydra_errors, sweep
-from trainer.commands.folders import holds_a_run
+from trainer import commands
+from trainer.commands import CONFIG_DIR, Command, Origin, config_files, hydra_errors, sweep
 from trainer.compat import hydra_private
 from trainer.runtime import literals, shell
 from trainer.runtime.errors import UserError, exhausted, first_line
 
-COMMANDS = {
-    "train": "train a classifier; with -m, a sweep",
-    "check_data": "look for duplicates, leaks and unreadable files, and show the batches",
-    "eval": "score a checkpoint, at any precision",
-    "compare": "set runs side by side: their settings, scores and curves",
-    "infer": "classify image files and folders",
-    "export": "write a checkpoint as ONNX (also int8), torch.export or a timm folder",
-    "diagnose": "find what overflows in 16 bits, and the overrides that cure it",
-    "import_paddleclas": "convert PaddleClas configs",
-}
-
-_PACKAGE = Path(__file__).resolve().parent.parent
-# A wheel holds the configs inside the package, and a checkout beside it.
-CONFIG_DIR = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
-
 
 def main() -> None:
     command = sys.argv[1] if len(sys.argv) > 1 else ""
-    if command in COMMANDS:
+    if commands.find(command):
         run(command, sys.argv[2:])
     elif command == "--version":
         print(f"ampclas {importlib.metadata.version('ampclas')}")
     else:
-        listing = "".join(f"\n  {name:19}{purpose}" for name, purpose in COMMANDS.items())
+        listing = "".join(f"\n  {name:19}{each.purpose}" for name, each in commands.every().items())
         usage = f"usage: ampclas COMMAND [key=value ...]\n{listing}\n\nampclas COMMAND --help lists its keys."
         if command not in ("-h", "--help"):
             sys.exit(usage)
@@ -59,7 +44,7 @@ def run(command: str, arguments: Sequence[str] | None = None) -> None:
     arguments = [
         re.sub(r"^'(.*=.*)'$", r"\1", each) for each in (sys.argv[1:] if arguments is None else arguments)
     ]
-    if command == "import_paddleclas":  # Its -o overrides are PaddleClas's, which Hydra would refuse.
+    if not _about(command).uses_hydra:
         with exit_on_user_error(), _as_command_line(list(arguments), arguments):
             importlib.import_module(f"trainer.commands.{command}").main(arguments)
         return
@@ -71,9 +56,13 @@ def run(command: str, arguments: Sequence[str] | None = None) -> None:
         with exit_on_user_error(command):
             return _run_job(command, config)
 
-    explained = hydra_errors.explained(command, arguments, CONFIG_DIR)
+    explained = hydra_errors.explained(command, arguments)
     with exit_on_user_error(command), _as_command_line(arguments, typed), explained:
         hydra.main(config_path=str(CONFIG_DIR), config_name=command, version_base="1.3")(task)()
+
+
+def _about(command: str) -> Command:
+    return importlib.import_module(f"trainer.commands.{command}").COMMAND
 
 
 @contextlib.contextmanager
@@ -92,10 +81,8 @@ def exit_on_user_error(command: str = "train") -> Iterator[None]:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(141)
     except Exception as error:
-        batch_size = {"eval": "eval.batch_size", "infer": "batch_size"}.get(command, "train.batch_size")
-        if explained := exhausted(
-            error, f"Lower {batch_size} or data.image_size, or choose a smaller model."
-        ):
+        advice = f"Lower {_about(command).batch_size_key} or data.image_size, or choose a smaller model."
+        if explained := exhausted(error, advice):
             sys.exit(f"Error: {explained}")
         if isinstance(error, OSError) and error.filename:
             sys.exit(f"Error: {error.filename}: {error.strerror}.")
@@ -117,8 +104,9 @@ def _as_command_line(arguments: list[str], typed: Sequence[str]) -> Iterator[Non
 
 
 def all_for_hydra(command: str, arguments: Sequence[str]) -> list[str]:
-    key = "resume=(?!(null|auto)$)" if command == "train" else "checkpoint="
-    from_checkpoint = any(re.match(key, argument) for argument in arguments)
+    """The arguments as people type them, quoted and prefixed so that Hydra reads what was meant."""
+    names_a_run = f"{_about(command).run_key}=(?!(null|auto)$)"
+    from_checkpoint = any(re.match(names_a_run, argument) for argument in arguments)
     sweeping = any(re.fullmatch("-m|--multirun|hydra.mode=MULTIRUN", argument) for argument in arguments)
     return [_for_hydra(command, argument, from_checkpoint, sweeping) for argument in arguments]
 
@@ -127,19 +115,17 @@ def _for_hydra(command: str, argument: str, from_checkpoint: bool, sweeping: boo
     key, equals, value = argument.partition("=")
     if not equals or argument.startswith("-"):
         return argument
-    if command == "compare" and key == "runs" and not re.search("[\"']", value):
-        runs = value[1:-1] if re.fullmatch(r"\[.*\]", value) else value
-        return f"runs=[{','.join(literals.for_override(run.strip()) for run in runs.split(','))}]"
+    if key in _about(command).path_lists and not re.search("[\"']", value):
+        paths = value[1:-1] if re.fullmatch(r"\[.*\]", value) else value
+        return f"{key}=[{','.join(literals.for_override(path.strip()) for path in paths.split(','))}]"
     value = literals.as_typed(key.lstrip("+"), value, sweeping)
     # Hydra's grammar refuses bare paths with brackets, equals signs or letters outside ASCII.
     refused = re.search(r"[^\x00-\x7f]|[=&'#;!~]|[\s/][^(]*\(", value)
     windows_path = shell.ON_WINDOWS and re.search(r"[\w:.]\\|\\\\", value) and "${" not in value
     if (refused or windows_path) and not re.match(r"""["'\[{]""", value) and "," not in value:
         value = literals.quoted(value)
-    if command in ("train", "check_data") and key.lstrip("+") == "train.profile":
-        key = "profile"
-    if command in ("eval", "infer", "export") and re.fullmatch(r"\+*data", key):
-        key = "data.name"
+    if key.lstrip("+") == "data" and not hydra_errors.builds_on_train(command):
+        key = "data.name"  # Only a training config has `data` as a group to choose from.
     of_checkpoint = from_checkpoint and re.match(r"(?!hydra\.)\w+\.", key)
     if of_checkpoint or re.match(r"(data|model|loss|optimizer|schedule)\.args\.", key):
         key = f"++{key}"  # Hydra cannot know which keys a checkpoint or a target has. They are checked later.
@@ -157,11 +143,9 @@ def _run_job(command: str, config: DictConfig) -> float | None:
             raise
         print(f"Error in job {state.job.num}: {error}", file=sys.stderr)
         return sweep.record({"status": "failed", "error": str(error)}, overrides, folder, state.job.num)
-    if command == "diagnose":
-        values["overridden"] = overridden_keys(overrides)
-    if command == "train":
+    if with_origin := _about(command).with_origin:
         folders = [Path(source.path) for source in state.runtime.config_sources if source.schema == "file"]
-        values = as_started(values, overrides, str(state.job.config_name), folders)
+        values = with_origin(values, Origin(overridden_keys(overrides), str(state.job.config_name), folders))
     if sweeping:
         return sweep.run_job(command, values, overrides, folder, state.job.num, str(state.sweep.dir))
     if values.get("output_dir") is None and folder != Path.cwd():
@@ -172,21 +156,6 @@ def _run_job(command: str, config: DictConfig) -> float | None:
 
 def overridden_keys(overrides: Sequence[str]) -> list[str]:
     return [override.partition("=")[0].lstrip("+~") for override in overrides]
-
-
-def as_started(
-    values: dict[str, Any], overrides: Sequence[str], name: str, folders: list[Path]
-) -> dict[str, Any]:
-    """A training config, with what follows from the file that it came from."""
-    keys, name = overridden_keys(overrides), name.removesuffix(".yaml")
-    if name == "train":
-        return values | {"overridden": keys}
-    of_a_run = name == "config" and any(
-        holds_a_run(each) for each in folders if (each / "config.yaml").is_file()
-    )
-    if of_a_run and "resume" not in keys:  # Its settings are wanted, for a fresh run.
-        return values | {key: None for key in ("resume", "output_dir") if key not in keys}
-    return values
 
 
 def plain_values(config: DictConfig) -> dict[str, Any]:

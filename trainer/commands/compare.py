@@ -8,12 +8,15 @@ from typing import Any
 
 from omegaconf import OmegaConf
 
-from trainer.commands import folders
+from trainer.commands import Command
 from trainer.config.schema import flattened, parse, to_plain
 from trainer.config.train import parse_train_config
 from trainer.reporting import sweep_table
+from trainer.runs.results import Results
 from trainer.runtime import shell
 from trainer.runtime.errors import UserError, first_line
+
+COMMAND = Command("set runs side by side: their settings, scores and curves", path_lists=("runs",))
 
 
 @dataclass(frozen=True)
@@ -35,12 +38,15 @@ def main(values: dict[str, Any]) -> dict[str, Any]:
         job["overrides"] = {key: job["overrides"].get(key) for key in differing}
     if not differing:
         print("These runs have the same settings.")
-    sweep_table.side_by_side(jobs, folders.make(request.output_dir, "compare") / "compare", "run")
+    with Results(
+        "compare", request.output_dir, ("compare.csv", "compare.png", "folds.csv")
+    ).writing() as folder:
+        sweep_table.side_by_side(jobs, folder / "compare", "run")
     return {"status": "completed"}
 
 
 def _read(run: Path) -> tuple[dict[str, Any], dict[str, str]]:
-    """Its summary, and each setting as text. Keys that it predates have their defaults."""
+    """A run's summary, and each of its settings as text. A key that its config lacks has the default."""
     for name in ("config.yaml", "summary.json"):
         if not (run / name).is_file():
             raise UserError(f"runs: {run} has no {name}. Give folders that train wrote.")

@@ -8,9 +8,9 @@ from hydra.plugins.config_source import ConfigResult
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from trainer.commands.folders import holds_a_run
 from trainer.compat import hydra_private
 from trainer.config import yaml_files
+from trainer.runs.folders import holds_a_run
 from trainer.runtime.errors import UserError
 from trainer.runtime.literals import with_text_quoted
 

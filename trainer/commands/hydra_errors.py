@@ -10,27 +10,28 @@ import yaml
 from hydra.errors import HydraException
 from omegaconf.errors import OmegaConfBaseException
 
+from trainer.commands import CONFIG_DIR
 from trainer.runtime.errors import UserError, first_line, suggest
 
 
 @contextlib.contextmanager
-def explained(command: str, arguments: Sequence[str], config_dir: Path) -> Iterator[None]:
+def explained(command: str, arguments: Sequence[str]) -> Iterator[None]:
     try:
         yield
     except (HydraException, OmegaConfBaseException, yaml.YAMLError, UnicodeError) as error:
-        raise UserError(explain(error, command, arguments, config_dir)) from None
+        raise UserError(explain(error, command, arguments)) from None
 
 
-def explain(error: BaseException, command: str, arguments: Sequence[str], config_dir: Path) -> str:
+def explain(error: BaseException, command: str, arguments: Sequence[str]) -> str:
     text = str(error)
     if found := re.match(r"Could not override '([^']+)'", text):
         group, _, name = found[1].partition(".")
         passes_args = rf"{re.escape(group)}=custom|(?={re.escape(group)}=)optimizer=(timm|lamb|lion|muon)"
         if name and any(re.fullmatch(passes_args, argument) for argument in arguments):
             return f"{found[1]}: unknown key. To pass it on as an argument, write {group}.args.{name}=VALUE."
-        return _unknown_key(found[1], command, config_dir)
+        return _unknown_key(found[1], command)
     if found := re.search(r"Could not find '(\w+)/([^']+)'", text):
-        options = sorted(path.stem for path in (config_dir / found[1]).glob("[!_]*.yaml"))
+        options = sorted(path.stem for path in (CONFIG_DIR / found[1]).glob("[!_]*.yaml"))
         way_out = f"{suggest(found[2], options)} Choose from {', '.join(options)}."
         return f"{found[1]}: unknown choice {found[2]!r}.{way_out}"
     if found := re.match(r"Interpolation key '([^']+)' not found", text):
@@ -47,20 +48,27 @@ def explain(error: BaseException, command: str, arguments: Sequence[str], config
     return " ".join(text.split("\n\n")[0].split())
 
 
-def _unknown_key(key: str, command: str, config_dir: Path) -> str:
-    known = _keys(yaml.safe_load((config_dir / f"{command}.yaml").read_text(encoding="utf-8")), "")
-    trains = command in ("train", "diagnose", "check_data")
-    if trains and command != "train":
-        known += _keys(yaml.safe_load((config_dir / "train.yaml").read_text(encoding="utf-8")), "")
-    elif not trains and key.startswith(("amp.", "data.", "eval.")):
+def builds_on_train(command: str) -> bool:
+    """Whether the command's config is that of `train`, perhaps with more keys."""
+    return command == "train" or "train" in _read(CONFIG_DIR / f"{command}.yaml")["defaults"]
+
+
+def _read(path: Path) -> dict[str, Any]:
+    return yaml.safe_load(path.read_text(encoding="utf-8"))
+
+
+def _unknown_key(key: str, command: str) -> str:
+    known, holders = _keys(_read(CONFIG_DIR / f"{command}.yaml"), ""), []
+    if builds_on_train(command):
+        known += _keys(_read(CONFIG_DIR / "train.yaml"), "")
+        for path in sorted(CONFIG_DIR.glob("*/*.yaml")):
+            if (group := path.parent.name) != "experiment":
+                keys = [group, *_keys(_read(path), f"{group}.")]
+                known += keys
+                if key in keys and not path.stem.startswith("_"):
+                    holders.append(f"{group}={path.stem}")
+    elif "checkpoint" in known and key.startswith(("amp.", "data.", "eval.")):
         return "checkpoint: this key is required. Add checkpoint=RUN."
-    holders = []
-    for path in sorted(config_dir.glob("*/*.yaml")) if trains else ():
-        group = path.parent.name
-        if group != "experiment":
-            keys = [group, *_keys(yaml.safe_load(path.read_text(encoding="utf-8")), f"{group}.")]
-            known += keys
-            holders += [f"{group}={path.stem}"] * (key in keys and not path.stem.startswith("_"))
     if holders:
         return f"{key}: this key belongs to {' and '.join(holders)}. Choose that too."
     if key.startswith(("model.args.", "distill.model.")):

@@ -5,12 +5,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from trainer.commands.cli import CONFIG_DIR
+from trainer.commands import CONFIG_DIR, Command
 from trainer.paddleclas import output, report, source
 from trainer.paddleclas.conversion import Conversion, convert
 from trainer.paddleclas.models import Replacement, replacement_named
 from trainer.runtime import shell
 from trainer.runtime.errors import UserError, command_line, suggest
+
+# Its -o overrides are PaddleClas's, which Hydra would refuse.
+COMMAND = Command("convert PaddleClas configs", uses_hydra=False)
 
 USAGE = """\
 usage: ampclas import_paddleclas input=FILE.yaml output=DIR/NAME.yaml [-o Key.sub=value ...]

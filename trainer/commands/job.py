@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from trainer.commands.cli import exit_on_user_error
-from trainer.commands.folders import FolderInUseError
+from trainer.runs.folders import FolderInUseError
 from trainer.runtime.errors import first_line
 from trainer.runtime.files import write_json
 

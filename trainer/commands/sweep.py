@@ -11,8 +11,8 @@ from typing import Any
 from hydra.experimental.callback import Callback
 from omegaconf import DictConfig, OmegaConf
 
-from trainer.commands import folders
 from trainer.reporting import sweep_table
+from trainer.runs import folders
 from trainer.runtime import slurm
 from trainer.runtime.errors import UserError
 from trainer.runtime.files import write_json

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from trainer.config.data import LIST_FILE_KEYS
+from trainer.config.idle_keys import IdleKey
 from trainer.config.schema import Count, Fraction, Natural, NonNegative, parse, to_plain
 from trainer.config.train import TrainConfig
 from trainer.runtime.errors import UserError
@@ -72,34 +74,28 @@ class ExportConfig(_FromCheckpoint):
         if fixed := [key for key in self.data if key in _PREPROCESSING and key != "workers"]:
             raise UserError(f"data.{fixed[0]}: an exported model keeps the preprocessing of its run.")
 
-    def idle_keys(self) -> Iterator[str]:
-        changed = (
-            key
-            for key in ("max_drop", "calibration_images")
-            if getattr(self, key) != getattr(ExportConfig, key)
-        )
-        for key in () if self.quantize else (*changed, *(f"data.{key}" for key in self.data)):
-            yield f"{key} has no effect: it is for quantize=int8."
+    def idle_keys(self) -> Iterator[IdleKey]:
+        if not self.quantize:
+            own = ("max_drop", "calibration_images")
+            changed = [key for key in own if getattr(self, key) != getattr(ExportConfig, key)]
+            for key in (*changed, *(f"data.{key}" for key in self.data)):
+                yield IdleKey(key, "it is for quantize=int8")
 
 
 # What a model must be given whatever data set it reads.
 _PREPROCESSING = ("image_size", "mean", "std", "workers", "eval_transforms", "intensity_range")
-_TRAINING_ONLY: tuple[str, ...] = (
-    "amp.master_grad",
-    "amp.loss_scale",
-    "data.train_transforms",
-    "data.mix",
-    "eval.every",
-)
-_TRAINING_ONLY += ("data.multi_scale", "data.max_unreadable", "data.fast_decode", "data.cache")
-_TRAINING_ONLY += ("data.sampler", "amp.on_overflow", "amp.max_heals", "amp.teacher_fp32_modules")
+_TRAINING_ONLY = """
+    amp.master_grad amp.loss_scale amp.on_overflow amp.max_heals amp.teacher_fp32_modules eval.every
+    data.train_transforms data.mix data.multi_scale data.max_unreadable data.fast_decode
+    data.cache data.sampler
+""".split()
 _CASTING = ("dtype", "use_promote", "custom_white_list", "custom_black_list", "fp32_modules")
 
 
 def _leave_the_root(data: dict[str, Any]) -> None:
-    """Files that lay under the old root are then looked for under the new one."""
+    """Makes a data section's files relative to its root, so that they are looked for under a new root."""
     data.pop("val_root", None)
-    for key in ("train_list", "val_list", "test_list", "class_names"):
+    for key in LIST_FILE_KEYS:
         if (path := data.get(key)) and Path(path).is_relative_to(data["root"]):
             data[key] = str(Path(path).relative_to(data["root"]))
 
@@ -156,13 +152,16 @@ def overridden(trained: TrainConfig, **sections: dict[str, Any]) -> TrainConfig:
         raise UserError(
             f"data: the checkpoint is for {'multi' if trained.multilabel else 'single'}-label data."
         )
-    if getattr(config.data, "channels", None) not in (None, len(trained.data.mean or ())):
+    if config.data.stated_channels not in (None, len(trained.data.mean or ())):
         raise UserError("data.channels: it must stay as the checkpoint was trained.")
     return config
 
 
 def for_inference(trained: TrainConfig, amp: dict[str, Any], dtype: str | None = None) -> TrainConfig:
-    """fp32, unless `amp` has a key. The others are then the run's, though O0 gives way to a 16-bit dtype."""
+    """The config for predicting: in fp32, or with the given `amp` keys on top of the run's own.
+
+    A dtype that is given for a run at O0 implies O2. `dtype` stands in for one that is not given.
+    """
     if not amp:
         return overridden(trained, amp={"level": "O0"})
     implied = {"level": "O2"} if trained.amp.level == "O0" and "dtype" in amp else {}
@@ -171,13 +170,13 @@ def for_inference(trained: TrainConfig, amp: dict[str, Any], dtype: str | None =
     return overridden(trained, amp=implied | amp)
 
 
-def idle_after_training(config: TrainConfig, **sections: dict[str, Any]) -> Iterator[str]:
+def idle_after_training(config: TrainConfig, **sections: dict[str, Any]) -> Iterator[IdleKey]:
     for key in (f"{name}.{key}" for name, changes in sections.items() for key in changes):
         if key in _TRAINING_ONLY:
-            yield f"{key} has no effect: it matters only in training."
+            yield IdleKey(key, "it matters only in training")
         elif key == "data.num_classes":
-            yield f"{key} has no effect: the classes are the checkpoint's."
+            yield IdleKey(key, "the classes are the checkpoint's")
         elif config.amp.level == "O0" and key.removeprefix("amp.") in _CASTING:
-            yield f"{key} has no effect: amp.level is O0, which casts nothing."
+            yield IdleKey(key, "amp.level is O0, which casts nothing")
         elif config.amp.level != "O2" and key == "amp.use_promote":
-            yield f"{key} has no effect: it matters only at O2."
+            yield IdleKey(key, "it matters only at O2")

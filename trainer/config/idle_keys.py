@@ -2,20 +2,28 @@
 
 import dataclasses
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from trainer.config.amp import AmpConfig
 from trainer.config.train import TrainConfig
 
 
-def _changed(section: Any, key: str, names: str, reason: str) -> Iterator[str]:
-    """A note for each of the named fields that is not at its default."""
+class IdleKey(NamedTuple):
+    key: str
+    reason: str
+
+    def __str__(self) -> str:
+        return f"{self.key} has no effect: {self.reason}."
+
+
+def _changed(section: Any, key: str, names: str, reason: str) -> Iterator[IdleKey]:
+    """Each of the named fields that the user has moved from its default."""
     for field in dataclasses.fields(section):
         if field.name in names.split() and getattr(section, field.name) != field.default:
-            yield f"{key}.{field.name} has no effect: {reason}."
+            yield IdleKey(f"{key}.{field.name}", reason)
 
 
-def idle_amp_keys(amp: AmpConfig, low: str) -> Iterator[str]:
+def _idle_amp_keys(amp: AmpConfig, low: str) -> Iterator[IdleKey]:
     """`low` is what `amp.dtype` resolved to."""
     if amp.level == "O0":
         keys = "dtype custom_white_list custom_black_list fp32_modules teacher_fp32_modules"
@@ -33,7 +41,7 @@ def idle_amp_keys(amp: AmpConfig, low: str) -> Iterator[str]:
         yield from _changed(amp.loss_scale, "amp.loss_scale", adaptive, "the scale is static")
 
 
-def idle_keys(config: TrainConfig, low: str, ranks: int, on_cpu: bool) -> Iterator[str]:
+def idle_keys(config: TrainConfig, low: str, ranks: int, on_cpu: bool) -> Iterator[IdleKey]:
     spread = config.distributed
     if ranks == 1:
         keys = "strategy offload sync_batch_norm find_unused_parameters timeout"
@@ -44,7 +52,7 @@ def idle_keys(config: TrainConfig, low: str, ranks: int, on_cpu: bool) -> Iterat
         yield from _changed(spread, "distributed", "offload", "the device is the host already")
     if ranks != spread.nproc:
         yield from _changed(spread, "distributed", "nproc", f"the launcher started {ranks}")
-    yield from idle_amp_keys(config.amp, low)
+    yield from _idle_amp_keys(config.amp, low)
     train, mix = config.train, config.data.mix
     if on_cpu:
         yield from _changed(train, "train", "autotune tf32", "it is for a GPU")
@@ -54,7 +62,7 @@ def idle_keys(config: TrainConfig, low: str, ranks: int, on_cpu: bool) -> Iterat
         for names, reason in getattr(config, key).idle_keys():
             yield from _changed(getattr(config, key), key, names, reason)
     if train.max_steps is not None:
-        yield "train.epochs has no effect: train.max_steps sets the length of the run."
+        yield IdleKey("train.epochs", "train.max_steps sets the length of the run")
     if train.ema_decay is None:
         yield from _changed(train, "train", "ema_warmup", "train.ema_decay is not set")
     if not config.distill.enabled:

@@ -37,6 +37,10 @@ class ModelConfig(Part):
         """With whatever a checkpoint needs to build `model` again."""
         return self
 
+    def without_args(self, *names: str) -> ModelConfig:
+        """With these arguments left out, if this is a library's model."""
+        return self
+
 
 @dataclass(frozen=True, kw_only=True)
 class SmallCnn(ModelConfig):
@@ -70,6 +74,9 @@ class LibraryModel(ModelConfig):
         from trainer.models.factory import library_model
 
         return library_model(self, classes, channels, size)
+
+    def without_args(self, *names: str) -> ModelConfig:
+        return replace(self, args={name: value for name, value in self.args.items() if name not in names})
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -17,6 +17,7 @@ from trainer.runtime.errors import UserError
 
 _METRICS = {False: ("single-label", r"top[1-9]\d*|mean_per_class"), True: ("multi-label", "map")}
 _SHARED_METRICS = ("f1", "precision", "recall", "auc", "loss")
+_Recall = Annotated[float, Bound("above 0 and at most 1", lambda value: 0 < value <= 1)]
 
 
 @dataclass(frozen=True)
@@ -46,9 +47,7 @@ class Evaluation:
     batch_size: Count | None = None
     metrics: tuple[str, ...] = ()
     monitor: str | None = None
-    target_recall: Annotated[float, Bound("above 0 and at most 1", lambda value: 0 < value <= 1)] | None = (
-        None
-    )
+    target_recall: _Recall | None = None
     positive_class: str | None = None
     thumbnails: bool = True
 
@@ -127,13 +126,18 @@ class TrainConfig:
         """What an evaluation reports. The headline metric always comes first."""
         if self.multilabel:
             return ("map", *(self.eval.metrics or ["f1"]))
-        return ("top1", *(self.eval.metrics or ["top5"] * (classes > 5)))
+        usual = ["top5"] if classes > 5 else []
+        return ("top1", *(self.eval.metrics or usual))
+
+    @property
+    def eval_batch_size(self) -> int:
+        return self.eval.batch_size or self.train.batch_size
 
     def spelled_out(self, classes: int) -> "TrainConfig":
         """With the value of each key that the other keys decide."""
         evaluation = dataclasses.replace(
             self.eval,
-            batch_size=self.eval.batch_size or self.train.batch_size,
+            batch_size=self.eval_batch_size,
             metrics=tuple(dict.fromkeys(self.metrics(classes))),
             monitor=self.monitor,
         )

@@ -17,7 +17,7 @@ from trainer.config.optimizers import OptimizerConfig
 from trainer.diagnosis.randomness import SameInEveryDtype
 from trainer.diagnosis.trace import Trace
 from trainer.diagnosis.trial import FP32, Bench, gradient_error
-from trainer.engine.build import build_optimizer
+from trainer.optim.building import build_optimizer
 from trainer.runtime import device as hardware
 
 WORTHWHILE = 0.9  # A level must save a tenth of the time or memory to count as a gain.

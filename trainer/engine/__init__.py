@@ -1,1 +1,1 @@
-"""The training step, the loop, evaluation and checkpoints."""
+"""Training. Start at `fit.py`, which takes a config, and at `loop.py` and `step.py`, which do the work."""

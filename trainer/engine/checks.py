@@ -8,15 +8,14 @@ from trainer.config.registry import Target, within
 from trainer.config.train import TrainConfig
 from trainer.data.transforms.pipeline import Preprocessing
 from trainer.distributed.strategies import require_supported
-from trainer.engine import classifier
-from trainer.engine.build import require_steppable
 from trainer.models import hugging_face, pretrained
+from trainer.models.classifier import preprocessing_for
 from trainer.models.factory import require_known
-from trainer.runs import checkpoint
+from trainer.optim.building import require_steppable
+from trainer.runs.opening import open_run
 
 
 def check(config: TrainConfig, device: torch.device, ranks: int, resuming: bool) -> None:
-    config.check_for_training()
     if ranks > 1:
         require_supported(config.distributed, device)
     for section in within(config, Target):
@@ -25,9 +24,9 @@ def check(config: TrainConfig, device: torch.device, ranks: int, resuming: bool)
     if config.distill.model:
         check_model(config.distill.model, "distill.model", needs_weights=True)
     if config.distill.checkpoint:
-        checkpoint.load(config.distill.checkpoint, "distill.checkpoint", sections=())
-    if channels := getattr(config.data, "channels", None):
-        classifier.preprocessing_for(config.data, Preprocessing(channels, (1, 1), (0.0,), (1.0,)))
+        open_run(config.distill.checkpoint, "distill.checkpoint", sections=())
+    if channels := config.data.stated_channels:  # A mean or a std of another length is refused.
+        preprocessing_for(config.data, Preprocessing(channels, (1, 1), (0.0,), (1.0,)))
     check_optimizer(config.optimizer, device, ranks > 1 and config.distributed.strategy != "ddp")
 
 

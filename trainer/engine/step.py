@@ -13,16 +13,21 @@ from torch import Tensor, nn
 from trainer import amp, optim
 from trainer.compat.torch_private import unseen_by_modes
 from trainer.data.loading.batches import Batch
-from trainer.data.transforms.device_stage import Augment
 from trainer.distributed.replica import Replica
-from trainer.engine.callbacks.profiling import untimed
 from trainer.engine.compiling import Compiler
-from trainer.engine.teacher import Teacher
+from trainer.engine.objective import Objective
 from trainer.models.classifier import Classifier
 from trainer.models.factory import logits_of
 from trainer.optim.master_weights import Stepper
-from trainer.optim.rollback import BufferRollback
 from trainer.runtime import device as hardware
+
+_NOT_TIMED = nullcontext()
+# Operator statistics describe the model, its loss and its optimizer, not our bookkeeping.
+_outside_statistics = unseen_by_modes
+
+
+def untimed(_phase: str) -> AbstractContextManager[None]:
+    return _NOT_TIMED
 
 
 @dataclass
@@ -30,22 +35,17 @@ class TrainingStep:
     classifier: Classifier
     replica: Replica
     frozen_norms: list[nn.Module]
-    augment: Augment
-    policy: amp.Policy
-    loss: nn.Module
-    teacher: Teacher | None
+    objective: Objective
     optimizer: Stepper
     schedule: optim.Schedule
     scaler: amp.LossScaler
     ema: optim.EMA | None
     seed: int = 0
-    shares: Callable[[int], None] | None = None  # readies a loss that must know the whole step's labels
 
     def __post_init__(self) -> None:
         self._compiler: Compiler | None = None
         self._is_usual: Callable[[Batch], bool] = bool
-        self.phase: Callable[[str], AbstractContextManager[None]] = untimed
-        self._loss_buffers = BufferRollback(self.loss) if self.loss.state_dict() else None
+        self.phase: Callable[[str], AbstractContextManager[None]] = untimed  # The profiler replaces it.
 
     def compile(self, is_usual: Callable[[Batch], bool] = bool) -> None:
         """Batches that are not usual, such as a short last one, stay eager."""
@@ -54,7 +54,7 @@ class TrainingStep:
 
     def enter_training_mode(self) -> None:
         self.replica.model.train()
-        self.loss.train()
+        self.objective.loss.train()
         for norm in self.frozen_norms:
             norm.eval()
 
@@ -64,11 +64,8 @@ class TrainingStep:
         A step that is taken late gets the learning rate of the later step `rate_of`.
         """
         losses, count = [], 0
-        if self.shares:
-            with _outside_statistics():
-                self.shares(index)
-        if self._loss_buffers:
-            self._loss_buffers.remember()
+        with _outside_statistics():
+            self.objective.begin_step(index)
         while True:
             with self.phase("data"), _outside_statistics():
                 if (batch := next(batches, None)) is None:
@@ -81,21 +78,19 @@ class TrainingStep:
         with self.phase("optimizer"):
             self.schedule.apply(self.optimizer, max(index, rate_of))
             with _outside_statistics():
-                loss = torch.stack(losses).sum() if losses[1:] else losses[0]
+                loss = torch.stack(losses).sum() if len(losses) > 1 else losses[0]
             if isinstance(self.optimizer, optim.MasterWeights):
                 self._seed_ranks_alike(index)
             loss = self.replica.update(self.optimizer, self.scaler, loss)
             self.scaler.update()
             if self.ema:
                 self.ema.update(self.scaler.skipped)
-            if self._loss_buffers:
-                with _outside_statistics(), torch.no_grad():
-                    self._loss_buffers.end_step(self.scaler.skipped)
+            with _outside_statistics():
+                self.objective.end_step(self.scaler.skipped)
         return loss, count
 
     def inputs(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        labels = hardware.upload(batch.labels, self.classifier.device)
-        return self.augment(self.classifier.normalize(batch.pixels), labels, batch.request.seed)
+        return self.objective.inputs(batch, self.classifier.normalize(batch.pixels))
 
     def rehearse(self, index: int, batches: list[Batch]) -> None:
         """Go through a step that changes nothing: it is given a loss of NaN, and so is skipped."""
@@ -123,10 +118,7 @@ class TrainingStep:
         return loss.detach()
 
     def _compute_loss(self, images: Tensor, labels: Tensor) -> Tensor:
-        logits = logits_of(self.replica.forward(images))
-        with amp.auto_cast(self.policy):
-            loss = self.loss(logits, labels)
-        return self.teacher.blend(loss, logits, images) if self.teacher else loss
+        return self.objective(logits_of(self.replica.forward(images)), images, labels)
 
 
 def of_one_step(batches: Iterator[Batch]) -> list[Batch]:
@@ -134,7 +126,3 @@ def of_one_step(batches: Iterator[Batch]) -> list[Batch]:
     while not taken[-1].request.ends_step:
         taken.append(next(batches))
     return taken
-
-
-# Operator statistics describe the model, its loss and its optimizer, not our bookkeeping.
-_outside_statistics = unseen_by_modes

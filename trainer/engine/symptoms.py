@@ -3,14 +3,16 @@
 import math
 from dataclasses import dataclass, field
 
-INCURABLE_STEPS = 3
-_HOPELESS_SCALE = 2.0**-4  # Back-off that ends at all ends above it.
-_JUMP, _JUMP_STEPS, _SHARP_FALL = 1.5, 8, 3
+INCURABLE_STEPS = 3  # skipped steps that a lower loss scale cannot help, after which a search starts
+_HOPELESS_SCALE = 2.0**-4  # Where lowering the scale helps at all, it helps before the scale is this low.
+_JUMP = 1.5  # times the usual loss, above which a step's loss counts as raised
+_JUMP_STEPS = 8  # raised losses in a row that are suspect
+_SHARP_FALL = 3  # skipped steps in a row, each of which lowers the scale, that are suspect
 
 
 @dataclass
 class Symptoms:
-    """It is saved with a run, and follows only from the steps, so that a resumed run decides alike."""
+    """Saved with a run. It depends only on the steps' outcomes, so that a resumed run decides alike."""
 
     # The skipped steps of the latest episode: each one's index, loss scale, and whether its loss was finite.
     skipped: list[tuple[int, float, bool]] = field(default_factory=list)
@@ -26,8 +28,9 @@ class Symptoms:
     def note_skipped(self, step: int, loss: float, scale: float, backs_off: bool) -> None:
         self.skipped.append((step, scale, math.isfinite(loss)))
         self.incurable += not (math.isfinite(loss) and backs_off and scale > _HOPELESS_SCALE)
-        # At the start of a run, the scale has some way to fall.
-        row = _SHARP_FALL * (1 if self.skipped[0][0] or self.usual_loss else 2) * 2**self.vain_suspicions
+        # At the start of a run, the scale has some way to fall, so it takes a longer row of skips.
+        at_the_start = self.skipped[0][0] == 0 and not self.usual_loss
+        row = _SHARP_FALL * (2 if at_the_start else 1) * 2**self.vain_suspicions
         if len(self.skipped) >= row and self.skipped[-row][0] == step - row + 1:
             self.suspect = step
 
@@ -46,10 +49,11 @@ class Symptoms:
 
     @property
     def recur(self) -> bool:
+        """Whether enough incurable steps have come to start a search."""
         return self.incurable >= INCURABLE_STEPS * 4**self.vain_searches
 
     def lost(self) -> list[tuple[int, float, bool]]:
-        """The episode, without the ordinary back-off that came before a non-finite loss."""
+        """The steps to take again after a heal, without the ordinary skips before a non-finite loss."""
         bad_losses = [place for place, (_, _, finite) in enumerate(self.skipped) if not finite]
         return self.skipped[bad_losses[0] :] if 0 < len(bad_losses) >= self.incurable else self.skipped
 

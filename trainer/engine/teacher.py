@@ -7,38 +7,37 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from trainer import amp, losses
+from trainer.config.model import Distill
 from trainer.config.patterns import matching, select
 from trainer.config.train import TrainConfig
+from trainer.config.trust import Trust
 from trainer.data.sources import Dataset
-from trainer.engine import classifier
-from trainer.models.classifier import Classifier
+from trainer.engine import starting
+from trainer.models.classifier import Classifier, match_classes
 from trainer.models.factory import logits_of
-from trainer.runs import checkpoint
+from trainer.runs.opening import open_run
 from trainer.runtime.errors import UserError
 
 
 class Teacher:
     def __init__(self, config: TrainConfig, data: Dataset, student: Classifier, policy: amp.Policy) -> None:
         settings = config.distill
-        config.check_for_training()
+        config.check_for_training()  # A user's own loss has only now said whether it reads probabilities.
         if settings.model:
-            self.classifier = classifier.build(config, settings.model, "distill.model", data, student.device)
+            self.classifier = starting.teacher(config, settings.model, data, student.device)
         else:
-            run = checkpoint.load(str(settings.checkpoint), "distill.checkpoint")
-            if run.classes != data.classes or run.preprocessing.channels != data.channels:
-                raise UserError(f"distill.checkpoint: {run.path} was trained on other classes or channels.")
-            if run.config.outputs_probabilities:
-                raise UserError(
-                    f"distill.checkpoint: {run.path} outputs probabilities, but a teacher needs logits."
-                )
-            self.classifier = classifier.restore(run, student.device, settings.target, "distill.target")
+            self.classifier = _from_checkpoint(settings, data, student.device)
+        self._columns = None  # where the teacher has each of the student's classes, if in another order
+        if self.classifier.classes != data.classes:
+            columns = match_classes(self.classifier.classes, data.classes)
+            self._columns = torch.tensor(columns, device=student.device)
         self.classifier.model.eval().requires_grad_(False)
         self.follow(policy)
         self.student, self.weight = student.normalize, settings.weight
         self.loss = losses.Distillation(settings.temperature, independent=config.scores_are_independent)
 
     def own_policy(self, policy: amp.Policy) -> amp.Policy:
-        """`fp32_modules` was written for the student. Patterns that name a module here too apply here too."""
+        """The student's policy, for the teacher's modules. `fp32_modules` apply where their names match."""
         names = [name for name, _ in self.classifier.model.named_modules()]
         select(names, policy.teacher_fp32_modules, "amp.teacher_fp32_modules")
         shared = matching(names, policy.fp32_modules)
@@ -60,4 +59,16 @@ class Teacher:
         """The loss on the labels, mixed with the loss on the teacher's scores for the same images."""
         with torch.no_grad():
             teacher_logits = logits_of(self.classifier.model(self.view(images)))
+            if self._columns is not None:
+                teacher_logits = teacher_logits[:, self._columns]
         return label_loss.lerp(self.loss(logits, teacher_logits), self.weight)
+
+
+def _from_checkpoint(settings: Distill, data: Dataset, device: torch.device) -> Classifier:
+    trust = Trust(factory=settings.target, factory_key="distill.target")
+    run = open_run(str(settings.checkpoint), "distill.checkpoint", trust)
+    if sorted(run.classes) != sorted(data.classes) or run.preprocessing.channels != data.channels:
+        raise UserError(f"distill.checkpoint: {run.path} was trained on other classes or channels.")
+    if run.config.outputs_probabilities:
+        raise UserError(f"distill.checkpoint: {run.path} outputs probabilities, but a teacher needs logits.")
+    return run.classifier(device)

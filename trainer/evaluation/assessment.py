@@ -1,5 +1,6 @@
 """Says how good a score is: how certain, how far above always giving one answer, and where it fails."""
 
+import logging
 import math
 from typing import Any
 
@@ -8,8 +9,11 @@ import numpy as np
 from trainer.evaluation.answers import Answers, macro_averages
 from trainer.evaluation.tally import Scores
 
+log = logging.getLogger(__name__)
+
 _Z = 1.959964  # standard errors on each side of a 95% interval
-_RESAMPLES, _WORST = 200, 5
+_RESAMPLES = 200  # of the images, for a metric whose standard error has no formula
+_WORST = 5  # classes that are named for their low recall
 
 
 def assess(scores: Scores, monitor: str, classes: list[str], multilabel: bool) -> dict[str, Any] | None:
@@ -102,3 +106,10 @@ def warning(assessment: dict[str, Any]) -> str | None:
         f"The model {how} the baseline of always answering {assessment['commonest']!r}. "
         "report.html shows its mistakes. Train longer, or for rare classes try data.sampler=balanced."
     )
+
+
+def announce(assessment: dict[str, Any] | None, warning_level: int = logging.WARNING) -> None:
+    if assessment:
+        log.info(describe(assessment))
+        if text := warning(assessment):
+            log.log(warning_level, text)

@@ -12,37 +12,38 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from trainer.config.train import TrainConfig
 from trainer.data.sources import FileImages, Images
 from trainer.evaluation import assessment
 from trainer.evaluation.answers import Answers, ratio
-from trainer.evaluation.results import names_by_image, path_of
+from trainer.evaluation.results import Evaluated, names_by_image, path_of
 from trainer.evaluation.tally import Scores
-from trainer.evaluation.thresholds import Thresholds
 from trainer.reporting import charts
 from trainer.reporting.charts import Line
 from trainer.reporting.pages import embedded, write_page
 from trainer.runtime.errors import UserError
 
 FILE = "report.html"
-MISTAKES, _SIDE, _SHORT_PATH = 48, 160, 16
-_LISTED_CLASSES, _TABLED_CLASSES, _CURVES, _PAIRS, _LONGEST_NAME = 2000, 25, 8, 15, 300
+MISTAKES = 48  # images in the gallery
+_SIDE = 160  # of a thumbnail, in pixels
+_SHORT_PATH = 16  # characters. A longer start that all paths share is shown only once.
+_LONGEST_NAME = 300  # characters of a class's name
+_LISTED_CLASSES = 2000
+_TABLED_CLASSES = 25  # With more, the confusion matrix is a picture.
+_CURVES = 8  # of precision against recall
+_PAIRS = 15  # of classes that are confused
 
 
 def write(
     folder: Path,
-    config: TrainConfig,
-    classes: list[str],
-    scores: Scores,
-    images: Images | None,
-    split: str,
+    evaluated: Evaluated,
     summary: dict[str, Any],
     records: Sequence[dict[str, Any]],
     operators: dict[str, dict[str, int]],
-    thresholds: Thresholds | None,
 ) -> None:
-    """Without `images`, the scored ones are no longer known, and the page has no gallery."""
-    answers, verdict = scores.answers, summary.get("assessment")
+    """`records` are lines of the run's metrics.jsonl, and `operators` counts each one's calls by dtype."""
+    config, classes, split = evaluated.config, evaluated.classes, evaluated.split
+    scores, images = evaluated.scores, evaluated.images
+    answers, verdict = scores.answers, summary["assessment"]
     names = [name[:_LONGEST_NAME] for name in classes]
     # The classes that are present, from the lowest recall up, and then the others.
     order = np.lexsort((scores.per_class["recall"], answers.samples == 0)) if answers else np.arange(0)
@@ -63,11 +64,9 @@ def write(
         classes=names,
         columns=columns,
         listed=order[:_LISTED_CLASSES].tolist(),
-        training=_training_charts(
-            records, config.monitor, [heal["step"] for heal in summary.get("heals", ())]
-        ),
+        training=_training_charts(records, config.monitor, [heal["step"] for heal in summary["heals"]]),
         quality=_quality_charts(answers, order, names, config.multilabel) if answers else [],
-        thresholds=thresholds,
+        thresholds=evaluated.thresholds,
         at_thresholds=scores.at_thresholds,
         confusion=_confusion(scores) if answers and not config.multilabel else None,
         wrong=int((answers.error_score >= 0).sum()) if answers else None,
@@ -82,9 +81,8 @@ def _training_charts(
 ) -> list[dict[str, Any]]:
     series = collections.defaultdict(list)
     for record in records:
-        series[
-            {"raw": "validation", "ema": "validation, EMA"}.get(record.get("weights", ""), "training")
-        ].append(record)
+        name = {"raw": "validation", "ema": "validation, EMA"}.get(record.get("weights", ""), "training")
+        series[name].append(record)
 
     def lines(key: str) -> list[Line]:
         having = {name: rows for name, rows in series.items() if key in rows[0]}
@@ -93,7 +91,9 @@ def _training_charts(
         ]
 
     losses = charts.usual_range([record.get("loss") for record in records])
-    panels = [("Loss", "loss", losses), (monitor, monitor, None)][: 1 + (monitor != "loss")]
+    panels = [("Loss", "loss", losses)]
+    if monitor != "loss":
+        panels.append((monitor, monitor, None))
     return [
         charts.chart(title, "step", lines(key), limits, marks=heals)
         for title, key, limits in panels
@@ -116,7 +116,7 @@ def _quality_charts(
             )
             for c in shown[:_CURVES]
         ]
-        which = f" of the {_CURVES} classes with the lowest recall" * (len(shown) > _CURVES)
+        which = f" of the {_CURVES} classes with the lowest recall" if len(shown) > _CURVES else ""
         found.append(charts.chart(f"Precision{which}", "recall", lines, unit, unit))
     count, total, right = answers.calibration
     error = np.abs(total - right).sum() / count.sum()

@@ -1,24 +1,58 @@
-"""The files that describe one evaluation, and what is said of it at the end."""
+"""One evaluation, and the tables that describe it."""
 
 import dataclasses
-import logging
 import zlib
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from trainer.config.train import TrainConfig
 from trainer.data.sources import FileImages, Images
-from trainer.evaluation import assessment, thresholds
-from trainer.evaluation.answers import Answers
+from trainer.evaluation import thresholds
 from trainer.evaluation.tally import Scores
+from trainer.reporting import plots
 from trainer.reporting.spreadsheets import as_text, write_csv
 from trainer.runtime.files import write_json
 
-log = logging.getLogger(__name__)
+PREDICTIONS_FILE = "predictions.csv"
+PER_CLASS_FILE = "per_class.csv"
+CONFUSION_FILE = "confusion_matrix.png"
 
-PREDICTIONS = "predictions.csv"
+
+@dataclass
+class Evaluated:
+    """The scores of one split. `images` is None if those that were scored are no longer known."""
+
+    config: TrainConfig
+    classes: list[str]
+    split: str
+    images: Images | None
+    scores: Scores
+    thresholds: thresholds.Thresholds | None
+
+    def write_per_class(self, folder: Path) -> None:
+        columns = self.scores.per_class
+        rows = zip(map(as_text, self.classes), *columns.values(), strict=True)
+        write_csv(folder / PER_CLASS_FILE, ["class", *columns], rows)
+
+    def write_thresholds(self, folder: Path) -> None:
+        if self.thresholds:
+            write_json(folder / thresholds.FILE, dataclasses.asdict(self.thresholds))
+
+    def write_predictions(self, folder: Path) -> None:
+        answers, images = self.scores.answers, self.images
+        if answers is None or images is None:
+            return
+        paths = (path_of(images, index, self.split) for index in range(len(images)))
+        labels = map(as_text, names_by_image(answers.truths, len(images), self.classes))
+        predicted = map(as_text, names_by_image(answers.calls, len(images), self.classes))
+        rows = zip(paths, labels, predicted, answers.score.tolist(), answers.loss.tolist(), strict=True)
+        write_csv(folder / PREDICTIONS_FILE, ["path", "label", "predicted", "score", "loss"], rows)
+
+    def draw_confusion(self, folder: Path) -> None:
+        if self.scores.confusion is not None:
+            plots.confusion_matrix(self.scores.confusion.numpy(), self.classes, folder / CONFUSION_FILE)
 
 
 def path_of(images: Images, index: int, split: str) -> str:
@@ -27,43 +61,14 @@ def path_of(images: Images, index: int, split: str) -> str:
 
 
 def fingerprint(images: Images) -> list[int]:
-    """It tells whether saved answers are still those of these images, in this order."""
+    """A checksum that tells whether saved answers are still those of these images, in this order."""
     names = "\n".join(images.names) if isinstance(images, FileImages) else ""
     return [len(images), zlib.crc32(names.encode(errors="surrogateescape"))]
 
 
 def names_by_image(pairs: np.ndarray, images: int, classes: list[str]) -> list[str]:
+    """Each image's class names joined by |, from [image, class] pairs that are sorted by image."""
     edges, labels = np.searchsorted(pairs[:, 0], np.arange(images + 1)).tolist(), pairs[:, 1].tolist()
     return [
         "|".join(classes[label] for label in labels[edges[row] : edges[row + 1]]) for row in range(images)
     ]
-
-
-def write_predictions(folder: Path, answers: Answers, images: Images, classes: list[str], split: str) -> None:
-    names = (
-        map(as_text, names_by_image(pairs, len(images), classes)) for pairs in (answers.truths, answers.calls)
-    )
-    paths = (path_of(images, index, split) for index in range(len(images)))
-    rows = zip(paths, *names, answers.score.tolist(), answers.loss.tolist(), strict=True)
-    write_csv(folder / PREDICTIONS, ["path", "label", "predicted", "score", "loss"], rows)
-
-
-def thresholds_of(
-    scores: Scores | None, config: TrainConfig, classes: list[str]
-) -> thresholds.Thresholds | None:
-    """From the scores of the validation set."""
-    if scores and scores.answers and thresholds.applies(classes, config.multilabel):
-        return thresholds.choose(scores.answers, config.eval, classes, config.multilabel)
-    return None
-
-
-def write_thresholds(folder: Path, chosen: thresholds.Thresholds | None) -> None:
-    if chosen:
-        write_json(folder / thresholds.FILE, dataclasses.asdict(chosen))
-
-
-def announce(verdict: dict[str, Any] | None, level: int = logging.WARNING) -> None:
-    if verdict:
-        log.info(assessment.describe(verdict))
-        if warning := assessment.warning(verdict):
-            log.log(level, warning)

@@ -13,7 +13,7 @@ from trainer.data.loading.prefetch import on_device
 from trainer.data.sources import Images
 from trainer.data.transforms.pipeline import Pipeline
 from trainer.distributed.world import ALONE, World
-from trainer.evaluation.tally import THRESHOLD, Scores, Tally, probabilities
+from trainer.evaluation.tally import Scores, Tally
 from trainer.evaluation.thresholds import Thresholds
 from trainer.models.classifier import Classifier
 from trainer.runtime import device as hardware
@@ -21,41 +21,29 @@ from trainer.runtime.errors import UserError, listing
 from trainer.runtime.interrupts import StopRequest
 from trainer.runtime.user_code import TargetError
 
-__all__ = ["THRESHOLD", "Scores", "evaluate", "predict", "probabilities", "ranked"]
-
 _BLOCK = 2**20  # outputs that are held at once
 _SPOOLED_IN_MEMORY = 2**25  # bytes
 
 
-@torch.no_grad()
-def predict(
+def batches_for(
     classifier: Classifier,
     images: Images,
     config: TrainConfig,
     batch_size: int,
     workers: int | None,
-    strict: bool = True,
     world: World = ALONE,
-) -> Generator[tuple[Batch, Tensor], None, None]:
-    """Each batch in order, with the model's output in fp32."""
-    classifier.model.eval()
-    pipeline = Pipeline(config.data.eval_transforms, classifier.preprocessing)
+) -> Generator[Batch, None, None]:
+    """This rank's share of the images, in order, prepared for evaluation and on the classifier's device."""
     loaded = load_batches(
         images,
-        pipeline,
+        Pipeline(config.data.eval_transforms, classifier.preprocessing),
         in_order(len(images), batch_size, world.rank, world.size),
         workers and worth_starting(workers, len(images) // world.size),
         classifier.device,
-        strict,
+        strict=False,
     )
     with contextlib.closing(loaded):
-        for batch in on_device(loaded, classifier.device):
-            yield batch, classifier(batch.pixels).float()
-
-
-def ranked(outputs: Tensor) -> Tensor:
-    """Classes from best to worst. Ties, which 16 bits make common, go to the lower index."""
-    return outputs.sort(dim=1, descending=True, stable=True).indices
+        yield from on_device(loaded, classifier.device)
 
 
 def evaluate(
@@ -68,13 +56,12 @@ def evaluate(
     thresholds: Thresholds | None = None,
 ) -> Scores:
     """Every image is scored, or all that cannot be read are named. `stop` ends it in KeyboardInterrupt."""
-    batch_size = config.eval.batch_size or config.train.batch_size
-    batches = predict(classifier, images, config, batch_size, config.data.workers, False, world)
+    classifier.model.eval()
+    batches = batches_for(classifier, images, config, config.eval_batch_size, config.data.workers, world)
+    exchange = _Exchange(batches, classifier, world, stop or StopRequest())
     with contextlib.closing(batches), tempfile.SpooledTemporaryFile(_SPOOLED_IN_MEMORY) as spool:
         tally = Tally(config, loss, classifier.device, len(images), spool, thresholds)
-        for outputs, labels in _Exchange(batches, classifier.device, world, stop).blocks(
-            len(images), batch_size
-        ):
+        for outputs, labels in exchange.blocks(len(images), config.eval_batch_size):
             tally.add(outputs, labels)
         return tally.scores()
 
@@ -83,24 +70,24 @@ class _Exchange:
     """Gives every rank the outputs of all, in blocks that do not depend on the number of ranks."""
 
     def __init__(
-        self,
-        batches: Iterator[tuple[Batch, Tensor]],
-        device: torch.device,
-        world: World,
-        stop: StopRequest | None,
+        self, batches: Iterator[Batch], classifier: Classifier, world: World, stop: StopRequest
     ) -> None:
-        self.batches, self.device, self.world, self.stop = batches, device, world, stop or StopRequest()
+        self.batches, self.classifier, self.world, self.stop = batches, classifier, world, stop
+        self.device = classifier.device
         self.unreadable: dict[int, str] = {}
         self.failure: TargetError | None = None
 
+    @torch.no_grad()
     def _next(self) -> tuple[int, Tensor, Tensor] | None:
+        """The first index, the fp32 outputs and the labels of this rank's next batch, on the host."""
         try:
-            if self.stop.requested or (found := next(self.batches, None)) is None:
+            if self.stop.requested or (batch := next(self.batches, None)) is None:
                 return None
+            output = self.classifier(batch.pixels).float()
         except TargetError as error:  # Every rank raises it, so that they can save together.
             self.failure = error
             return None
-        (batch, output), pinned = found, hardware.can_pin_memory(self.device)
+        pinned = hardware.can_pin_memory(self.device)
         self.unreadable |= batch.unreadable
         output, labels = (each.to("cpu", non_blocking=pinned) for each in (output, batch.labels))
         return batch.request.indices[0], output, labels
@@ -122,7 +109,7 @@ class _Exchange:
                 self.unreadable |= unreadable
             block.sort(key=lambda part: part[0])
             if sum(len(labels) for _, _, labels in block) < min(rows, images - first):
-                raise KeyboardInterrupt
+                raise KeyboardInterrupt  # A rank was asked to stop, and left its batches out.
             if not self.unreadable:
                 yield torch.cat([part[1] for part in block]), torch.cat([part[2] for part in block])
         if self.unreadable:

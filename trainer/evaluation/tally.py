@@ -18,7 +18,8 @@ from trainer.evaluation.thresholds import Thresholds
 THRESHOLD = 0.5  # the score from which a multi-label class counts as predicted
 _LARGEST_CONFUSION_MATRIX = 2000
 _RANKED_UNASKED = 2**26  # scores, which ImageNet's validation set stays below
-_RANKED_AT_ONCE, _BINS = 2**23, 10
+_RANKED_AT_ONCE = 2**23  # scores that are sorted together
+_BINS = 10  # of the calibration chart
 
 
 @dataclass
@@ -43,6 +44,10 @@ class Scores:
         columns = {key.partition("/")[2]: state[key].tolist() for key in sorted(state) if "/" in key}
         answers = Answers(**{key: value.numpy() for key, value in state.items() if "/" not in key})
         return cls(metrics, columns, None if multilabel else _confusion(answers), answers=answers)
+
+
+def describe_metrics(metrics: dict[str, Any]) -> str:
+    return "  ".join(f"{name} {value:.4f}" for name, value in metrics.items() if name != "samples")
 
 
 def probabilities(outputs: Tensor, config: TrainConfig) -> Tensor:

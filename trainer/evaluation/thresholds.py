@@ -1,16 +1,15 @@
 """The score from which each class counts as present, chosen on the validation set."""
 
 import json
-import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from trainer.config.train import Evaluation
+from trainer.config.idle_keys import IdleKey
+from trainer.config.train import Evaluation, TrainConfig
 from trainer.evaluation.answers import Answers, Curve
-from trainer.runs.checkpoint import Checkpoint
 from trainer.runtime.errors import UserError, first_line, suggest
 
 FILE = "thresholds.json"
@@ -44,19 +43,24 @@ def applies(classes: list[str], multilabel: bool) -> bool:
     return multilabel or len(classes) == 2
 
 
-def idle_keys(settings: Evaluation, classes: list[str], multilabel: bool) -> list[str]:
-    """It also refuses a positive class that is none."""
+def idle_keys(settings: Evaluation, classes: list[str], multilabel: bool) -> list[IdleKey]:
+    """The threshold keys that do not apply. An unknown `positive_class` is refused."""
     if not applies(classes, multilabel):
         given = [key for key in ("target_recall", "positive_class") if getattr(settings, key) is not None]
-        return [
-            f"eval.{key} has no effect: thresholds are for two classes or multi-label data." for key in given
-        ]
+        return [IdleKey(f"eval.{key}", "thresholds are for two classes or multi-label data") for key in given]
     if (name := settings.positive_class) is not None and multilabel:
-        return ["eval.positive_class has no effect: in multi-label data, each class is positive."]
+        return [IdleKey("eval.positive_class", "in multi-label data, each class is positive")]
     if name is not None and name not in classes:
         way_out = suggest(name, classes) or f" The classes are {classes[0]!r} and {classes[1]!r}."
         raise UserError(f"eval.positive_class: there is no class {name!r}.{way_out}")
     return []
+
+
+def chosen_on(answers: Answers | None, config: TrainConfig, classes: list[str]) -> Thresholds | None:
+    """From the answers for the validation set, if this kind of data has thresholds."""
+    if answers and applies(classes, config.multilabel):
+        return choose(answers, config.eval, classes, config.multilabel)
+    return None
 
 
 def choose(answers: Answers, settings: Evaluation, classes: list[str], multilabel: bool) -> Thresholds:
@@ -90,19 +94,9 @@ def describe(chosen: Thresholds, scored: dict[str, Any]) -> str:
     )
 
 
-def requested(given: bool | str | os.PathLike[str], run: Checkpoint) -> Thresholds | None:
-    """True stands for those that training chose, which are the best checkpoint's."""
-    if given is False:
-        return None
-    if not applies(run.classes, run.config.multilabel):
-        raise UserError("thresholds: they are for two classes or multi-label data.")
-    path = run.path.parent.parent / FILE if given is True else Path(given).expanduser()
-    if given is True and not (run.path.stem == "best" and path.is_file()):
-        raise UserError(f"thresholds: none were chosen for {run.path}. Run eval on it, and give its {FILE}.")
-    return _read(path / FILE if path.is_dir() else path, run.classes)
-
-
-def _read(path: Path, classes: list[str]) -> Thresholds:
+def read(given: Path, classes: list[str]) -> Thresholds:
+    """From a file of thresholds, or the folder that holds one."""
+    path = given / FILE if given.is_dir() else given
     try:
         found = Thresholds(**json.loads(path.read_bytes()))
         names, usable = [row["name"] for row in found.classes], all(0 <= value <= 1 for value in found.values)

@@ -12,7 +12,7 @@ from trainer.data.transforms.image_steps import LONGEST_ASPECT, size_before_crop
 from trainer.data.transforms.pipeline import ending_at_size
 from trainer.evaluation.thresholds import Thresholds
 from trainer.inference.predictions import default_limits
-from trainer.runs.checkpoint import Checkpoint
+from trainer.runs.opening import SavedRun
 from trainer.runtime.files import replacing
 
 log = logging.getLogger(__name__)
@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 _CENTRED = "left = round((W - width) / 2) and top = round((H - height) / 2), where a half rounds to even"
 
 
-def describe(run: Checkpoint, thresholds: Thresholds | None = None) -> dict[str, Any]:
+def describe(run: SavedRun, thresholds: Thresholds | None = None) -> dict[str, Any]:
     config, wanted = run.config, run.preprocessing
     top_k, threshold = default_limits(config, len(run.classes))
     deep = "round(255 * (value - black) / (white - black)), clipped to 0..255, with NaN as black"
@@ -56,7 +56,7 @@ def describe(run: Checkpoint, thresholds: Thresholds | None = None) -> dict[str,
     }
 
 
-def _steps(run: Checkpoint) -> Iterator[dict[str, Any]]:
+def _steps(run: SavedRun) -> Iterator[dict[str, Any]]:
     """Each acts on 8-bit pixels. `size` is [height, width], and H and W are those of the step's input."""
     size = run.preprocessing.size
     for step in ending_at_size(run.config.data.eval_transforms):

@@ -1,7 +1,8 @@
 """Turns a model's outputs into named predictions."""
 
-import dataclasses
+import contextlib
 import logging
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -10,19 +11,18 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from trainer.config.after_training import InferConfig
+from trainer.config.after_training import for_inference
 from trainer.config.schema import Count, Fraction, convert
 from trainer.config.train import TrainConfig
 from trainer.data import intensities
 from trainer.data.transforms.pipeline import Pipeline
-from trainer.evaluation.scoring import THRESHOLD, predict, probabilities, ranked
+from trainer.evaluation.scoring import batches_for
+from trainer.evaluation.tally import THRESHOLD, probabilities
 from trainer.evaluation.thresholds import Thresholds
-from trainer.inference.embeddings import WithEmbedding
-from trainer.inference.inputs import GivenImages, Inputs, find_inputs
+from trainer.inference.inputs import GivenImages, Inputs
 from trainer.models.classifier import Classifier
+from trainer.runs.opening import SavedRun
 from trainer.runtime.errors import UserError, listing
-
-__all__ = ["Answer", "Predictor", "classify", "default_limits", "find_inputs", "labels_of"]
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +40,9 @@ def labels_of(
 ) -> list[list[int]]:
     """Each image's predicted classes, best first. This is the one place where scores become labels."""
     most, lowest = default_limits(config, outputs.shape[1])
-    order, scores = ranked(outputs).cpu(), probabilities(outputs, config)
+    # Ties, which 16 bits make common, go to the lower index.
+    order = outputs.sort(dim=1, descending=True, stable=True).indices.cpu()
+    scores = probabilities(outputs, config)
     if isinstance(threshold, Thresholds):
         kept = torch.from_numpy(threshold.decide(scores.numpy()))
     else:
@@ -75,11 +77,27 @@ class Predictor:
     """
 
     classifier: Classifier
-    classes: list[str]
     config: TrainConfig
     batch_size: int = 64
     workers: int | None = 0
     thresholds: Thresholds | None = None
+
+    @classmethod
+    def of(
+        cls,
+        run: SavedRun,
+        device: torch.device,
+        batch_size: int,
+        workers: int | None,
+        thresholds: bool | str | os.PathLike[str],
+    ) -> "Predictor":
+        run.require_trusted(run.config.data.eval_transforms)
+        config = for_inference(run.config, {})
+        return cls(run.classifier(device), config, batch_size, workers, run.thresholds(thresholds))
+
+    @property
+    def classes(self) -> list[str]:
+        return self.classifier.classes
 
     @property
     def module(self) -> nn.Module:
@@ -122,27 +140,35 @@ class Predictor:
         self, images: Inputs, top_k: int | None = None, threshold: float | None = None, embed: bool = False
     ) -> Iterator[Answer]:
         """One at a time, so that memory does not grow. An unreadable image costs the rest nothing."""
-        given, classifier = self._given(images), self.classifier
+        given = self._given(images)
         intensities.warn_of_pages(intensities.survey(given, len(given))[1])
-        embedder = WithEmbedding(self.module, self.config.model.source == "timm")
-        if embed:
-            classifier = dataclasses.replace(classifier, model=embedder)
-        for batch, outputs in predict(classifier, given, self.config, self.batch_size, self.workers, False):
-            labels = labels_of(
-                outputs, self.config, top_k, self.thresholds if threshold is None else threshold
-            )
-            scores = probabilities(outputs, self.config)
-            embeddings = embedder.embedding.float().cpu() if embed else None
-            for row, index in enumerate(batch.request.indices):
-                path, error = given.path(index) or None, batch.unreadable.get(index)
-                if not error and scores[row].isnan().any():
-                    error = f"{path or f'Image {index}'}: the model's output overflowed."
-                embedding = None if embeddings is None else embeddings[row]
-                if error:
-                    blank = None if embedding is None else embedding * torch.nan
-                    yield Answer(path, [], scores[row] * torch.nan, blank, error)
-                else:
-                    yield Answer(path, labels[row], scores[row], embedding, None)
+        limit = self.thresholds if threshold is None else threshold
+        self.module.eval()
+        batches = batches_for(self.classifier, given, self.config, self.batch_size, self.workers)
+        with contextlib.closing(batches):
+            for batch in batches:
+                outputs, embeddings = self._outputs(batch.pixels, embed)
+                labels, scores = (
+                    labels_of(outputs, self.config, top_k, limit),
+                    probabilities(outputs, self.config),
+                )
+                for row, index in enumerate(batch.request.indices):
+                    path, error = given.path(index) or None, batch.unreadable.get(index)
+                    if not error and scores[row].isnan().any():
+                        error = f"{path or f'Image {index}'}: the model's output overflowed."
+                    embedding = None if embeddings is None else embeddings[row]
+                    if error:
+                        blank = None if embedding is None else embedding * torch.nan
+                        yield Answer(path, [], scores[row] * torch.nan, blank, error)
+                    else:
+                        yield Answer(path, labels[row], scores[row], embedding, None)
+
+    @torch.no_grad()
+    def _outputs(self, pixels: Tensor, embed: bool) -> tuple[Tensor, Tensor | None]:
+        if not embed:
+            return self.classifier(pixels).float(), None
+        logits, features = self.classifier.features(pixels)
+        return logits.float(), features.float().cpu()
 
     def _given(self, images: Inputs) -> GivenImages:
         return GivenImages(images, self.classifier.preprocessing.channels, self.config.data.intensity_range)
@@ -153,11 +179,3 @@ def _complete(answers: Iterator[Answer]) -> list[Answer]:
     if errors := [answer.error for answer in gathered if answer.error]:
         raise UserError(listing(errors))
     return gathered
-
-
-def classify(
-    classifier: Classifier, paths: list[str], classes: list[str], config: TrainConfig, request: InferConfig
-) -> Iterator[dict[str, Any]]:
-    """A line of predictions.jsonl for each path."""
-    predictor = Predictor(classifier, classes, config, request.batch_size, request.workers)
-    return (answer.record(classes) for answer in predictor.answers(paths, request.top_k, request.threshold))

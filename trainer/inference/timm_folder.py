@@ -20,7 +20,8 @@ from trainer.data.transforms.image_steps import size_before_crop
 from trainer.data.transforms.pipeline import Pipeline, ending_at_size
 from trainer.inference.exporting import compare
 from trainer.models.factory import logits_of
-from trainer.runs.checkpoint import Checkpoint, save_tensors
+from trainer.runs.checkpoint import save_tensors
+from trainer.runs.opening import SavedRun
 from trainer.runtime.errors import UserError, first_line
 from trainer.runtime.files import write_json
 
@@ -32,8 +33,8 @@ _NOT_FOR_BUILDING = ("pretrained", "checkpoint_path", "cache_dir", "bn_momentum"
 
 
 @torch.no_grad()
-def export(model: Any, run: Checkpoint, folder: Path) -> Path:
-    """Writes config.json and the weights, whose path it returns."""
+def export(model: Any, run: SavedRun, folder: Path) -> None:
+    """Writes config.json and model.safetensors."""
     wanted, card = run.preprocessing, model.pretrained_cfg
     assert isinstance(run.config.model, LibraryModel)
     given = {
@@ -65,10 +66,9 @@ def export(model: Any, run: Checkpoint, folder: Path) -> Path:
             file.replace(folder / file.name)
     if not _prepares_alike(loaded, run):
         log.warning("timm's transform cannot repeat this run's preprocessing exactly. Follow model.json.")
-    return folder / "model.safetensors"
 
 
-def _preprocessing(run: Checkpoint) -> dict[str, Any]:
+def _preprocessing(run: SavedRun) -> dict[str, Any]:
     wanted, last = run.preprocessing, ending_at_size(run.config.data.eval_transforms)[-1]
     assert isinstance(last, Resize | CenterCrop)
     fraction = last.fraction if isinstance(last, CenterCrop) else 1.0
@@ -84,7 +84,7 @@ def _preprocessing(run: Checkpoint) -> dict[str, Any]:
     }
 
 
-def _prepares_alike(loaded: Any, run: Checkpoint) -> bool:
+def _prepares_alike(loaded: Any, run: SavedRun) -> bool:
     steps, wanted = run.config.data.eval_transforms, run.preprocessing
     if any(within(steps, Target)):
         return False

@@ -38,9 +38,9 @@ def announce(train: Tensor, val: Tensor, classes: list[str]) -> None:
     if len(names) > _LISTED:
         names.sort(key=lambda name: -counts[name])
         names = [*names[: _LISTED // 4], *names[-_LISTED // 4 :]]
-    which = " (the largest and the smallest)" * (len(names) < len(counts))
+    which = " (the largest and the smallest)" if len(names) < len(counts) else ""
     listed = ", ".join(f"{name}: {counts[name]} + {scored[name]}" for name in names)
     log.info(f"Images of each class{which}, training + validation: {listed}")
     if warning := imbalance(counts):
         advice = " Accuracy can hide the rare ones: see eval.monitor=f1 and data.sampler=balanced."
-        log.warning(warning + advice * (train.dim() == 1))
+        log.warning(warning + advice if train.dim() == 1 else warning)

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from trainer.reporting.metrics_file import thinned_records
 from trainer.reporting.spreadsheets import as_text, write_csv
 from trainer.reporting.tables import text_table
 from trainer.runtime.literals import TEXT_KEYS
@@ -41,7 +42,6 @@ def report(folder: Path) -> int:
 
 def side_by_side(jobs: list[dict[str, Any]], stem: Path, noun: str) -> None:
     from trainer.reporting import plots
-    from trainer.reporting.run_report import thinned_records
 
     keys = list(dict.fromkeys(key for job in jobs for key in job["overrides"]))
     swept = [key for key in keys if len({job["overrides"].get(key) for job in jobs}) > 1]
@@ -86,11 +86,8 @@ def _name_the_winner(jobs: list[dict[str, Any]], monitor: str, noun: str, swept:
         return
     best = (min if monitor == "loss" else max)(scored, key=lambda job: job["val"][monitor])
     settings = "".join(f" {key}={_short(best['overrides'].get(key))}" for key in swept)
-    print(
-        f"The winner is {noun} {best['number']}, with {monitor} {best['val'][monitor]:.4f}:{settings}".rstrip(
-            ":"
-        )
-    )
+    winner = f"The winner is {noun} {best['number']}, with {monitor} {best['val'][monitor]:.4f}"
+    print(f"{winner}:{settings}" if settings else winner)
     if len({job["val"].get("samples") for job in scored}) > 1 or {*swept} & _CHOOSE_THE_IMAGES:
         print("They may have been scored on different images, and then their scores do not compare.")
     if (verdict := best.get("assessment")) and verdict["metric"] == monitor:
@@ -106,7 +103,7 @@ def _name_the_winner(jobs: list[dict[str, Any]], monitor: str, noun: str, swept:
 
 
 def _differences_without_effect(jobs: list[dict[str, Any]], swept: list[str], noun: str) -> Iterator[str]:
-    """A run says which of its keys are idle. Two with the very same weights and scores show it themselves."""
+    """A sentence for each set of swept keys that the runs call idle, or that left their weights identical."""
     pairs = collections.defaultdict(list)
     for first, second in itertools.combinations(jobs, 2):
         keys = tuple(key for key in swept if first["overrides"].get(key) != second["overrides"].get(key))
@@ -114,7 +111,7 @@ def _differences_without_effect(jobs: list[dict[str, Any]], swept: list[str], no
         if keys and ({*keys} <= idle or (len(keys) == 1 and _ended_alike(first, second))):
             pairs[keys].append(f"{first['number']} and {second['number']}")
     for keys, names in pairs.items():
-        listed = "; ".join(names[:6]) + "; ..." * (len(names) > 6)
+        listed = "; ".join([*names[:6], "..."] if len(names) > 6 else names)
         yield f"{noun.capitalize()}s {listed} differ only in {', '.join(keys)}, which had no effect."
 
 
@@ -168,7 +165,7 @@ def _report_folds(
 
 
 def _short(value: Any) -> str:
-    """Its ends, which is where paths and lists differ. The CSV file has all of it."""
+    """A long value is cut to its two ends, where paths and lists differ. The CSV file has all of it."""
     text = "null" if value is None else str(value)
     return text if len(text) <= 48 else f"{text[:20]}...{text[-25:]}"
 

@@ -1,1 +1,1 @@
-"""The checkpoint format, resuming, and a run's folder."""
+"""Runs as they are stored: the checkpoint format, the folders, and the one way to open a run."""

@@ -17,16 +17,17 @@ from torch import Tensor
 from trainer.config.schema import parse, to_plain
 from trainer.config.train import TrainConfig
 from trainer.data.transforms.pipeline import Preprocessing
-from trainer.runtime import shell
+from trainer.runs import migrations
+from trainer.runs.folders import checkpoint_in
 from trainer.runtime.errors import UserError, first_line
 from trainer.runtime.files import replacing
-from trainer.runtime.literals import for_override
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 3  # 1 had no checksums, and 2 no state of users' own parts
+FORMAT_VERSION = 3
 SECTIONS = ("model", "loss", "optimizer", "ema", "callbacks", "split", "scores", "batch")
-_HEADER_KEY, _CHECKSUMS_KEY = "ampclas", "ampclas_crc32"
+_HEADER_KEY = "ampclas"
+_CHECKSUMS_KEY = "ampclas_crc32"
 
 
 class DamagedCheckpointError(UserError):
@@ -37,7 +38,7 @@ class DamagedCheckpointError(UserError):
 
 @dataclass
 class Checkpoint:
-    """`tensors` has the sections `model` (fp32) and `loss`. To resume: `optimizer`, `ema` and `callbacks`."""
+    """`tensors` holds some of the `SECTIONS`, each with its tensors by name. The model's are in fp32."""
 
     config: TrainConfig
     classes: list[str]
@@ -46,14 +47,23 @@ class Checkpoint:
     tensors: dict[str, dict[str, Tensor]]
     path: Path = dataclasses.field(default_factory=Path)
 
+    @property
+    def folder(self) -> Path:
+        """The run's folder, unless the file has been taken out of its checkpoints/."""
+        return self.path.parent.parent
+
+    @property
+    def identity(self) -> str:
+        """A checksum of the weights. It tells models apart, and says nothing of where they are."""
+        return f"{_checksum(self.tensors['model']):08x}"
+
     def save(self, path: Path, previous: Path | None = None) -> None:
         """The file that was at `path` is kept as `previous`."""
         header = {"format_version": FORMAT_VERSION, "classes": self.classes, "state": self.state}
         header |= {"config": to_plain(self.config), "preprocessing": to_plain(self.preprocessing)}
         text = json.dumps(header)
         sections = {section: on_host(part) for section, part in self.tensors.items()}
-        checksums = {section: _checksum(part) for section, part in sections.items()}
-        checksums["header"] = zlib.crc32(text.encode())
+        checksums = _checksums(text, sections)
         flat = {
             f"{section}/{name}": value for section, part in sections.items() for name, value in part.items()
         }
@@ -70,6 +80,11 @@ def on_host(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         name: value.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
         for name, value in tensors.items()
     }
+
+
+def _checksums(header: str, sections: dict[str, dict[str, Tensor]]) -> dict[str, int]:
+    of_sections = {section: _checksum(part) for section, part in sections.items()}
+    return of_sections | {"header": zlib.crc32(header.encode())}
 
 
 def _checksum(tensors: dict[str, Tensor]) -> int:
@@ -95,10 +110,6 @@ def _write(
             scratch.chmod(mode)  # safetensors makes its files private, whatever the umask.
 
 
-def path_in(run: Path, which: str) -> Path:
-    return run / "checkpoints" / f"{which}.safetensors"
-
-
 def is_checkpoint(path: Path) -> bool:
     try:
         with safetensors.safe_open(path, "pt") as file:
@@ -108,67 +119,57 @@ def is_checkpoint(path: Path) -> bool:
 
 
 def load(given: str, key: str, preferred: str = "best", sections: tuple[str, ...] = ("model",)) -> Checkpoint:
-    """Open a checkpoint file, or the `preferred` one of a run folder."""
-    path = _locate(Path(given).expanduser(), key, preferred)
-    tensors: dict[str, dict[str, Tensor]] = {section: {} for section in sections}
+    """Read a checkpoint file, or the `preferred` one of a run folder. Other packages use `open_run`."""
+    place = Path(given).expanduser()
+    path = _locate(place, key, preferred)
     try:
-        with safetensors.safe_open(path, "pt") as file:
-            metadata = file.metadata() or {}
-            if not {_HEADER_KEY, _CHECKSUMS_KEY} & set(metadata):
-                raise UserError(
-                    f"{key}: {path} holds bare weights. Give its run folder, or a file in checkpoints/."
-                )
-            header = json.loads(metadata[_HEADER_KEY])
-            if header["format_version"] > FORMAT_VERSION:
-                raise UserError(
-                    f"{key}: {path} has format {header['format_version']}, and this ampclas reads up to "
-                    f"{FORMAT_VERSION}. Upgrade ampclas."
-                )
-            for name in file.keys():  # noqa: SIM118
-                section, _, rest = name.partition("/")
-                if section in tensors:
-                    # Without the copy the file stays mapped, and Windows then refuses to replace it.
-                    tensors[section][rest] = file.get_tensor(name).clone()
-        if header["format_version"] >= 2 or _CHECKSUMS_KEY in metadata:
-            stored = json.loads(metadata[_CHECKSUMS_KEY])
-            found = {section: _checksum(part) for section, part in tensors.items()}
-            found["header"] = zlib.crc32(metadata[_HEADER_KEY].encode())
-            if wrong := [part for part, checksum in found.items() if checksum != stored.get(part, 0)]:
-                raise DamagedCheckpointError(key, path, f"the checksum of its {wrong[0]} is wrong")
-        config, preprocessing = (
-            parse(TrainConfig, header["config"]),
-            parse(Preprocessing, header["preprocessing"]),
-        )
-        stands_in = preferred == "best" != path.stem and Path(given).expanduser().is_dir()
-        if stands_in and header["state"].get("best"):
-            log.warning(f"{key}: {given} has lost its best checkpoint, so {path.name} is used instead.")
-        return Checkpoint(config, header["classes"], preprocessing, header["state"], tensors, path)
+        saved = _read(path, key, sections)
     except PermissionError as error:
         raise UserError(f"{key}: cannot read {path} ({first_line(error)}).") from None
     except (OSError, KeyError, TypeError, json.JSONDecodeError, safetensors.SafetensorError) as error:
         raise DamagedCheckpointError(key, path, first_line(error)) from None
+    if preferred == "best" and path.stem != "best" and place.is_dir() and saved.state.get("best"):
+        log.warning(f"{key}: {given} has lost its best checkpoint, so {path.name} is used instead.")
+    return saved
 
 
-def load_to_resume(given: str, fall_back: bool) -> tuple[Checkpoint, Path | None]:
-    """The checkpoint, and the damaged one that it stands in for."""
-    try:
-        return load(given, "resume", "last", SECTIONS), None
-    except DamagedCheckpointError as error:
-        previous = error.path.with_stem("previous")
-        if error.path.stem != "last" or not previous.is_file():
-            raise
-        if not fall_back:
-            override = shell.quote(f"resume={for_override(str(previous))}")
-            raise UserError(f"{error} To go on from the one before, use {override}") from None
-        log.warning(f"{error} Falling back to {previous}.")
-        return load(str(previous), "resume", "last", SECTIONS), error.path
+def _read(path: Path, key: str, sections: tuple[str, ...]) -> Checkpoint:
+    tensors: dict[str, dict[str, Tensor]] = {section: {} for section in sections}
+    with safetensors.safe_open(path, "pt") as file:
+        metadata = file.metadata() or {}
+        if not {_HEADER_KEY, _CHECKSUMS_KEY} & set(metadata):
+            raise UserError(
+                f"{key}: {path} holds bare weights. Give its run folder, or a file in checkpoints/."
+            )
+        header = json.loads(metadata[_HEADER_KEY])
+        if header["format_version"] > FORMAT_VERSION:
+            raise UserError(
+                f"{key}: {path} has format {header['format_version']}, and this ampclas reads up to "
+                f"{FORMAT_VERSION}. Upgrade ampclas."
+            )
+        for name in file.keys():  # noqa: SIM118
+            section, _, rest = name.partition("/")
+            if section in tensors:
+                # Without the copy the file stays mapped, and Windows then refuses to replace it.
+                tensors[section][rest] = file.get_tensor(name).clone()
+    if migrations.has_checksums(header["format_version"]) or _CHECKSUMS_KEY in metadata:
+        stored = json.loads(metadata[_CHECKSUMS_KEY])
+        for part, checksum in _checksums(metadata[_HEADER_KEY], tensors).items():
+            if checksum != stored.get(part, 0):
+                raise DamagedCheckpointError(key, path, f"the checksum of its {part} is wrong")
+    config = parse(TrainConfig, header["config"])
+    preprocessing = parse(Preprocessing, header["preprocessing"])
+    state = migrations.current_state(header["state"])
+    return Checkpoint(config, header["classes"], preprocessing, state, tensors, path)
 
 
 def _locate(path: Path, key: str, preferred: str) -> Path:
     # A run that stopped before its first evaluation has no best checkpoint.
     names = dict.fromkeys((preferred, "last", "previous", "overflow"))
     candidates = [path, Path(f"{path}.safetensors")]
-    candidates += [place for name in names for place in (path_in(path, name), path / f"{name}.safetensors")]
+    candidates += [
+        place for name in names for place in (checkpoint_in(path, name), path / f"{name}.safetensors")
+    ]
     for candidate in candidates:
         if candidate.is_file():
             return candidate

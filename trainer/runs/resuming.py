@@ -7,32 +7,26 @@ from typing import Any
 from trainer.config.amp import AmpConfig
 from trainer.config.schema import flattened, to_plain
 from trainer.config.train import TrainConfig
+from trainer.runs import migrations
 from trainer.runs.checkpoint import Checkpoint
 from trainer.runtime.errors import UserError
 
 log = logging.getLogger(__name__)
 
 # These change where and how fast a run goes, or how it began, but not what it learns from here on.
-_HARMLESS = (
-    *("output_dir", "resume", "profile", "device", "model.pretrained", "distributed.timeout"),
-    *("distributed.find_unused_parameters", "eval.thumbnails", "eval.target_recall", "eval.positive_class"),
-    *(
-        "data.workers",
-        "data.max_unreadable",
-        "train.log_every",
-        "train.checkpoint_every",
-        "train.tensorboard",
-        "train.keep_freed_memory",
-    ),
-)
-_MAY_DIFFER = ("pretrained", "freeze", "definition")
+_HARMLESS = """
+    output_dir resume profile device model.pretrained distributed.timeout distributed.find_unused_parameters
+    eval.thumbnails eval.target_recall eval.positive_class data.workers data.max_unreadable
+    train.log_every train.checkpoint_every train.tensorboard train.keep_freed_memory
+""".split()
+_MODEL_KEYS_THAT_MAY_DIFFER = ("pretrained", "freeze", "definition")
+_LISTED_CLASSES = 10
 
 
 def require_same_run(checkpoint: Checkpoint, config: TrainConfig, classes: list[str]) -> None:
     if "scaler" not in checkpoint.state:
         raise UserError(f"resume: {checkpoint.path} holds only weights. Give the run folder instead.")
-    # An earlier release numbered the classes of some multi-label lists whose header names them.
-    were_numbered = config.multilabel and checkpoint.classes == list(map(str, range(len(classes))))
+    were_numbered = migrations.were_only_numbered(checkpoint.classes, classes, config.multilabel)
     if classes != checkpoint.classes and not were_numbered:
         raise UserError(
             f"resume: the classes differ from those of {checkpoint.path}: "
@@ -41,7 +35,7 @@ def require_same_run(checkpoint: Checkpoint, config: TrainConfig, classes: list[
         )
 
     def fixed(run: TrainConfig) -> dict[str, Any]:
-        model = {k: v for k, v in to_plain(run.model).items() if k not in _MAY_DIFFER}
+        model = {k: v for k, v in to_plain(run.model).items() if k not in _MODEL_KEYS_THAT_MAY_DIFFER}
         return {
             **flattened(model, "model."),
             "optimizer": run.optimizer.code.target,
@@ -57,17 +51,17 @@ def require_same_run(checkpoint: Checkpoint, config: TrainConfig, classes: list[
     for values, run in ((before, checkpoint.config), (now, config)):
         values["data.intensity_range"] = run.data.intensity_range
     before["data.channels"] = checkpoint.preprocessing.channels
-    now["data.channels"] = getattr(config.data, "channels", before["data.channels"])
+    now["data.channels"] = config.data.stated_channels or before["data.channels"]
     if changes := _changes(before, now):
         raise UserError(f"resume: {changes}. Repeat the overrides that {checkpoint.path} was trained with.")
 
 
 def with_heals(checkpoint: Checkpoint, given: AmpConfig, dtype: str) -> AmpConfig:
-    """The command that started a run also resumes it, and knows nothing of what has been healed since."""
+    """The `given` section with the run's heals, which a repeat of the first command would otherwise undo."""
     saved, plain = checkpoint.config.amp, to_plain(given)
     if (given.level, dtype) != (saved.level, saved.dtype):
         return given
-    unhealed = checkpoint.state.get("unhealed", {})
+    unhealed = checkpoint.state["unhealed"]
     healed = {key: getattr(saved, key) for key, value in unhealed.items() if plain[key] == value}
     if healed:
         log.info(f"{', '.join(f'amp.{key}' for key in healed)}: the run keeps what it was healed with.")
@@ -94,14 +88,16 @@ def _changes(before: dict[str, Any], now: dict[str, Any]) -> str:
 
 
 def _class_difference(before: list[str], now: list[str]) -> str:
-    differences = [
-        f"{what} {', '.join(map(repr, sorted(names)[:10]))}{', ...' * (len(names) > 10)}"
-        for what, names in (("added", set(now) - set(before)), ("removed", set(before) - set(now)))
-        if names
-    ]
-    moved = (
-        f"class {index} was {old!r} and is {new!r}"
-        for index, (old, new) in enumerate(zip(before, now, strict=False))
-        if old != new
-    )
-    return "; ".join(differences) or next(moved, f"there were {len(before)} and are {len(now)}")
+    differences = []
+    for what, names in (("added", set(now) - set(before)), ("removed", set(before) - set(now))):
+        if names:
+            listed = ", ".join(map(repr, sorted(names)[:_LISTED_CLASSES]))
+            differences.append(
+                f"{what} {listed}, ..." if len(names) > _LISTED_CLASSES else f"{what} {listed}"
+            )
+    if differences:
+        return "; ".join(differences)
+    for index, (old, new) in enumerate(zip(before, now, strict=False)):
+        if old != new:
+            return f"class {index} was {old!r} and is {new!r}"
+    return f"there were {len(before)} and are {len(now)}"

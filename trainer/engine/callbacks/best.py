@@ -1,99 +1,131 @@
 """Keeps the best weights and the files that describe them, and stops a run whose score has stalled."""
 
 import contextlib
+import dataclasses
 import json
 import logging
 import math
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
-from trainer.data.sources import Images
-from trainer.engine.callbacks.run import Callback, Run
-from trainer.evaluation import report_page, results
+from trainer.engine.callbacks.hook import Hook
+from trainer.engine.training import Training
+from trainer.evaluation import report_page, results, thresholds
 from trainer.evaluation.assessment import assess
-from trainer.evaluation.scoring import Scores
-from trainer.reporting.run_report import Report, thinned_records
-from trainer.runs import checkpoint
+from trainer.evaluation.tally import Scores
+from trainer.reporting.metrics_file import thinned_records
+from trainer.runs.checkpoint import SECTIONS
+from trainer.runs.folders import checkpoint_in
+from trainer.runs.opening import open_run
 from trainer.runtime.errors import UserError
 from trainer.runtime.files import FileInUseError, remove
 
 log = logging.getLogger(__name__)
 
 
-class BestWeights(Callback):
-    def __init__(self, report: Report) -> None:
-        self.report = report
+class BestWeights(Hook):
+    def __init__(self, training: Training) -> None:
+        self.training, self.progress, self.leads = training, training.progress, training.world.leads
+        self.path = checkpoint_in(training.folder, "best")
+        self._fingerprint = results.fingerprint(training.data.val)
 
-    def on_start(self, run: Run) -> None:
-        """A run that was killed may have left the best checkpoint's files unwritten."""
-        progress, problem = run.training.progress, None
-        if progress.best is None:
+    def on_start(self) -> None:
+        """Writes the best checkpoint's files again, since a run that was killed may have left them out."""
+        best, is_lost = self.progress.best, False
+        if best is None:
             return
-        if run.rank == 0:
+        if self.leads:
             try:
-                path = str(checkpoint.path_in(run.folder, "best"))
-                saved = checkpoint.load(path, "best", sections=("model", "scores")).tensors["scores"]
-                scores = Scores.load(progress.best["val"], saved, run.config.multilabel)
+                run = open_run(self.path, "best", sections=("model", "scores"))
             except UserError:
-                problem = "is damaged" if Path(path).exists() else "is missing"
-                log.warning(
-                    f"{path}, from step {progress.best['step']}, {problem}. The best is now sought anew."
-                )
+                is_lost, problem = True, "is damaged" if self.path.exists() else "is missing"
+                log.warning(f"{self.path}, from step {best['step']}, {problem}. The best is now sought anew.")
             else:
-                self._write_files(run, scores)
-        if run.training.world.any(problem is not None):
-            progress.best, progress.evaluation_due = None, True
+                self._describe(best, run.validation_scores(best["val"]) or Scores(best["val"], {}))
+        if self.training.world.any(is_lost):
+            self.progress.best, self.progress.evaluation_due = None, True
 
-    def on_evaluation(self, run: Run, record: dict[str, Any]) -> None:
-        if record["weights"] != "raw":  # The raw weights and the EMA are judged together.
-            return
-        progress, monitor = run.training.progress, run.config.monitor
-        which = max(run.scores, key=lambda name: _merit(progress.last[name], monitor))
-        merit = _merit(progress.last[which], monitor)
-        best = _merit(progress.best["val"], monitor) if progress.best else None
+    def on_evaluation(self, scores: dict[str, Scores]) -> None:
+        training, progress, monitor = self.training, self.progress, self.training.config.monitor
+        which = max(scores, key=lambda name: _merit(scores[name].metrics, monitor))
+        merit = _merit(scores[which].metrics, monitor)
+        to_beat = _merit(progress.best["val"], monitor) if progress.best else None
         # A tie that the loss breaks is worth keeping, but is no reason to train on.
-        improved = best is None or merit[0] > best[0]
+        improved = to_beat is None or merit[0] > to_beat[0]
         progress.evaluations_since_best = 0 if improved else progress.evaluations_since_best + 1
-        if best is None or merit > best:
-            progress.best = {
-                "step": run.step,
-                "epoch": run.epoch,
-                "weights": which,
-                "val": progress.last[which],
-                "assessment": assess(run.scores[which], monitor, run.classes, run.config.multilabel),
-                "images": results.fingerprint(run.training.data.val),
-            }
-            if run.rank == 0:  # A kill may then leave it missing, but never stale.
-                with _unless_in_use():
-                    remove(run.folder / results.PREDICTIONS)
-            run.save(run.training.best_checkpoint(which, run.scores[which]), "best")
-            self._write_files(run, run.scores[which])
-
-    def _write_files(self, run: Run, scores: Scores | None) -> None:
-        run.best_scores = scores
-        if run.rank == 0 and scores and scores.answers:
+        if to_beat is not None and merit <= to_beat:
+            return
+        progress.best = {
+            "step": progress.steps,
+            "epoch": training.epoch,
+            "weights": which,
+            "val": scores[which].metrics,
+            "assessment": assess(scores[which], monitor, training.data.classes, training.config.multilabel),
+            "images": self._fingerprint,
+        }
+        if self.leads:  # A kill may now leave the predictions missing, but never those of other weights.
             with _unless_in_use():
-                self.report.best_scores(scores.per_class, scores.confusion)
-            results.write_thresholds(run.folder, results.thresholds_of(scores, run.config, run.classes))
-            if not (run.folder / results.PREDICTIONS).exists() and (images := _scored_images(run)):
-                results.write_predictions(run.folder, scores.answers, images, run.classes, "val")
+                remove(training.folder / results.PREDICTIONS_FILE)
+        training.save(training.best_checkpoint(which, scores[which]), "best")
+        if self.leads:
+            self._describe(progress.best, scores[which])
+
+    def on_heal(self) -> None:
+        """The best checkpoint gets the cure too, so that it does not overflow when it is used."""
+        if self.progress.best and self.leads:
+            with contextlib.suppress(UserError):  # A missing or damaged file is named when it is needed.
+                best = open_run(self.path, "best", sections=SECTIONS).saved
+                best.config = dataclasses.replace(best.config, amp=self.training.config.amp)
+                best.state["heals"] = self.progress.heals
+                best.save(self.path)
+
+    def _describe(self, best: dict[str, Any], scores: Scores) -> None:
+        config, data, folder = self.training.config, self.training.data, self.training.folder
+        images = data.val if best["images"] == self._fingerprint else None
+        chosen = thresholds.chosen_on(scores.answers, config, data.classes)
+        evaluated = self.training.live.best = results.Evaluated(
+            config, data.classes, "val", images, scores, chosen
+        )
+        if scores.answers:
+            with _unless_in_use():
+                evaluated.write_per_class(folder)
+                remove(folder / results.CONFUSION_FILE)  # It is drawn again with the curves.
+            evaluated.write_thresholds(folder)
+            if not (folder / results.PREDICTIONS_FILE).exists():
+                evaluated.write_predictions(folder)
 
 
-class ReportPage(Callback):
-    def on_start(self, run: Run) -> None:
-        if run.rank == 0:  # It would describe a shorter run.
-            remove(run.folder / report_page.FILE)
+class ReportPage(Hook):
+    """For the leading rank alone."""
 
-    def on_end(self, run: Run, summary: dict[str, Any]) -> None:
-        if run.rank == 0 and summary["best"]:
-            scores, counted = run.best_scores or Scores(summary["val"], {}), run.folder / "op_stats.json"
+    def __init__(self, training: Training) -> None:
+        self.training, self.folder = training, training.folder
+
+    def on_start(self) -> None:
+        remove(self.folder / report_page.FILE)  # A resumed run's old page would describe fewer steps.
+
+    def on_end(self, summary: dict[str, Any]) -> None:
+        if summary["best"] and (best := self.training.live.best):
+            counted = self.folder / "op_stats.json"
             operators = json.loads(counted.read_bytes()) if counted.exists() else {}
-            thresholds = results.thresholds_of(scores, run.config, run.classes)
-            evaluated = (run.config, run.classes, scores, _scored_images(run), "val")
-            report_page.write(
-                run.folder, *evaluated, summary, thinned_records(run.folder), operators, thresholds
-            )
+            best.config = self.training.config  # A heal may have changed it since.
+            report_page.write(self.folder, best, summary, thinned_records(self.folder), operators)
+
+
+class EarlyStopping(Hook):
+    def __init__(self, training: Training) -> None:
+        self.training = training
+
+    def on_start(self) -> None:
+        config, progress = self.training.config, self.training.progress
+        patience = config.train.early_stopping
+        has_stalled = patience is not None and progress.evaluations_since_best >= patience
+        if has_stalled and progress.steps < self.training.total_steps:
+            log.info(f"Stopping early: {config.monitor} has not improved in {patience} evaluations.")
+            self.training.live.stop_requested = True
+
+    def on_evaluation(self, scores: dict[str, Scores]) -> None:
+        self.on_start()
 
 
 @contextlib.contextmanager
@@ -105,29 +137,7 @@ def _unless_in_use() -> Iterator[None]:
         log.warning(f"{error} It describes an earlier epoch until the next best one. eval writes it too.")
 
 
-def _scored_images(run: Run) -> Images | None:
-    """The validation images, unless they have changed since the best checkpoint was scored."""
-    images, best = run.training.data.val, run.training.progress.best or {}
-    return images if best.get("images") == results.fingerprint(images) else None
-
-
-class EarlyStopping(Callback):
-    def on_start(self, run: Run) -> None:
-        patience = run.config.train.early_stopping
-        if (
-            patience
-            and run.training.progress.evaluations_since_best >= patience
-            and run.step < run.total_steps
-        ):
-            log.info(f"Stopping early: {run.config.monitor} has not improved in {patience} evaluations.")
-            run.stop()
-
-    def on_evaluation(self, run: Run, record: dict[str, Any]) -> None:
-        if record["weights"] == list(run.scores)[-1]:
-            self.on_start(run)
-
-
-def _merit(metrics: dict[str, Any], monitor: str) -> tuple[float, float]:
+def _merit(metrics: dict[str, Any], monitor: str) -> tuple[float, ...]:
     """Higher is better. The loss breaks ties, and NaN is worst."""
-    first, second = -metrics["loss"] if monitor == "loss" else metrics[monitor], -metrics["loss"]
-    return -math.inf if math.isnan(first) else first, -math.inf if math.isnan(second) else second
+    score = -metrics["loss"] if monitor == "loss" else metrics[monitor]
+    return tuple(-math.inf if math.isnan(value) else value for value in (score, -metrics["loss"]))

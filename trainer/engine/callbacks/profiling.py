@@ -11,7 +11,9 @@ from typing import Any
 
 import torch
 
-from trainer.engine.callbacks.run import Callback, Run
+from trainer.engine.callbacks.hook import Hook
+from trainer.engine.step import untimed
+from trainer.engine.training import Training
 from trainer.reporting.tables import text_table
 from trainer.runtime import device as hardware
 from trainer.runtime.files import replacing, write_json
@@ -20,11 +22,6 @@ log = logging.getLogger(__name__)
 
 PHASES = ("data", "forward", "backward", "optimizer")
 DEFAULT_STEPS = 5
-_NOTHING = contextlib.nullcontext()
-
-
-def untimed(_phase: str) -> contextlib.AbstractContextManager[None]:
-    return _NOTHING
 
 
 class Profile:
@@ -72,30 +69,34 @@ class Profile:
         )
 
 
-class Profiler(Callback):
-    """Profiled steps follow those that warm up, if the run is long enough, and stay out of the speed too."""
+class Profiler(Hook):
+    """Profiles the steps that follow the warm-up, or the last ones of a run that is too short for that."""
 
-    def __init__(self, run: Run) -> None:
-        count = DEFAULT_STEPS if run.config.profile is True else int(run.config.profile)
-        start = min(run.warm_steps, run.total_steps - 1)
-        self._steps = range(start, min(start + count, run.total_steps))
+    def __init__(self, training: Training) -> None:
+        self.training, wanted = training, training.config.profile
+        count = DEFAULT_STEPS if wanted is True else int(wanted)
+        start = min(training.live.warm_steps, training.total_steps - 1)
+        self._steps = range(start, min(start + count, training.total_steps))
         self._profile: Profile | None = None
-        run.warm_steps += count
+        training.live.warm_steps += count
 
-    def on_start(self, run: Run) -> None:
-        if run.step in self._steps and run.rank == 0 and not self._profile:
-            self._profile = Profile(run.training.step.classifier.device)
-            run.training.step.phase = self._profile.phase
+    def on_start(self) -> None:
+        if self.training.progress.steps in self._steps and self.training.world.leads and not self._profile:
+            self._profile = Profile(self.training.device)
+            self.training.step.phase = self._profile.phase
 
-    on_pause = on_start  # Each step up to the last profiled one has a log line.
+    on_pause = on_start  # Each step up to the last profiled one is followed by a pause.
 
-    def on_step(self, run: Run) -> None:
+    def on_step(self) -> None:
         if self._profile:
             self._profile.steps += 1
-            if run.step not in self._steps:
-                self.finish(run)
+            if self.training.progress.steps not in self._steps:
+                self._finish()
 
-    def finish(self, run: Run) -> None:
-        profile, self._profile, run.training.step.phase = self._profile, None, untimed
+    def on_end(self, summary: dict[str, Any]) -> None:
+        self._finish()
+
+    def _finish(self) -> None:
+        profile, self._profile, self.training.step.phase = self._profile, None, untimed
         if profile:
-            profile.finish(run.folder)
+            profile.finish(self.training.folder)

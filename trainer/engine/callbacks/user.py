@@ -3,58 +3,90 @@
 import collections
 import copy
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor
 
 from trainer.config.train import CallbackConfig
 from trainer.distributed.world import World
-from trainer.engine.callbacks.run import HOOKS, Callback, Run
+from trainer.engine.callbacks.hook import Hook
+from trainer.engine.callbacks.interface import Callback, Run
+from trainer.engine.training import Training
+from trainer.evaluation.tally import Scores
 from trainer.optim.packing import pack, unpack
+from trainer.runs.checkpoint import Checkpoint
 from trainer.runtime.errors import suggest
 from trainer.runtime.user_code import TargetError, UserCode
 
+HOOKS = [name for name in vars(Callback) if name.startswith("on_")]
 
-class UserCallbacks:
-    """They run on the leading rank alone, unless their config says otherwise."""
+Built = dict[str, tuple[Any, UserCode]]
 
-    def __init__(self, configs: Sequence[CallbackConfig], world: World) -> None:
-        self.failure: TargetError | None = None
+
+def build_callbacks(configs: Sequence[CallbackConfig], world: World) -> Built:
+    """This rank's callbacks. Their names stay the same if other callbacks are added before a resume."""
+    built: Built = {}
+    seen: collections.Counter[str] = collections.Counter()
+    for config in configs:
+        seen[config._target_] += 1
+        if world.leads or config.every_rank:
+            built[f"{config._target_}#{seen[config._target_]}"] = _built(config), config.code
+    return built
+
+
+class UserCallbacks(Hook):
+    def __init__(self, callbacks: Built, training: Training) -> None:
+        self.callbacks, self.training, self.run = callbacks, training, Run(training)
         self._failed: set[str] = set()
-        # A name outlasts the adding of other callbacks before a resume.
-        self._by_name: dict[str, tuple[Any, UserCode]] = {}
-        seen: collections.Counter[str] = collections.Counter()
-        for config in configs:
-            seen[config._target_] += 1
-            if world.leads or config.every_rank:
-                self._by_name[f"{config._target_}#{seen[config._target_]}"] = _built(config), config.code
+
+    def on_start(self) -> None:
+        self._call("on_start")
+
+    def on_step(self) -> None:
+        self._call("on_step")
+
+    def on_log(self, record: dict[str, Any]) -> None:
+        self._call("on_log", record)
+
+    def on_evaluation(self, scores: dict[str, Scores]) -> None:
+        for which in scores:
+            self._call("on_evaluation", self.training.validation_record(which))
+
+    def on_pause(self) -> None:
+        self._call("on_pause")
+
+    def on_end(self, summary: dict[str, Any]) -> None:
+        self._call("on_end", summary)
+
+    def add_state_to(self, checkpoint: Checkpoint) -> None:
+        tensors: dict[str, Tensor] = {}
+        rest: dict[str, Any] = {}
+        self._each("state_dict", lambda name, state: rest.update({name: pack(state(), f"{name}/", tensors)}))
+        checkpoint.tensors["callbacks"], checkpoint.state["callbacks"] = tensors, rest
+
+    def load_state_from(self, checkpoint: Checkpoint) -> None:
+        tensors, rest = checkpoint.tensors["callbacks"], checkpoint.state["callbacks"]
+        self._each("load_state_dict", lambda name, load: name in rest and load(unpack(rest[name], tensors)))
+        if self.training.live.callback_failure:
+            raise self.training.live.callback_failure
+
+    def _call(self, hook: str, *given: Any) -> None:
+        self._each(hook, lambda _, method: method(self.run, *copy.deepcopy(given)))
+        if any(hasattr(callback, hook) for callback, _ in self.callbacks.values()):
+            self.training.step.enter_training_mode()  # A callback may have called eval() to look at images.
 
     def _each(self, method: str, call: Callable[[str, Any], object]) -> None:
-        for name, (callback, code) in self._by_name.items():
+        """Calls `call` with each callback's name and method. One that has failed is only saved and ended."""
+        live = self.training.live
+        for name, (callback, code) in self.callbacks.items():
             if hasattr(callback, method) and (name not in self._failed or method in ("on_end", "state_dict")):
                 try:
                     with code.running(f"in {method}"):
                         call(name, getattr(callback, method))
                 except TargetError as error:
-                    self.failure = self.failure or error
+                    live.callback_failure = live.callback_failure or error
                     self._failed.add(name)
-
-    def call(self, hook: str, run: Run, *given: Any) -> None:
-        self._each(hook, lambda _, method: method(run, *copy.deepcopy(given)))
-        if any(hasattr(callback, hook) for callback, _ in self._by_name.values()):
-            run.training.step.enter_training_mode()  # It may have called eval() to look at some images.
-
-    def named_state(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
-        tensors: dict[str, Tensor] = {}
-        rest: dict[str, Any] = {}
-        self._each("state_dict", lambda name, state: rest.update({name: pack(state(), f"{name}/", tensors)}))
-        return tensors, rest
-
-    def load_named_state(self, tensors: Mapping[str, Tensor], rest: Mapping[str, Any]) -> None:
-        self._each("load_state_dict", lambda name, load: name in rest and load(unpack(rest[name], tensors)))
-        if self.failure:
-            raise self.failure
 
 
 def _built(config: CallbackConfig) -> Any:

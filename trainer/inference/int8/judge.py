@@ -9,14 +9,13 @@ import torch
 from torch import Tensor, nn
 from tqdm import tqdm
 
-from trainer.config.train import TrainConfig
 from trainer.data.sources import Images
-from trainer.data.transforms.device_stage import Normalize
-from trainer.data.transforms.pipeline import Preprocessing
+from trainer.engine.objective import loss_for
 from trainer.evaluation.scoring import evaluate
 from trainer.inference.predictions import labels_of
 from trainer.inference.sessions import open_session
 from trainer.models.classifier import Classifier
+from trainer.runs.opening import SavedRun
 
 _IMAGES_A_CALL = 8  # More gain nothing on a CPU, and take memory.
 
@@ -43,12 +42,12 @@ class _OnnxModule(nn.Module):
 
 
 class Judge:
-    """`loss` is needed where it is the monitor."""
+    """Called with an ONNX model, it scores the `images` and compares the result with the `fp32` file's."""
 
-    def __init__(
-        self, fp32: Path, images: Images, config: TrainConfig, wanted: Preprocessing, loss: nn.Module | None
-    ) -> None:
-        self.images, self._config, self._wanted, self._loss = images, config, wanted, loss
+    def __init__(self, fp32: Path, images: Images, run: SavedRun) -> None:
+        self.images, self._run, self._config, self._loss = images, run, run.config, None
+        if run.config.monitor == "loss":
+            self._loss = loss_for(run.config.loss, len(run.classes), images, run.saved)
         self.score_fp32, self._answers = self._score(fp32)
 
     def __call__(self, model: Path | bytes) -> Verdict:
@@ -77,7 +76,6 @@ class Judge:
                 answers.extend(map(sorted, labels_of(outputs, config, None if config.multilabel else 1)))
                 bar.update(len(outputs))
 
-            normalize = Normalize(self._wanted, torch.device("cpu"), channels_last=False)
-            classifier = Classifier(_OnnxModule(model, seen), self._wanted, normalize)
+            classifier = Classifier(_OnnxModule(model, seen), self._run.classes, self._run.preprocessing)
             score = evaluate(classifier, self.images, self._loss, config).metrics[config.monitor]
         return math.nan if score is None else score, answers

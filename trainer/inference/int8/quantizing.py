@@ -16,37 +16,37 @@ from tqdm import tqdm
 
 from trainer.config.after_training import ExportConfig
 from trainer.config.train import TrainConfig
-from trainer.data.loading.batches import Request, load_batches
+from trainer.data.loading.batches import load_batches
+from trainer.data.loading.order import Request
 from trainer.data.sources import ArrayImages, Dataset, Images
 from trainer.data.transforms.device_stage import Normalize
 from trainer.data.transforms.pipeline import Pipeline
-from trainer.engine.build import loss_for
 from trainer.inference.int8.calibration import Statistics
 from trainer.inference.int8.graph import Graph
 from trainer.inference.int8.judge import Judge, Verdict
 from trainer.inference.int8.search import Search
 from trainer.inference.sessions import latencies
-from trainer.runs.checkpoint import Checkpoint
+from trainer.runs.opening import SavedRun
 from trainer.runtime import device as hardware
 from trainer.runtime.errors import UserError
 
 log = logging.getLogger(__name__)
 
-_SEARCHED, _PROBES, _READ_AT_ONCE = 512, 16, 16  # images
+_SEARCHED = 512  # training images on which the search scores each candidate
+_PROBES = 16  # of those, on which each layer's own error is measured
+_READ_AT_ONCE = 16
 _CPU = torch.device("cpu")
 
 
-def quantize(
-    fp32: Path, target: Path, run: Checkpoint, config: TrainConfig, data: Dataset, request: ExportConfig
-) -> dict[str, Any]:
+def quantize(fp32: Path, target: Path, run: SavedRun, data: Dataset, request: ExportConfig) -> dict[str, Any]:
     """Writes `target`, and returns what model.json says of it. The folder of `fp32` is scratch space."""
     if any(file != fp32 for file in fp32.parent.iterdir()):
         raise UserError("quantize: this model is over 2 GB, which is the most that one ONNX file holds.")
-    graph = Graph(fp32)
+    config, graph = run.config, Graph(fp32)
     if not graph.layers:
         raise UserError("quantize: this model has no convolution or linear layer with fixed weights.")
     log.info(f"Scoring fp32 on {len(data.val)} validation images.")
-    validation = _judge(fp32, data.val, run, config)
+    validation = Judge(fp32, data.val, run)
     if not math.isfinite(validation.score_fp32):
         raise UserError(f"quantize: the validation {config.monitor} is undefined in fp32, so no drop can be.")
 
@@ -54,16 +54,14 @@ def quantize(
     normalize = Normalize(run.preprocessing, _CPU, channels_last=False)
     statistics = Statistics(graph.model, graph.activations(), graph.layer_inputs())
     log.info(f"Calibrating on {min(len(order), request.calibration_images)} training images.")
-    for pixels, _ in _read(data.train, order[: request.calibration_images], run, config, "calibrating"):
+    for pixels, _ in _read(data.train, order[: request.calibration_images], run, "calibrating"):
         statistics.add(normalize(pixels[None]).numpy())
 
     # From the other end, so that the search meets images that calibration has not, where there are enough.
-    sample = _stored(
-        _read(data.train, order[-_SEARCHED:], run, config, "reading"), run, fp32.with_name("pixels")
-    )
+    sample = _stored(_read(data.train, order[-_SEARCHED:], run, "reading"), run, fp32.with_name("pixels"))
     prepared = dataclasses.replace(config, data=dataclasses.replace(config.data, eval_transforms=()))
     log.info(f"Searching on {len(sample)} training images.")
-    training = _judge(fp32, sample, run, prepared)
+    training = Judge(fp32, sample, run.under(prepared))
 
     def holds(model: onnx.ModelProto, what: str) -> bool:
         verdict = training(model.SerializeToString())
@@ -120,20 +118,13 @@ def quantize(
     return result
 
 
-def _judge(fp32: Path, images: Images, run: Checkpoint, config: TrainConfig) -> Judge:
-    loss = loss_for(config.loss, len(run.classes), images, run) if config.monitor == "loss" else None
-    return Judge(fp32, images, config, run.preprocessing, loss)
-
-
-def _read(
-    images: Images, indices: list[int], run: Checkpoint, config: TrainConfig, purpose: str
-) -> Iterator[tuple[Tensor, Tensor]]:
-    """Each one's pixels, as in evaluation, and its label. As in training, bad files are skipped."""
+def _read(images: Images, indices: list[int], run: SavedRun, purpose: str) -> Iterator[tuple[Tensor, Tensor]]:
+    """Each image's pixels, prepared as for evaluation, and its label. Unreadable files are skipped."""
     parts = [indices[start : start + _READ_AT_ONCE] for start in range(0, len(indices), _READ_AT_ONCE)]
-    pipeline = Pipeline(config.data.eval_transforms, run.preprocessing)
+    pipeline = Pipeline(run.config.data.eval_transforms, run.preprocessing)
     skipped: dict[int, str] = {}
     batches = load_batches(
-        images, pipeline, [Request(part, part) for part in parts], config.data.workers, _CPU, False
+        images, pipeline, [Request(part, part) for part in parts], run.config.data.workers, _CPU, False
     )
     with contextlib.closing(batches):
         for batch in tqdm(batches, purpose, len(parts), unit="batch", disable=None, leave=False):
@@ -147,8 +138,8 @@ def _read(
         log.warning(problem)
 
 
-def _stored(rows: Iterator[tuple[Tensor, Tensor]], run: Checkpoint, path: Path) -> ArrayImages:
-    """In a file, since every trial reads them and large ones would fill the memory."""
+def _stored(rows: Iterator[tuple[Tensor, Tensor]], run: SavedRun, path: Path) -> ArrayImages:
+    """The images, kept in a file: every trial reads them, and large ones would fill the memory."""
     labels = []
     with path.open("wb") as file:
         for pixels, label in rows:

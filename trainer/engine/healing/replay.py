@@ -1,35 +1,61 @@
-"""The search that a run makes for its own cure, with its current weights and in the memory that it has."""
+"""Replays the batches that overflowed on a copy of the model, and searches for a policy that cures them."""
 
 import copy
 import dataclasses
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
 from trainer import amp, optim
 from trainer.config.diagnose import Effort
-from trainer.data.loading.batches import Request, load_batches
+from trainer.data.loading.batches import load_batches
+from trainer.data.loading.order import Request
 from trainer.data.transforms.pipeline import Pipeline
 from trainer.diagnosis import findings
 from trainer.diagnosis import search as cures
 from trainer.diagnosis.subject import Sample, Subject
 from trainer.diagnosis.trial import Bench, Trial
-from trainer.engine.healing import Case, Finding
 from trainer.engine.teacher import Teacher
 from trainer.engine.training import Training
 from trainer.optim.masters import copy_with
-from trainer.runs import checkpoint
+from trainer.runs.folders import checkpoint_in
 from trainer.runtime.errors import first_line
 
 _REPLAYED = 4  # steps, or batches of validation images
-_FEWEST_IMAGES, _CALLS_IN_A_ROW = 4, 10
+_FEWEST_IMAGES = 4  # in the part of a batch whose gradients are checked
+_CALLS_IN_A_ROW = 10  # of a model that may overflow only on some of its calls
+
+
+@dataclass(frozen=True)
+class Case:
+    """What a search looks at: training `steps`, or else validation `images` under the named `weights`."""
+
+    steps: Sequence[int] = ()
+    images: Sequence[int] = ()
+    weights: str = "raw"
+    certain: bool = True  # False where only the loss hints at a fault
+
+
+@dataclass(frozen=True)
+class Finding:
+    """Without a `cure`, the explanation says why there is none."""
+
+    explanation: str
+    cure: amp.Policy | None = None
+    module: str = ""
+    op: str = ""
+    overrides: Sequence[str] = ()
+    low_share: float = 0.0
 
 
 def search(training: Training, case: Case) -> Finding | None:
-    """Each rank replays its own batches. The first to meet the fault seeks the cure, and the others wait."""
+    """Every rank calls it and gets the same answer, which is None if the fault does not show again.
+
+    Each rank replays its own batches. The first to meet the fault seeks the cure, and the others wait.
+    """
     world, weights = training.world, training.weights(case.weights, shared=True)
     replay, finding, met = _Replay(training, case), None, False
     try:
@@ -69,27 +95,27 @@ class _Replay:
     """Whole batches run forward only. Gradients are checked on a part, whose fp32 activations fit."""
 
     def __init__(self, training: Training, case: Case) -> None:
-        self.training, self.case, self.policy = training, case, training.step.policy
-        # The weights have moved since, so a near miss stands for the overflow that is known to have been.
+        self.training, self.case, self.policy = training, case, training.policy
+        # The weights have changed since the overflow, so a value close to the limit counts as one too.
         self.headroom = cures.HEADROOM if case.certain else 1
-        self.teacher: Teacher | None = None  # if the fault is its own
+        self.teacher: Teacher | None = None  # set if the fault is in the teacher
 
     def meets_fault(self, weights: dict[str, Tensor]) -> bool:
         step, case = self.training.step, self.case
         model = step.replica.plain_copy(weights).train(not case.images)
         _keep_to_itself(model, step.replica.model, step.frozen_norms)
-        loss = copy.deepcopy(self.training.validation_loss if case.images else step.loss)
-        saved = checkpoint.path_in(Path(self.training.config.output_dir or ""), "last")
+        loss = copy.deepcopy(self.training.validation_loss if case.images else step.objective.loss)
+        saved = checkpoint_in(self.training.folder, "last")
         student = Subject(model, loss.train(not case.images), [], None, frugal=True)
         student.checkpoint = saved if self.training.has_learnt else None
         if self._meets_in(student, self.policy):
             return True
-        if step.teacher and not case.images:
-            self.teacher, taught = step.teacher, step.teacher.classifier.model
+        if (teacher := step.objective.teacher) and not case.images:
+            self.teacher, taught = teacher, teacher.classifier.model
             subject = Subject(
                 copy_with(taught, optim.fp32_state_dict(taught)), _Total(), [], None, frugal=True
             )
-            if self._meets_in(subject, step.teacher.own_policy(self.policy)):
+            if self._meets_in(subject, teacher.own_policy(self.policy)):
                 return True
             self.teacher = None
         if not case.certain:
@@ -146,10 +172,8 @@ class _Replay:
 
     def _validation_samples(self, others: bool) -> Iterator[Sample]:
         config, images, student = self.training.config, self.training.data.val, self.training.step.classifier
-        size = config.eval.batch_size or config.train.batch_size
-        starts: Sequence[int] = list(dict.fromkeys(index // size * size for index in self.case.images))[
-            :_REPLAYED
-        ]
+        size = config.eval_batch_size
+        starts = list(dict.fromkeys(index // size * size for index in self.case.images))[:_REPLAYED]
         if others:
             starts = [start for start in range(0, len(images), size) if start not in starts][-2:]
         ranges = (list(range(start, min(start + size, len(images)))) for start in starts)
@@ -191,6 +215,7 @@ class _Total(nn.Module):
 
 
 def _keep_to_itself(model: nn.Module, trained: nn.Module, frozen: list[nn.Module]) -> None:
+    """Keeps a copied model's frozen norms frozen, and stops its other norms from talking to other ranks."""
     for copied, module in zip(model.modules(), trained.modules(), strict=True):
         if module in frozen:
             copied.eval()

@@ -1,0 +1,108 @@
+"""What training minimises: the loss on mixed and class-weighted labels, blended with a teacher's scores."""
+
+import torch
+from torch import Tensor, nn
+
+from trainer import amp, losses
+from trainer.config.losses import LossConfig, loss_terms
+from trainer.config.registry import Target
+from trainer.data.loading.batches import Batch
+from trainer.data.loading.order import TrainingOrder
+from trainer.data.sources import Images
+from trainer.data.transforms.device_stage import Augment
+from trainer.engine.teacher import Teacher
+from trainer.optim.rollback import BufferRollback
+from trainer.runs.checkpoint import Checkpoint
+from trainer.runtime import device as hardware
+from trainer.runtime.errors import UserError
+
+
+class Objective:
+    """A step calls `begin_step`, then `inputs` and the objective itself for each batch, then `end_step`."""
+
+    def __init__(
+        self,
+        loss: nn.Module,
+        augment: Augment,
+        teacher: Teacher | None,
+        policy: amp.Policy,
+        order: TrainingOrder,
+        training_images: Images,
+    ) -> None:
+        self.loss, self.augment, self.teacher, self.policy = loss, augment, teacher, policy
+        self._order, self._images = order, training_images
+        self._buffers = BufferRollback(loss) if loss.state_dict() else None
+        step_has_one_batch = order.accumulate == order.ranks == 1
+        self._weighted_terms = [
+            (term, term.class_weights.cpu(), term.class_weights.device)
+            for term in terms_of(loss)
+            if isinstance(term, losses.CrossEntropy)
+            and term.class_weights is not None
+            and not step_has_one_batch
+        ]
+
+    def begin_step(self, index: int) -> None:
+        # A weighted mean divides by the weights of its own images. Each batch must divide by those of the
+        # whole step, or the result would depend on how the step's images are divided into batches.
+        for term, weights, device in self._weighted_terms:
+            labels = self._images.labels[torch.from_numpy(self._order.images_of(index))]
+            term.mean_weight = hardware.upload(weights[labels].mean(), device)
+        if self._buffers:
+            self._buffers.remember()
+
+    def inputs(self, batch: Batch, images: Tensor) -> tuple[Tensor, Tensor]:
+        """The batch's normalised `images` and its labels, erased and mixed.
+
+        `batch.request.indices` says which training images these are.
+        """
+        return self.augment(images, hardware.upload(batch.labels, images.device), batch.request.seed)
+
+    def __call__(self, logits: Tensor, images: Tensor, labels: Tensor) -> Tensor:
+        with amp.auto_cast(self.policy):
+            loss = self.loss(logits, labels)
+        return self.teacher.blend(loss, logits, images) if self.teacher else loss
+
+    @torch.no_grad()
+    def end_step(self, skipped: Tensor) -> None:
+        """A loss's running figures go back to what they were, if the step was skipped."""
+        if self._buffers:
+            self._buffers.end_step(skipped)
+
+
+def build_loss(config: LossConfig, classes: int, labels: Tensor | None = None) -> nn.Module:
+    """`labels` are those of a whole split, for a loss that weighs each by its rarity."""
+    return _added([(term.weight, term.build(classes, labels)) for term in loss_terms(config)])
+
+
+def loss_for(config: LossConfig, classes: int, images: Images | None, saved: Checkpoint | None) -> nn.Module:
+    """The loss for a split, with what it had learnt in a `saved` run of the same loss."""
+    loss = build_loss(config, classes, images.labels if images and config.needs_labels else None)
+    if saved and (learnt := saved.tensors.get("loss")) and _kinds(config) == _kinds(saved.config.loss):
+        try:
+            loss.load_state_dict(learnt)
+        except RuntimeError as error:
+            reason = " ".join(str(error).split())[:300]
+            raise UserError(f"loss: it no longer fits its parameters in {saved.path}: {reason}") from None
+    return loss
+
+
+def for_another_split(config: LossConfig, loss: nn.Module, classes: int, images: Images) -> nn.Module:
+    """Terms that follow a split's labels are built anew. The others are shared, with what they learn."""
+    if not config.needs_labels:
+        return loss
+    terms = zip(loss_terms(config), terms_of(loss), strict=True)
+    return _added(
+        [(t.weight, t.build(classes, images.labels) if t.needs_labels else built) for t, built in terms]
+    )
+
+
+def terms_of(loss: nn.Module) -> list[nn.Module]:
+    return list(loss.terms) if isinstance(loss, losses.WeightedSum) else [loss]
+
+
+def _added(terms: list[tuple[float, nn.Module]]) -> nn.Module:
+    return terms[0][1] if [weight for weight, _ in terms] == [1] else losses.WeightedSum(terms)
+
+
+def _kinds(config: LossConfig) -> list[str]:
+    return [term._target_ if isinstance(term, Target) else term.name for term in loss_terms(config)]

@@ -1,0 +1,43 @@
+"""The state of a run, apart from its weights and its optimizer."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from trainer.engine.symptoms import Symptoms
+from trainer.evaluation.results import Evaluated
+from trainer.runtime.user_code import TargetError
+
+
+@dataclass
+class Progress:
+    """How far a run has come. Each last checkpoint holds it."""
+
+    steps: int = 0
+    best: dict[str, Any] | None = None  # the step, the weights and the scores of the best evaluation
+    last: dict[str, Any] = field(default_factory=dict)  # the latest metrics, under `raw` and `ema`
+    evaluations_since_best: int = 0
+    evaluation_due: bool = False  # The evaluation after the latest step has yet to be finished.
+    # These two are saved for the summary of a resumed run that has no step left to take.
+    images_per_s: float = 0.0
+    promote_decided: int | None = None
+    symptoms: Symptoms = field(default_factory=Symptoms)
+    heals: list[dict[str, Any]] = field(default_factory=list)
+    unhealed: dict[str, Any] = field(default_factory=dict)  # what the healed keys of `amp` were at first
+
+
+@dataclass
+class LiveState:
+    """What the loop and its hooks tell each other. No checkpoint holds it."""
+
+    saved_step: int
+    # The steps up to this one are slow, since they warm up, compile or are profiled. Each gets a log line
+    # of its own, and none counts towards the run's speed.
+    warm_steps: int
+    save_due: bool = False
+    stop_requested: bool = False  # by a callback on this rank
+    stopped_early: bool = False  # by a callback on any rank
+    callback_failure: TargetError | None = None
+    # As of the latest log line. A device that has failed may not answer when the summary is written.
+    skipped_steps: int = 0
+    last_skipped_step: int = 0
+    best: Evaluated | None = None

@@ -1,0 +1,136 @@
+"""Scores a saved run on one split, at any precision, and writes the results."""
+
+import dataclasses
+import logging
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from trainer import amp
+from trainer.config import trust
+from trainer.config.after_training import EvalConfig, idle_after_training, overridden
+from trainer.config.data import ListData
+from trainer.config.schema import to_plain
+from trainer.data.sources import Images
+from trainer.engine import build
+from trainer.engine.objective import loss_for
+from trainer.evaluation import assessment, report_page, results, thresholds
+from trainer.evaluation.scoring import evaluate
+from trainer.evaluation.tally import describe_metrics
+from trainer.models.classifier import Classifier
+from trainer.reporting.metrics_file import thinned_records
+from trainer.runs.opening import SavedRun, open_run
+from trainer.runs.results import Results
+from trainer.runtime import device as hardware
+from trainer.runtime import shell
+from trainer.runtime.errors import UserError
+from trainer.runtime.files import write_json
+
+log = logging.getLogger(__name__)
+
+_FILES = (
+    "summary.json",
+    results.PER_CLASS_FILE,
+    results.PREDICTIONS_FILE,
+    results.CONFUSION_FILE,
+    thresholds.FILE,
+    report_page.FILE,
+)
+
+
+def evaluate_run(request: EvalConfig, trusted: trust.Trust) -> dict[str, Any]:
+    """Returns what summary.json holds."""
+    device, run = hardware.resolve(request.device), _open(request, trusted)
+    config, split = run.config, request.split
+    output = Results("eval", request.output_dir, _FILES, run.saved.identity)
+    output.require_room()
+    build.tune_device(config, device)
+    images, model = run.images(split), run.classifier(device)
+    policy = build.make_policy(config.amp, device)
+    amp.decorate(model.model, policy)
+    loss = _loss(run, images, device)
+
+    chosen = _validation_thresholds(run, model) if split == "test" else None
+    scores = evaluate(model, images, loss, config, thresholds=chosen)
+    if split == "val":
+        chosen = thresholds.chosen_on(scores.answers, config, run.classes)
+    summary = {
+        "status": "completed",
+        "checkpoint": str(run.path),
+        "weights": run.saved.state["weights"],
+        "classes": run.classes,
+        "monitor": config.monitor,
+        split: scores.metrics,
+        **({"test_at_thresholds": scores.at_thresholds} if scores.at_thresholds else {}),
+        "assessment": assessment.assess(scores, config.monitor, run.classes, config.multilabel),
+        "peak_memory_bytes": hardware.peak_memory_bytes(device),
+        "amp": to_plain(policy),
+        "heals": run.saved.state["heals"],
+    }
+    with torch.no_grad(), amp.collect_operator_stats() as stats:
+        model(model.blank_pixels())
+    records = thinned_records(run.saved.folder) if run.path.parent.name == "checkpoints" else []
+    evaluated = results.Evaluated(config, run.classes, split, images, scores, chosen)
+    with output.writing() as folder:
+        write_json(folder / "summary.json", summary)
+        evaluated.write_per_class(folder)
+        evaluated.write_thresholds(folder)
+        evaluated.write_predictions(folder)
+        evaluated.draw_confusion(folder)
+        report_page.write(folder, evaluated, summary, records, stats.counts)
+
+    log.info(f"{describe_metrics(scores.metrics)} on {len(images)} images. Results are in {folder}")
+    assessment.announce(summary["assessment"], logging.INFO)  # eval warns only of scores that mislead.
+    if chosen and scores.at_thresholds:
+        log.info(thresholds.describe(chosen, scores.at_thresholds))
+    if scores.overflowed:
+        log.warning(f"The output is not finite for {len(scores.overflowed)} image(s). Try amp.level=O0.")
+    return summary
+
+
+def _open(request: EvalConfig, trusted: trust.Trust) -> SavedRun:
+    """The run under the request's overrides, of which those without an effect are named."""
+    run = open_run(request.checkpoint, "checkpoint", trusted, ("model", "loss", "split", "scores"))
+    sections = {"amp": request.amp, "data": request.data, "eval": request.eval}
+    config = overridden(run.config, **sections)
+    data = config.data.with_absolute_paths()
+    run.require_trusted(dataclasses.replace(data, train_transforms=()))
+    for idle in idle_after_training(config, **sections):
+        log.info(idle)
+    for idle in thresholds.idle_keys(config.eval, run.classes, config.multilabel):
+        log.info(idle)
+    names = request.data.get("class_names")
+    if names and isinstance(data, ListData) and not Path(str(data.class_names)).is_file():
+        raise UserError(f"data.class_names: there is no file {names}.")
+    return run.under(dataclasses.replace(config, data=data))
+
+
+def _loss(run: SavedRun, images: Images, device: torch.device) -> nn.Module | None:
+    if missing := run.trust.unnamed(run.config.loss):
+        log.warning(
+            "The loss is left out, since a file may not choose what code runs. If you trust that code, "
+            f"add {shell.quote(trust.override(missing))}"
+        )
+        return None
+    return loss_for(run.config.loss, len(run.classes), images, run.saved).to(device)
+
+
+def _validation_thresholds(run: SavedRun, model: Classifier) -> thresholds.Thresholds | None:
+    """The best checkpoint holds its validation scores. Any other is scored on that split first."""
+    config, trained = run.config, run.saved.config.data
+    if not thresholds.applies(run.classes, config.multilabel):
+        return None
+    scores = run.validation_scores({})
+    as_trained = (config.data.eval_transforms, config.data.image_size) == (
+        trained.eval_transforms,
+        trained.image_size,
+    )
+    if scores is None or not as_trained:
+        try:
+            scores = evaluate(model, run.images("val"), None, config)
+        except UserError as error:
+            log.warning(f"No thresholds are used, since the validation set cannot be scored: {error}")
+            return None
+    return thresholds.chosen_on(scores.answers, config, run.classes)

@@ -1,0 +1,98 @@
+"""Writes a saved run as a model file, with the files that describe it."""
+
+import dataclasses
+import logging
+import tempfile
+from pathlib import Path
+
+import torch
+
+from trainer.config.after_training import ExportConfig, for_inference, idle_after_training, overridden
+from trainer.config.registry import Target, within
+from trainer.config.schema import to_plain
+from trainer.config.trust import Trust
+from trainer.data.sources import Dataset
+from trainer.engine.build import make_policy
+from trainer.inference import description, exporting
+from trainer.runs.opening import SavedRun, open_run
+from trainer.runs.results import Results
+from trainer.runtime.errors import UserError
+from trainer.runtime.files import write_json
+
+log = logging.getLogger(__name__)
+
+_CPU = torch.device("cpu")
+# For each format, the model's file and then those that come with it.
+_FILES = {
+    "onnx": ("model.onnx", "model.json", "predict.py"),
+    "pt2": ("model.pt2", "model.json"),
+    "timm": ("model.safetensors", "config.json", "model.json"),
+}
+
+
+def export_run(request: ExportConfig, trust: Trust) -> None:
+    run = open_run(request.checkpoint, "checkpoint", trust, ("model", "loss", "split"))
+    # float16 is what inference runtimes have kernels for.
+    run = run.under(for_inference(run.config, request.amp, "float16"))
+    policy = make_policy(run.config.amp, _CPU)
+    if request.format == "onnx" and policy.level != "O0" and policy.dtype == "bfloat16":
+        raise UserError("amp.dtype: onnxruntime cannot run a bfloat16 graph. Use float16, or format=pt2.")
+    if request.format == "timm" and run.config.model.source != "timm":
+        raise UserError(f"format=timm: this run's model is {run.config.model.source}. Use onnx or pt2.")
+    name, *beside = _FILES[request.format]
+    output = Results("export", request.output_dir, (name, *beside), run.saved.identity)
+    output.require_room()
+    sections = {"amp": request.amp, "data": request.data if request.quantize else {}}
+    for idle in (*request.idle_keys(), *idle_after_training(run.config, **sections)):
+        log.info(idle)
+    chosen = run.thresholds(request.thresholds)
+    about = description.describe(run, chosen) | {"amp": to_plain(policy)}
+    if request.quantize:
+        if chosen:
+            log.warning("The thresholds were not chosen on the int8 model, whose scores differ a little.")
+        run = run.under(overridden(run.config, data=request.data))
+        data = _data_to_quantize_on(run)
+    model = run.classifier(_CPU).model
+    for step in within(run.config.data.eval_transforms, Target):
+        log.warning(
+            f"{step._target_} is not in the exported file. Apply it to each image, as model.json lists."
+        )
+
+    shape = (run.preprocessing.channels, *run.preprocessing.size)
+    with output.writing() as folder:
+        if request.quantize:
+            from trainer.inference.int8.quantizing import quantize
+
+            with tempfile.TemporaryDirectory(dir=folder, ignore_cleanup_errors=True) as scratch:
+                fp32 = Path(scratch) / name
+                about["op_stats"] = exporting.export(model, policy, shape, fp32)[1].counts
+                about["quantization"] = quantize(fp32, folder / name, run, data, request)
+        elif request.format == "timm":
+            from trainer.inference import timm_folder
+
+            timm_folder.export(model, run, folder)
+        else:
+            difference, stats = exporting.export(model, policy, shape, folder / name)
+            about["op_stats"] = stats.counts
+            log.info(f"Calls in the exported graph:\n{stats.table()}")
+            log.info(f"The file's output is within {difference:.1e} of the model's.")
+        write_json(folder / "model.json", about)
+        if request.format == "onnx":
+            description.write_script(folder / "predict.py")
+    log.info(f"Wrote {folder / name}, with {' and '.join(beside)}.")
+
+
+def _data_to_quantize_on(run: SavedRun) -> Dataset:
+    config = run.config
+    scoring_loss = config.loss if config.monitor == "loss" else None
+    run.require_trusted(dataclasses.replace(config.data, train_transforms=()), scoring_loss)
+    try:
+        data = run.dataset()
+    except UserError as error:
+        raise UserError(
+            f"{error}\nquantize needs the run's training and validation images. "
+            "If they have moved, add data.root=FOLDER."
+        ) from None
+    if data.classes != run.classes:
+        raise UserError("data: quantize needs images of the run's own classes, in the same order.")
+    return data

@@ -1,0 +1,168 @@
+"""A run's folder: what it holds, which one a command uses, its lock, and getting it ready for training."""
+
+import contextlib
+import errno
+import logging
+import os
+import platform
+import secrets
+import shutil
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import filelock
+
+from trainer.runtime.errors import UserError, first_line
+from trainer.runtime.files import replacing
+
+log = logging.getLogger(__name__)
+
+WEIGHTS_FILE = "weights.safetensors"
+LOCK_FILE = ".lock"
+HOLDER_FILE = ".lock-holder"  # It is a file of its own, because Windows lets no one read a locked file.
+
+# What a run needs from its earlier folder, besides checkpoints, when it continues in a new one.
+_HISTORY = (
+    "metrics.jsonl",
+    "op_stats.json",
+    "per_class.csv",
+    "predictions.csv",
+    "confusion_matrix.png",
+    "environment.json",
+)
+RUN_FILES = ("summary.json", "config.yaml", "report.html", "thresholds.json", WEIGHTS_FILE, *_HISTORY)
+
+# What a save leaves when its process is killed: our scratch files, and those of safetensors.
+_SCRATCH_FILES = (".partial-*", "checkpoints/.partial-*", ".tmp??????", "checkpoints/.tmp??????")
+_NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.ENOTSUP, errno.EINVAL)
+
+
+def checkpoint_in(folder: Path, which: str) -> Path:
+    """`which` is best, last, previous or overflow."""
+    return folder / "checkpoints" / f"{which}.safetensors"
+
+
+def holds_a_run(folder: Path) -> bool:
+    """A run that failed before its first step does not count, since it left nothing to lose."""
+    metrics = folder / "metrics.jsonl"
+    return (
+        any(folder.glob("checkpoints/[!.]*.safetensors"))
+        or (folder / WEIGHTS_FILE).exists()
+        or (metrics.is_file() and metrics.stat().st_size > 0)
+    )
+
+
+def existing(output_dir: str | None) -> Path | None:
+    folder = None if output_dir is None else Path(output_dir).expanduser()
+    return folder if folder and folder.is_dir() else None
+
+
+def resumable(output_dir: str | None) -> str | None:
+    """`output_dir` if it has a checkpoint from which `resume=auto` can go on, and otherwise None."""
+    if (folder := existing(output_dir)) is None:
+        return None
+    if any(checkpoint_in(folder, which).exists() for which in ("last", "previous")):
+        return output_dir
+    if (folder / WEIGHTS_FILE).exists():
+        raise UserError(f"resume: {folder} holds a finished run, but no checkpoint. Choose a new output_dir.")
+    return None
+
+
+def for_training(output_dir: str | None, resume: str | None) -> tuple[str | None, str | None]:
+    """The folder to write to, and the run to continue. A folder that holds another run is refused."""
+    if resume == "auto":
+        return output_dir, resumable(output_dir)
+    target, source = existing(output_dir), _run_folder_of(resume) if resume else None
+    continues_there = target and source and source.resolve() == target.resolve()
+    if target and holds_a_run(target) and not continues_there:
+        raise UserError(f"output_dir: {target} holds another run. Choose a new folder, or add resume=auto.")
+    return (str(source) if source and output_dir is None else output_dir), resume
+
+
+def _run_folder_of(given: str) -> Path | None:
+    """From the folder itself, its checkpoints/, or a file in that."""
+    path = Path(given).expanduser()
+    if (path / "checkpoints").is_dir():
+        return path
+    return next((each.parent for each in (path, path.parent) if each.name == "checkpoints"), None)
+
+
+def make(output_dir: str | None, command: str) -> Path:
+    """Exactly `output_dir` when it is given, and a new folder under outputs/ otherwise."""
+    # The random ending keeps runs apart that start in the same second.
+    new = f"outputs/{command}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
+    folder = Path(new if output_dir is None else output_dir).expanduser()
+    try:
+        folder.mkdir(parents=True, exist_ok=output_dir is not None)
+    except OSError as error:
+        raise UserError(f"output_dir: cannot make the folder ({first_line(error)}).") from None
+    return folder
+
+
+class FolderInUseError(UserError):
+    """Another process is writing there, so not even the failure may be recorded in it."""
+
+
+@contextlib.contextmanager
+def locked(folder: Path, key: str = "output_dir") -> Iterator[None]:
+    """The system frees the lock when its process ends, however that happens, so none is ever stale."""
+    lock = filelock.FileLock(
+        folder / LOCK_FILE, blocking=False, fallback_to_soft=False, preserve_lock_file=True
+    )
+    holder = folder / HOLDER_FILE
+    with contextlib.ExitStack() as held:
+        try:
+            held.enter_context(lock)
+        except filelock.Timeout:
+            who = "another process"
+            with contextlib.suppress(OSError):
+                who = holder.read_text(encoding="utf-8", errors="replace")[:200] or who
+            raise FolderInUseError(
+                f"{key}: {folder} is in use by a live run ({who}). Stop that run, or choose another folder."
+            ) from None
+        except OSError as error:
+            if error.errno not in _NO_LOCKS:
+                raise UserError(f"{key}: cannot write to {folder} ({error.strerror}).") from None
+            log.warning(
+                f"{folder} cannot be locked ({error.strerror}), so take care that no other run uses it."
+            )
+        with contextlib.suppress(OSError):  # A full disk is reported by whatever is written next.
+            holder.write_text(f"process {os.getpid()} on {platform.node()}", encoding="utf-8")
+        yield
+
+
+def require_free(folder: Path) -> None:
+    """Refuses a folder that a live run has locked."""
+    if (folder / LOCK_FILE).exists():
+        with locked(folder):
+            pass
+
+
+def prepare(folder: Path, resumed: Path | None, last_is_damaged: bool) -> None:
+    """Readies a locked folder for the first step. `resumed` is the checkpoint that the run continues."""
+    for pattern in _SCRATCH_FILES:
+        for path in filter(Path.is_file, folder.glob(pattern)):
+            path.unlink()
+    last = checkpoint_in(folder, "last")
+    if resumed and last.exists() and resumed.parent.samefile(last.parent) and not resumed.samefile(last):
+        # Left in place, this file would become the previous checkpoint at the next save.
+        last.replace(last.with_suffix(".damaged" if last_is_damaged else ".superseded"))
+    config = folder / "config.yaml"
+    if config.exists() and not resumed and not (folder / "train.log").exists():
+        config.replace(kept := folder / "config.original.yaml")
+        log.warning(f"{config} is where a run writes its config, so the file that was there is now {kept}.")
+    if resumed and resumed.parent.name == "checkpoints" and not resumed.parent.parent.samefile(folder):
+        _carry_over(resumed, folder)
+
+
+def _carry_over(resumed: Path, folder: Path) -> None:
+    """A run that continues in a new folder brings its history and its best weights."""
+    source = resumed.parent.parent
+    originals = {checkpoint_in(folder, "best"): checkpoint_in(source, "best")}
+    originals |= {folder / name: source / name for name in _HISTORY}
+    originals[checkpoint_in(folder, "last")] = resumed
+    for copy, original in originals.items():
+        if original.is_file():
+            with replacing(copy) as scratch:
+                shutil.copyfile(original, scratch)

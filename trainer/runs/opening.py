@@ -1,0 +1,131 @@
+"""Opens a saved run. Whatever uses a run takes its model, classes, preprocessing and data from here."""
+
+import dataclasses
+import logging
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from trainer.config.train import TrainConfig
+from trainer.config.trust import Trust
+from trainer.data.sources import Dataset, Images
+from trainer.data.transforms.pipeline import Preprocessing
+from trainer.evaluation import thresholds
+from trainer.evaluation.tally import Scores
+from trainer.models.classifier import Classifier, preprocessing_for
+from trainer.runs import checkpoint, run_data
+from trainer.runs.checkpoint import Checkpoint, DamagedCheckpointError
+from trainer.runtime import shell
+from trainer.runtime.errors import UserError
+from trainer.runtime.literals import for_override
+
+log = logging.getLogger(__name__)
+
+NO_CODE = Trust()
+
+
+@dataclass(frozen=True)
+class SavedRun:
+    """One checkpoint of a run. `config` is the run's own, or that with the user's overrides."""
+
+    saved: Checkpoint
+    config: TrainConfig
+    trust: Trust
+
+    @property
+    def path(self) -> Path:
+        return self.saved.path
+
+    @property
+    def classes(self) -> list[str]:
+        return self.saved.classes
+
+    @property
+    def preprocessing(self) -> Preprocessing:
+        return preprocessing_for(self.config.data, self.saved.preprocessing)
+
+    def under(self, config: TrainConfig) -> "SavedRun":
+        return dataclasses.replace(self, config=config)
+
+    def require_trusted(self, *sections: Any) -> None:
+        """Refuses to go on if these parts of the config call code that the user has not named."""
+        self.trust.require(sections, self.path)
+
+    def classifier(self, device: torch.device) -> Classifier:
+        """The model with its saved weights, in fp32 and in evaluation mode."""
+        trained = self.saved.config
+        restored = Classifier.restore(
+            self.trust.model_config(trained.model, self.path),
+            self.classes,
+            self.preprocessing,
+            self.saved.tensors["model"],
+            self.saved.preprocessing.size,
+            self.path,
+        )
+        return restored.to(device, trained.train.channels_last)
+
+    def images(self, split: str) -> Images:
+        """The run's `val` or `test` images, labelled with its classes."""
+        self._require_trusted_data()
+        return run_data.for_evaluation(self.config.data, self.saved, split)
+
+    def dataset(self) -> Dataset:
+        """The run's training and validation images, each on the side that it had."""
+        self._require_trusted_data()
+        return run_data.for_training(self.config.data, self.saved)[0]
+
+    def _require_trusted_data(self) -> None:
+        self.require_trusted(dataclasses.replace(self.config.data, train_transforms=(), eval_transforms=()))
+
+    def validation_scores(self, metrics: dict[str, Any]) -> Scores | None:
+        """What the weights scored in training, given their `metrics`. Only a best checkpoint holds that."""
+        return Scores.load(metrics, self.saved.tensors["scores"], self.config.multilabel)
+
+    def thresholds(self, given: bool | str | os.PathLike[str]) -> thresholds.Thresholds | None:
+        """Those in the `given` file or folder. True stands for those that training chose."""
+        if given is False:
+            return None
+        if not thresholds.applies(self.classes, self.config.multilabel):
+            raise UserError("thresholds: they are for two classes or multi-label data.")
+        if given is not True:
+            return thresholds.read(Path(given).expanduser(), self.classes)
+        path = self.saved.folder / thresholds.FILE
+        if not (self.path.stem == "best" and path.is_file()):
+            raise UserError(
+                f"thresholds: none were chosen for {self.path}. "
+                f"Run eval on it, and give its {thresholds.FILE}."
+            )
+        return thresholds.read(path, self.classes)
+
+
+def open_run(
+    given: str | os.PathLike[str],
+    key: str,
+    trust: Trust = NO_CODE,
+    sections: tuple[str, ...] = ("model",),
+    preferred: str = "best",
+) -> SavedRun:
+    """Open a checkpoint file, or the `preferred` one of a run folder, which the user named under `key`.
+
+    Only the tensors of the named `sections` are read.
+    """
+    saved = checkpoint.load(os.fspath(given), key, preferred, sections)
+    return SavedRun(saved, saved.config, trust)
+
+
+def open_to_resume(given: str, trust: Trust, fall_back: bool) -> tuple[SavedRun, bool]:
+    """The run's last checkpoint, and whether that was damaged, so that the one before stands in for it."""
+    try:
+        return open_run(given, "resume", trust, checkpoint.SECTIONS, "last"), False
+    except DamagedCheckpointError as error:
+        previous = error.path.with_stem("previous")
+        if error.path.stem != "last" or not previous.is_file():
+            raise
+        if not fall_back:
+            override = shell.quote(f"resume={for_override(str(previous))}")
+            raise UserError(f"{error} To go on from the one before, use {override}") from None
+        log.warning(f"{error} Falling back to {previous}.")
+        return open_run(previous, "resume", trust, checkpoint.SECTIONS), True
