@@ -6,7 +6,7 @@ Each name loads when it is first used, so importing this package does not import
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from trainer.runtime.errors import UserError
+from ampclas import _shared_name
 
 __all__ = [
     "Callback",
@@ -28,7 +28,10 @@ _HOMES = {
     "load": "trainer.inference.loading",
     "Predictor": "trainer.inference.predictions",
     **dict.fromkeys(("Callback", "Run"), "trainer.engine.callbacks.interface"),
+    "UserError": "trainer.runtime.errors",
 }
+
+_shared_name.install()
 
 if TYPE_CHECKING:
     from ampclas import amp, losses, optim
@@ -37,6 +40,7 @@ if TYPE_CHECKING:
     from trainer.inference.loading import load
     from trainer.inference.predictions import Predictor
     from trainer.models.paddleclas_api import paddleclas_model
+    from trainer.runtime.errors import UserError
 else:
 
     def __getattr__(name: str) -> Any:

@@ -15,7 +15,7 @@ hydra:
     chdir: false
   callbacks:
     sweep:
-      _target_: trainer.commands.sweep.Report
+      _target_: ampclas.__main__.Report
   help:
     app_name: ampclas
     header: Override any key as key=value, and choose from a group as group=option. -m sweeps over a,b,c.

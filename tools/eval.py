@@ -5,7 +5,7 @@ from pathlib import Path
 
 sys.path[0] = str(Path(__file__).resolve().parent.parent)
 
-from trainer.commands.cli import run
+from ampclas.__main__ import run
 
 if __name__ == "__main__":
     run("eval")

@@ -24,7 +24,7 @@ def test_every_dotted_name_in_the_docs_and_examples_imports():
     text = "\n".join(page.read_text(encoding="utf-8") for page in PAGES)
     names = set(re.findall(r"(?<![\w/.])(?:ampclas|trainer)(?:\.(?!py\b)[A-Za-z]\w*)+", text))
     assert names >= {f"ampclas.{name}" for name in ampclas.__all__}
-    for name in names:
+    for name in names - {"trainer.MyNet"}:  # That one is the user's own.
         pkgutil.resolve_name(name)
 
 

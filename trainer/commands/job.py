@@ -30,7 +30,3 @@ def main() -> None:
                 write_json(summary_path, outcome)
             raise
         write_json(outcome_path, summary)
-
-
-if __name__ == "__main__":
-    main()

@@ -17,9 +17,9 @@ from trainer.runtime import slurm
 from trainer.runtime.errors import UserError
 from trainer.runtime.files import write_json
 from trainer.runtime.interrupts import stop_on_signals, warnings_passed_on
-from trainer.runtime.processes import child_environment, launched_ranks
+from trainer.runtime.processes import CHILD_MODULE, SOURCE_FOLDER, child_environment, launched_ranks
 
-_held = contextlib.ExitStack()  # the lock, kept out of the callback because launchers pickle that
+_held = contextlib.ExitStack()  # What lasts as long as a sweep. Launchers pickle the callback itself.
 
 # A sweep's folder is output_dir if that is given.
 OmegaConf.register_new_resolver("first_set", lambda *values: next(filter(None, values)), replace=True)
@@ -39,6 +39,9 @@ class Report(Callback):
         resuming = any(override.startswith("resume=") for override in config.hydra.overrides.task)
         if not resuming and any(folder.glob(f"*/{sweep_table.JOB_FILE}")):
             sys.exit(f"Error: hydra.sweep.dir: {folder} holds a sweep. Choose another, or add resume=auto.")
+        # joblib's workers copy this search path and never import `ampclas`, so our `trainer` must come first.
+        sys.path.insert(0, SOURCE_FOLDER)
+        _held.callback(sys.path.remove, SOURCE_FOLDER)
 
     def on_multirun_end(self, config: DictConfig, **kwargs: Any) -> None:
         _held.close()
@@ -55,7 +58,7 @@ def run_job(
     rank = slurm.rank()  # Hydra's submitit launcher calls this in each of a job's tasks.
     outcome_path = folder / f".outcome{rank}.json"
     job = json.dumps({"command": command, "values": {**values, "output_dir": str(folder)}})
-    arguments = [sys.executable, "-m", "trainer.commands.job", str(outcome_path)]
+    arguments = [sys.executable, "-m", CHILD_MODULE, str(outcome_path)]
     environment = child_environment() | {"AMPCLAS_SWEEP_DIR": sweep_dir}
     with (
         subprocess.Popen(arguments, stdin=subprocess.PIPE, env=environment, text=True) as process,

@@ -16,7 +16,7 @@ from trainer.distributed import meeting, watchdog
 from trainer.runtime import device as hardware
 from trainer.runtime.errors import UserError
 from trainer.runtime.interrupts import stop_on_signals
-from trainer.runtime.processes import child_environment
+from trainer.runtime.processes import CHILD_MODULE, child_environment
 from trainer.runtime.slurm import LOOPBACK
 
 _INTERRUPTED = 130
@@ -37,7 +37,7 @@ def launch(values: dict[str, Any], ranks: int) -> dict[str, Any]:
     try:
         for rank in map(str, range(ranks)):
             environment = defaults | child_environment() | shared | {"RANK": rank, "LOCAL_RANK": rank}
-            command = [sys.executable, "-m", "trainer.commands.job"]
+            command = [sys.executable, "-m", CHILD_MODULE]
             # In a group of its own, a rank can be ended together with its loader's workers.
             process = subprocess.Popen(
                 command, stdin=subprocess.PIPE, env=environment, text=True, start_new_session=True

@@ -1,6 +1,5 @@
 """What an exported model comes with: model.json, which fixes its input to the pixel, and predict.py."""
 
-import importlib.resources
 import logging
 from collections.abc import Iterator
 from pathlib import Path
@@ -88,7 +87,7 @@ def _steps(run: SavedRun) -> Iterator[dict[str, Any]]:
 
 
 def write_script(path: Path) -> None:
-    script = (importlib.resources.files(__package__) / "standalone.py").read_bytes()
+    script = Path(__file__).with_name("standalone.py").read_bytes()
     if path.exists() and path.read_bytes() != script:
         log.warning(f"{path} is kept, since it may hold changes of yours. For a fresh one, delete it first.")
         return

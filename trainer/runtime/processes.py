@@ -8,6 +8,9 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+CHILD_MODULE = "ampclas._child"  # what a new process of ours runs first
+SOURCE_FOLDER = str(Path(__file__).resolve().parents[2])  # holds `ampclas` and `trainer`
+
 # Schedulers warn of a job's end with the last two: submitit with SIGUSR2, most SLURM scripts with SIGUSR1.
 _STOP_NAMES = ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2")
 STOP_SIGNALS = tuple(getattr(signal, name) for name in _STOP_NAMES if hasattr(signal, name))
@@ -33,7 +36,7 @@ def stop_signals_held() -> Iterator[None]:
 
 def child_environment() -> dict[str, str]:
     """An environment in which a new interpreter imports the same code as this one."""
-    search_path = [str(Path(__file__).resolve().parents[2]), *filter(None, sys.path)]
+    search_path = [SOURCE_FOLDER, *filter(None, sys.path)]
     return {**os.environ, "PYTHONPATH": os.pathsep.join(search_path)}
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import inspect
+import os
 import pickle
 import pkgutil
 import re
@@ -17,7 +18,9 @@ import cloudpickle  # type: ignore[import-untyped]
 
 from trainer.runtime.errors import UserError, first_line, is_out_of_memory
 
-_OURS = (str(Path(__file__).parent.parent / "_")[:-1], "<frozen ", importlib.__file__)
+_ROOT = Path(__file__).parents[2]
+# How the file names of the frames that a user need not see start, and how they end.
+_OURS = (f"{_ROOT / 'trainer'}{os.sep}", f"{_ROOT / 'ampclas'}{os.sep}", "<frozen ", importlib.__file__)
 _PLUMBING = (contextlib.__file__, pkgutil.__file__, str(Path("torch", "nn", "modules", "module.py")))
 
 

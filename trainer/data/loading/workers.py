@@ -21,7 +21,7 @@ from trainer.compat.torch_private import loader_workers, shut_down_workers, stop
 from trainer.runtime import device as hardware
 from trainer.runtime import limits
 from trainer.runtime.errors import UserError
-from trainer.runtime.processes import STOP_SIGNALS, stop_signals_held
+from trainer.runtime.processes import CHILD_MODULE, STOP_SIGNALS, stop_signals_held
 
 _BATCHES_HELD = 4  # for a worker: the two that it sends ahead, and the one in hand with its parts
 _OWN_BYTES, _OWN_FILES = 2**27, 8  # of a worker's process
@@ -103,11 +103,10 @@ def start_method() -> str:
 
 
 @contextlib.contextmanager
-def _without_the_main_module() -> Iterator[None]:
-    """A spawned worker would run the user's script again, and with it the training."""
+def _with_our_main_module() -> Iterator[None]:
+    """Makes a spawned worker start with our module. The user's script would start the training again."""
     main = sys.modules["__main__"]
-    # multiprocessing never reruns a main module that has this name, as that of a package does.
-    spec, main.__spec__ = getattr(main, "__spec__", None), ModuleSpec("__main__", None)
+    spec, main.__spec__ = getattr(main, "__spec__", None), ModuleSpec(CHILD_MODULE, None)
     try:
         yield
     finally:
@@ -131,7 +130,7 @@ def fetch(
         generator=torch.Generator(),
     )
     try:
-        with stop_signals_held() if count else contextlib.nullcontext(), _without_the_main_module():
+        with stop_signals_held() if count else contextlib.nullcontext(), _with_our_main_module():
             batches: Any = iter(loader)
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EMFILE, errno.EAGAIN, errno.ENOMEM):
