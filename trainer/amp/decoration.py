@@ -1,5 +1,6 @@
-"""Prepares a model for a policy: the dtype of its parameters, and the policy inside its forward."""
+"""Applies a policy: to a model's parameters and forward pass, or to a block of code."""
 
+from contextlib import AbstractContextManager
 from typing import TypeVar
 
 import torch
@@ -7,6 +8,7 @@ from torch import nn
 
 from trainer.amp import custom_functions
 from trainer.amp.forwards import PolicyForward, forward_for
+from trainer.amp.mode import enter_scope
 from trainer.amp.operands import CASTABLE
 from trainer.amp.policy import Policy
 from trainer.compat.torch_private import before_data_parallel
@@ -31,6 +33,13 @@ def decorate(model: Model, policy: Policy, optimizer: torch.optim.Optimizer | No
         with_masters(optimizer).adopt_masters()
     attach_policy(model, policy)
     return model
+
+
+def auto_cast(policy: Policy) -> AbstractContextManager[None]:
+    """Apply a policy to code outside a decorated model. In nested blocks the innermost policy holds."""
+    if not torch.compiler.is_compiling():
+        custom_functions.adopt_new()
+    return enter_scope(policy, False, None)
 
 
 def attach_policy(model: nn.Module, policy: Policy) -> None:

@@ -198,15 +198,6 @@ def enter_scope(policy: Policy | None, fp32: bool, model: object) -> Iterator[No
             mode.scope = outer
 
 
-def auto_cast(policy: Policy) -> contextlib.AbstractContextManager[None]:
-    """Apply a policy to code outside a decorated model. In nested blocks the innermost policy holds."""
-    if not torch.compiler.is_compiling():
-        from trainer.amp import custom_functions
-
-        custom_functions.adopt_new()
-    return enter_scope(policy, False, None)
-
-
 @contextlib.contextmanager
 def listening(listener: Listener) -> Iterator[None]:
     with _mode() as mode:

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar, Protocol
 
 import torch
 from torch import Tensor
@@ -17,8 +17,14 @@ from trainer.kernels.optimizers.update import backend_for
 from trainer.optim import masters, rollback
 from trainer.runtime import device as hardware
 
-if TYPE_CHECKING:
-    from trainer.optim.ema import EMA
+
+class MovingAverage(Protocol):
+    """What an optimizer needs from an `EMA` in order to update the averages during its own step."""
+
+    @property
+    def rate(self) -> Tensor: ...
+
+    def average_of(self, param: Tensor) -> Tensor | None: ...
 
 
 @dataclass
@@ -67,7 +73,7 @@ class MultiPrecisionOptimizer(torch.optim.Optimizer):
         self.averaged: frozenset[int] = (
             frozenset()
         )  # the ids of the parameters whose average the last step updated
-        self._ema: EMA | None = None
+        self._ema: MovingAverage | None = None
         self._exact_norms = False
         self._add_up: Callable[[Tensor], object] | None = None
         self._uncounted: set[int] = set()
@@ -79,7 +85,7 @@ class MultiPrecisionOptimizer(torch.optim.Optimizer):
         """The group's part of a kernel's coefficient row, which starts after `factor`."""
         raise NotImplementedError
 
-    def update_average(self, ema: "EMA") -> None:
+    def update_average(self, ema: MovingAverage) -> None:
         """Have each step move the EMA's copies of these parameters, while it has their values at hand."""
         self._ema, self._layout = ema, []
 

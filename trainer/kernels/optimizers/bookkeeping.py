@@ -11,9 +11,9 @@ from torch import Tensor
 from trainer.compat.torch_private import foreach_copy_
 from trainer.config.amp import MIN_LOSS_SCALE, LossScale
 from trainer.kernels import first_use
+from trainer.kernels.optimizers.bundle import PIECE
 from trainer.runtime import device as hardware
 
-PIECE = 2048  # bytes of a buffer that one program of the kernel copies
 COUNTERS = ("good_steps", "bad_steps", "skipped_steps", "incurable_steps")
 
 

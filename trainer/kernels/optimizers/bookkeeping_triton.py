@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from trainer.config.amp import MIN_LOSS_SCALE, LossScale
-from trainer.kernels.optimizers.bookkeeping import PIECE
+from trainer.kernels.optimizers.bundle import PIECE
 from trainer.kernels.triton_math import launching_on
 
 _MIN_LOSS_SCALE = tl.constexpr(MIN_LOSS_SCALE)

@@ -12,6 +12,7 @@ from torch import Tensor
 from trainer.runtime import device as hardware
 
 CHUNK = 8192  # elements that one program, or one turn of a CPU thread, handles
+PIECE = 2048  # bytes of a model's buffer that one program saves or restores
 
 
 class Rule(enum.IntEnum):
