@@ -1,7 +1,7 @@
-"""Has `torch.amp.custom_fwd` and `custom_bwd` follow a policy, as they follow `torch.autocast`.
+"""Makes `torch.amp.custom_fwd` and `custom_bwd` follow a policy, as they follow `torch.autocast`.
 
-They only ask whether autocast is on, and a mode is not shown an autograd function. So each function that
-carries them is wrapped. Outside a policy the wrappers do nothing.
+Those decorators only ask whether autocast is on, and torch does not show an autograd function to a mode.
+So each autograd function that uses them is wrapped. Outside a policy the wrappers do nothing.
 """
 
 import functools
@@ -14,11 +14,11 @@ import torch
 from trainer.amp.mode import active_mode, enter_scope
 from trainer.amp.operands import cast
 
+# Every function that a decorator returns has the same code object, by which we recognise it.
 _FORWARD = torch.amp.custom_fwd(lambda: None, device_type="cpu").__code__
 _BACKWARD = torch.amp.custom_bwd(lambda: None, device_type="cpu").__code__
 
-
-_newest: type | None = None
+_newest: type | None = None  # the autograd function that was defined last, as of `adopt_new`
 
 
 def adopt_new() -> None:
@@ -30,6 +30,7 @@ def adopt_new() -> None:
 
 
 def adopt(base: Any = torch.autograd.Function) -> None:
+    """Wrap the decorated `forward` and `backward` of every subclass of `base`."""
     for function in base.__subclasses__():
         for name, code, wrap in (("forward", _FORWARD, _forward), ("backward", _BACKWARD, _backward)):
             if (
@@ -51,7 +52,7 @@ def _forward(decorated: Any) -> Callable[..., Any]:
         if cast_inputs is None or fp32:
             ctx.ampclas_policy = policy, fp32
             return decorated(ctx, *args, **kwargs)
-        # In fp32, any 16-bit weight that it reaches by itself is widened too.
+        # A function that asks for fp32 may also read 16-bit weights that are not among its arguments.
         fp32 = cast_inputs is torch.float32
         ctx.ampclas_policy = (policy, True) if fp32 else None
         with enter_scope(policy if fp32 else None, fp32, None):
@@ -65,7 +66,7 @@ def _backward(decorated: Any) -> Callable[..., Any]:
         if (scope := getattr(ctx, "ampclas_policy", None)) is None:
             return decorated(ctx, *grads)
         with enter_scope(scope[0], scope[1], None):
-            # The decorator would turn autocast off around it, which a policy takes to mean fp32.
+            # The decorator would turn autocast off around `backward`, which a policy takes to mean fp32.
             return decorated.__wrapped__(ctx, *grads)
 
     return backward

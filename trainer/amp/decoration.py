@@ -18,7 +18,7 @@ from trainer.optim.groups import is_norm_layer
 from trainer.optim.rollback import BufferRollback
 
 Model = TypeVar("Model", bound=nn.Module)
-_PolicyForward = PolicyForward  # the name in models that were pickled whole
+_PolicyForward = PolicyForward  # Older pickles of whole models use this name.
 
 
 def decorate(model: Model, policy: Policy, optimizer: torch.optim.Optimizer | None = None) -> Model:
@@ -43,7 +43,7 @@ def auto_cast(policy: Policy) -> AbstractContextManager[None]:
 
 
 def attach_policy(model: nn.Module, policy: Policy) -> None:
-    """`decorate` without its change of dtypes, for engines that supply low copies themselves."""
+    """`decorate` without its change of dtypes, for engines that make their own 16-bit copies."""
     fp32_modules = _fp32_modules(model, policy)
     rollback = BufferRollback(model)
     for module in model.modules():
@@ -67,7 +67,7 @@ def _fp32_modules(model: nn.Module, policy: Policy) -> set[nn.Module]:
 
 
 def low_parameters(model: nn.Module, policy: Policy) -> list[nn.Parameter]:
-    """Those that the policy stores in 16 bits."""
+    """The parameters that the policy stores in 16 bits."""
     keepers = _fp32_modules(model, policy) | set(filter(is_norm_layer, model.modules()))
     kept = {id(param) for module in keepers for param in module.parameters(recurse=False)}
     return [

@@ -24,15 +24,18 @@ _MATRIX_OPS = (
     | op_names.PRODUCTS
     | frozenset("bilinear addmv tensordot inner multi_dot lstm gru rnn".split())
 )
+# Their GPU kernels refuse operands of mixed dtypes.
 _TAKE_ONE_DTYPE = frozenset({"layer_norm", "group_norm", "rms_norm"})
 _HAVE_AN_EPSILON = frozenset({"normalize", "cosine_similarity"})
+# The constant, such as a mask's -1e9, may be too large for 16 bits.
 _TAKE_A_CONSTANT = frozenset("masked_fill index_fill where clamp pad threshold hardtanh scatter".split())
-_LOOK_FURTHER = _HAVE_AN_EPSILON | _TAKE_A_CONSTANT | {"conv2d", "custom_op"}
+_DEPEND_ON_MORE_THAN_DTYPES = _HAVE_AN_EPSILON | _TAKE_A_CONSTANT | {"conv2d", "custom_op"}
 _NO_LOW_KERNEL = re.compile(
     r"not (implemented|supported) for '?(Half|BFloat16)|[Uu]nsupported dtype|[Ll]ow precision dtypes"
 )
 
-# Eager calls find these out by trying. A trace runs no kernel, so it goes by what they have found.
+# Each op, device type and dtype for which an eager call found no kernel. A trace runs no kernel and so
+# cannot find out for itself.
 _missing_kernels: set[tuple[str, str, torch.dtype]] = set()
 
 
@@ -75,7 +78,7 @@ def _call(
 def runs_as_given(
     op: Op, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], target: torch.dtype
 ) -> bool:
-    """Whether `call` makes just the call that it is given."""
+    """Whether `call` would run this very function on these very operands, with no cast."""
     used, used_args, used_kwargs = _adapted(op, func, args, kwargs, target)
     pairs = zip((*args, *kwargs.values()), (*used_args, *used_kwargs.values()), strict=False)
     return used is func and all(given is passed for given, passed in pairs)
@@ -83,7 +86,7 @@ def runs_as_given(
 
 def follows_from_dtypes(op: Op, args: Sequence[Any]) -> bool:
     """Whether nothing but the dtypes decides this call, and running it takes nothing but casts."""
-    plain = op.kind is Kind.PLAIN and op.name not in _LOOK_FURTHER
+    plain = op.kind is Kind.PLAIN and op.name not in _DEPEND_ON_MORE_THAN_DTYPES
     return (
         (plain or op.name in _TAKE_ONE_DTYPE) and isinstance(args[0], torch.Tensor) and not _on_host(args[0])
     )
@@ -97,18 +100,15 @@ def _adapted(
     if op.kind is Kind.LOSS:
         func = LOSSES[op.name]
         if target is torch.float32:
-            return func, args, kwargs  # It widens its operands itself.
+            return func, args, kwargs  # Our losses widen their operands themselves.
     args = [cast(arg, target) for arg in args]
     if kwargs:
         kwargs = cast(kwargs, target)
     if op.name in _HAVE_AN_EPSILON and target is not torch.float32:
         # The usual 1e-12 is zero in float16, and the gradient of a zero vector is divided by it.
         eps = max(kwargs.get("eps", 0.0), torch.finfo(target).smallest_normal)
-        return (
-            fp32_accumulate.run,
-            (func, args, {**kwargs, "eps": eps} if "eps" in kwargs else kwargs, target),
-            {},
-        )
+        kwargs = {**kwargs, "eps": eps} if "eps" in kwargs else kwargs
+        return fp32_accumulate.run, (func, args, kwargs, target), {}
     if op.name in _MATRIX_OPS and _is_low_on_cpu(first_tensor((*args, *kwargs.values())), target):
         # Some of torch's 16-bit convolutions are slow, and some leave a part of their gradient unwritten.
         way = fp32_accumulate.run if op.name in op_names.CONVOLUTIONS else fp32_accumulate.multiply
@@ -119,7 +119,7 @@ def _adapted(
 def faster_on_cpu(
     func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], dtype: torch.dtype
 ) -> _Adapted | None:
-    """The call to make in place of a large pass over 16-bit values, whose operands are cast already.
+    """A faster form of a call on a large 16-bit CPU tensor, or None. The operands are already cast.
 
     Only the input's dtype and size decide, because `LeafForward` remembers the answer for those.
     """

@@ -22,7 +22,7 @@ from trainer.compat.torch_private import (
 )
 from trainer.optim.rollback import BufferRollback
 
-# Which calls these make depends only on what `LeafForward` looks at.
+# The calls that these layers make depend only on the properties that `LeafForward` compares.
 _LEAVES = frozenset(
     getattr(nn, name)
     for name in """Conv2d Linear BatchNorm1d BatchNorm2d ReLU ReLU6 GELU SiLU Hardswish Sigmoid Dropout
@@ -31,9 +31,9 @@ _LEAVES = frozenset(
 
 
 class PolicyForward:
-    """A closure would not survive `deepcopy` or pickling.
+    """Runs a module's `forward` under a policy. It is a class because a closure cannot be copied or pickled.
 
-    Every submodule that computes has one, because activation checkpointing recomputes them outside the
+    Every submodule that computes gets one, because activation checkpointing reruns submodules outside the
     model's own forward, and because users call parts of a model.
     """
 
@@ -57,7 +57,7 @@ class PolicyForward:
             self.remember_buffers()
             return self.__wrapped__(*args, **kwargs)
         if self.recurrent:
-            # These compare their input's dtype with their weights' before any op runs.
+            # Recurrent layers compare their input's dtype with their weights' before any op runs.
             args = cast(args, next(self.module.parameters()).dtype)
         mode = active_mode()
         inside = mode is not None and mode.scope.model is self.rollback
@@ -70,7 +70,7 @@ class PolicyForward:
             return self.__wrapped__(*args, **kwargs)
 
     def _needs_a_scope_at_o0(self) -> bool:
-        """The mode would only cost time, except in a graph: to note calls, and to save buffers only once."""
+        """O0 casts nothing. Only a traced graph needs a scope, to record calls and to save buffers once."""
         if not torch.compiler.is_compiling():
             return False
         mode = active_mode()
@@ -84,14 +84,14 @@ class PolicyForward:
 
 
 class LeafForward(PolicyForward):
-    """For torch's commonest layers: once the mode has let a kind of input through unchanged, it is bypassed.
+    """Bypasses the mode in torch's commonest layers, once such an input has run there with no cast.
 
-    In eager mode a GPU waits for Python, and these are most of a network's calls. So the checks stand in one
-    function, where each further call would show.
+    In eager mode a GPU waits for Python, and these layers make most of a network's calls. So all the checks
+    are written out in one function: calls to helpers would cost measurable time.
     """
 
-    _kind: tuple[Any, ...] = ()
-    _unchanged = False
+    _kind: tuple[Any, ...] = ()  # the dtypes, shape and flags of the last call
+    _unchanged = False  # whether that call ran with no cast
 
     def __init__(self, module: nn.Module, policy: Policy, rollback: BufferRollback) -> None:
         super().__init__(module, policy, False, rollback)

@@ -1,6 +1,7 @@
 """Runs a 16-bit op as tensor cores do: widen the rounded operands, compute in fp32, round once.
 
-The common ops have their own autograd functions, so that backward saves the 16-bit tensors.
+The common ops have a lean form: an autograd function that saves the 16-bit tensors for the backward pass,
+rather than their fp32 copies.
 """
 
 from collections.abc import Callable, Sequence
@@ -28,7 +29,7 @@ def run(func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], l
 
 
 def multiply(func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], low: torch.dtype) -> Any:
-    """`run` for a matrix product. A rare form goes to torch's 16-bit kernel, where that is fast."""
+    """`run` for a matrix product. Without a lean form, torch's 16-bit kernel runs if it is fast."""
     if (result := _run_lean(func, args, kwargs)) is not None:
         return result
     if hardware.cpu_has_low_matmul(low):
@@ -111,7 +112,7 @@ class _Attention(torch.autograd.Function):
     def forward(ctx: Any, causal: bool, scale: float | None, *operands: Tensor) -> Tensor:
         wide, log_sums = cpu_attention(*map(_wide, operands), 0.0, causal, scale=scale)
         result = wide.to(operands[0].dtype)
-        # Only below float16's normal range can they be more, and then they are worth next to nothing.
+        # The lost bits exceed an int16 only below float16's normal range, where they hardly matter.
         taken = wide.view(torch.int32).sub_(result.float().view(torch.int32)).clamp_(-(2**15), 2**15 - 1)
         ctx.save_for_backward(*operands, result, taken.to(torch.int16), log_sums)
         ctx.causal, ctx.scale = causal, scale
@@ -127,7 +128,7 @@ class _Attention(torch.autograd.Function):
         return None, None, *[each.to(grad.dtype) for each in grads]
 
 
-# Each of these returns None for a rare form of its call, which then takes the general route.
+# The lean forms. Each returns None for arguments that it does not handle, and `_run_widened` takes over.
 
 
 def _convolution(

@@ -14,7 +14,7 @@ from trainer.kernels.cpu.geometry import Geometry
 
 
 def conv2d(input: Tensor, weight: Tensor, bias: Tensor | None, **geometry: Any) -> Tensor:
-    """A mode sees it as one convolution, so counting calls changes no result."""
+    """`F.conv2d`, by our kernel where that applies. A mode sees one call, so counting changes no result."""
     if has_torch_function((input,)):
         return handle_torch_function(conv2d, (input,), input, weight, bias, **geometry)
     in_fp32 = input.dtype is weight.dtype is torch.float32 and not torch.is_autocast_enabled("cpu")

@@ -18,7 +18,7 @@ from trainer.amp.policy import Policy
 from trainer.amp.stats import Call, OperatorStats
 from trainer.compat.torch_private import LIBRARY_OP_TYPES, autocast_suspended, mode_at, mode_count
 
-# It gets each call, its operands as they were passed, and its result.
+# A listener is given each call, its operands before any cast, and its result.
 Listener = Callable[[Call, tuple[Any, ...], Any], None]
 
 
@@ -46,13 +46,13 @@ _DEPTHWISE = Op("depthwise_conv2d", Kind.PLAIN)
 
 
 class CastMode(TorchFunctionMode):
-    """At most one is ever active. Nested blocks change its scope, so that no call is cast twice."""
+    """Casts each call's operands. Nested blocks share one mode and swap its scope, so none is cast twice."""
 
     def __init__(self) -> None:
         super().__init__()
         self.scope = Scope()
         self.listeners: list[Listener] = []
-        self.as_given: list[bool] | None = None  # if set, it learns whether each call ran unchanged
+        self.as_given: list[bool] | None = None  # if a list, notes whether each call ran with no cast
 
     def __torch_function__(
         self, func: Any, _types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
@@ -78,7 +78,7 @@ class CastMode(TorchFunctionMode):
             return func(*args, **kwargs)
         operands = (*args, *kwargs.values())
         if not (compiling or self.listeners or self.as_given is not None or torch.compiler.is_compiling()):
-            return self._as_before(op, func, args, kwargs, operands)
+            return self._run_cached(op, func, args, kwargs, operands)
         if not compiling and tracing.is_exporting():
             result, call = tracing.record_in_graph(lambda: self._run(op, func, args, kwargs, operands))
         else:
@@ -88,10 +88,10 @@ class CastMode(TorchFunctionMode):
                 listener(call, operands, result)
         return result
 
-    def _as_before(
+    def _run_cached(
         self, op: Op, func: Any, args: Sequence[Any], kwargs: dict[str, Any], operands: tuple[Any, ...]
     ) -> Any:
-        """`_run`, unless such a call has run in 16 bits before. A GPU would wait for the decision."""
+        """The call's result. Deciding takes time, so a call like an earlier 16-bit one is just cast."""
         policy, fp32, _, autocast_depth = self.scope
         unusual = fp32 or "inplace" in kwargs or "out" in kwargs or tracing.autocast_depth() != autocast_depth
         if policy is None or unusual or not args or not execute.follows_from_dtypes(op, args):

@@ -15,10 +15,10 @@ from trainer.config import op_names
 
 class Kind(enum.Enum):
     PLAIN = enum.auto()
-    NORM = enum.auto()  # only the activation decides, and only it is cast down
+    NORM = enum.auto()  # only the input decides the dtype, and the weights are not cast down
     LOSS = enum.auto()  # runs as our loss, which reads any dtype
     IN_PLACE = enum.auto()  # counted, but untouched
-    CAST = enum.auto()  # the user's own cast: likewise
+    CAST = enum.auto()  # the user's own cast, also counted but untouched
 
 
 class Op(NamedTuple):
@@ -96,7 +96,7 @@ TABLE = _build()
 def library_op(qualified_name: str) -> str:
     """The name to look up for a call through `torch.ops`, such as torchvision's ops or the user's own.
 
-    It is empty for a call that passes through.
+    The name is empty for a call that the policy leaves alone.
     """
     namespace, name = qualified_name.split(".")[:2]
     if namespace == "aten":

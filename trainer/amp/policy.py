@@ -1,4 +1,4 @@
-"""The cast rule."""
+"""The rule that chooses the dtype of each call."""
 
 import functools
 from dataclasses import dataclass
@@ -38,7 +38,7 @@ class Policy(AmpConfig):
 
     @functools.cached_property
     def ran_low(self) -> set[tuple[Any, ...]]:
-        """The kinds of call that the engine has run in 16 bits so far."""
+        """The op name and operand dtypes of each call that has run in 16 bits so far."""
         return set()
 
     def target(self, op: str, any_fp32: bool) -> torch.dtype | None:

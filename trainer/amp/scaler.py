@@ -20,9 +20,9 @@ class PersistentOverflowError(FloatingPointError):
 class LossScaler:
     """`scale(loss).backward()`, `step(optimizer)` and `update()`, as with torch's `GradScaler`.
 
-    It takes 16-bit gradients, and skips a step with a non-finite loss or gradient even when it does
+    The scaler takes 16-bit gradients, and skips a step with a non-finite loss or gradient even when it does
     not scale. It steps any torch optimizer, on fp32 masters where the parameters have 16 bits. With AdamW,
-    Momentum or RMSProp from `trainer.optim`, those three calls never wait for the device.
+    Momentum or RMSProp from `ampclas.optim`, those three calls never wait for the device.
     """
 
     def __init__(self, policy: Policy) -> None:
@@ -49,13 +49,13 @@ class LossScaler:
             return loss.float() * self._scale if self.enabled else loss
 
     def note_loss(self, loss: Tensor, total: bool = False) -> None:
-        """Skip this step if the loss is not finite. A `total`, as of all ranks, replaces earlier ones."""
+        """Skip this step if the loss is not finite. The `total` of all ranks replaces earlier losses."""
         with unseen_by_modes():
             if self._scale.device != loss.device:
                 self._scale = self._scale.to(loss.device)
                 self._counters = {name: count.to(loss.device) for name, count in self._counters.items()}
             with torch.no_grad():
-                bad = (loss * 0).isnan()  # `isfinite` is four ops.
+                bad = (loss * 0).isnan()  # `isfinite` would launch four ops.
             self._bad_loss = _either(None if total else self._bad_loss, bad.any() if bad.dim() else bad)
 
     def unscale_(self, optimizer: torch.optim.Optimizer) -> None:
@@ -73,7 +73,7 @@ class LossScaler:
                 param.grad.div_(self._scale.to(param.device))
 
     def step(self, optimizer: torch.optim.Optimizer | MasterWeights, skip: Tensor | None = None) -> None:
-        """`skip` is a further reason to skip the step, such as an overflow on another rank."""
+        """Unscale and step. `skip` is a further reason not to, such as an overflow on another rank."""
         with unseen_by_modes():
             skip = _either(self._bad_loss, skip)
         if id(optimizer) in self._outcomes:
@@ -100,7 +100,7 @@ class LossScaler:
         """Whether the last step was skipped, as a tensor on the device."""
         return self._last_skipped
 
-    # The rest reads from the device, so call it at log lines rather than at every step.
+    # The methods below wait for the device, so call them at log lines rather than at every step.
 
     def get_scale(self) -> float:
         return float(self._scale)

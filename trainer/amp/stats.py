@@ -9,13 +9,13 @@ _COLUMN_OF = {torch.float16: "float16", torch.bfloat16: "bfloat16", torch.float3
 
 
 class Call(NamedTuple):
-    """What became of one call."""
+    """The dtype that one call ran in, and the casts that it took."""
 
     op: str
     dtype: torch.dtype | None
     casts: tuple[torch.dtype, ...] = ()  # the dtypes of the operands that were cast for it
-    castable: bool = False  # whether a list entry could have changed it
-    promote_decided: bool = False
+    castable: bool = False  # whether the white or black list could have changed its dtype
+    promote_decided: bool = False  # whether `use_promote` decided its dtype
 
 
 class OperatorStats:

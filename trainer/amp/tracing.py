@@ -13,15 +13,16 @@ from trainer.compat.dynamo_private import COMPILED_CODE, get_overridable_functio
 from trainer.compat.python_private import frame_above
 from trainer.compat.torch_private import any_autocast_is_on
 
-_NOTE = "ampclas_call"
+_NOTE = "ampclas_call"  # the key under which an exported node records the policy's choices
+_FRAMES_TO_A_GRAPH = 12  # how far up the stack a compiled graph can be from the mode
+# The compiler unwraps these methods of a tensor, so they can be found only by name.
+_UNWRAPPED = tuple("__rsub__ __rdiv__ __rpow__ __rmod__ __rfloordiv__ __rmatmul__ __floordiv__ pow".split())
 
 # The compiler shows a mode only the functions in this set, which lacks some that eager mode shows it:
 # hardswish, hardsigmoid and pad among them.
 get_overridable_functions().update(TABLE)
 
-
 _compiled_graphs_exist = False
-_FRAMES_TO_A_GRAPH = 12
 
 
 @torch.compiler.assume_constant_result
@@ -31,7 +32,10 @@ def _note_compilation() -> None:
 
 
 def called_by_compiled_graph() -> bool:
-    """After a graph break the mode stays active around compiled code, whose casts are already made."""
+    """Whether the call comes from compiled code, which has its casts already.
+
+    After a graph break, the mode stays active around such code.
+    """
     if not _compiled_graphs_exist or torch.compiler.is_exporting():
         return False
     frame: Any = frame_above(2)
@@ -48,17 +52,8 @@ def look_up(func: Any) -> tuple[Any, Op | None]:
     """The function to call and its entry in the table, for the compiler's view of a call."""
     _note_compilation()
     name = getattr(func, "__name__", "")
-    if name in (
-        "__rsub__",
-        "__rdiv__",
-        "__rpow__",
-        "__rmod__",
-        "__rfloordiv__",
-        "__rmatmul__",
-        "__floordiv__",
-        "pow",
-    ):
-        return func, op_named(name)  # It unwraps these methods, and then cannot find them by identity.
+    if name in _UNWRAPPED:
+        return func, op_named(name)
     if name == "unflatten":
         return torch.unflatten, None  # torch 2.11 cannot trace the method's call of super().
     return func, TABLE.get(func)
@@ -78,7 +73,7 @@ def autocast_is_on() -> bool:
 
 @torch.compiler.assume_constant_result
 def is_exporting() -> bool:
-    """Asked directly, torch 2.11 says yes under `torch.compile` as well."""
+    """Whether `torch.export` is tracing. Traced directly, torch 2.11 says so under `torch.compile` too."""
     return torch.compiler.is_exporting()
 
 

@@ -1,4 +1,4 @@
-"""The process of a rank or of a sweep's job. Its config comes on stdin; a job also gets an outcome file."""
+"""Runs a rank or a sweep's job. Stdin holds the config, and a job's argument is a file for its outcome."""
 
 import importlib
 import json

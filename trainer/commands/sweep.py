@@ -53,7 +53,7 @@ class Report(Callback):
 def run_job(
     command: str, values: dict[str, Any], overrides: list[str], folder: Path, number: int, sweep_dir: str = ""
 ) -> float:
-    """Returns the monitored metric for an optimizing sweeper, or NaN if the job failed."""
+    """Run one job in a new process. Returns the monitored metric for a sweeper, or NaN if the job failed."""
     print(f"Job {number}: {' '.join(overrides)}", flush=True)
     rank = slurm.rank()  # Hydra's submitit launcher calls this in each of a job's tasks.
     outcome_path = folder / f".outcome{rank}.json"
@@ -77,7 +77,7 @@ def run_job(
 
 
 def record(outcome: dict[str, Any], overrides: list[str], folder: Path, number: int) -> float:
-    """Leave a job's row for the sweep's table, and return its metric."""
+    """Write a job's row for the sweep's table, and return its metric."""
     settings = dict(override.lstrip("+").partition("=")[::2] for override in overrides)
     settings.pop("output_dir", None)
     row = sweep_table.job_of(outcome, settings, folder, number)

@@ -1,4 +1,4 @@
-"""The private names of torch's compiler, apart from the others because it is slow to import."""
+"""The private names of torch's compiler, kept apart because the compiler is slow to import."""
 
 from torch._dynamo import config
 from torch._dynamo.eval_frame import skip_code

@@ -1,6 +1,6 @@
 """Every private name of torch that we use. tests/compat checks that each still does what we rely on.
 
-They are plain aliases where they can be: those cost no call, and the compiler knows them for what they are.
+Most are plain aliases, because an alias costs no extra call and the compiler still recognises it.
 """
 
 import contextlib
@@ -25,7 +25,7 @@ TorchDispatchMode = _python_dispatch.TorchDispatchMode
 
 @contextlib.contextmanager
 def modes_set_aside() -> Iterator[None]:
-    """Unlike under `unseen_by_modes`, a mode that is entered inside the block works."""
+    """Suspend the active modes. Unlike under `unseen_by_modes`, a mode entered inside the block works."""
     modes = [pop_mode() for _ in range(mode_count())]
     try:
         yield
@@ -76,7 +76,7 @@ is_view = Tensor._is_view
 storage_identity: Callable[[torch.UntypedStorage], int] = operator.attrgetter("_cdata")
 local_shard: Callable[[Any], Tensor] = operator.attrgetter("_local_tensor")
 
-# Modules. A table is the module's own, so a write to it rebinds the name.
+# Modules. Each table is the module's own dict, so writing to it changes the module.
 Convolution = nn.modules.conv._ConvNd
 PARAMETER_TABLE = "_parameters"  # its key in `vars(module)`
 
@@ -117,18 +117,16 @@ def stop_reducing(engine: nn.parallel.DistributedDataParallel) -> None:
 
 
 def mark_stepped(optimizer: torch.optim.Optimizer) -> None:
-    """After a skipped step, a scheduler would otherwise warn that it was stepped before its optimizer."""
+    """Keep a scheduler from warning, after a skipped step, that it was stepped before its optimizer."""
     vars(optimizer)["_opt_called"] = True
 
 
 def optimizer_states(optimizer: torch.optim.Optimizer) -> list[Any]:
-    """timm's Lookahead keeps its state in the optimizer that it wraps."""
+    """The optimizer's state tables. timm's Lookahead keeps a second one in the optimizer that it wraps."""
     inner = getattr(optimizer, "_base_optimizer", None)
-    return (
-        [optimizer.state]
-        if inner is None or inner.state is optimizer.state
-        else [optimizer.state, inner.state]
-    )
+    if inner is None or inner.state is optimizer.state:
+        return [optimizer.state]
+    return [optimizer.state, inner.state]
 
 
 # The iterator of a DataLoader that has workers.
@@ -137,7 +135,7 @@ def loader_workers(batches: Any) -> list[Any]:
 
 
 def stop_watching_workers(batches: Any) -> None:
-    """torch would raise for each worker that is killed."""
+    """Stop torch from raising an error for each worker that we kill."""
     if batches._worker_pids_set:
         torch.utils.data._utils.signal_handling._remove_worker_pids(id(batches))
         batches._worker_pids_set = False

@@ -19,13 +19,13 @@ from trainer.runtime.interrupts import stop_on_signals
 from trainer.runtime.processes import CHILD_MODULE, child_environment
 from trainer.runtime.slurm import LOOPBACK
 
-_INTERRUPTED = 130
-_PREFIX = "ampclas"
+_INTERRUPTED = 130  # the exit code of a rank that saved and stopped on a signal
+_PREFIX = "ampclas"  # of our keys in the store
 
 
 def launch(values: dict[str, Any], ranks: int) -> dict[str, Any]:
-    """Returns the run's summary."""
-    # The store lives here, where no rank's fate can block it.
+    """Train the config `values` in `ranks` new processes, and return the run's summary."""
+    # The launcher serves the store, so that it still answers when a rank dies or hangs.
     server = meeting.serve(LOOPBACK, 0)
     store = PrefixStore(_PREFIX, server)
     defaults = {"OMP_NUM_THREADS": str(max(1, hardware.cpu_cores() // ranks))}
@@ -67,12 +67,13 @@ def launch(values: dict[str, Any], ranks: int) -> dict[str, Any]:
 
 
 def _wait(processes: list[subprocess.Popen[str]]) -> str | None:
-    """Until all have ended well, or one has not. Returns what happened to that one."""
+    """Wait for the ranks. Returns None if all end well, or a sentence about the first that fails."""
     while True:
         codes = [process.poll() for process in processes]
+        # A rank that a signal killed comes first, since the others fail because of it.
         for rank, code in sorted(enumerate(codes), key=lambda entry: entry[1] or 0):
             if code and code < 0:
-                hint = " The usual cause is running out of memory." * (code == -signal.SIGKILL)
+                hint = " The usual cause is running out of memory." if code == -signal.SIGKILL else ""
                 return f"Rank {rank} was killed by {signal.Signals(-code).name}.{hint}"
             if code and code != _INTERRUPTED:
                 return f"Rank {rank} exited with code {code}."

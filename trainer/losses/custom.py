@@ -1,4 +1,4 @@
-"""A user's own loss, held to what the trainer expects of one."""
+"""A user's own loss, with checks of what it returns."""
 
 from typing import Any, get_args
 
@@ -10,7 +10,7 @@ from trainer.runtime.user_code import UserCode
 
 
 class UserLoss(nn.Module):
-    """It gets fp32 logits and computes in fp32, as our own losses do."""
+    """Calls the user's loss on fp32 logits and keeps it in fp32, as our own losses are."""
 
     def __init__(self, inner: Any, code: UserCode) -> None:
         super().__init__()
@@ -26,7 +26,7 @@ class UserLoss(nn.Module):
 
     def forward(self, logits: Tensor, targets: Tensor) -> Tensor:
         with torch.autocast(logits.device.type, enabled=False):  # A policy takes this to mean fp32.
-            if torch.compiler.is_compiling():  # The first step, which is eager, has checked it.
+            if torch.compiler.is_compiling():  # The first step, which is eager, has checked the result.
                 return self.inner(logits.float(), targets).float().reshape(())
             with self.code.running():
                 loss = self.inner(logits.float(), targets)

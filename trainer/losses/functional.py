@@ -81,10 +81,8 @@ def cross_entropy(
     """Softmax cross-entropy. `target` holds class indices, or probabilities in the input's shape."""
     reduction = _reduction(size_average, reduce, reduction)
     usual = weight is None and reduction == "mean" and 0 <= label_smoothing <= 1 and input.is_cpu
-    if (
-        usual
-        and (loss := loss_ops.small_cross_entropy(input, target, label_smoothing, ignore_index)) is not None
-    ):
+    loss = loss_ops.small_cross_entropy(input, target, label_smoothing, ignore_index) if usual else None
+    if loss is not None:
         return loss
     _check_operands(input, target, weight)
     if input.dim() == 0:
@@ -105,13 +103,8 @@ def cross_entropy(
     else:
         _check_shape(target, shape, "class indices")
         target = (target if flat else target.reshape(-1)).long()
-    operands = (
-        logits if flat else logits.reshape(-1, classes),
-        target,
-        weight,
-        float(label_smoothing),
-        ignore_index,
-    )
+    rows = logits if flat else logits.reshape(-1, classes)
+    operands = (rows, target, weight, float(label_smoothing), ignore_index)
     if reduction == "mean":
         return loss_ops.mean_cross_entropy(*operands)
     losses, _ = loss_ops.cross_entropy(*operands)

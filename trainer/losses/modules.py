@@ -168,10 +168,8 @@ class Distillation(nn.Module):
 
     def forward(self, logits: Tensor, teacher_logits: Tensor) -> Tensor:
         with unseen_by_modes():
-            student, teacher = (
-                logits.float() / self.temperature,
-                teacher_logits.detach().float() / self.temperature,
-            )
+            student = logits.float() / self.temperature
+            teacher = teacher_logits.detach().float() / self.temperature
             if self.independent:
                 loss = functional.binary_cross_entropy_with_logits(student, teacher.sigmoid())
             else:

@@ -24,7 +24,7 @@ def works_on_shards(optimizer: Optimizer) -> bool:
 
 
 def why_not_steppable(optimizer: Optimizer) -> str | None:
-    """The trainer gives an optimizer one dense gradient for each step."""
+    """Why one dense gradient for each step is not enough for this optimizer, or None if it is."""
     closure = inspect.signature(optimizer.step).parameters.get("closure")
     if closure and closure.default is closure.empty:
         return "computes the loss several times in a step"

@@ -32,15 +32,15 @@ class _Plan:
     """The bundles of the parameters that have gradients. Its tensors follow the bundles' order."""
 
     launches: list[tuple[ModuleType, Bundle, Tensor]]  # each with its backend and its part of `rows`
-    places: list[list[int]]  # of each bundle's parameters among all
-    relaid: list[int]  # the places of gradients that must be copied into their parameter's layout
-    rows: Tensor  # of coefficients
-    groups: Tensor
-    steps: Tensor
+    places: list[list[int]]  # for each bundle, the indices of its parameters among all parameters
+    relaid: list[int]  # the indices of gradients that must be copied into their parameter's layout
+    rows: Tensor  # each parameter's coefficients, as `Rule` lays them out
+    groups: Tensor  # the index of each parameter's group
+    steps: Tensor  # how many updates each parameter has had
     counted: Tensor  # 0 for a gradient whose norm another rank counts
-    one: Tensor
-    no: Tensor
-    averaged: frozenset[int]
+    one: Tensor  # 1.0 and False, kept on the device so that no step has to upload them
+    false: Tensor
+    averaged: frozenset[int]  # the ids of the parameters whose moving average the kernels update
 
 
 class MultiPrecisionOptimizer(torch.optim.Optimizer):
@@ -70,23 +70,21 @@ class MultiPrecisionOptimizer(torch.optim.Optimizer):
     def _reset(self) -> None:
         self.skipped = torch.tensor(False)
         self.grad_norm = torch.tensor(0.0)
-        self.averaged: frozenset[int] = (
-            frozenset()
-        )  # the ids of the parameters whose average the last step updated
+        self.averaged: frozenset[int] = frozenset()  # `_Plan.averaged` of the last step
         self._ema: MovingAverage | None = None
         self._exact_norms = False
         self._add_up: Callable[[Tensor], object] | None = None
         self._uncounted: set[int] = set()
         self._plan: _Plan | None = None
         self._layout: list[Any] = []
-        self._versions: list[int] = []  # of the parameters, as the last step left them
+        self._versions: list[int] = []  # the parameters' version counters after the last step
 
     def _coefficients(self, group: dict[str, Any]) -> list[float]:
         """The group's part of a kernel's coefficient row, which starts after `factor`."""
         raise NotImplementedError
 
     def update_average(self, ema: MovingAverage) -> None:
-        """Have each step move the EMA's copies of these parameters, while it has their values at hand."""
+        """Make each step update the EMA's averages too, which saves a second pass over the weights."""
         self._ema, self._layout = ema, []
 
     def share_norms(
@@ -94,7 +92,7 @@ class MultiPrecisionOptimizer(torch.optim.Optimizer):
     ) -> None:
         """Make this one of several ranks' optimizers, which clip alike however the gradients are split.
 
-        For shards, `add_up` sums the squared norms over the ranks in place, less those of `uncounted`.
+        For shards, `add_up` sums the squared norms over the ranks in place, without those of `uncounted`.
         """
         self._exact_norms = bool(self.clip_norm or self.clip_tensor_norm)
         self._add_up, self._uncounted, self._layout = add_up, set(map(id, uncounted)), []
@@ -113,7 +111,7 @@ class MultiPrecisionOptimizer(torch.optim.Optimizer):
         self.adopt_masters()
 
     def adopt_masters(self) -> None:
-        """Give each trainable low parameter a master, and follow changes made to it from outside."""
+        """Give each trainable 16-bit parameter a master, and renew that of one that was overwritten."""
         with unseen_by_modes():
             for param in self._parameters():
                 if param.dtype not in masters.LOW_DTYPES:
@@ -140,7 +138,7 @@ class MultiPrecisionOptimizer(torch.optim.Optimizer):
         with unseen_by_modes(), torch.no_grad():
             params, self.averaged = self._parameters(), frozenset()
             if plan := self._gather(params):
-                self._update(plan, loss_scale, plan.no if skip is None else skip.to(plan.no.device))
+                self._update(plan, loss_scale, plan.false if skip is None else skip.to(plan.rows.device))
                 self._versions = list(map(version_of, params))
             else:
                 device = (params[0] if params else self.skipped).device
@@ -179,7 +177,7 @@ class MultiPrecisionOptimizer(torch.optim.Optimizer):
         self.averaged = plan.averaged
 
     def _gather(self, params: list[Any]) -> _Plan | None:
-        """The plan for the parameters that have gradients. Its tables last while nothing moves."""
+        """The plan for the parameters that have gradients. It is reused until a tensor moves or changes."""
         grads = [param.grad for param in params]
         changed = self._plan is None or self._describe(params, grads) != self._layout
         if changed or list(map(version_of, params)) != self._versions:
@@ -195,6 +193,7 @@ class MultiPrecisionOptimizer(torch.optim.Optimizer):
         return self._plan
 
     def _describe(self, params: list[Tensor], grads: list[Any]) -> list[Any]:
+        """Everything that a plan depends on, to compare with the last step's."""
         return [
             [len(group["params"]) for group in self.param_groups],
             [(param.data_ptr(), param.dtype, param.stride()) for param in params],
@@ -234,7 +233,7 @@ class MultiPrecisionOptimizer(torch.optim.Optimizer):
             steps=steps,
             counted=hardware.upload(torch.tensor(counted, device="cpu"), device),
             one=rows.new_ones(()),
-            no=rows.new_zeros((), dtype=torch.bool),
+            false=rows.new_zeros((), dtype=torch.bool),
             averaged=frozenset(id(param) for bundle in bundles if bundle.averages for param in bundle.params),
         )
 
@@ -249,7 +248,7 @@ class MultiPrecisionOptimizer(torch.optim.Optimizer):
         return Bundle(params, wide, first, second, [param.grad for param in params], averages, norm_dtype)
 
     def _release_idle_state(self) -> None:
-        """The portable path keeps state in blocks, which a parameter that sits out would keep alive."""
+        """Copy the state of parameters without a gradient out of the old blocks, so those can be freed."""
         for _, bundle, _ in self._plan.launches if self._plan else ():
             columns = (bundle.masters, bundle.first, bundle.second, bundle.averages)
             for param, *state in zip(bundle.params, *filter(None, columns), strict=True):
@@ -267,7 +266,7 @@ class MultiPrecisionOptimizer(torch.optim.Optimizer):
         if "step" not in state:
             state["step"] = torch.zeros((), dtype=torch.int64, device=param.device)
             if "master" in state:
-                # Initialising through `.data` leaves the version as it was.
+                # The user may have initialised it through `.data`, which no version counter shows.
                 state["master"] = masters.fp32_value(param)
         for name in self.moments:
             if name not in state:
@@ -326,7 +325,7 @@ class MultiPrecisionOptimizer(torch.optim.Optimizer):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        if hasattr(self, "_plan"):  # `load_state_dict` comes this way too.
+        if hasattr(self, "_plan"):  # torch's `load_state_dict` also calls this method.
             self._plan = None
         else:
             self._reset()

@@ -13,6 +13,8 @@ from trainer.runtime.user_code import UserCode
 
 log = logging.getLogger(__name__)
 
+_STAND_IN_MOMENTUM = 0.5  # any value that shows whether a scheduler changes it
+
 
 def rates_of_function(code: UserCode, arguments: dict[str, Any], steps: int) -> list[float]:
     rate_at = code(**arguments)
@@ -23,21 +25,21 @@ def rates_of_function(code: UserCode, arguments: dict[str, Any], steps: int) -> 
 
 
 def rates_of_scheduler(code: UserCode, arguments: dict[str, Any], lr: float, steps: int) -> list[float]:
-    """For one of torch's or timm's, which is given a stand-in optimizer and stepped once for each step."""
-    optimizer = torch.optim.SGD([torch.zeros(())], lr, momentum=0.5)
+    """The rates of a torch or timm scheduler, found by stepping it on a stand-in optimizer."""
+    optimizer = torch.optim.SGD([torch.zeros(())], lr, momentum=_STAND_IN_MOMENTUM)
     scheduler, rates = code(optimizer=optimizer, **arguments), []
     if not callable(getattr(scheduler, "step", None)):
         raise code.wrong_result(scheduler, "a learning-rate scheduler")
     with code.running():
-        optimizer.step()  # torch's warn if they are stepped first.
+        optimizer.step()  # torch's schedulers warn if they are stepped before their optimizer.
         for step in range(steps):
-            if hasattr(scheduler, "step_update"):  # timm's, which follow one of these two counts
+            if hasattr(scheduler, "step_update"):  # A timm scheduler follows one of these two calls.
                 scheduler.step(step)
                 scheduler.step_update(step)
             elif step:
                 scheduler.step()
             rates.append(optimizer.param_groups[0]["lr"])
-    if optimizer.param_groups[0]["momentum"] != 0.5:
+    if optimizer.param_groups[0]["momentum"] != _STAND_IN_MOMENTUM:
         log.warning(f"{code.key}: {code.target} changes the momentum too, which has no effect here.")
     return _checked(code, rates)
 

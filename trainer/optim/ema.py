@@ -70,7 +70,7 @@ class EMA:
         self.__dict__.update({**state, "_optimizer": None, "_slots": {}})
 
     def average_of(self, param: Tensor) -> Tensor | None:
-        """Its average, if a kernel can walk that beside the parameter."""
+        """The parameter's average, or None unless the two share a device and a memory layout."""
         if (name := self._by_parameter.get(param)) is None or not param.requires_grad:
             return None
         average = self.weights[name]
@@ -84,7 +84,7 @@ class EMA:
         return self.updates.new_full((), 1 - self.decay, dtype=torch.float32)
 
     def update(self, skipped: Tensor | None = None) -> None:
-        """Call after each optimizer step. A `skipped` step changes nothing, and is not waited for."""
+        """Call after each optimizer step. A `skipped` step changes nothing. This never waits for a GPU."""
         with unseen_by_modes(), torch.no_grad():
             applied = 1 if skipped is None else ~skipped.to(self.updates.device)
             rate = self.rate.mul_(applied)
@@ -100,7 +100,7 @@ class EMA:
                 group.update([table[key] if table else state[key] for table, key in group.slots], rate)
 
     def _group(self, done: frozenset[int]) -> list["_Group"]:
-        """What the optimizer leaves: mostly norm statistics, which are many and small."""
+        """Group the tensors that the optimizer does not average: mostly small norm statistics."""
         moved = {name for value, name in self._by_parameter.items() if id(value) in done}
         kinds: dict[tuple[Any, ...], list[str]] = {}
         for name, average in self.weights.items():
@@ -121,7 +121,8 @@ class EMA:
 
 
 def _stray(name: str, value: Tensor) -> tuple[dict[str, Tensor] | None, str]:
-    """The slot of a tensor that no module keeps. A parameter, such as a shard, stays the same one."""
+    """Where to find a tensor that no module keeps. None means in `state_dict`, anew at each update."""
+    # A parameter, such as a shard, stays the same object, so it can be kept.
     return {name: value} if isinstance(value, nn.Parameter) else None, name
 
 

@@ -14,14 +14,14 @@ from trainer.runtime.user_code import UserCode
 def timm_optimizer(
     code: UserCode, groups: Any, lr: float, weight_decay: float, args: dict[str, Any]
 ) -> Optimizer:
-    """`code.target` is a name that `timm.optim.create_optimizer_v2` knows."""
+    """Build the optimizer `code.target`, a name that `timm.optim.create_optimizer_v2` knows."""
     known = [str(name) for name in timm.optim.list_optimizers()]
     if (name := code.target.lower().removeprefix("lookahead_")) not in known:
         way_out = suggest(name, known) or " timm.optim.list_optimizers() has the names."
         raise UserError(f"{code.key}: timm has no {code.target!r}.{way_out}")
     with code.running():
         optimizer = timm.optim.create_optimizer_v2(groups, code.target, lr, weight_decay, **args)
-    # timm drops these without a word where it thinks that an optimizer has no use for them.
+    # timm silently drops these arguments where it thinks that an optimizer has no use for them.
     info = timm.optim.get_optimizer_info(name)
     for key, taken in (("eps", info.has_eps), ("betas", info.has_betas), ("momentum", info.has_momentum)):
         if key in args and not taken:
@@ -30,7 +30,7 @@ def timm_optimizer(
 
 
 def layer_factors(model: nn.Module, decay: float) -> dict[int, float]:
-    """By the id of each trainable parameter, `decay` to the power of the count of layers after its own."""
+    """Maps each trainable parameter's id to `decay` ** (the number of layers after its own)."""
     grouped: Any = model
     if not hasattr(model, "group_matcher") and not getattr(model, "pretrained_cfg", {}).get("classifier"):
         # timm then counts twelve parameters to a layer, once it is told which are the head's.

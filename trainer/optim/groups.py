@@ -15,7 +15,7 @@ _NORM_CLASS = re.compile(r"Norm(?![a-z])|Normali[sz]ation")
 
 
 def is_norm_layer(module: nn.Module) -> bool:
-    """torch's norm layers, and other people's: a class named as one, with only per-channel parameters."""
+    """Whether the module's class is named as a norm layer, and has only per-channel parameters."""
     if isinstance(module, nn.LayerNorm | nn.RMSNorm):
         return True
     named_as_one = any(_NORM_CLASS.search(kind.__name__) for kind in type(module).__mro__)

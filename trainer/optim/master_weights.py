@@ -33,7 +33,7 @@ class MasterWeights:
         self.clip_tensor_norm: float | None = None
         self.skipped, self.grad_norm = torch.tensor(False), torch.tensor(0.0)
         self.code: UserCode | None = None  # If set, a failure of the optimizer is reported under its key.
-        self._masters: dict[Tensor, tuple[Tensor, Tensor]] = {}  # each as a parameter, and detached
+        self._masters: dict[Tensor, tuple[Tensor, Tensor]] = {}  # each master as a Parameter, and detached
         self._originals: dict[str, Callable[..., Any]] = {}
         self._as_built = [stock_state.settings_of(group) for group in self.param_groups]
         self._add_up: Callable[[Tensor], object] | None = None
@@ -53,14 +53,14 @@ class MasterWeights:
     def share_norms(
         self, add_up: Callable[[Tensor], object] | None = None, uncounted: Iterable[Tensor] = ()
     ) -> None:
-        """As `MultiPrecisionOptimizer.share_norms`."""
+        """See `MultiPrecisionOptimizer.share_norms`."""
         self._norm_dtype, self._add_up, self._uncounted = torch.float64, add_up, set(map(id, uncounted))
 
     def _parameters(self) -> list[Any]:
         return [param for group in self.param_groups for param in group["params"]]
 
     def adopt_masters(self) -> None:
-        """Give each trainable low parameter a master, and follow changes made to it from outside."""
+        """Give each trainable 16-bit parameter a master, and renew that of one that was overwritten."""
         with modes_set_aside():
             for param in self._parameters():
                 if param.dtype not in masters.LOW_DTYPES:
@@ -79,7 +79,7 @@ class MasterWeights:
 
     def _is_current(self, param: Tensor) -> bool:
         master = self._masters[param][1]
-        # Initialising through `.data` leaves the version as it was.
+        # Before the first step, the user may initialise through `.data`, which no version counter shows.
         return self._has_stepped and masters.is_linked(param, master) and master.device == param.device
 
     def _set_master(self, param: Tensor, master: Tensor) -> None:
@@ -87,7 +87,7 @@ class MasterWeights:
         masters.link(param, master)
 
     def _take_over(self, name: str, method: Callable[..., Any]) -> None:
-        """As a bound method with the old one's attributes, which is what torch's schedulers look for."""
+        """Replace a method of the optimizer. torch's schedulers need it bound, with the old attributes."""
         self._originals[name] = original = getattr(self.optimizer, name)
         like = functools.wraps(getattr(original, "__func__", original))
         stand_in = like(lambda _self, *args, **kwargs: method(*args, **kwargs))
@@ -201,7 +201,7 @@ class MasterWeights:
                 masters.link(param, self._masters[param][1])
 
     def state_dict(self) -> dict[str, Any]:
-        """The optimizer's own. Its first group also holds the masters, since torch loads groups unrounded."""
+        """The optimizer's state, with the masters in its first group, which torch loads unrounded."""
         if self._in_place:
             return self._own("state_dict")()
         self.adopt_masters()
@@ -230,7 +230,7 @@ class MasterWeights:
                 self._has_stepped = True
 
     def _load_again(self) -> None:
-        """The state was loaded before there were masters, so torch has rounded it."""
+        """Restore the exact state, which torch rounded when it was loaded before there were masters."""
         kept = self.param_groups[0].pop(_KEY)
         saved = self.state_dict()
         if stock_state.is_rounded_from(saved["state"], kept["state"], self._parameters()):
@@ -238,7 +238,7 @@ class MasterWeights:
             self.load_state_dict({**saved, "state": kept["state"]})
 
     def named_state(self, params: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], Any]:
-        """As `MultiPrecisionOptimizer.named_state`."""
+        """See `MultiPrecisionOptimizer.named_state`."""
         with self.code.running("while its state was saved") if self.code else contextlib.nullcontext():
             saved = self.state_dict()
             saved["param_groups"][0].pop(_KEY, None)
@@ -256,7 +256,7 @@ Stepper = MultiPrecisionOptimizer | MasterWeights
 
 
 def with_masters(optimizer: Optimizer | MasterWeights) -> Stepper:
-    """What takes this optimizer's steps: itself if it is one of ours, and else its one `MasterWeights`."""
+    """The optimizer itself if it is one of ours, or else its `MasterWeights`, which is made only once."""
     if isinstance(optimizer, Stepper):
         return optimizer
     if _KEY not in vars(optimizer):

@@ -11,7 +11,7 @@ from trainer.compat.torch_private import version_of
 
 LOW_DTYPES = (torch.float16, torch.bfloat16)
 
-# The attributes that link a low parameter to its fp32 value, with or without an optimizer.
+# The attributes that link a 16-bit parameter to its fp32 value, with or without an optimizer.
 _LINK = "_ampclas_master"
 _VERSION = "_ampclas_master_version"
 
@@ -72,7 +72,7 @@ def accumulate_grads_in(param: Any, dtype: torch.dtype) -> None:
 
 
 def fp32_state_dict(model: nn.Module, shared: bool = False) -> dict[str, Tensor]:
-    """The model's `state_dict`, with the fp32 value in place of each low parameter.
+    """The model's `state_dict`, with the fp32 value in place of each 16-bit parameter.
 
     With `shared`, those are the masters themselves where there are any, and not copies.
     """
@@ -84,7 +84,7 @@ def fp32_state_dict(model: nn.Module, shared: bool = False) -> dict[str, Tensor]
 
 
 def copy_with(model: nn.Module, weights: Mapping[str, Tensor]) -> nn.Module:
-    """A copy of the model that holds these weights. Its parameters share their memory."""
+    """A copy of the model that holds these weights. Its parameters share memory with `weights`."""
     held = {
         id(param): nn.Parameter(weights[name].detach().to(param.device), param.requires_grad)
         for name, param in model.named_parameters()

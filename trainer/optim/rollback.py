@@ -11,7 +11,7 @@ from trainer.compat.torch_private import buffer_table, saved_buffer_names, unsee
 from trainer.kernels.optimizers.bookkeeping import SavedBuffers
 
 _alive: "weakref.WeakSet[BufferRollback]" = weakref.WeakSet()
-_Copy = SavedBuffers  # the name in models that were pickled whole
+_Copy = SavedBuffers  # Older pickles of whole models use this name.
 
 
 class BufferRollback:
@@ -61,7 +61,7 @@ class BufferRollback:
 
 @torch.no_grad()
 def end_step(params: Iterable[Tensor], skipped: Tensor) -> None:
-    """Close the step of every model that owns one of these parameters. A device is never waited for."""
+    """Close the step of every model that owns one of these parameters. This never waits for a GPU."""
     stepped = set(map(id, params))
     for rollback in list(_alive):
         if rollback.owns_any(stepped):

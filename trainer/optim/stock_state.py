@@ -12,7 +12,7 @@ _PLAIN = (bool, int, float, str)
 
 
 def settings_of(group: Mapping[str, Any]) -> dict[str, Any]:
-    """A copy of the values of a group in which an optimizer may keep a count or a running figure."""
+    """A copy of a group's numbers, text and tensors, in which some optimizers keep running state."""
     return {
         name: value.clone() if isinstance(value, Tensor) else value
         for name, value in group.items()
@@ -23,7 +23,7 @@ def settings_of(group: Mapping[str, Any]) -> dict[str, Any]:
 def by_name(
     saved: dict[str, Any], own: list[Tensor], params: Mapping[str, Tensor], as_built: list[dict[str, Any]]
 ) -> tuple[dict[str, Tensor], Any]:
-    """Tensors as NAME/KEY, and the rest as JSON. Of the groups, it keeps what the optimizer has changed."""
+    """The state's tensors as NAME/KEY, and the rest as JSON, with only the group settings that changed."""
     names = {id(param): name for name, param in params.items()}
     tensors: dict[str, Tensor] = {}
     state, shared = {}, {}
@@ -54,7 +54,7 @@ def by_place(
     tensors: Mapping[str, Tensor],
     rest: Any,
 ) -> dict[str, Any]:
-    """The `state_dict` of a `fresh` optimizer, with what `by_name` gave."""
+    """The reverse of `by_name`: a new optimizer's `state_dict`, `fresh`, with the saved state put in."""
     names = {id(param): name for name, param in params.items()}
     whole = unpack(rest["whole"], tensors)
     state = fresh["state"] | whole["state"]
@@ -69,7 +69,7 @@ def by_place(
 
 
 def widen(state: dict[str, Any], low: torch.dtype) -> None:
-    """For state that was made in the likeness of a parameter in 16 bits."""
+    """Convert to fp32 the state that an optimizer created in its parameter's 16-bit dtype."""
     state.update(
         {name: value.float() for name, value in state.items() if getattr(value, "dtype", None) is low}
     )
@@ -79,7 +79,7 @@ def restore_dtypes(loaded: Any, saved: Any) -> Any:
     """Undo torch's cast of all state to its parameter's dtype. Dicts and lists are mended in place."""
     if isinstance(loaded, Tensor) and isinstance(saved, Tensor) and loaded.dtype != saved.dtype:
         return saved.to(loaded.device, copy=True)
-    if isinstance(saved, str):  # torch takes text for a sequence, and makes nonsense of it.
+    if isinstance(saved, str):  # torch takes text for a sequence, and garbles it.
         return saved
     if isinstance(loaded, dict) and isinstance(saved, dict):
         loaded.update({key: restore_dtypes(loaded[key], saved[key]) for key in loaded.keys() & saved.keys()})
@@ -91,7 +91,7 @@ def restore_dtypes(loaded: Any, saved: Any) -> Any:
 
 
 def is_rounded_from(state: dict[Any, Any], exact: dict[Any, Any], own: list[Tensor]) -> bool:
-    """Whether `state` is still what loading `exact` made of it, or has been stepped since."""
+    """Whether `state` equals `exact` rounded to each parameter's dtype, so that no step has changed it."""
     return all(
         torch.equal(value.to(own[place]), exact[place][name].to(own[place]))
         for place in range(len(own))

@@ -1,4 +1,4 @@
-"""Has an optimizer's 16-bit matrix products run in fp32 on a processor that would crawl through them."""
+"""Runs an optimizer's 16-bit matrix products in fp32 on a CPU that has no fast 16-bit ones."""
 
 import contextlib
 import functools

@@ -1,4 +1,4 @@
-"""Errors that the user can mend, and the wording that they share."""
+"""Errors that the user can fix, and the wording that they share."""
 
 import difflib
 import errno
@@ -39,7 +39,7 @@ def listing(problems: Sequence[str], count: int | None = None) -> str:
     """The first few of `count` problems, a line each."""
     shown = list(problems[:LISTED_PROBLEMS])
     more = (len(problems) if count is None else count) - len(shown)
-    return "\n".join(shown + [f"... and {more} more."] * (more > 0))
+    return "\n".join([*shown, f"... and {more} more."] if more > 0 else shown)
 
 
 def first_line(error: BaseException) -> str:
@@ -79,7 +79,8 @@ def resume_command(folder: Path) -> str | None:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """torch's CPU allocator raises a plain RuntimeError, and a loader's worker passes on only the text."""
+    """Whether an allocation failed."""
+    # The text must be read too: torch's CPU allocator and a loader's workers raise plain RuntimeErrors.
     return (
         isinstance(error, MemoryError)
         or type(error).__name__ == "OutOfMemoryError"
@@ -88,7 +89,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def exhausted(error: BaseException, advice: str) -> UserError | None:
-    """A message for an error that comes of too little memory or disk space. `advice` is for memory."""
+    """A `UserError` if memory or disk space ran out, or else None. `advice` says how to save memory."""
     text = str(error)
     if "insufficient shared memory" in text or "out of shared memory" in text or "</torch_" in text:
         return UserError("data.workers: shared memory (/dev/shm) is full. Enlarge it, or use fewer workers.")

@@ -18,7 +18,7 @@ STOP_SIGNALS = tuple(getattr(signal, name) for name in _STOP_NAMES if hasattr(si
 
 @contextlib.contextmanager
 def stop_signals_held() -> Iterator[None]:
-    """They reach this process when the block ends. A process started inside it never gets them."""
+    """Delay stop signals until the block ends. A process started inside the block never gets them."""
     if sys.platform == "win32":
         # Windows cannot hold Ctrl-C back, but a new process inherits that it is ignored.
         ctypes.windll.kernel32.SetConsoleCtrlHandler(None, True)

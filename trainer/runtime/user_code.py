@@ -29,7 +29,7 @@ class TargetError(UserError):
 
 
 def own_traceback(error: BaseException) -> str:
-    """The traceback without our frames, after a line break. It is empty if no other frame is left."""
+    """A line break and the traceback without our frames, or an empty string if no frame is left."""
     report = traceback.TracebackException.from_exception(error)
     report.stack[:] = [
         frame
@@ -41,6 +41,8 @@ def own_traceback(error: BaseException) -> str:
 
 @dataclass(frozen=True)
 class UserCode:
+    """The function or class that the dotted name `target` names, under the config key `key`."""
+
     key: str
     target: str
 
@@ -53,13 +55,14 @@ class UserCode:
 
     @contextlib.contextmanager
     def running(self, when: str = "") -> Iterator[None]:
+        """Turn an error in the block into a `TargetError` that shows the user's own frames."""
         try:
             yield
         except (Exception, SystemExit) as error:
             if isinstance(error, TargetError) or is_out_of_memory(error):
                 raise
-            cause = f"{type(error).__name__}{when and ' '}{when}: {first_line(error)}"
-            raise self.error(f"raised {cause}{own_traceback(error)}") from error
+            what = f"{type(error).__name__} {when}".rstrip()
+            raise self.error(f"raised {what}: {first_line(error)}{own_traceback(error)}") from error
 
     def find(self) -> Callable[..., Any]:
         if str(Path.cwd()) not in sys.path:
@@ -98,11 +101,10 @@ class UserCode:
 
         Such a process does not run the user's script or notebook, so a target from there is sent along.
         """
-        module, name, *_ = *re.split("[.:]", self.target), ""
+        module, *names = re.split("[.:]", self.target)
+        definitions = {names[0]: getattr(sys.modules[module], names[0])} if module == "__main__" else {}
         try:
-            sent = cloudpickle.dumps(
-                {name: getattr(sys.modules[module], name)} if module == "__main__" else {}
-            )
+            sent = cloudpickle.dumps(definitions)
         except (pickle.PicklingError, TypeError, RuntimeError) as error:
             raise self.error(
                 f"cannot be sent to a loader worker ({first_line(error)}). "

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import functools
 import multiprocessing.connection
 import os
 import pickle
@@ -23,12 +24,13 @@ from trainer.runtime import limits
 from trainer.runtime.errors import UserError
 from trainer.runtime.processes import CHILD_MODULE, STOP_SIGNALS, stop_signals_held
 
-_BATCHES_HELD = 4  # for a worker: the two that it sends ahead, and the one in hand with its parts
-_OWN_BYTES, _OWN_FILES = 2**27, 8  # of a worker's process
+_BATCHES_HELD = 4  # by a worker: two sent ahead, the one that it is making, and that one's separate images
+_OWN_BYTES = 2**27  # the memory that a worker's process needs beside its batches
+_OWN_FILES = 8  # the file descriptors that a worker needs
 
 
 def default_count(device: torch.device, batch_bytes: int) -> int:
-    """As many as this rank's cores can run, and its share of half the memory can hold."""
+    """As many workers as this rank's cores can run, and as its share of half the memory can hold."""
     ranks = limits.local_ranks()
     cores = limits.cores_per_rank()
     # On a CPU, workers take their cores from the model.
@@ -72,14 +74,10 @@ def _unpack(handle: Any, pinned: bool) -> Any:
     )
 
 
-class _Packer:
-    def __init__(self, pinned: bool) -> None:
-        self.pinned = pinned
-
-    def __call__(self, batch: Any) -> Any:
-        in_a_worker = torch.utils.data.get_worker_info() is not None
-        packed = in_a_worker and hasattr(os, "memfd_create") and not isinstance(batch, Exception)
-        return _Parcel(batch, self.pinned) if packed else batch
+def _pack(batch: Any, pinned: bool) -> Any:
+    in_a_worker = torch.utils.data.get_worker_info() is not None
+    packed = in_a_worker and hasattr(os, "memfd_create") and not isinstance(batch, Exception)
+    return _Parcel(batch, pinned) if packed else batch
 
 
 def _follow_the_parent(_worker: int) -> None:
@@ -97,7 +95,7 @@ def _end_with_the_parent() -> None:
 
 
 def start_method() -> str:
-    """Linux forks under every version of Python, since a spawned worker takes seconds to import torch."""
+    """How workers start. Linux forks under every Python, since spawning takes seconds to import torch."""
     asked_for = multiprocessing.get_start_method(allow_none=True)
     return "fork" if sys.platform == "linux" and asked_for != "spawn" else "spawn"
 
@@ -123,7 +121,7 @@ def fetch(
         batch_size=None,
         sampler=requests,
         num_workers=count,
-        collate_fn=_Packer(pinned),
+        collate_fn=functools.partial(_pack, pinned=pinned),
         pin_memory=pinned,
         worker_init_fn=_follow_the_parent,
         multiprocessing_context=start_method() if count else None,
@@ -150,7 +148,8 @@ def fetch(
 
 
 def _name_the_dead(processes: list[Any]) -> None:
-    """A worker's death shows as any of several errors, a moment before the process is gone."""
+    """Raise a `UserError` that says how a worker died, if one did."""
+    # The loader fails a moment before the process is gone.
     with contextlib.suppress(RuntimeError):  # torch's handler of SIGCHLD raises it.
         multiprocessing.connection.wait([process.sentinel for process in processes], 1)
     for process in processes:
@@ -163,7 +162,7 @@ def _name_the_dead(processes: list[Any]) -> None:
 
 
 def _stop(batches: Any, processes: list[Any]) -> None:
-    """They ignore the SIGTERM that torch would send, and a dead one may have left the others blocked."""
+    """End the workers, which ignore torch's SIGTERM, and which a dead worker may have left blocked."""
     stop_watching_workers(batches)
     if not all(process.is_alive() for process in processes):
         for process in processes:

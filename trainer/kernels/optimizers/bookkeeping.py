@@ -1,4 +1,4 @@
-"""What a step does beside its update: counting it for the loss scale, and undoing the model's buffers."""
+"""The work around an update: adjusting the loss scale, and restoring buffers after a skipped step."""
 
 import itertools
 import math
@@ -25,9 +25,8 @@ def count_step(
     if hardware.kernel_backend(device) == "triton":
 
         def both() -> tuple[list[Tensor], list[Tensor]]:
-            return _count_made_up(_triton().count_step, device, dynamic), _count_made_up(
-                count, device, dynamic
-            )
+            by_kernel = _count_made_up(_triton().count_step, device, dynamic)
+            return by_kernel, _count_made_up(_count_portably, device, dynamic)
 
         if first_use.is_trusted(("loss scale", device, dynamic), "loss scale", device, both):
             count = _triton().count_step
@@ -35,6 +34,7 @@ def count_step(
 
 
 def _triton() -> Any:
+    """The kernels' module. It is imported on first use, since not every system has Triton."""
     from trainer.kernels.optimizers import bookkeeping_triton
 
     return bookkeeping_triton
@@ -56,6 +56,7 @@ def _count_portably(
 
 
 def _count_made_up(count: Callable[..., None], device: torch.device, dynamic: bool) -> list[Tensor]:
+    """The scale and the counters after each of five steps, for the kernel's first-use check."""
     scale, *counters = (torch.tensor(value, device=device) for value in (4.0, 0, 0, 0, 0))
     history = []
     for flags in ((False, False), (False, False), (False, False), (True, False), (True, True)):
@@ -97,7 +98,7 @@ class SavedBuffers:
         return buffers[0].device == self.saved.device and [buffer.shape for buffer in buffers] == self.shapes
 
     def save(self, buffers: list[Tensor]) -> None:
-        """Unless this step has saved them already."""
+        """Copy the buffers, unless this step has already done so."""
         if torch.compiler.is_compiling():
             self.saved.copy_(torch.where(self._held[0], self.saved, _flat(buffers)))
         elif self._kernel_serves(buffers):
@@ -138,6 +139,7 @@ def _flat(buffers: list[Tensor]) -> Tensor:
 
 
 def _pieces(buffers: list[Tensor], block: Tensor) -> Tensor:
+    """The table that `move_buffers` reads: each piece's address, its copy's address and its length."""
     places = itertools.accumulate((buffer.nbytes for buffer in buffers), initial=block.data_ptr())
     rows = [
         [buffer.data_ptr() + done, place + done, min(PIECE, buffer.nbytes - done)]
@@ -148,7 +150,7 @@ def _pieces(buffers: list[Tensor], block: Tensor) -> Tensor:
 
 
 def _move_made_up(device: torch.device) -> tuple[list[Tensor], list[Tensor]]:
-    """Two steps of two batches each, of which the second is skipped."""
+    """The kernel's result and the expected one, after two steps of two batches. The second is skipped."""
     buffer, saved = torch.zeros(2, PIECE // 3, dtype=torch.float32, device=device)
     pieces, held = _pieces([buffer], saved), torch.zeros(2, dtype=torch.bool, device=device)
     for skipped in (False, True):

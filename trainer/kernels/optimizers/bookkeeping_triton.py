@@ -1,4 +1,4 @@
-"""What a step does beside its update, as one Triton launch each: the loss scale, and undoing the buffers."""
+"""The Triton kernels of bookkeeping.py: one launch for the loss scale, and one for the buffers."""
 
 import triton
 import triton.language as tl
@@ -30,10 +30,8 @@ def scale_kernel(
     tl.store(skipped_steps, tl.load(skipped_steps) + skipped.to(tl.int64))
     if DYNAMIC:
         streak += ((tl.load(bad_loss) != 0) | (scale <= 1)).to(tl.int64)
-        good, bad = (
-            tl.where(skipped, 0, tl.load(good_steps) + 1),
-            tl.where(skipped, tl.load(bad_steps) + 1, 0),
-        )
+        good = tl.where(skipped, 0, tl.load(good_steps) + 1)
+        bad = tl.where(skipped, tl.load(bad_steps) + 1, 0)
         grow, back_off = good >= growth_interval, bad >= backoff_after
         grown, lowered = scale * growth_factor, tl.maximum(scale * backoff_factor, _MIN_LOSS_SCALE)
         tl.store(
@@ -49,7 +47,7 @@ def scale_kernel(
 def count_step(
     scale: Tensor, counters: list[Tensor], skipped: Tensor, bad_loss: Tensor, rule: LossScale, dynamic: bool
 ) -> None:
-    """As `bookkeeping.count_step`."""
+    """See `bookkeeping.count_step`."""
     rates = (rule.growth_interval, rule.backoff_after, float(rule.growth_factor), float(rule.backoff_factor))
     with launching_on(scale.device):
         scale_kernel[(1,)](scale, *counters, skipped, bad_loss, *rates, dynamic, num_warps=1)

@@ -30,7 +30,7 @@ COEFFICIENTS = 8
 
 
 class Settings(NamedTuple):
-    """What a step's coefficients follow from. `groups` holds each tensor's row of `by_group`."""
+    """A step's hyperparameters. `by_group` has a row for each group, and `groups` each tensor's group."""
 
     rule: Rule
     by_group: Tensor
@@ -55,7 +55,7 @@ class Bundle:
     grads: list[Tensor] = field(default_factory=list)
     averages: list[Tensor] = field(default_factory=list)
     norm_dtype: torch.dtype = torch.float32
-    workspace: Any = None  # for the backend to keep what it needs again
+    workspace: Any = None  # scratch memory that the backend reuses from step to step
     _grad_addresses: list[int] = field(default_factory=list)
     _grad_table: Tensor | None = None
 

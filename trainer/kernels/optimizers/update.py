@@ -18,14 +18,8 @@ def backend_for(bundle: Bundle, rule: Rule) -> ModuleType:
     if name == "portable":
         return update_portable
     module = f"trainer.kernels.optimizers.update_{name}"
-    kind = (
-        rule,
-        device,
-        bundle.params[0].dtype,
-        bundle.grads[0].dtype,
-        bundle.norm_dtype,
-        bool(bundle.averages),
-    )
+    dtypes = (bundle.params[0].dtype, bundle.grads[0].dtype, bundle.norm_dtype)
+    kind = (rule, device, *dtypes, bool(bundle.averages))
 
     def both() -> tuple[list[Tensor], list[Tensor]]:
         return _rehearse(importlib.import_module(module), *kind), _rehearse(update_portable, *kind)
@@ -43,7 +37,7 @@ def _rehearse(
     norm_dtype: torch.dtype,
     averaged: bool,
 ) -> list[Tensor]:
-    """All that an applied and a skipped step leave, on whole, partial and misaligned chunks."""
+    """Every tensor after one applied and one skipped step, on whole, partial and misaligned chunks."""
     generator = torch.Generator().manual_seed(0)
 
     def column(dtype: torch.dtype = torch.float32) -> list[Tensor]:
@@ -56,14 +50,12 @@ def _rehearse(
     second, averages = [] if rule is Rule.MOMENTUM else column(), column() if averaged else []
     bundle = Bundle(params, masters, column(), second, column(grad_dtype), averages, norm_dtype)
     values = [[0.5, 0.1, 0.2, 0.3, 0.4, 0.6, 0.7, 0.8], [0.8, 0.2, 0.1, 0.6, 0.1, 0.3, 0.5, 0.4]]
-    values[1][4] *= rule is not Rule.MOMENTUM  # without Nesterov's step
+    if rule is Rule.MOMENTUM:
+        values[1][4] = 0.0  # The second group does without Nesterov's step.
     by_group = torch.tensor(values, dtype=torch.float32, device=device)
     groups, steps = torch.tensor([1, 0], device=device), torch.tensor([0, 3], device=device)
-    settings, rows, half = (
-        Settings(rule, by_group, groups, 18.0, 20.0),
-        torch.empty_like(by_group),
-        by_group[0, 0],
-    )
+    settings = Settings(rule, by_group, groups, clip_norm=18.0, clip_tensor_norm=20.0)
+    rows, half = torch.empty_like(by_group), by_group[0, 0]
     outcomes = [backend.squared_norms(bundle, half).float()]
     for skip in (False, True):
         skipped, norm = backend.decide(

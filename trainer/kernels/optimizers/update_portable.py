@@ -25,7 +25,7 @@ _NEUTRAL = {
 
 
 class _Blocks:
-    """It moves the bundle's state into blocks. A parameter stays where it is, and is copied."""
+    """A bundle's state, moved into blocks. Parameters stay where they are, and are copied at each step."""
 
     def __init__(self, bundle: Bundle) -> None:
         self.like, self.device = bundle.params, bundle.device
@@ -40,14 +40,15 @@ class _Blocks:
         self.row_norms = self.grads.new_empty(len(self.grads), dtype=bundle.norm_dtype)
         self.row_norm_views = list(self.row_norms.split(self.heights))
 
-    def _block(self, tenants: list[Tensor] | None = None) -> tuple[Tensor, list[Tensor]]:
+    def _block(self, contents: list[Tensor] | None = None) -> tuple[Tensor, list[Tensor]]:
+        """A new block and a view of it for each parameter. The tensors of `contents` move into the views."""
         block = torch.zeros(sum(self.heights), _ROW, dtype=torch.float32, device=self.device)
         tops = itertools.accumulate(self.heights, initial=0)
         views = [
             block.as_strided(p.shape, p.stride(), top * _ROW) for p, top in zip(self.like, tops, strict=False)
         ]
-        for tenant, view in zip(tenants or (), views, strict=False):
-            tenant.data = view.copy_(tenant)
+        for tensor, view in zip(contents or (), views, strict=False):
+            tensor.data = view.copy_(tensor)
         return block, views
 
 

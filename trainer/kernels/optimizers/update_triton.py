@@ -11,12 +11,13 @@ from torch import Tensor
 from trainer.kernels.optimizers.bundle import CHUNK, COEFFICIENTS, Bundle, Rule, Settings
 from trainer.kernels.triton_math import DTYPES, launching_on, load, store
 
-UPDATE_BLOCK = 1024
+UPDATE_BLOCK = 1024  # elements that one program updates
 NORM_WARPS = 8
 SMALL_BLOCK = 128  # chunks or tensors at a time, in the kernels between the passes
 
-_ADAMW, _MOMENTUM = tl.constexpr(int(Rule.ADAMW)), tl.constexpr(int(Rule.MOMENTUM))
-_NO_LIMIT = 1e38
+_NO_LIMIT = 1e38  # the clipping norm that stands for None
+_ADAMW = tl.constexpr(int(Rule.ADAMW))
+_MOMENTUM = tl.constexpr(int(Rule.MOMENTUM))
 _COEFFICIENTS = tl.constexpr(COEFFICIENTS)
 
 
@@ -87,7 +88,7 @@ def decide_kernel(
     RULE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Every program adds up all of the squares, and then serves its own tensors."""
+    """Every program adds up all of the squares, and then fills in its own tensors' rows."""
     total, clipped, start = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.float32), count * 0
     while start < count:
         some = start + tl.arange(0, BLOCK)
@@ -218,7 +219,7 @@ def update_kernel(
 
 
 def squared_norms(bundle: Bundle, inverse_scale: Tensor) -> Tensor:
-    """The next call writes to the same tensor."""
+    """The squared norm of each unscaled gradient, in a tensor that the next call overwrites."""
     chunks, count = bundle.chunk_table, len(bundle.params)
     if bundle.workspace is None:
         bundle.workspace = [chunks.new_empty(size, dtype=bundle.norm_dtype) for size in (len(chunks), count)]
