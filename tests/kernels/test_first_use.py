@@ -49,7 +49,7 @@ def test_sound_kernels_pass_their_checks(unchecked_triton_device, dtype):
 def test_a_bad_loss_kernel_is_replaced_with_one_warning(
     unchecked_triton_device, monkeypatch, fault, direction, module, name
 ):
-    sabotage(monkeypatch, f"{module}_triton", direction, fault)
+    sabotage(monkeypatch, f"losses.{module}_triton", direction, fault)
     x, y = torch.rand(2, 8, 5, device=unchecked_triton_device)
     exact = x.double().requires_grad_()
     expected = getattr(F, name)(exact, y.double())
