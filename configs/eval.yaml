@@ -2,11 +2,11 @@ defaults:
   - _hydra
   - _self_
 
-checkpoint: ???           # a run folder (its best weights), or one checkpoint in it
+checkpoint: ???           # a run folder, for its best weights, or one checkpoint file
 output_dir: null          # null: a new folder under outputs/
 model:
-  _target_: null          # for a run with model=custom: its factory, named again to allow the call
-targets: []               # the run's own code that may be called here, such as [pkg.factory,pkg.dataset]
+  _target_: null          # for a run with model=custom: name its factory again to allow the call
+targets: []               # your own code that the checkpoint may call, such as [pkg.factory,pkg.dataset]
 device: auto
 split: val                # val | test
 

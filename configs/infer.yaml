@@ -2,18 +2,18 @@ defaults:
   - _hydra
   - _self_
 
-checkpoint: ???           # a run folder (its best weights), or one checkpoint in it
+checkpoint: ???           # a run folder, for its best weights, or one checkpoint file
 output_dir: null          # null: a new folder under outputs/
 model:
-  _target_: null          # for a run with model=custom: its factory, named again to allow the call
-targets: []               # the run's own code that may be called here, such as [pkg.factory,pkg.dataset]
+  _target_: null          # for a run with model=custom: name its factory again to allow the call
+targets: []               # your own code that the checkpoint may call, such as [pkg.factory,pkg.dataset]
 input: ???                # an image, a folder, or a list of them
 format: jsonl             # jsonl: the best labels | csv: a score for every class
-embeddings: false         # also write embeddings.npy, with a row for each image
+embeddings: false         # also write embeddings.npy, with a row of features for each image
 device: auto
 batch_size: 64
-workers: null
-top_k: null               # null: 5, or all classes for multi-label data
+workers: null             # processes that load images; null: chosen for you
+top_k: null               # the most labels listed for an image; null: 5, or all for multi-label data
 threshold: null           # the lowest score that is listed; null: 0, or 0.5 for multi-label data
-amp: {}                   # fp32 unless a key is given; the others are then the checkpoint's
-thresholds: false         # true for the run's thresholds.json, or such a file: a threshold for each class
+amp: {}                   # empty: fp32. With any key: the checkpoint's amp settings, plus that key
+thresholds: false         # use a threshold for each class: true for the run's thresholds.json, or such a file

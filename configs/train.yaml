@@ -13,9 +13,9 @@ seed: 0
 device: auto
 output_dir: null          # null: a new folder under outputs/
 resume: null              # a run folder, or auto: continue output_dir if it holds a checkpoint
-targets: []               # with resume: the run's own code that may be called, such as [pkg.factory]
+targets: []               # with resume: your own code that the checkpoint may call, such as [pkg.factory]
 profile: false            # true, or a number of steps: write a trace, and print where a step's time goes
-callbacks: []             # your own, as [{_target_: pkg.Logger, args: {}}]; they run on rank 0 unless every_rank: true
+callbacks: []             # your own loggers and hooks, as [{_target_: pkg.Logger, args: {}}]
 
 train:
   epochs: 10              # 0: only score and save the starting weights
@@ -23,35 +23,35 @@ train:
   batch_size: 64          # per process
   accumulate: 1           # batches per optimizer step
   drop_last: false
-  log_every: 20           # steps
-  checkpoint_every: null  # steps; always at the end of an epoch
-  ema_decay: null
+  log_every: 20           # steps between log lines
+  checkpoint_every: null  # steps between saves; the run also saves at the end of each epoch
+  ema_decay: null         # such as 0.999: also keep and score an exponential moving average of the weights
   ema_warmup: true
-  early_stopping: null    # evaluations without a better eval.monitor
+  early_stopping: null    # stop after this many evaluations without a better eval.monitor
   channels_last: true
   autotune: true          # on a GPU, let cuDNN time its convolutions and take the fastest
-  tf32: null              # on a GPU, fp32 products with 10-bit mantissas; null: torch's choice, convolutions only
+  tf32: null              # on a GPU, compute fp32 products in TF32; null: torch's default, convolutions only
   compile: false
   activation_checkpointing: false  # true, or the names or globs of the blocks to recompute
   tensorboard: false
   keep_freed_memory: true # on a CPU with glibc, reuse freed memory instead of returning it: faster, but larger
 
 eval:
-  every: 1                # epochs; always at the end of the run
+  every: 1                # epochs between evaluations; the run also evaluates at its end
   batch_size: null        # null: train.batch_size
   metrics: []             # f1, precision, recall, auc; topK, mean_per_class; for multi-label data map
-  monitor: null           # null: top1, or map for multi-label data
-  target_recall: null     # for two classes or multi-label data, what thresholds must reach; null: the best F1
-  positive_class: null    # of two classes, the one whose threshold decides; null: the rarer
+  monitor: null           # the metric that picks the best checkpoint; null: top1, or map for multi-label data
+  target_recall: null     # the recall that thresholds must reach (two classes or multi-label); null: best F1
+  positive_class: null    # with two classes, the class whose threshold applies; null: the rarer
   thumbnails: true        # false keeps your images out of report.html
 
 distributed:
-  nproc: 1                # processes to start here; torchrun's environment wins
-  strategy: ddp           # ddp | stage1 | stage2 | stage3
-  offload: false          # keep the sharded state on the host
+  nproc: 1                # processes to start on this machine; torchrun's settings override it
+  strategy: ddp           # ddp | stage1 | stage2 | stage3; each stage shards more, to save memory
+  offload: false          # keep a stage's shards in CPU memory
   sync_batch_norm: false
-  find_unused_parameters: null  # for ddp; null: if a trial pass leaves a parameter without a gradient
-  timeout: 300            # seconds that ranks wait for one that hangs
+  find_unused_parameters: null  # for ddp; null: on if a trial pass leaves a parameter unused
+  timeout: 300            # seconds that the processes wait for one that hangs
 
 distill:
   checkpoint: null        # the teacher's run folder
@@ -59,5 +59,5 @@ distill:
   target: null            # the teacher's factory, if its run used model=custom
   weight: 0.5             # the teacher's share of the loss
   temperature: 1.0
-  mean: null              # for distill.model, if its weights do not bring the right mean and std
+  mean: null              # normalisation for distill.model; null: that of its published weights
   std: null

@@ -1,1 +1,1 @@
-"""Parts of one's own, as docs/extending.md uses them."""
+"""Examples of the parts that a user can supply. docs/extending.md explains each kind."""

@@ -5,7 +5,8 @@ import importlib.resources
 import random
 from pathlib import Path
 
-GRADES = {0: "sound", 1: "doubtful", 2: "likely defect", 3: "defect"}  # by thirds of a defect's probability
+# ELPV labels a cell with the probability of a defect. The keys are that probability in thirds.
+GRADES = {0: "sound", 1: "doubtful", 2: "likely defect", 3: "defect"}
 
 
 def main() -> None:

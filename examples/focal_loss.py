@@ -1,6 +1,6 @@
 """A focal loss (Lin et al., arXiv:1708.02002), which discounts the images that are already right.
 
-python tools/train.py loss=custom loss._target_=examples.focal_loss.FocalLoss loss.args.gamma=1.5
+ampclas train loss=custom loss._target_=examples.focal_loss.FocalLoss loss.args.gamma=1.5
 """
 
 import torch.nn.functional as F

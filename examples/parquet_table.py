@@ -1,6 +1,6 @@
 """A Hugging Face `datasets` table, from local Parquet files with an image column and a ClassLabel column.
 
-python tools/train.py data=custom data._target_=examples.parquet_table.ParquetImages data.args.folder=DIR
+ampclas train data=custom data._target_=examples.parquet_table.ParquetImages data.args.folder=DIR
 """
 
 from pathlib import Path
@@ -10,7 +10,7 @@ from PIL import Image
 
 
 class ParquetImages:
-    """Reads DIR/train*.parquet and DIR/val*.parquet, which takes in validation-00000-of-00001.parquet."""
+    """Reads DIR/train*.parquet or DIR/val*.parquet. The hub's validation-*.parquet files match too."""
 
     def __init__(self, split: str, folder: str, image: str = "image", label: str = "label") -> None:
         files = sorted(Path(folder).expanduser().glob(f"{split}*.parquet"))

@@ -1,5 +1,5 @@
 # A torchvision transform needs no code: its class is the target.
-#   python tools/train.py --config-dir examples --config-name perspective
+#   ampclas train --config-dir examples --config-name perspective
 defaults:
   - train
   - _self_

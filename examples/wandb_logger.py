@@ -1,6 +1,6 @@
 """Sends a run's config and curves to Weights & Biases. Offline, `wandb sync` uploads them later.
 
-python tools/train.py 'callbacks=[{_target_:examples.wandb_logger.WandbLogger,args:{project:pets}}]'
+ampclas train 'callbacks=[{_target_:examples.wandb_logger.WandbLogger,args:{project:pets}}]'
 """
 
 import uuid
@@ -25,7 +25,7 @@ class WandbLogger:
             dir=str(run.folder),
             config=run.settings,
         )
-        # Our own step as the axis, because a resumed run may repeat some and W&B's own may only rise.
+        # Plot against the trainer's step: a resumed run may repeat steps, and W&B's counter can only rise.
         self.board.define_metric("*", step_metric="step")
 
     def on_log(self, run: ampclas.Run, record: dict[str, Any]) -> None:
@@ -43,7 +43,7 @@ class WandbLogger:
         figures = {f"{prefix}/{key}": value for key, value in record.items() if isinstance(value, float)}
         self.board.log({"step": record["step"], **figures})
 
-    # Checkpoints keep this, so a resumed run continues the same W&B run.
+    # Checkpoints keep the id, so a resumed run continues the same W&B run.
     def state_dict(self) -> dict[str, Any]:
         return {"id": self.id}
 

@@ -1,4 +1,4 @@
 # @package _global_
-# Batch norm yields fp32 here, so amp.use_promote decides whether the ops after it stay in fp32.
+# Shows what amp.use_promote does: batch norm runs in fp32, and the key decides whether the ops after it do.
 amp:
   custom_black_list: [batch_norm]

@@ -4,5 +4,5 @@ defaults:
 
 source: timm
 name: ???
-args: {}                  # for the constructor, as in +model.args.KEY=VALUE
-args_for: {}              # {NAME: {KEY: VALUE}}: further args, only while name is NAME
+args: {}                  # for the constructor, as in model.args.KEY=VALUE
+args_for: {}              # {NAME: {KEY: VALUE}}: further args that apply only while model.name is NAME

@@ -5,4 +5,4 @@ defaults:
 source: transformers
 name: ???                 # a Hugging Face name, such as facebook/dinov2-small, or a folder
 pretrained: true
-args: {}                  # changes to its config.json, as in +model.args.KEY=VALUE
+args: {}                  # changes to the model's config.json, as in model.args.KEY=VALUE

@@ -3,5 +3,5 @@ defaults:
   - _self_
 
 name: custom
-_target_: ???             # pkg.factory, which gives a function from a step to its rate; or a torch scheduler
+_target_: ???             # a torch scheduler, or a pkg.factory that returns a function from a step to its rate
 args: {}
