@@ -1,13 +1,51 @@
+import json
 import re
 import shlex
+import shutil
+
+from PIL import Image
 
 from tests.support import ROOT, ampclas
+from trainer.commands import cli
 
 PAGES = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
 
 
+def text_of(page):
+    return page.read_text(encoding="utf-8")
+
+
 def python_in(page):
-    return re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(encoding="utf-8"), re.DOTALL)
+    return re.findall(r"```python\n(.*?)```", text_of(ROOT / "docs" / page), re.DOTALL)
+
+
+def anchors_of(page):
+    """The anchors that GitHub makes of the page's headings."""
+    prose = re.sub(r"```.*?```", "", text_of(page), flags=re.DOTALL)
+    headings = re.findall(r"(?m)^#+ (.*)", prose)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+def leads_somewhere(page, link):
+    path, _, anchor = link.partition("#")
+    target = page.parent / path if path else page
+    return anchor in anchors_of(target) if anchor else target.exists()
+
+
+def test_the_readme_gets_from_photos_to_a_prediction(tmp_path, monkeypatch, colours, unrendered):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(colours / "train", "photos")
+    Image.open(next(colours.glob("val/red/*.png"))).convert("RGB").save("new.jpg")
+    commands = re.findall(r"(?m)^ampclas (\w+ \w+=.*)", text_of(ROOT / "README.md"))
+    check, train, infer = map(shlex.split, commands)
+    # These keep the run short, and need no download.
+    small = ["model=small_cnn", "model.pretrained=false", "data.image_size=16", "train.max_steps=2"]
+    cli.run(check[0], [*check[1:], *small])
+    cli.run(train[0], [*train[1:], *small])
+    cli.run(infer[0], infer[1:])
+    assert (tmp_path / "runs/mine/report.html").is_file()
+    [predictions] = tmp_path.glob("outputs/infer-*/predictions.jsonl")
+    assert sorted(json.loads(text_of(predictions))["labels"]) == ["blue", "green", "red"]
 
 
 def test_the_examples_of_the_python_api_run(tmp_path, monkeypatch, unrendered):
@@ -23,9 +61,7 @@ def test_the_parts_on_the_extending_page_train(tmp_path, monkeypatch, unrendered
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
     (tmp_path / "my_parts.py").write_text("\n".join(python_in("extending.md")))
-    commands = re.findall(
-        r"(?m)^python tools/train.py (.*my_parts.*)", (ROOT / "docs/extending.md").read_text(encoding="utf-8")
-    )
+    commands = re.findall(r"(?m)^ampclas train (.*my_parts.*)", text_of(ROOT / "docs/extending.md"))
     assert len(commands) == 2
     for index, command in enumerate(commands):
         run = ampclas(
@@ -35,11 +71,7 @@ def test_the_parts_on_the_extending_page_train(tmp_path, monkeypatch, unrendered
     assert run.summary["stopped_early"]
 
 
-def test_links_lead_somewhere():
-    links = [
-        (page, link)
-        for page in PAGES
-        for link in re.findall(r"\]\(([^)#:]+)[)#]", page.read_text(encoding="utf-8"))
-    ]
+def test_links_lead_to_a_file_and_a_heading_in_it():
+    links = [(page, link) for page in PAGES for link in re.findall(r"\]\(([^):]+)\)", text_of(page))]
     assert links
-    assert [link for page, link in links if not (page.parent / link).exists()] == []
+    assert [f"{page.name}: {link}" for page, link in links if not leads_somewhere(page, link)] == []
