@@ -11,10 +11,10 @@ from torch import Tensor, nn
 
 from trainer.config.model import LibraryModel
 from trainer.config.patterns import select
-from trainer.models.factory import build_model, logits_of
-from trainer.models.paddleclas.catalogue import is_exact
+from trainer.models.factory import logits_of
+from trainer.models.paddleclas.catalogue import Row, is_exact, rows
 from trainer.optim.groups import is_norm_layer
-from trainer.paddleclas.architectures import Counterpart, Option, Row, names, rows, translate_option
+from trainer.paddleclas.architecture_options import Option, translate_option
 from trainer.runtime.errors import first_line
 
 CLASSES = 7
@@ -37,17 +37,21 @@ OPTIONS: list[tuple[str, Any]] = [
 ]
 
 
-def build(counterpart: Counterpart, classes: int, size: int, options: Iterable[Option] = ()) -> nn.Module:
+def build(counterpart: LibraryModel, classes: int, size: int, options: Iterable[Option] = ()) -> nn.Module:
     """On the meta device, which checks every shape and needs no memory."""
     args = counterpart.args | {name: value for option in options for name, value in option.args.items()}
-    config = LibraryModel(source=counterpart.source, name=counterpart.name, args=args)
     with torch.device("meta"):
-        return build_model(config, classes, 3, (size, size))
+        return replace(counterpart, args=args).build(classes, 3, (size, size))
 
 
-def as_imported(name: str) -> Counterpart:
-    counterpart = rows()[name].counterpart
-    return replace(counterpart, source="paddleclas", name=name, args={}) if is_exact(name) else counterpart
+def counterpart_of(name: str) -> LibraryModel:
+    row = rows()[name]
+    name = name if row.source == "paddleclas" else row.library_name
+    return LibraryModel(source=row.source, name=name, args=row.args)
+
+
+def as_imported(name: str) -> LibraryModel:
+    return LibraryModel(source="paddleclas", name=name) if is_exact(name) else counterpart_of(name)
 
 
 def _total(tensors: Iterable[Tensor]) -> int:
@@ -87,14 +91,14 @@ COUNTS: dict[str, Callable[[nn.Module], int]] = {
 
 
 def count_problems(row: Row, model: nn.Module) -> Iterator[str]:
-    counterpart, millions = row.counterpart, COUNTS[row.counted](model) / 1e6
-    if _parameters(model) != counterpart.parameters:
-        yield f"it has {_parameters(model)} parameters, not {counterpart.parameters}"
-    if counterpart.published_millions and not counterpart.difference and row.counted != "wrongly":
+    millions = COUNTS[row.counted](model) / 1e6
+    if _parameters(model) != row.parameters:
+        yield f"it has {_parameters(model)} parameters, not {row.parameters}"
+    if row.published_millions and not row.difference and row.counted != "wrongly":
         # A whole unit of the last digit, as some figures were cut off and not rounded.
-        last_digit = 10.0**-row.published_decimals
-        if abs(millions - counterpart.published_millions) >= last_digit:
-            yield f"it counts {millions:.4f} million, but {counterpart.published_millions} are published"
+        last_digit = 10.0 ** -len(row.published_millions.partition(".")[2])
+        if abs(millions - float(row.published_millions)) >= last_digit:
+            yield f"it counts {millions:.4f} million, but {row.published_millions} are published"
 
 
 def training_problems(name: str, row: Row) -> Iterator[str]:
@@ -105,11 +109,11 @@ def training_problems(name: str, row: Row) -> Iterator[str]:
         yield f"its output has the shape {list(logits.shape)}"
 
     parameters = dict(model.named_parameters())
-    for multipliers in (row.counterpart.lr_multipliers, *(option.lr_multipliers for option in options)):
+    for multipliers in (row.lr_multipliers.items(), *(option.lr_multipliers for option in options)):
         select(
             parameters, [glob for glob, _ in multipliers], "lr_multipliers"
         )  # Raises if one matches nothing.
-    exempt = select(parameters, row.counterpart.no_l2, "no_l2")
+    exempt = select(parameters, row.no_l2, "no_l2")
     norms = {key for key in parameters if is_norm_layer(model.get_submodule(key.rpartition(".")[0]))}
     if exempt & norms:
         if missed := norms - exempt:
@@ -121,15 +125,15 @@ def training_problems(name: str, row: Row) -> Iterator[str]:
 def check(name: str) -> tuple[float, list[str]]:
     """Its millions of parameters, counted as PaddleClas did, and what is wrong with it."""
     row = rows()[name]
-    model = build(row.counterpart, 1000, row.size)
+    model = build(counterpart_of(name), 1000, row.size)
     return COUNTS[row.counted](model) / 1e6, [*count_problems(row, model), *training_problems(name, row)]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("architectures", nargs="*", default=names(), help="such as ResNet50_vd")
+    parser.add_argument("architectures", nargs="*", default=list(rows()), help="such as ResNet50_vd")
     chosen, failures = parser.parse_args().architectures, 0
-    if unknown := set(chosen) - set(names()):
+    if unknown := set(chosen) - set(rows()):
         parser.error(f"no counterpart is listed for {', '.join(sorted(unknown))}")
     print(f"{'PaddleClas':45}{'counterpart':36}{'published':>10}{'ours':>10}  {'counted':13}match")
     for name in chosen:
@@ -139,7 +143,7 @@ def main() -> None:
         except Exception as error:
             millions, problems = float("nan"), [first_line(error)]
         print(
-            f"{name:45}{row.counterpart.name:36}{row.counterpart.published_millions or '-':>10}"
+            f"{name:45}{row.library_name:36}{row.published_millions or '-':>10}"
             f"{millions:10.3f}  {row.counted:13}{'exact' if is_exact(name) else 'near'}"
         )
         print("".join(f"    {problem}\n" for problem in problems), end="", flush=True)

@@ -6,26 +6,26 @@ import pytest
 import torch
 from torch import nn
 
-from benchmarks.paddleclas_models import COUNTS, build, count_problems
+from benchmarks.paddleclas_models import COUNTS, build, count_problems, counterpart_of
 from tests.support import ROOT
-from trainer.config.model import LibraryModel
 from trainer.config.patterns import select
-from trainer.models.factory import build_model, logits_of
+from trainer.models.factory import logits_of
+from trainer.models.paddleclas.catalogue import rows
 from trainer.optim.groups import parameter_groups
 from trainer.paddleclas import architecture_options
-from trainer.paddleclas.architectures import find, parameter_name_parts, rows, translate_option
+from trainer.paddleclas.architecture_options import parameter_name_parts, translate_option
 
 
 def with_options(architecture, **keys):
     options = [translate_option(architecture, key, value) for key, value in keys.items()]
     assert "refused" not in [option.fate for option in options]
-    return build(find(architecture), 10, rows()[architecture].size, options)
+    return build(counterpart_of(architecture), 10, rows()[architecture].size, options)
 
 
 def learning_rates(architecture, factors):
     model = with_options(architecture)
     pairs = (
-        find(architecture).lr_multipliers
+        tuple(rows()[architecture].lr_multipliers.items())
         + translate_option(architecture, "lr_mult_list", factors).lr_multipliers
     )
     groups = parameter_groups(model, 1.0, lr_multipliers=dict(pairs))
@@ -34,7 +34,7 @@ def learning_rates(architecture, factors):
 
 
 def test_the_map_needs_no_torch():
-    code = "import sys, trainer.paddleclas.architectures as a; a.names(); print('torch' in sys.modules)"
+    code = "import sys, trainer.paddleclas.architecture_options as a; a.rows(); print('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True).strip() == "False"
 
 
@@ -44,7 +44,7 @@ def test_every_row_names_a_library_model_and_a_way_of_counting():
 
     known = {"timm": set(timm.list_models()), "torchvision": set(torchvision.models.list_models())}
     known["paddleclas"] = known["timm"] | known["torchvision"]
-    assert [name for name, row in rows().items() if row.library_name not in known[find(name).source]] == []
+    assert [name for name, row in rows().items() if row.library_name not in known[row.source]] == []
     assert {row.counted for row in rows().values()} <= COUNTS.keys()
 
 
@@ -55,12 +55,7 @@ def test_every_family_with_rules_has_architectures():
 
 @pytest.mark.parametrize("name", ["CSWinTransformer_tiny_224", "Xception65", "resnet50"])
 def test_other_networks_have_no_counterpart(name):
-    assert find(name) is None
-
-
-def test_changing_a_counterparts_args_leaves_the_map_alone():
-    find("ResNet200_vd").args["layers"].clear()
-    assert find("ResNet200_vd").args["layers"] == [3, 12, 48, 3]
+    assert name not in rows()
 
 
 @pytest.mark.parametrize(
@@ -75,21 +70,19 @@ def test_changing_a_counterparts_args_leaves_the_map_alone():
 )
 def test_a_match_has_the_published_size(name):
     row = rows()[name]
-    assert row.counterpart.difference is None
-    assert list(count_problems(row, build(row.counterpart, 1000, row.size))) == []
+    assert row.difference is None
+    assert list(count_problems(row, build(counterpart_of(name), 1000, row.size))) == []
 
 
 def test_the_size_check_notices_a_network_that_only_shares_the_name():
     row = rows()["LeViT_128S"]
-    problems = count_problems(row, build(replace(row.counterpart, args={}), 1000, row.size))
+    problems = count_problems(row, build(replace(counterpart_of("LeViT_128S"), args={}), 1000, row.size))
     assert "but 7.42 are published" in " ".join(problems)
 
 
 @pytest.mark.parametrize("name", ["MobileNetV3_small_x0_35", "MobileNetV2_x0_25", "PPLCNet_x0_35"])
 def test_a_counterpart_gives_class_scores_in_training(name):
-    counterpart = find(name)
-    config = LibraryModel(source=counterpart.source, name=counterpart.name, args=counterpart.args)
-    model = build_model(config, 5, 3, (32, 32)).train()
+    model = counterpart_of(name).build(5, 3, (32, 32)).train()
     assert logits_of(model(torch.randn(2, 3, 32, 32))).shape == (2, 5)
 
 
@@ -98,7 +91,7 @@ def test_the_regularizer_skips_exactly_the_batch_norms(name):
     model = with_options(name)
     norms = [path for path, module in model.named_modules() if isinstance(module, nn.BatchNorm2d)]
     expected = {f"{path}.{kind}" for path in norms for kind in ("weight", "bias")}
-    assert select(dict(model.named_parameters()), find(name).no_l2, "no_l2") == expected
+    assert select(dict(model.named_parameters()), rows()[name].no_l2, "no_l2") == expected
 
 
 def test_a_vits_dropout_acts_in_its_blocks_and_not_in_its_head():

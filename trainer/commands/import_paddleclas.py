@@ -108,8 +108,8 @@ def _write(conversion: Conversion, origin: Path, target: Path, request: _Request
     output.write(target, output.render(conversion, shell.join([origin.name, *overrides])))
 
 
-def _is_ours(name: Path) -> bool:
-    """Hydra looks among our own configs first, so it would never read a file of such a name."""
+def _is_built_in(name: Path) -> bool:
+    """Whether a built-in config has this name. Hydra would find that config instead of the user's file."""
     return (CONFIG_DIR / name).is_file()
 
 
@@ -119,7 +119,7 @@ def _import_file(request: _Request) -> None:
         target /= _free_name(Path(request.input.name), set())
     if target.suffix != ".yaml":
         raise UserError(f"output: Hydra reads only .yaml files. Use {target.with_suffix('.yaml')}.")
-    if _is_ours(Path(target.name)):
+    if _is_built_in(Path(target.name)):
         raise UserError(
             f"output: --config-name {target.stem} would find our own {target.name}. "
             f"Choose another name, such as {_free_name(Path(target.name), set())}."
@@ -162,6 +162,7 @@ def _import_folder(request: _Request) -> None:
 
 
 def _import_one_of_many(path: Path, name: Path, inputs: set[str], request: _Request) -> tuple[str, list[str]]:
+    """The config's entry for `report.folder_table`: its model, or the causes for its refusal."""
     target = request.output / name
     try:
         conversion = _convert(path, request)
@@ -172,7 +173,9 @@ def _import_one_of_many(path: Path, name: Path, inputs: set[str], request: _Requ
             return "", list(dict.fromkeys(entry.cause for entry in refused))
         if os.path.realpath(target) in inputs:
             raise UserError("its output would replace an input")
-        remarks = [f"as {name}"] * (name.name != path.name) + ["replaced"] * target.exists()
+        remarks = [f"as {name}"] if name.name != path.name else []
+        if target.exists():
+            remarks.append("replaced")
         _write(conversion, path, target, request)
     except UserError as error:
         return "", [str(error).removeprefix(str(path)).lstrip(":, ").removesuffix(".")]
@@ -182,7 +185,7 @@ def _import_one_of_many(path: Path, name: Path, inputs: set[str], request: _Requ
 
 def _free_name(relative: Path, taken: set[Path]) -> Path:
     name = relative.with_suffix(".yaml")
-    while name in taken or _is_ours(name) or _is_ours(Path(name.name)):
+    while name in taken or _is_built_in(name) or _is_built_in(Path(name.name)):
         name = name.with_name(f"{name.stem}_imported.yaml")
     return name
 

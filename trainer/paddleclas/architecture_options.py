@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from trainer.models.paddleclas.catalogue import rows
 from trainer.runtime.errors import suggest
 
 
@@ -23,8 +24,15 @@ class _Refusal(Exception):
     pass
 
 
-def translate(architecture: str, family: str, key: str, value: Any) -> Option:
-    return _apply(_EVERY_FAMILY | _RULES.get(family, {}), architecture, key, value)
+def translate_option(architecture: str, key: str, value: Any) -> Option:
+    """What becomes of one further key of the Arch section. The option's args replace the counterpart's."""
+    return _apply(_EVERY_FAMILY | _RULES.get(rows()[architecture].family, {}), architecture, key, value)
+
+
+def parameter_name_parts(architecture: str, word: str) -> tuple[str, ...]:
+    """The substrings of the counterpart's parameter names that one word of no_weight_decay_name means."""
+    family = rows()[architecture].family if architecture in rows() else ""
+    return RENAMED_PARAMETERS.get(family, {}).get(word, (word,))
 
 
 def _apply(rules: Mapping[str, Rule], owner: str, key: str, value: Any) -> Option:
@@ -39,7 +47,7 @@ def _apply(rules: Mapping[str, Rule], owner: str, key: str, value: Any) -> Optio
 
 
 def _number(value: Any, below: float = math.inf) -> float:
-    """YAML reads 1e-6 as a string."""
+    """The value as a number from 0 up to `below`. Text is accepted, because YAML reads 1e-6 as text."""
     try:
         number = math.nan if isinstance(value, bool) else float(value)
     except (TypeError, ValueError, OverflowError):
@@ -51,7 +59,7 @@ def _number(value: Any, below: float = math.inf) -> float:
 
 
 def _passed_as(*arguments: str, unless: float | None = None, below: float = math.inf) -> Rule:
-    """`unless` is a value that the counterpart has anyway, which keeps the written config short."""
+    """A rule that passes a number on. `unless` is the counterpart's default, which is not written out."""
 
     def rule(value: Any) -> Option:
         number = _number(value, below)
@@ -99,7 +107,7 @@ def _stage_multipliers(*stages: str, affine: float | None = None) -> Rule:
 
 
 def _switch(argument: str) -> Rule:
-    """For a layer that is there by default."""
+    """A rule for a key that can turn off a layer which the model has by default."""
 
     def rule(value: Any) -> Option:
         if not isinstance(value, bool):
@@ -129,9 +137,7 @@ def _swin_dropout(value: Any) -> Option:
     option = _rate("proj_drop_rate", unless=0)(value)
     if not option.args:
         return option
-    return replace(
-        option, fate="approximated", note="It applies in the blocks, but not to the embedded patches."
-    )
+    return Option("approximated", "It applies in the blocks, but not to the embedded patches.", option.args)
 
 
 def _head_width(argument: str, usual: int) -> Rule:
@@ -170,9 +176,8 @@ def _efficientnet(padding: str, depth_rounding: Rule) -> dict[str, Rule]:
         if not isinstance(value or {}, Mapping):
             raise _Refusal(f"Expected keys with values, got {value!r}.")
         options = {key: _apply(inner, "override_params", key, item) for key, item in (value or {}).items()}
-        if refusals := [
-            f"{key}: {option.note}" for key, option in options.items() if option.fate == "refused"
-        ]:
+        refusals = [f"{key}: {option.note}" for key, option in options.items() if option.fate == "refused"]
+        if refusals:
             raise _Refusal(" ".join(refusals))
         notes = [option.note for option in options.values() if option.fate == "approximated"]
         args = {name: item for option in options.values() for name, item in option.args.items()}
@@ -208,7 +213,7 @@ _HGNET = {
     "use_last_conv": _LAST_CONV,
 }
 _HGNET_STAGES = ("stem", "stages.0", "stages.1", "stages.2", "stages.3")
-# Their drop_rate acts on the embedded patches and in every block. timm's drop_rate acts in the head only.
+# PaddleClas's drop_rate acts on the embedded patches and in every block. timm's acts in the head only.
 _TRANSFORMER = {
     "drop_rate": _rate("pos_drop_rate", "proj_drop_rate", unless=0),
     "attn_drop_rate": _ATTENTION_DROPOUT,

@@ -18,7 +18,7 @@ def convert(name: str, settings: Section, normalised: bool) -> list[steps.Transf
                 settings.approximate("flip_code", "the two flips are drawn one by one, not together")
                 return [steps.Flip(), steps.Flip(vertical=True)]
             if code not in (0, 1):
-                settings.refuse("flip_code", f"expected 1, 0 or -1, got {code}", cause="a wrong value")
+                settings.refuse_value("flip_code", f"expected 1, 0 or -1, got {code}")
             return [steps.Flip(vertical=code == 0)]
         case "RandomHorizontalFlip" | "RandomVerticalFlip":
             return [steps.Flip(p=settings.get("prob", Fraction, 0.5), vertical="Vertical" in name)]
@@ -29,14 +29,10 @@ def convert(name: str, settings: Section, normalised: bool) -> list[steps.Transf
         case "RandomGrayscale":
             return [steps.RandomGrayscale(p=settings.get("p", Fraction, 0.1))]
         case "RandomRotation":
-            rotation = steps.RandomRotation(
-                degrees=settings.need("degrees", NonNegative, 0.0),
-                interpolation=settings.get(
-                    "interpolation", Literal["nearest", "bilinear", "bicubic"], "nearest"
-                ),
-                p=_probability(settings, "prob", 0.5),
-            )
-            return [rotation]
+            degrees = settings.need("degrees", NonNegative, 0.0)
+            resampling = settings.get("interpolation", Literal["nearest", "bilinear", "bicubic"], "nearest")
+            p = _probability(settings, "prob", 0.5)
+            return [steps.RandomRotation(degrees=degrees, interpolation=resampling, p=p)]
         case "AutoAugment":
             settings.approximate(None, f"it is torchvision's ImageNet policy, and {_MEAN_FILL}", minor=True)
             return [steps.AutoAugment()]
@@ -82,16 +78,18 @@ def _timm_policy(settings: Section) -> list[steps.Transform]:
     if "mean" in settings:
         settings.approximate("mean", _MEAN_FILL, minor=True)
     interpolation = _policy_interpolation(settings)
-    return [
-        steps.RandAugment(config=config, interpolation=interpolation, p=_probability(settings, "prob", 1.0))
-    ]
+    p = _probability(settings, "prob", 1.0)
+    return [steps.RandAugment(config=config, interpolation=interpolation, p=p)]
 
 
 def _rand_augment(name: str, settings: Section) -> steps.RandAugment:
     increasing = name == "RandAugmentV3"
     magnitude = round(settings.get("magnitude", NonNegative, 3 if increasing else 5))
-    config = f"rand-m{magnitude}-n{settings.get('num_layers', Count, 2)}-p1" + "-inc1" * increasing
-    config += f"-mmax{magnitude}" * (magnitude > 10)
+    config = f"rand-m{magnitude}-n{settings.get('num_layers', Count, 2)}-p1"
+    if increasing:
+        config += "-inc1"
+    if magnitude > 10:
+        config += f"-mmax{magnitude}"
     settings.no_effect("progress_magnitude", "only Global.train_mode reads it")
     if "fillcolor" in settings:
         settings.approximate("fillcolor", _MEAN_FILL, minor=True)
@@ -112,10 +110,8 @@ def _aug_mix(settings: Section) -> steps.AugMix:
 
 
 def _erasing(settings: Section) -> steps.RandomErasing:
-    ratio, mode = (
-        settings.get("r1", Positive, 0.3),
-        settings.get("mode", Literal["const", "rand", "pixel"], "const"),
-    )
+    ratio = settings.get("r1", Positive, 0.3)
+    mode = settings.get("mode", Literal["const", "rand", "pixel"], "const")
     if not settings.get("use_log_aspect", bool, False):
         settings.approximate("use_log_aspect", "the aspect ratio is log-uniform, not uniform", minor=True)
     if settings.get("attempt", Count, 100) != 10:

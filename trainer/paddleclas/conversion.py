@@ -7,9 +7,9 @@ from typing import Any
 from trainer.config.schema import Count
 from trainer.config.train import parse_train_config
 from trainer.paddleclas import run_settings, scoring
-from trainer.paddleclas.distillation import Roles, convert_pair, show_teacher_the_same
+from trainer.paddleclas.distillation import Roles, convert_pair, normalise_teacher_like_student
 from trainer.paddleclas.draft import Draft
-from trainer.paddleclas.ledger import Entry, Fate, Ledger, Section
+from trainer.paddleclas.ledger import WRONG_VALUE, Entry, Fate, Ledger, Section
 from trainer.paddleclas.loaders import convert_loaders
 from trainer.paddleclas.losses import convert_loss
 from trainer.paddleclas.models import Model, Replacement, carried_weights, convert_model, write_model
@@ -41,7 +41,8 @@ def convert(
     replacement: Replacement | None = None,
     teacher: str | None = None,
 ) -> Conversion:
-    """Goes on after a refusal, to find every cause. Later sections read the draft of earlier ones."""
+    """Our config for a PaddleClas config, and what became of each key. A refusal does not stop the work."""
+    # The order matters: later sections read what earlier ones wrote into the draft.
     ledger, draft = Ledger(), Draft(config_dir)
     top = Section(ledger, values)
     run = top.child("Global", required=True)
@@ -49,7 +50,7 @@ def convert(
     run_settings.convert_amp(top.child("AMP"), draft)
     if "EMA" in top:
         run_settings.convert_ema(top.child("EMA"), draft)
-    model, roles = _arch(top.child("Arch", required=True), run, replacement, teacher, draft)
+    model, roles = _convert_arch(top.child("Arch", required=True), run, replacement, teacher, draft)
     if model.classes is None:
         model.classes = run.get("class_num", Count)
     else:
@@ -57,7 +58,7 @@ def convert(
     loaders = top.child("DataLoader", required=True)
     evaluation = convert_loaders(loaders, model, draft)
     if draft.get("distill", "model"):
-        show_teacher_the_same(draft)
+        normalise_teacher_like_student(draft)
     convert_loss(top.child("Loss", required=True), roles, draft)
     if isinstance(values.get("Optimizer"), list):
         top.refuse("Optimizer", "one optimizer trains the whole model here", cause="several optimizers")
@@ -65,7 +66,7 @@ def convert(
         optimizer = top.child("Optimizer", required=True)
         convert_optimizer(optimizer, model, draft)
         convert_schedule(optimizer.child("lr", required=True), draft)
-    _say_how_many_cards(loaders.child("Train").child("sampler"), draft)
+    _note_number_of_gpus(loaders.child("Train").child("sampler"), draft)
     scoring.convert_metrics(top.child("Metric"), draft)
     infer_arguments = scoring.convert_infer(top.child("Infer"), evaluation, draft)
     for key in top.unread():
@@ -75,11 +76,11 @@ def convert(
             top.no_effect(key, "PaddleClas reads only sections; an alias to it has its value")
     entries = ledger.close(values)
     if all(entry.fate != "refused" for entry in entries):
-        entries += _invalid(draft)
+        entries += _refusals_by_our_schema(draft)
     return Conversion(draft, entries, infer_arguments)
 
 
-def _arch(
+def _convert_arch(
     section: Section, run: Section, replacement: Replacement | None, teacher: str | None, draft: Draft
 ) -> tuple[Model, Roles | None]:
     # PaddleClas loads these last, over the weights of Arch.
@@ -118,7 +119,7 @@ def _sync_batch_norm(section: Section, run: Section, model: Model, draft: Draft)
         draft.set("distributed", sync_batch_norm=True)
 
 
-def _say_how_many_cards(sampler: Section, draft: Draft) -> None:
+def _note_number_of_gpus(sampler: Section, draft: Draft) -> None:
     cards = 8 if draft.choices["optimizer"] == "adamw" else 4
     size, accumulate = draft.get("train", "batch_size"), draft.get("train", "accumulate")
     sampler.notice(
@@ -129,9 +130,9 @@ def _say_how_many_cards(sampler: Section, draft: Draft) -> None:
     )
 
 
-def _invalid(draft: Draft) -> list[Entry]:
+def _refusals_by_our_schema(draft: Draft) -> list[Entry]:
     try:
         parse_train_config(draft.composed())
     except UserError as error:
-        return [Entry("the converted config", "refused", str(error).removesuffix("."), cause="a wrong value")]
+        return [Entry("the converted config", "refused", str(error).removesuffix("."), cause=WRONG_VALUE)]
     return []

@@ -23,9 +23,9 @@ def convert_pair(
     replacement: Replacement | None,
     teacher_run: str | None,
     draft: Draft,
-    whole: str | None = None,
+    whole: str | None,
 ) -> tuple[Model, Roles]:
-    """`whole` names weights for both models."""
+    """The student, and both models' names. `whole` is a file that holds the weights of both."""
     section.get("name", str)
     models = dict(section.operators("models"))
     frozen = section.get("freeze_params_list", tuple[bool, ...], ())
@@ -83,7 +83,7 @@ def _teacher(section: Section, run: str | None, listed: str | None, whole: str |
     draft.set("distill", model={"source": "paddleclas", "name": name, "pretrained": path, **args})
 
 
-def show_teacher_the_same(draft: Draft) -> None:
+def normalise_teacher_like_student(draft: Draft) -> None:
     """In PaddleClas, the teacher sees the images as they are normalised for the student."""
     mean, std = draft.get("data", "mean"), draft.get("data", "std")
     if mean or catalogue.statistics(draft.get("distill", "model")["name"]) != catalogue.IMAGENET:

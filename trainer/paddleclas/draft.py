@@ -1,6 +1,5 @@
-"""A config of ours in the making, which holds only what differs from the defaults."""
+"""The ampclas config that a conversion builds up, as changes to the default config."""
 
-import copy
 import functools
 from pathlib import Path
 from typing import Any
@@ -8,22 +7,28 @@ from typing import Any
 from trainer.config.schema import to_plain
 from trainer.config.yaml_files import read_yaml
 
-_GROUPS = {"amp": "default", "data": "digits", "model": "small_cnn", "loss": "auto"}
-_GROUPS |= {"optimizer": "adamw", "schedule": "cosine"}
+_DEFAULT_CHOICES = {
+    "amp": "default",
+    "data": "digits",
+    "model": "small_cnn",
+    "loss": "auto",
+    "optimizer": "adamw",
+    "schedule": "cosine",
+}
 _ORDER = "seed device model distill amp train eval distributed loss optimizer schedule data".split()
 
 
 class Draft:
     def __init__(self, config_dir: Path) -> None:
         self.config_dir = config_dir
-        self.choices = dict(_GROUPS)
+        self.choices = dict(_DEFAULT_CHOICES)
         self._values: dict[str, Any] = {}
 
     def choose(self, group: str, option: str) -> None:
         self.choices[group] = option
 
     def set(self, section: str, /, **values: Any) -> None:
-        """A section of "" is the top level."""
+        """Set keys in a section, or at the top level if `section` is empty."""
         plain = to_plain(values)
         self._values = _merged(self._values, {section: plain} if section else plain)
 
@@ -31,7 +36,7 @@ class Draft:
         return self.composed()[section].get(key)
 
     def changed_choices(self) -> dict[str, str]:
-        return {group: option for group, option in self.choices.items() if option != _GROUPS[group]}
+        return {group: option for group, option in self.choices.items() if option != _DEFAULT_CHOICES[group]}
 
     def differences(self) -> dict[str, Any]:
         changed = _without(self._values, self._defaults())
@@ -42,10 +47,8 @@ class Draft:
         return _merged(self._defaults(), self._values)
 
     def _defaults(self) -> dict[str, Any]:
-        values = dict(_own_keys(self.config_dir / "train.yaml"))
-        return values | {
-            group: group_option(self.config_dir, group, self.choices[group]) for group in _GROUPS
-        }
+        chosen = {group: group_option(self.config_dir, group, name) for group, name in self.choices.items()}
+        return _own_keys(self.config_dir / "train.yaml") | chosen
 
 
 @functools.cache
@@ -53,9 +56,8 @@ def group_option(config_dir: Path, group: str, option: str) -> dict[str, Any]:
     path = config_dir / group / f"{option}.yaml"
     values: dict[str, Any] = {}
     for base in read_yaml(path).get("defaults", ["_self_"]):
-        values = _merged(
-            values, _own_keys(path) if base == "_self_" else group_option(config_dir, group, base)
-        )
+        keys = _own_keys(path) if base == "_self_" else group_option(config_dir, group, base)
+        values = _merged(values, keys)
     return values
 
 
@@ -65,7 +67,7 @@ def _own_keys(path: Path) -> dict[str, Any]:
 
 
 def _merged(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
-    merged = copy.copy(base)
+    merged = dict(base)
     for key, value in changes.items():
         both_sections = isinstance(value, dict) and isinstance(base.get(key), dict)
         merged[key] = _merged(base[key], value) if both_sections else value

@@ -11,21 +11,22 @@ from trainer.runtime.errors import UserError, suggest
 
 Place = tuple[Any, ...]
 Fate = Literal["refused", "approximated", "notice", "no_effect", "converted"]
+WRONG_VALUE = "a wrong value"
 
 
 @dataclass(frozen=True)
 class Entry:
-    """`minor` is for a difference too small to stand in the output. `cause` groups refusals of one kind."""
+    """What became of one key of the PaddleClas config."""
 
     key: str
     fate: Fate
     note: str = ""
-    minor: bool = False
-    cause: str = ""
+    minor: bool = False  # The difference is too small for a comment in the output file.
+    cause: str = ""  # The table for a folder of configs counts refusals by this.
 
 
 def dotted(place: Place) -> str:
-    """A key as `-o` spells it."""
+    """A place as a dotted key, the form that `-o` takes."""
     return ".".join(map(str, place))
 
 
@@ -33,7 +34,7 @@ class Ledger:
     def __init__(self) -> None:
         self.entries: list[Entry] = []
         self.read: set[Place] = set()
-        self.reported: set[Place] = set()  # each with all the keys below it
+        self.reported: set[Place] = set()  # A report on a section covers all the keys below it.
         self.asked: dict[Place, set[str]] = collections.defaultdict(set)
 
     def close(self, values: dict[Any, Any]) -> list[Entry]:
@@ -73,7 +74,7 @@ class Section:
         return bool(self.values)
 
     def get(self, key: str, kind: Any, default: Any = None) -> Any:
-        """The value as `kind`. One that is absent, or wrong and so refused, gives the default."""
+        """The key's value as `kind`. An absent key gives the default, and so does a refused value."""
         self.ledger.asked[self.place].add(key)
         self.ledger.read.add((*self.place, key))
         if key not in self:
@@ -81,11 +82,11 @@ class Section:
         try:
             return schema.convert(kind, self.values[key] if kind is str else literal(self.values[key]), "")
         except UserError as error:
-            self.refuse(key, str(error).removeprefix(": ").removesuffix("."), cause="a wrong value")
+            self.refuse_value(key, str(error).removeprefix(": ").removesuffix("."))
             return default
 
     def need(self, key: str, kind: Any, stand_in: Any) -> Any:
-        """`stand_in` lets the conversion go on, to find the other causes for a refusal."""
+        """A required key's value. A missing key is refused, and `stand_in` lets the conversion go on."""
         if key not in self and not self._is_reported(self.place):
             self._record(key, "refused", "this key is required", cause=f"{key} is missing")
         return self.get(key, kind, stand_in)
@@ -94,7 +95,7 @@ class Section:
         self.ledger.asked[self.place].add(str(key))
         value = self.values.get(key)
         if key in self and not isinstance(value, dict):
-            self.refuse(key, f"expected a section with keys, got {_brief(value)}", cause="a wrong value")
+            self.refuse_value(key, f"expected a section with keys, got {_brief(value)}")
         elif required and not value and not self._is_reported(self.place):
             self._record(key, "refused", "this section is required", cause=f"{key} is missing")
         return Section(self.ledger, value if isinstance(value, dict) else {}, (*self.place, key))
@@ -104,7 +105,7 @@ class Section:
         self.ledger.asked[self.place].add(key)
         items = self.values[key] if key in self else []
         if not isinstance(items, list):
-            self.refuse(key, f"expected a list, got {_brief(items)}", cause="a wrong value")
+            self.refuse_value(key, f"expected a list, got {_brief(items)}")
             return []
         listed = Section(self.ledger, dict(enumerate(items)), (*self.place, key))
         found = []
@@ -123,22 +124,25 @@ class Section:
     def refuse(self, key: Any, note: str, cause: str = "") -> None:
         self._record(key, "refused", note, cause=cause)
 
+    def refuse_value(self, key: Any, note: str) -> None:
+        self.refuse(key, note, cause=WRONG_VALUE)
+
     def approximate(self, key: Any, note: str, minor: bool = False) -> None:
-        """Of a whole section, this leaves the keys to be accounted for one by one."""
+        """Report a difference from PaddleClas. After one on a whole section, its keys must still be read."""
         self._record(key, "approximated", note, minor=minor, covers=key is not None)
 
     def notice(self, key: Any, note: str) -> None:
-        """For a key that converts, but has a consequence that the user must know."""
+        """Report a key that converts, but has a consequence that the user must know."""
         self._record(key, "notice", note, covers=key is not None)
 
     def no_effect(self, key: Any, note: str) -> None:
-        """Says nothing of a key that the source lacks."""
+        """Report that a key changes nothing here, if the config has that key."""
         self.ledger.asked[self.place].add(str(key))
         if self.values if key is None else key in self.values:
             self._record(key, "no_effect", note)
 
     def leave_rest(self, note: str) -> None:
-        """For a section in which no key can change the training."""
+        """Report that none of the unread keys changes anything here."""
         for key in self.unread():
             self.no_effect(key, note)
 

@@ -6,12 +6,12 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from trainer.config.schema import Count, Natural
-from trainer.models.paddleclas import catalogue
+from trainer.models.paddleclas.catalogue import IMAGENET, statistics
 from trainer.paddleclas.draft import Draft
 from trainer.paddleclas.ledger import Section
 from trainer.paddleclas.mixing import convert_mix
 from trainer.paddleclas.models import Model, takes_one_size
-from trainer.paddleclas.transforms import IMAGENET, Chain, Size, convert_chain
+from trainer.paddleclas.transforms import Chain, Size, convert_chain
 
 _LIST_DATASETS = ("ImageNetDataset", "MultiScaleDataset", "MultiLabelDataset")
 
@@ -26,7 +26,7 @@ class _Split:
 
 
 def convert_loaders(section: Section, model: Model, draft: Draft) -> Chain:
-    """Returns what evaluation does to an image."""
+    """Write the data section, and return the transforms of evaluation."""
     loader = section.child("Train", required=True)
     dataset = loader.child("dataset", required=True)
     sizes = _sampler(loader.child("sampler", required=True), draft)
@@ -52,7 +52,7 @@ def convert_loaders(section: Section, model: Model, draft: Draft) -> Chain:
     if size != (224, 224):
         draft.set("data", image_size=_written(size))
     # Weights bring their architecture's usual mean and std, unless the config has its own.
-    usual = catalogue.statistics(model.name) if model.source == "paddleclas" else IMAGENET
+    usual = statistics(model.name) if model.source == "paddleclas" else IMAGENET
     if model.weights and train.chain.bgr:
         dataset.approximate(None, "the weights expect BGR, so they score poorly until they are fine-tuned")
     if not (train.chain.mean, train.chain.std) == usual == IMAGENET:
@@ -114,13 +114,12 @@ def _evaluation(section: Section, train: _Split, draft: Draft) -> Chain:
 
 
 def _batch_size(sampler: Section) -> int:
-    return sampler.need(
-        "first_bs" if sampler.values.get("name") == "MultiScaleSampler" else "batch_size", Count, 1
-    )
+    key = "first_bs" if sampler.values.get("name") == "MultiScaleSampler" else "batch_size"
+    return sampler.need(key, Count, 1)
 
 
 def _sampler(sampler: Section, draft: Draft) -> list[Size | None]:
-    """Returns the sizes that a multi-scale sampler draws from."""
+    """Write the batch size, and return the image sizes that a multi-scale sampler draws from."""
     name = sampler.get("name", str, "DistributedBatchSampler")
     draft.set("train", batch_size=_batch_size(sampler), drop_last=sampler.get("drop_last", bool, False))
     if not (sampler.get("shuffle", bool, True) and sampler.get("is_training", bool, True)):
@@ -131,7 +130,7 @@ def _sampler(sampler: Section, draft: Draft) -> list[Size | None]:
         factor = sampler.get("divided_factor", Count, 32)
         pairs = [(scale, scale) if isinstance(scale, int) else scale for scale in scales]
         if any(side < factor for pair in pairs for side in pair):
-            sampler.refuse("scales", f"each must be at least divided_factor, {factor}", cause="a wrong value")
+            sampler.refuse_value("scales", f"each must be at least divided_factor, {factor}")
             return []
         return [(height // factor * factor, width // factor * factor) for width, height in pairs]
     if name not in ("DistributedBatchSampler", "BatchSampler"):
@@ -141,7 +140,7 @@ def _sampler(sampler: Section, draft: Draft) -> list[Size | None]:
 
 
 def _below(root: PurePosixPath, path: PurePosixPath) -> str:
-    """A list under the root is named from there, so that data.root=... moves it too."""
+    """The path of a list, relative to the root if it lies there, so that data.root=... moves it too."""
     return str(path.relative_to(root) if path.is_relative_to(root) else path)
 
 

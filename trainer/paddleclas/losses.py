@@ -22,12 +22,12 @@ def convert_loss(section: Section, roles: Roles | None, draft: Draft) -> None:
         if not weight:
             settings.no_effect(None, "its weight is 0")
         elif roles and name in _ON_THE_TEACHER:
-            _teacher_term(name, settings, roles, draft)
+            _teacher_term(name, settings, roles)
             distilled += weight
         else:
             if roles and name in _ON_THE_STUDENT:
                 name = _ON_THE_STUDENT[name]
-                _on_logits(settings)
+                _require_logits(settings)
                 if roles.student not in settings.get("model_names", tuple[str, ...], ()):
                     settings.refuse("model_names", f"only the student, {roles.student}, is trained here")
             terms.append(_label_term(name, settings, weight, draft))
@@ -49,11 +49,8 @@ def _label_term(name: str, settings: Section, weight: float, draft: Draft) -> Te
             if settings.get("reduction", Literal["mean", "sum"], "mean") == "sum":
                 weight *= _images_in_a_batch(settings, draft)
             mix = draft.get("data", "mix")
-            if (
-                name == "CELoss"
-                and not term["label_smoothing"]
-                and (mix["mixup_alpha"] or mix["cutmix_alpha"])
-            ):
+            mixes = mix["mixup_alpha"] or mix["cutmix_alpha"]
+            if name == "CELoss" and mixes and not term["label_smoothing"]:
                 note = "mixed labels are used as given; without epsilon, PaddleClas takes their softmax"
                 settings.approximate(None, note)
             if name == "GoogLeNetLoss":
@@ -98,14 +95,14 @@ def _images_in_a_batch(settings: Section, draft: Draft) -> int:
     return size
 
 
-def _on_logits(settings: Section) -> None:
+def _require_logits(settings: Section) -> None:
     settings.no_effect("name", "it labels the loss in the log")
     if settings.get("key", str, "logits") != "logits":
         settings.refuse("key", "distillation here reads the class scores, not inner features")
 
 
-def _teacher_term(name: str, settings: Section, roles: Roles, draft: Draft) -> None:
-    _on_logits(settings)
+def _teacher_term(name: str, settings: Section, roles: Roles) -> None:
+    _require_logits(settings)
     pairs = settings.get("model_name_pairs", tuple[tuple[str, str], ...], ())
     symmetric = name == "DistillationDMLLoss"
     pair = (roles.student, roles.teacher)
@@ -114,22 +111,20 @@ def _teacher_term(name: str, settings: Section, roles: Roles, draft: Draft) -> N
     if symmetric:
         note = "the student learns by the cross-entropy against the teacher, not by a symmetric KL divergence"
         settings.approximate(None, note)
+        note = "the teacher's loss is an unweighted mean, on the label loss's scores"
         for key in ("act", "eps", "sum_across_class_dim", "weight_ratio"):
             if key in settings:
-                settings.approximate(
-                    key, "the teacher's loss is an unweighted mean, on the label loss's scores"
-                )
+                settings.approximate(key, note)
 
 
 def _share_with_teacher(section: Section, terms: list[Term], distilled: float, draft: Draft) -> list[Term]:
-    """Our two shares add up to 1, and the label terms are weighted within theirs."""
+    """Set the teacher's share of the loss, and return the label terms with weights that add up to 1."""
     labelled = sum(term.get("weight", 0) for term in terms)
     total = labelled + distilled or 1.0
     draft.set("distill", weight=distilled / total)
     if not math.isclose(total, 1):
-        section.approximate(
-            None, f"the weights add up to 1 here, not to {total:g}; scale optimizer.lr to match"
-        )
+        note = f"the weights add up to 1 here, not to {total:g}; scale optimizer.lr to match"
+        section.approximate(None, note)
     return [term | {"weight": term["weight"] / labelled} for term in terms if term]
 
 

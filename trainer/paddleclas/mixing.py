@@ -40,7 +40,7 @@ def _sampled(sampler: Section) -> Mix:
             settings.no_effect(None, "its probability is 0")
     total = round(sum(shares.values()), 9)
     if total > 1:
-        sampler.refuse(None, f"the probabilities add up to {total:g}, above 1", cause="a wrong value")
+        sampler.refuse_value(None, f"the probabilities add up to {total:g}, above 1")
     return Mix(
         mixup_alpha=alphas.get("MixupOperator", 0.0),
         cutmix_alpha=alphas.get("CutmixOperator", 0.0),

@@ -1,12 +1,14 @@
 """Converts one model of the Arch section."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from trainer.config.schema import Count
 from trainer.models.paddleclas import catalogue
-from trainer.paddleclas import architectures, weights
+from trainer.paddleclas import weights
+from trainer.paddleclas.architecture_options import translate_option
 from trainer.paddleclas.draft import Draft, group_option
 from trainer.paddleclas.ledger import Section
 from trainer.paddleclas.source import literal
@@ -14,7 +16,7 @@ from trainer.runtime.errors import UserError, suggest
 
 _LIBRARIES = ("timm", "torchvision")
 _NAMED = (*_LIBRARIES, "paddleclas")
-_IDLE = {
+_NO_EFFECT = {
     "data_format": "train.channels_last chooses the layout",
     "infer_add_softmax": "infer gives probabilities, and export logits",
     "infer_output_key": "the model has one output",
@@ -23,7 +25,7 @@ _IDLE = {
 
 @dataclass(frozen=True)
 class Replacement:
-    """A model that the user names. With `only_if_missing`, it yields to a counterpart."""
+    """A model that the user names. With `only_if_missing`, it is used only where there is no counterpart."""
 
     source: str
     name: str
@@ -32,21 +34,18 @@ class Replacement:
 
 @dataclass
 class Model:
-    """`architecture` is PaddleClas's name, or empty if the model is not its counterpart.
+    """The model that the converted config will name."""
 
-    `matching_args` make the library's model that architecture, and `args` come from the config.
-    """
-
-    architecture: str = ""
+    architecture: str = ""  # PaddleClas's name, or empty if the user's replacement is used
     source: str = "timm"
     name: str = "unknown"
-    matching_args: dict[str, Any] = field(default_factory=dict)
-    no_l2: tuple[str, ...] = ()
-    args: dict[str, Any] = field(default_factory=dict)
+    matching_args: dict[str, Any] = field(default_factory=dict)  # make the library's model PaddleClas's
+    no_l2: Sequence[str] = ()  # Optimizer.regularizer skips these parameters. AdamW's decay does not.
+    args: dict[str, Any] = field(default_factory=dict)  # come from the config's Arch section
     lr_multipliers: tuple[tuple[str, float], ...] = ()
     classes: int | None = None
     weights: str | None = None
-    legacy_norm: bool = False  # of the architecture that the config names
+    legacy_norm: bool = False  # The config's architecture has Paddle's older kind of batch norm.
 
 
 def replacement_named(text: str, config_dir: Path, only_if_missing: bool) -> Replacement:
@@ -80,19 +79,19 @@ def _model_names(library: str) -> list[str]:
 
 
 def convert_model(section: Section, replacement: Replacement | None, with_weights: bool = True) -> Model:
-    """Without `with_weights`, the caller accounts for `pretrained`."""
+    """The model that a section names. Without `with_weights`, the caller must deal with `pretrained`."""
     name = section.need("name", str, "")
     if name == "RecModel" or "Head" in section:
         note = "a backbone with a neck and head is a model for retrieval or recognition, not a classifier"
         section.refuse(None, f"{name}: {note}", cause="a retrieval or recognition model")
         return Model()
-    counterpart = architectures.find(name)
+    counterpart = catalogue.rows().get(name)
     if replacement and not (counterpart and replacement.only_if_missing):
         model = Model("", replacement.source, replacement.name)
         section.approximate("name", f"{replacement.name} replaces {name}, as you asked")
     elif counterpart:
-        model = Model(name, counterpart.source, counterpart.name, counterpart.args, counterpart.no_l2)
-        model.lr_multipliers = counterpart.lr_multipliers
+        model = Model(name, counterpart.source, counterpart.library_name, dict(counterpart.args))
+        model.no_l2, model.lr_multipliers = counterpart.no_l2, tuple(counterpart.lr_multipliers.items())
         # Without timm's zeros, the first steps at a recipe's full rate overflow float16 on small batches.
         if model.matching_args.pop("zero_init_last", True) is False and with_weights:
             note = "timm starts residual branches at zero; +model.args.zero_init_last=false undoes that"
@@ -100,25 +99,25 @@ def convert_model(section: Section, replacement: Replacement | None, with_weight
         if catalogue.is_exact(name):
             model.source, model.name, model.matching_args = "paddleclas", name, {}
         elif counterpart.difference:
-            near = f"{counterpart.source}'s {counterpart.name} is a near match for {name}"
+            near = f"{counterpart.source}'s {counterpart.library_name} is a near match for {name}"
             section.approximate("name", f"{near}. {counterpart.difference.removesuffix('.')}")
     else:
         model = Model()
         if name:
-            # Names that differ by a digit are other models, so only another case counts as a slip.
-            typo = suggest(name, (each for each in architectures.names() if each.lower() == name.lower()), 0)
+            # Names that differ by a digit are other models, so only a change of case counts as a typo.
+            typo = suggest(name, (each for each in catalogue.rows() if each.lower() == name.lower()), 0)
             way_out = f"{typo} Name a replacement, such as model=timm:resnet50"
             note = f"{name} has no counterpart in timm or torchvision.{way_out}"
             section.refuse("name", note, cause="an architecture with no counterpart")
     model.classes = section.get("class_num", Count)
-    model.legacy_norm = bool(counterpart) and architectures.rows()[name].legacy_norm
+    model.legacy_norm = counterpart is not None and counterpart.legacy_norm
     given = weights.named_by(section, name)
     if with_weights and given is not None:
         model.weights = carried_weights(section, "pretrained", given, model)
     if section.get("input_image_channel", Count, 3) != 3:
         note = "images have three channels here; PaddleClas pads them with a fourth of zeros, for speed"
         section.no_effect("input_image_channel", note)
-    for key, note in _IDLE.items():
+    for key, note in _NO_EFFECT.items():
         section.no_effect(key, note)
     _options(section, name, model)
     return model
@@ -132,7 +131,7 @@ def _options(section: Section, name: str, model: Model) -> None:
         elif not model.architecture:
             section.approximate(key, f"it is an option of {name}; +model.args.KEY=VALUE sets the new model's")
         else:
-            option = architectures.translate_option(name, str(key), literal(section.values[key]))
+            option = translate_option(name, str(key), literal(section.values[key]))
             model.args |= option.args
             model.lr_multipliers += option.lr_multipliers
             note = option.note.removesuffix(".")
@@ -148,7 +147,7 @@ def _options(section: Section, name: str, model: Model) -> None:
 
 
 def carried_weights(section: Section, key: str, given: str, model: Model) -> str | None:
-    """The value of `model.pretrained`. Without one, the report says why, and what to do."""
+    """The file for `model.pretrained`. If there is none, the report says why, and what to do."""
     if model.source != "paddleclas":
         which = f" ({given})" if given else ""
         cause = f"Paddle weights{which} do not load into {model.name}, which is not PaddleClas's own model"
@@ -168,7 +167,7 @@ def carried_weights(section: Section, key: str, given: str, model: Model) -> str
 
 def _has_library_weights(model: Model) -> bool:
     if {"layers", "cardinality"} & set(model.matching_args):
-        return False  # They are for the model as the library builds it.
+        return False  # These arguments change the shapes, so the library's weights no longer fit.
     if model.source != "timm" or model.name == "unknown":
         return model.source == "torchvision"
     import timm
@@ -186,7 +185,7 @@ def write_model(model: Model, draft: Draft) -> None:
 
 def takes_one_size(model: Model) -> bool:
     if model.source == "paddleclas":
-        return catalogue.families()[architectures.rows()[model.name].family].one_size
+        return catalogue.families()[catalogue.rows()[model.name].family].one_size
     if model.source != "timm":
         return model.name.startswith(("vit_", "maxvit"))
     import timm

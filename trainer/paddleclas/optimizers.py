@@ -3,7 +3,7 @@
 import glob
 
 from trainer.config.schema import BelowOne, NonNegative, Positive
-from trainer.paddleclas import architectures
+from trainer.paddleclas.architecture_options import parameter_name_parts
 from trainer.paddleclas.draft import Draft
 from trainer.paddleclas.ledger import Section
 from trainer.paddleclas.models import Model
@@ -22,9 +22,8 @@ def convert_optimizer(section: Section, model: Model, draft: Draft) -> None:
             betas = section.get("beta1", BelowOne, 0.9), section.get("beta2", BelowOne, 0.999)
             draft.set("optimizer", betas=betas, eps=section.get("epsilon", Positive, 1e-8))
             if name == "Adam" and decay:
-                note = (
-                    "Adam with L2 decay has no counterpart. For decoupled decay, add -o Optimizer.name=AdamW"
-                )
+                way_out = "For decoupled decay, add -o Optimizer.name=AdamW"
+                note = f"Adam with L2 decay has no counterpart. {way_out}"
                 section.refuse("name", note, cause="Adam with L2 decay")
         case "RMSProp":
             draft.choose("optimizer", "rmsprop")
@@ -76,7 +75,7 @@ def _exemptions(section: Section, name: str, model: Model, draft: Draft) -> None
     patterns = [] if name == "AdamW" else list(model.no_l2)
     for word in words:
         if not (exempt and word == ".bias"):
-            parts = architectures.parameter_name_parts(model.architecture, word)
+            parts = parameter_name_parts(model.architecture, word)
             patterns += [f"*{glob.escape(part)}*" for part in parts]
     draft.set(
         "optimizer", decay_norms_and_biases=not exempt, no_decay_if_present=list(dict.fromkeys(patterns))

@@ -14,7 +14,7 @@ from trainer.runtime import shell
 from trainer.runtime.errors import UserError
 
 _WIDTH = 110
-# With the package and the rooted names below, the file also works as `--config-name sub/name`.
+# The package line, and the leading slashes in `defaults`, let the file work as `--config-name sub/name` too.
 _OPENING = "# @package _global_\n# Imported from the PaddleClas config "
 
 
@@ -68,9 +68,8 @@ def _inline(value: Any) -> str:
     if isinstance(value, list):
         return f"[{', '.join(map(_inline, value))}]"
     if isinstance(value, str):
-        bare = re.fullmatch(r"[A-Za-z_/][\w./-]*", value) and yaml.safe_load(value) == value
-        # OmegaConf would resolve ${...}.
-        return (
-            value if bare else json.dumps(value.replace("${", "\\${"), ensure_ascii=not value.isprintable())
-        )
+        if re.fullmatch(r"[A-Za-z_/][\w./-]*", value) and yaml.safe_load(value) == value:
+            return value
+        escaped = value.replace("${", "\\${")  # OmegaConf would resolve ${...}.
+        return json.dumps(escaped, ensure_ascii=not value.isprintable())
     return yaml.safe_dump(value).splitlines()[0]

@@ -1,4 +1,4 @@
-"""Words what became of the keys, for a terminal and for the comments of an output file."""
+"""Describes what became of the keys, for a terminal and for the comments of an output file."""
 
 import collections
 import re
@@ -18,7 +18,7 @@ _REASONS_SHOWN = 15
 
 
 def describe(conversion: Conversion, every_key: bool = False) -> str:
-    """All that did not simply convert. Keys with the same note share a line."""
+    """A report on the keys that did not simply convert. Keys with the same note share a line."""
     lines = []
     for fate, heading in _HEADINGS.items():
         if entries := conversion.with_fate(fate):

@@ -4,7 +4,7 @@ from trainer.config.schema import Between, Count, Natural, Positive
 from trainer.paddleclas.draft import Draft
 from trainer.paddleclas.ledger import Section
 
-_IDLE = {
+_NO_EFFECT = {
     "output_dir": "each run gets a new folder under outputs/, unless you add output_dir=DIR",
     "save_interval": "a run keeps its last and its best checkpoint",
     "start_eval_epoch": "evaluation starts with the first epoch",
@@ -43,19 +43,15 @@ def convert_global(section: Section, draft: Draft) -> None:
         draft.set("", device="cpu")
     elif device != "gpu":
         section.approximate("device", f"the run takes the accelerator that torch finds, not {device}")
-    for key, note in _IDLE.items():
+    for key, note in _NO_EFFECT.items():
         section.no_effect(key, note)
 
     if (mode := section.get("eval_mode", str, "classification")) != "classification":
-        section.refuse(
-            "eval_mode",
-            f"{mode} is not classification, which is all that is trained here",
-            cause=f"eval_mode {mode}",
-        )
+        note = f"{mode} is not classification, which is all that is trained here"
+        section.refuse("eval_mode", note, cause=f"eval_mode {mode}")
     if mode := section.get("train_mode", str):
-        section.refuse(
-            "train_mode", f"the training loop {mode!r} has no counterpart", cause=f"train_mode {mode}"
-        )
+        note = f"the training loop {mode!r} has no counterpart"
+        section.refuse("train_mode", note, cause=f"train_mode {mode}")
     if section.get("iter_per_epoch", Natural):
         section.refuse("iter_per_epoch", "an epoch here is one pass over the data; see train.max_steps")
 

@@ -1,6 +1,7 @@
 """Converts Optimizer.lr."""
 
 import math
+from itertools import pairwise
 
 from trainer.config.schema import NonNegative, Positive
 from trainer.paddleclas.draft import Draft
@@ -12,9 +13,10 @@ _EPOCHS_BETWEEN_DROPS = 30
 
 def convert_schedule(section: Section, draft: Draft) -> None:
     name = section.get("name", str, "Constant")
-    lr = (
-        _piecewise(section, draft) if name == "Piecewise" else section.need("learning_rate", NonNegative, 1.0)
-    )
+    if name == "Piecewise":
+        lr = _piecewise(section, draft)
+    else:
+        lr = section.need("learning_rate", NonNegative, 1.0)
     match name:
         case "Piecewise":
             pass
@@ -22,9 +24,8 @@ def convert_schedule(section: Section, draft: Draft) -> None:
             draft.set("schedule", min_lr=_floor(section, "eta_min", lr))
         case "Linear":
             draft.choose("schedule", "linear")
-            draft.set(
-                "schedule", min_lr=_floor(section, "end_lr", lr), power=section.get("power", Positive, 1)
-            )
+            draft.set("schedule", min_lr=_floor(section, "end_lr", lr))
+            draft.set("schedule", power=section.get("power", Positive, 1))
             section.no_effect("cycle", "the decay ends with the run")
         case "Step":
             draft.choose("schedule", "step")
@@ -51,16 +52,15 @@ def convert_schedule(section: Section, draft: Draft) -> None:
 def _floor(section: Section, key: str, lr: float) -> float:
     floor = section.get(key, NonNegative, 0.0)
     if floor > lr:
-        section.refuse(key, f"{floor:g} is above the learning rate, {lr:g}. Lower it", cause="a wrong value")
+        section.refuse_value(key, f"{floor:g} is above the learning rate, {lr:g}. Lower it")
     return floor
 
 
 def _warm_up(section: Section, name: str, draft: Draft) -> None:
-    if name == "Constant":  # So is a rate without a name.
+    if name == "Constant":  # This is also the name of a schedule that gives none.
+        note = "PaddleClas too ignores it for a constant rate, unless the name is ConstLR"
         for key in ("warmup_epoch", "warmup_start_lr", "by_epoch"):
-            section.no_effect(
-                key, "PaddleClas too ignores it for a constant rate, unless the name is ConstLR"
-            )
+            section.no_effect(key, note)
         return
     epochs, by_epoch = section.get("warmup_epoch", NonNegative, 0), section.get("by_epoch", bool, False)
     draft.set("schedule", warmup_epochs=literal(epochs), by_epoch=by_epoch)
@@ -76,7 +76,7 @@ def _warm_up(section: Section, name: str, draft: Draft) -> None:
 
 
 def _piecewise(section: Section, draft: Draft) -> float:
-    """Returns the first rate."""
+    """Write a piecewise schedule, and return its first learning rate."""
     draft.choose("schedule", "piecewise")
     milestones = section.need("decay_epochs", tuple[Positive, ...], None)
     values = section.need("values", tuple[NonNegative, ...], None)
@@ -85,7 +85,7 @@ def _piecewise(section: Section, draft: Draft) -> float:
         return 1.0
     if len(values) != len(milestones) + 1 or not values[0]:
         note = f"expected {len(milestones) + 1} rates, one more than decay_epochs, with the first above 0"
-        section.refuse("values", note, cause="a wrong value")
+        section.refuse_value("values", note)
         return 1.0
     factors = [float(f"{value / values[0]:.15g}") for value in values[1:]]
     if lr:
@@ -93,9 +93,8 @@ def _piecewise(section: Section, draft: Draft) -> float:
         drops = range(_EPOCHS_BETWEEN_DROPS, epochs, _EPOCHS_BETWEEN_DROPS)
         rule = f"PaddleClas 2.6 then divides it by 10 every {_EPOCHS_BETWEEN_DROPS} epochs"
         if not math.isclose(lr, values[0]):
-            section.notice(
-                "learning_rate", f"{rule} and ignores decay_epochs and values. So does this config"
-            )
+            note = f"{rule} and ignores decay_epochs and values. So does this config"
+            section.notice("learning_rate", note)
             draft.set("schedule", milestones=list(drops[:1000]) or [_EPOCHS_BETWEEN_DROPS])
             return lr
         reached = [milestone for milestone in milestones if milestone < epochs]
@@ -110,7 +109,4 @@ def _piecewise(section: Section, draft: Draft) -> float:
 
 
 def _is_geometric(factors: list[float], gamma: float) -> bool:
-    previous = [1.0, *factors]
-    return all(
-        math.isclose(now, gamma * then, rel_tol=1e-13) for then, now in zip(previous, factors, strict=False)
-    )
+    return all(math.isclose(now, gamma * then, rel_tol=1e-13) for then, now in pairwise([1.0, *factors]))

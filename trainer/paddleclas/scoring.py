@@ -24,7 +24,8 @@ def convert_metrics(section: Section, draft: Draft) -> None:
                 draft.set("eval", monitor=f"top{ranks[0]}")
         elif name != "MultiLabelMAP" or not multilabel:
             instead = "map and f1 are" if multilabel else "top-k accuracy is"
-            choice = f", and {'map' if multilabel else 'top1'} picks the best checkpoint" * (index == 0)
+            monitor = "map" if multilabel else "top1"
+            choice = f", and {monitor} picks the best checkpoint" if index == 0 else ""
             settings.approximate(None, f"it is not computed; {instead}{choice}")
         settings.leave_rest("the metrics here take no settings")
     further = [f"top{rank}" for rank in dict.fromkeys(ranks) if rank != 1]
@@ -34,13 +35,13 @@ def convert_metrics(section: Section, draft: Draft) -> None:
 
 
 def convert_infer(section: Section, evaluation: Chain, draft: Draft) -> list[str]:
-    """Returns the arguments for the infer command."""
+    """The arguments of the infer command that does what this section asks for."""
     if not section:
         return []
     arguments = [f"input={section.get('infer_imgs', str, 'IMAGES')}"]
     if size := section.get("batch_size", Count):
         arguments.append(f"batch_size={size}")
-    # What does not convert here is no reason to refuse, so it goes to a ledger that is thrown away.
+    # A transform that only inference uses must not refuse the config, so a throwaway ledger records these.
     own = convert_chain(Section(Ledger(), section.values), "transforms", training=False)
     if dataclasses.replace(own, bgr=evaluation.bgr) == evaluation:
         section.no_effect("transforms", "infer uses those of evaluation, which are the same")
@@ -62,7 +63,7 @@ def convert_infer(section: Section, evaluation: Chain, draft: Draft) -> list[str
 
 
 def _class_names(output: Section, names: str, draft: Draft) -> None:
-    """Training fails on a file that is missing or names other classes, which PaddleClas's does not."""
+    """Use the file of class names only if it fits: PaddleClas trains despite a wrong one, and we do not."""
     try:
         count = sum(bool(line.strip()) for line in Path(names).read_bytes().splitlines())
     except (OSError, ValueError):

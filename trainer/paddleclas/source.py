@@ -1,4 +1,4 @@
-"""Reads a PaddleClas config and its `-o` overrides. Text that PaddleClas evaluates is only parsed."""
+"""Reads a PaddleClas config and its `-o` overrides. Text that PaddleClas would `eval` is only parsed."""
 
 import ast
 import math
@@ -17,19 +17,15 @@ _WORDS = {"true": True, "false": False, "null": None}
 _LONGEST_LITERAL = 10_000
 
 
-class NotAConfig(UserError):
-    """A well-formed YAML file that is something else than a PaddleClas training config."""
-
-
 def read(path: Path, overrides: Sequence[str] = ()) -> dict[Any, Any]:
     values = _copied(read_yaml(path))
     sections = set(values) if isinstance(values, dict) else set()
     if "ARCHITECTURE" in sections:
-        raise NotAConfig(f"{path}: this is the format of PaddleClas before 2.2. Use a config with Arch.")
+        raise UserError(f"{path}: this is the format of PaddleClas before 2.2. Use a config with Arch.")
     if "search_dict" in sections:
-        raise NotAConfig(f"{path}: this is a hyperparameter search. Import its base_config_file instead.")
+        raise UserError(f"{path}: this is a hyperparameter search. Import its base_config_file instead.")
     if not sections & {"Arch", "DataLoader", "Optimizer"}:
-        raise NotAConfig(f"{path}: this is no PaddleClas training config, which has Arch and DataLoader.")
+        raise UserError(f"{path}: this is no PaddleClas training config, which has Arch and DataLoader.")
     for override in overrides:
         _apply(values, override)
     return values
@@ -42,7 +38,7 @@ def literal(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: literal(item) for key, item in value.items()}
     if isinstance(value, int) and abs(value) >= 2**63:
-        return math.inf  # No key takes it, and arithmetic on it would overflow.
+        return math.inf  # No key accepts so large a number, and arithmetic on it would overflow.
     if isinstance(value, float):
         return int(value) if value.is_integer() and abs(value) < 2**53 else value
     if not isinstance(value, str) or len(value) > _LONGEST_LITERAL:

@@ -18,7 +18,7 @@ _LABEL_MAKERS = ("RandomRot90", "BlurImage")
 
 @dataclass
 class Chain:
-    """What a list of operators comes to. The statistics are for RGB pixels in [0, 1]."""
+    """The converted form of a list of operators. The mean and std are for RGB pixels in [0, 1]."""
 
     steps: list[Transform] = field(default_factory=list)
     size: Size | None = None
@@ -38,19 +38,19 @@ def convert_chain(section: Section, key: str, training: bool, multi_scale: Size 
     return reader.finish()
 
 
-def read_size(settings: Section, key: str = "size", width_first: bool = True) -> Size:
-    """PaddleClas's own operators take [width, height], and those from paddle.vision [height, width]."""
-    size = settings.need(key, Count | tuple[Count, Count], 224)
+def _size(settings: Section, width_first: bool = True) -> Size:
+    """An operator's size. PaddleClas's own operators put the width first, and paddle.vision's the height."""
+    size = settings.need("size", Count | tuple[Count, Count], 224)
     return (size, size) if isinstance(size, int) else size[::-1] if width_first else size
 
 
 class _Reader:
-    """Our sizing steps each do what a resize and a later crop do there, so a resize waits for its crop."""
+    """Converts operators one by one. A resize and a later crop become one step, so a resize is remembered."""
 
     def __init__(self, training: bool) -> None:
         self.chain, self.training = Chain(), training
         self.normalised, self.scale = False, 1.0
-        self.resize: tuple[Section, int] | None = None  # the operator, and the place of its step
+        self.resize: tuple[Section, int, Any] | None = None  # its settings, place and interpolation
         self.short_side: int | None = None
         self.padding: tuple[Section, int] | None = None
         self.masks: list[Transform] = []
@@ -69,12 +69,11 @@ class _Reader:
             case "ResizeImage" | "Resize":
                 self._resize(name, settings)
             case "CropImage" | "CenterCrop":
-                self._crop(settings, read_size(settings, width_first=name == "CropImage"), centred=True)
+                self._crop(settings, _size(settings, width_first=name == "CropImage"), centred=True)
             case "CropImageAtRatio":
                 side, pad = settings.need("size", Count, 224), settings.need("pad", Natural, 0)
-                step = steps.CenterCrop(
-                    fraction=_ratio(side, side + pad), interpolation=_resampling(settings)
-                )
+                fraction = _ratio(side, side + pad)
+                step = steps.CenterCrop(fraction=fraction, interpolation=_resampling(settings))
                 self._sized(settings, step, (side, side))
             case _ if name in _LABEL_MAKERS:
                 settings.refuse(None, "it makes the labels, which must come from the list here")
@@ -83,7 +82,7 @@ class _Reader:
             case "RandCropImage" | "RandomResizedCrop":
                 self._random_resized_crop(name, settings)
             case "RandomCropImage" | "RandCropImageV2" | "RandomCrop":
-                self._crop(settings, read_size(settings, width_first=name != "RandomCrop"), centred=False)
+                self._crop(settings, _size(settings, width_first=name != "RandomCrop"), centred=False)
             case "Pad" | "Padv2" | "Pad_paddle_vision":
                 self._pad(name, settings)
             case _:
@@ -124,9 +123,8 @@ class _Reader:
         # Configs write 1/255 as 0.00392157.
         unit = 1.0 if abs(255 * scale - 1) < 1e-5 else 255 * scale
         order = slice(None, None, -1 if self.chain.bgr else 1)
-        self.chain.mean, self.chain.std = (
-            tuple(round(x / unit, 9) for x in each[order]) for each in (mean, std)
-        )
+        self.chain.mean = tuple(round(value / unit, 9) for value in mean[order])
+        self.chain.std = tuple(round(value / unit, 9) for value in std[order])
 
     def _sized(self, settings: Section, step: Transform, size: Size) -> None:
         if self.chain.size:
@@ -145,14 +143,13 @@ class _Reader:
         if short_side > 0:
             if name == "ResizeImage":
                 settings.no_effect("size", "resize_short replaces it, as in PaddleClas")
-            self._sized(
-                settings, steps.CenterCrop(fraction=1.0, interpolation=interpolation), (short_side,) * 2
-            )
+            step = steps.CenterCrop(fraction=1.0, interpolation=interpolation)
+            self._sized(settings, step, (short_side, short_side))
             self.short_side = short_side
         else:
-            size = read_size(settings, width_first=name == "ResizeImage")
+            size = _size(settings, width_first=name == "ResizeImage")
             self._sized(settings, steps.Resize(interpolation=interpolation), size)
-        self.resize = settings, len(self.chain.steps) - 1
+        self.resize = settings, len(self.chain.steps) - 1, interpolation
 
     def _crop(self, settings: Section, size: Size, centred: bool) -> None:
         settings.no_effect("pad_if_needed", "images are resized to cover the crop")
@@ -165,18 +162,16 @@ class _Reader:
         if not (self.resize and self.chain.size):
             settings.refuse(None, "a crop converts only after a resize. Put a ResizeImage before it")
             return
-        (height, width), index = self.chain.size, self.resize[1]
+        (height, width), (_, index, interpolation) = self.chain.size, self.resize
         fraction = max(_ratio(size[0], height), _ratio(size[1], width))
         if fraction > 1:
             settings.approximate(None, "the crop is larger than the resized image, which is enlarged to fit")
         elif not self.short_side:
             settings.approximate(None, "the resize before this crop keeps the aspect ratio here")
         elif size[0] != size[1]:
-            settings.approximate(
-                None, f"images are resized until the crop is {fraction:.0%} of the tighter side"
-            )
+            note = f"images are resized until the crop is {fraction:.0%} of the tighter side"
+            settings.approximate(None, note)
         kind = steps.CenterCrop if centred else steps.RandomCrop
-        interpolation: Any = getattr(self.chain.steps[index], "interpolation", "bilinear")
         if index < len(self.chain.steps) - 1:
             settings.approximate(None, "the crop happens with the resize, before the steps between them")
         self.chain.steps[index] = kind(fraction=min(1.0, fraction), interpolation=interpolation)
@@ -193,11 +188,11 @@ class _Reader:
             settings.no_effect("progress_size", "only Global.train_mode reads it")
             note = "the aspect ratio is log-uniform, and a crop that does not fit is drawn again, not shrunk"
             settings.approximate(None, note, minor=True)
-        self._sized(settings, step, read_size(settings, width_first=name == "RandCropImage"))
+        self._sized(settings, step, _size(settings, width_first=name == "RandCropImage"))
 
     def _pad(self, name: str, settings: Section) -> None:
         if name == "Padv2":
-            padded, inner = read_size(settings), self.chain.size or (0, 0)
+            padded, inner = _size(settings), self.chain.size or (0, 0)
             settings.no_effect("size_divisor", "size replaces it, as in PaddleClas")
             margins = {outer - side for outer, side in zip(padded, inner, strict=True)}
             pixels = max(margins) // 2
@@ -223,9 +218,8 @@ class _Reader:
             elif isinstance(step, steps.Masking):
                 self.masks.append(step)
                 if not self.normalised:
-                    settings.approximate(
-                        None, "it acts last, on the normalised image, where 0 is the mean colour"
-                    )
+                    note = "it acts last, on the normalised image, where 0 is the mean colour"
+                    settings.approximate(None, note)
             else:
                 self.chain.steps.append(step)
                 if self.normalised and not isinstance(step, steps.Flip):
@@ -249,5 +243,5 @@ def _resampling(settings: Section, may_be_random: bool = False) -> Any:
     if name in ("area", "box", "hamming", "random"):
         settings.approximate("interpolation", f"bilinear stands in for {name}")
     else:
-        settings.refuse("interpolation", f"{name!r} is no interpolation", cause="a wrong value")
+        settings.refuse_value("interpolation", f"{name!r} is no interpolation")
     return "bilinear"

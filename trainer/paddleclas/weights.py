@@ -17,7 +17,7 @@ _DOWNLOADS = "~/.paddleclas/weights"
 
 
 def named_by(section: Section, architecture: str) -> str | None:
-    """The path or address that a model's `pretrained` comes to. It is empty if that is not known."""
+    """The path or address of a model's weights. None means no weights, and "" that none are published."""
     given = section.get("pretrained", bool | str, False)
     if given is not True or not catalogue.is_exact(architecture):
         for key in _VARIANTS:
@@ -39,7 +39,7 @@ def file_name(address: str) -> str:
 
 
 def local_file(section: Section, key: str, given: str) -> str | None:
-    """The file that a path means, or that PaddleClas has downloaded an address to."""
+    """The file for a path, or PaddleClas's download of an address. None if there is no such download."""
     if is_address(given):
         downloaded = Path(_DOWNLOADS, file_name(given))
         if not downloaded.expanduser().is_file():

@@ -20,10 +20,10 @@ def paddleclas_architecture(
     row = require_exact(name, "model.name")
     change = CHANGES.get(row.family, lambda model, name: None)
     options = {key: args[key] for key in list(inspect.signature(change).parameters)[2:] if key in args}
-    # timm's zeros at the ends of residual branches stay. Without them, the first steps overflow float16.
-    matching = {key: value for key, value in row.counterpart.args.items() if key != "zero_init_last"}
+    # Unlike PaddleClas, timm starts residual branches at zero. Without that, early steps overflow float16.
+    matching = {key: value for key, value in row.args.items() if key != "zero_init_last"}
     given = {_TIMM_NAMES.get(key, key): value for key, value in args.items() if key not in options}
-    from_torchvision = row.counterpart.source == "torchvision" or row.family == "ShuffleNetV2"
+    from_torchvision = row.source == "torchvision" or row.family == "ShuffleNetV2"
     base = LibraryModel(
         source="torchvision" if from_torchvision else "timm",
         name=row.library_name,

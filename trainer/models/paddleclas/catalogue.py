@@ -1,6 +1,6 @@
-"""The PaddleClas architectures that are known here. It loads without torch, for the importer."""
+"""The tables of PaddleClas's architectures. This module needs no torch, so the importer starts quickly."""
 
-from copy import deepcopy
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
@@ -15,30 +15,22 @@ _PUBLISHED = "https://paddle-imagenet-models-name.bj.bcebos.com/dygraph/"
 
 
 @dataclass(frozen=True)
-class Counterpart:
-    source: Literal["timm", "torchvision", "paddleclas"]
-    name: str
-    args: dict[str, Any]
-    published_millions: float | None
-    parameters: int  # at 1000 classes
-    difference: str | None  # None for the same architecture
-    # PaddleClas models set these two on their own parameters, so no key of a config shows them.
-    no_l2: tuple[str, ...] = ()  # globs that Optimizer.regularizer skips; AdamW's decay does not skip them
-    lr_multipliers: tuple[tuple[str, float], ...] = ()  # an Option's multipliers go after these
-
-
-@dataclass(frozen=True)
 class Row:
     """One entry of architectures.yaml, which explains the fields."""
 
-    counterpart: Counterpart
+    library_name: str
+    published_millions: str | None  # Text, because the number of decimals gives the precision.
+    parameters: int
     family: str
-    size: int
-    counted: str
-    published_decimals: int
-    library_name: str = ""
+    args: dict[str, Any]
+    source: Literal["timm", "torchvision", "paddleclas"] = "timm"
+    size: int = 224
+    counted: str = "statistics"
+    difference: str | None = None
     legacy_norm: bool = False
     mean_and_std: tuple[float, float] | None = None
+    no_l2: Sequence[str] = ()
+    lr_multipliers: dict[str, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -64,65 +56,31 @@ def families() -> dict[str, Family]:
 
 @cache
 def rows() -> dict[str, Row]:
-    groups = _table("architectures.yaml")
-    return {name: _row(group, name, *entry) for group in groups for name, entry in group["models"].items()}
-
-
-def _row(
-    group: dict[str, Any],
-    architecture: str,
-    name: str,
-    published: str | None,
-    parameters: int,
-    own: dict[str, Any] | None = None,
-) -> Row:
-    settings = group | (own or {})
-    counterpart = Counterpart(
-        source=settings.get("source", "timm"),
-        name=architecture if settings.get("source") == "paddleclas" else name,
-        args=group.get("args", {}) | settings.get("args", {}),
-        published_millions=float(published) if published else None,
-        parameters=parameters,
-        difference=settings.get("difference"),
-        no_l2=tuple(settings.get("no_l2", ())),
-        lr_multipliers=tuple(settings.get("lr_multipliers", {}).items()),
-    )
-    return Row(
-        counterpart,
-        family=settings["family"],
-        size=settings.get("size", 224),
-        counted=settings.get("counted", "statistics"),
-        published_decimals=len((published or "").partition(".")[2]),
-        library_name=name,
-        legacy_norm=settings.get("legacy_norm", False),
-        mean_and_std=settings.get("mean_and_std"),
-    )
-
-
-def names() -> list[str]:
-    return list(rows())
-
-
-def find(name: str) -> Counterpart | None:
-    row = rows().get(name)
-    return deepcopy(row.counterpart) if row else None  # A copy, as callers add to its args.
+    """Each architecture under PaddleClas's name for it."""
+    found = {}
+    for group in _table("architectures.yaml"):
+        for name, (library_name, millions, parameters, *rest) in group.pop("models").items():
+            own = rest[0] if rest else {}
+            settings = group | own | {"args": group.get("args", {}) | own.get("args", {})}
+            found[name] = Row(library_name, millions, parameters, **settings)
+    return found
 
 
 def is_exact(name: str) -> bool:
-    """Whether `model=paddleclas` builds it."""
+    """Whether `model=paddleclas` builds this architecture."""
     return name in rows() and rows()[name].family in families()
 
 
 def require_exact(name: str, key: str) -> Row:
     if is_exact(name):
         return rows()[name]
-    if near := find(name):
+    if near := rows().get(name):
         raise UserError(
             f"{key}: {name} has not been checked against a recording of PaddleClas's results, so its weights "
             f"could fit and still give wrong ones. The nearest model, which takes no Paddle weights, is "
-            f"{near.source}'s {near.name}."
+            f"{near.source}'s {near.library_name}."
         )
-    way_out = suggest(name, filter(is_exact, names())) or " docs/pretrained.md lists the families."
+    way_out = suggest(name, filter(is_exact, rows())) or " docs/pretrained.md lists the families."
     if name.islower() and key.endswith("model.name"):
         way_out += f" For timm's model of that name, add {key.removesuffix('name')}source=timm."
     raise UserError(
@@ -131,7 +89,7 @@ def require_exact(name: str, key: str) -> Row:
 
 
 def statistics(name: str) -> tuple[tuple[float, ...], tuple[float, ...]]:
-    """The mean and std in PaddleClas's own config for it. A file of weights does not say them."""
+    """The mean and std in PaddleClas's config for an architecture. Its weight files do not record them."""
     own = rows()[name].mean_and_std
     return ((own[0],) * 3, (own[1],) * 3) if own else IMAGENET
 
