@@ -19,7 +19,7 @@ _TEMPLATES = jinja2.Environment(
 
 
 def embedded(image: Image.Image, side: int = 160) -> str:
-    """A thumbnail as an address that holds it."""
+    """A thumbnail of the image as a `data:` URL."""
     small, file = image.convert("RGB"), io.BytesIO()
     small.thumbnail((side, side))
     kind = "png" if max(small.size) <= 64 else "jpeg"  # Enlarged, JPEG's blocks would show.
@@ -27,6 +27,10 @@ def embedded(image: Image.Image, side: int = 160) -> str:
     return f"data:image/{kind};base64,{base64.b64encode(file.getvalue()).decode()}"
 
 
+def render(template: str, **values: Any) -> str:
+    return _TEMPLATES.get_template(template).render(values)
+
+
 def write_page(path: Path, template: str, **values: Any) -> None:
     with replacing(path) as scratch:
-        scratch.write_text(_TEMPLATES.get_template(template).render(values), "utf-8", errors="replace")
+        scratch.write_text(render(template, **values), "utf-8", errors="replace")
