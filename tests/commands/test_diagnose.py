@@ -161,7 +161,9 @@ def test_fp32_is_timed_with_the_convolutions_that_training_uses(tmp_path, monkey
 )
 def test_the_verdict_says_plainly_when_o2_is_not_worth_it(o2, expected):
     figures = {"fp32": (1.0, 1.0), "O1": (0.7, 0.8), "O2": o2}
-    rows = [{"setting": name, "step_seconds": t, "peak_tensor_bytes": m} for name, (t, m) in figures.items()]
+    rows = [
+        {"setting": name, "rounds_seconds": [t], "peak_tensor_bytes": m} for name, (t, m) in figures.items()
+    ]
     assert expected in comparison.verdict(rows)
 
 

@@ -18,7 +18,8 @@ from torch import nn
 from tests.support import ampclas, assert_identical, refusal
 from trainer.config.after_training import overridden
 from trainer.models.auxiliary import note_further_heads
-from trainer.models.pretrained import Pretrained, load_matching, read_weights
+from trainer.models.pretrained import Pretrained, load_matching
+from trainer.models.torch_files import read_tensors
 from trainer.runs.opening import open_run
 from trainer.runtime.errors import UserError
 
@@ -42,7 +43,7 @@ def under(prefix, weights):
 
 def loaded(model, content, tmp_path, **options):
     torch.save(content, path := tmp_path / "model_best.pth.tar", **options)
-    load_matching(model, Pretrained("the file", read_weights(path, "key"), None), "key")
+    load_matching(model, Pretrained("the file", read_tensors(path, "key"), None), "key")
     return model.state_dict()
 
 
@@ -95,7 +96,7 @@ def test_a_truncated_file_is_refused(tmp_path):
     torch.save(resnet().state_dict(), path := tmp_path / "a.pth")
     path.write_bytes(path.read_bytes()[:-500])
     with pytest.raises(UserError, match="damaged"):
-        read_weights(path, "key")
+        read_tensors(path, "key")
 
 
 @pytest.mark.parametrize(

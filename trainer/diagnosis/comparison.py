@@ -1,10 +1,10 @@
 """Measures what each level costs and gains on this model and machine."""
 
 import contextlib
-import dataclasses
 import statistics
 import time
 import weakref
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -20,11 +20,11 @@ from trainer.diagnosis.trial import FP32, Bench, gradient_error
 from trainer.optim.building import build_optimizer
 from trainer.runtime import device as hardware
 
-WORTHWHILE = 0.9  # A level must save a tenth of the time or memory to count as a gain.
+_WORTHWHILE = 0.9  # A level must save a tenth of the time or memory to count as a gain.
 
 
 class _Allocations(TorchDispatchMode):
-    """Follows the bytes held by tensors made while it is active, which works alike on every device."""
+    """Counts the bytes of the live tensors that were made in this mode. It works alike on every device."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -34,12 +34,13 @@ class _Allocations(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         self.casts += func is CAST_OP and result.dtype != args[0].dtype
-        given = {storage_identity(storage) for storage in _storages((args, kwargs))}
+        given = _sizes((args, kwargs))
         for storage in _storages(result):
-            if storage_identity(storage) not in given and storage_identity(storage) not in self._known:
-                self._known.add(storage_identity(storage))
+            identity = storage_identity(storage)
+            if identity not in given and identity not in self._known:
+                self._known.add(identity)
                 self.live += storage.nbytes()
-                weakref.finalize(storage, self._release, storage_identity(storage), storage.nbytes())
+                weakref.finalize(storage, self._release, identity, storage.nbytes())
         self.peak = max(self.peak, self.live)
         return result
 
@@ -49,11 +50,13 @@ class _Allocations(TorchDispatchMode):
 
 
 def _storages(values: Any) -> list[torch.UntypedStorage]:
-    return [
-        v.untyped_storage()
-        for v in tree_leaves(values)
-        if isinstance(v, Tensor) and v.layout is torch.strided
-    ]
+    tensors = (each for each in tree_leaves(values) if isinstance(each, Tensor))
+    return [tensor.untyped_storage() for tensor in tensors if tensor.layout is torch.strided]
+
+
+def _sizes(values: Any) -> dict[int, int]:
+    """The bytes of each distinct storage among nested values, by the storage's identity."""
+    return {storage_identity(storage): storage.nbytes() for storage in _storages(values)}
 
 
 class _Contender:
@@ -65,18 +68,13 @@ class _Contender:
         self.subject, self.policy, self.autocast = bench.subject, policy, autocast
         self.model, self.reference = self.subject.under(policy), bench.references[0]
         self.optimizer = build_optimizer(config, self.model)
-        self.scale = (
-            min(65536.0, bench.safe_scale(autocast or policy.low)) if autocast or policy.scales_loss else 1.0
-        )
+        scales_loss = autocast or policy.scales_loss
+        self.scale = min(65536.0, bench.safe_scale(autocast or policy.low)) if scales_loss else 1.0
         self.seconds: list[float] = []
 
     def forward(self) -> Tensor:
-        precision = (
-            torch.autocast(self.subject.device.type, self.autocast)
-            if self.autocast
-            else contextlib.nullcontext()
-        )
-        with precision:
+        device = self.subject.device.type
+        with torch.autocast(device, self.autocast) if self.autocast else contextlib.nullcontext():
             return self.subject.forward(self.model, self.policy, self.subject.samples[0])
 
     def update(self) -> None:
@@ -84,7 +82,7 @@ class _Contender:
         self.optimizer.zero_grad()
 
     def inspect(self) -> dict[str, Any]:
-        """Takes a first step, which also warms up."""
+        """Take a first step, and return its peak memory, its number of casts and its gradient's error."""
         with _Allocations() as allocations:
             alike = SameInEveryDtype(self.subject.samples[0].seed, self.subject.device)
             with alike, amp.collect_operator_stats() as stats:
@@ -97,10 +95,9 @@ class _Contender:
             if p.grad is not None
         }
         self.update()
-        held = _storages((self.model.state_dict(), self.optimizer.state_dict()))
+        held = _sizes((self.model.state_dict(), self.optimizer.state_dict()))
         return {
-            "peak_tensor_bytes": allocations.peak
-            + sum({storage_identity(s): s.nbytes() for s in held}.values()),
+            "peak_tensor_bytes": allocations.peak + sum(held.values()),
             "casts": casts,
             "gradient_error": gradient_error(Trace(gradients=gradients), self.reference),
         }
@@ -117,19 +114,16 @@ class _Contender:
 def compare(
     bench: Bench, policy: amp.Policy, optimizer: OptimizerConfig, steps: int, autocast: bool
 ) -> list[dict[str, Any]]:
-    """A row per setting. They take their steps in turn, so that they share the machine's noise."""
+    """A row of measurements for each setting. The settings take turns, to share the machine's noise."""
     contenders = {"fp32": _Contender(bench, FP32, optimizer)}
     if autocast:
         contenders["torch.autocast"] = _Contender(bench, FP32, optimizer, policy.low)
-    for name, level, promote in (
-        ("O1", "O1", True),
-        ("O2", "O2", True),
-        ("O2, use_promote=false", "O2", False),
-    ):
-        variant = dataclasses.replace(policy, level=level, use_promote=promote)  # type: ignore[arg-type]
-        contenders[name] = _Contender(bench, variant, optimizer)
+    contenders["O1"] = _Contender(bench, replace(policy, level="O1", use_promote=True), optimizer)
+    for name, promote in (("O2", True), ("O2, use_promote=false", False)):
+        contenders[name] = _Contender(bench, replace(policy, level="O2", use_promote=promote), optimizer)
     rows = [{"setting": name, **contender.inspect()} for name, contender in contenders.items()]
-    if bench.subject.device.type == "cpu":  # as in training, or O2 would get the credit for this too
+    if bench.subject.device.type == "cpu":
+        # Training in fp32 uses this faster convolution, so O2 must not get the credit for it.
         fp32_convolution.install(contenders["fp32"].model)
     for _ in range(1 + steps):  # The first round warms up.
         for contender in contenders.values():
@@ -145,15 +139,13 @@ def compare(
 
 
 def verdict(rows: list[dict[str, Any]]) -> str:
-    """It is given only if each round of timings, taken alone, leads to the same one."""
+    """A sentence on whether O2 is worth using. It decides only if every round of timings agrees."""
     fp32, o1, o2 = (next(row for row in rows if row["setting"] == name) for name in ("fp32", "O1", "O2"))
     memory = [o2["peak_tensor_bytes"] / row["peak_tensor_bytes"] for row in (fp32, o1)]
-    rounds = list(
-        zip(*(row.get("rounds_seconds", [row["step_seconds"]]) for row in (fp32, o1, o2)), strict=True)
-    )
+    rounds = list(zip(fp32["rounds_seconds"], o1["rounds_seconds"], o2["rounds_seconds"], strict=True))
     verdicts = {_verdict([own / first, own / second], memory) for first, second, own in rounds}
     ratios = sorted(own / first for first, _, own in rounds)
-    spread = f" ({ratios[0]:.2f}x to {ratios[-1]:.2f}x in {len(ratios)} rounds)" * (len(ratios) > 1)
+    spread = f" ({ratios[0]:.2f}x to {ratios[-1]:.2f}x in {len(ratios)} rounds)" if len(ratios) > 1 else ""
     figures = (
         f"it takes {statistics.median(ratios):.2f}x the time{spread} and {memory[0]:.2f}x the memory of fp32"
     )
@@ -163,11 +155,11 @@ def verdict(rows: list[dict[str, Any]]) -> str:
 
 
 def _verdict(time: list[float], memory: list[float]) -> str:
-    """Each has O2's ratio to fp32, and to O1."""
-    if time[0] > WORTHWHILE and memory[0] > WORTHWHILE:
+    """`time` and `memory` each hold O2's ratio to fp32, and then its ratio to O1."""
+    if time[0] > _WORTHWHILE and memory[0] > _WORTHWHILE:
         return "O2 is not worth it for this model on this machine"
-    if time[0] > WORTHWHILE:
+    if time[0] > _WORTHWHILE:
         return "O2 is not worth it here unless memory is short"
-    if time[1] > WORTHWHILE and memory[1] > WORTHWHILE:
+    if time[1] > _WORTHWHILE and memory[1] > _WORTHWHILE:
         return "O2 is not worth it over O1, which gains as much"
     return "O2 is worth it"

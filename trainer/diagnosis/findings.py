@@ -17,7 +17,7 @@ from trainer.optim.masters import release
 from trainer.runtime import shell
 from trainer.runtime.literals import for_override
 
-EXPLODED = 20  # times the loss of a model that knows nothing
+_DIVERGED = 20  # Training has diverged when the loss is this many times that of guessing.
 
 
 def examine(bench: Bench, policy: amp.Policy, budget: int) -> tuple[dict[str, Any], amp.Policy | None]:
@@ -36,16 +36,15 @@ def examine(bench: Bench, policy: amp.Policy, budget: int) -> tuple[dict[str, An
     if trial.fault:
         cured = search.cure(bench, trial, budget)
         if cured and cured.scales_loss and 128 * bench.safe_scale(cured.low) <= cured.loss_scale.init:
-            # The scale would get there by itself, but a cure should not start with a row of skipped steps.
+            # A dynamic scale would come down by itself, but only after a row of skipped steps.
             cured = search.apply(cured, [search.Change("loss_scale", bench.safe_scale(cured.low))])
     elif policy.loss_scale.init > max(amp.LossScale.init, 16 * trial.loss_scale) and policy.scales_loss:
-        # Backing off would mend this too, but only after many skipped steps.
+        # Only the initial scale may be too high. Backing off from it would skip many steps.
         settled, trial = trial.loss_scale, bench.run(policy, settled=False)
-        cured = search.apply(
-            policy, [search.Change("loss_scale", min(settled, amp.LossScale.init))] * bool(trial.fault)
-        )
+        if trial.fault:
+            cured = search.apply(policy, [search.Change("loss_scale", min(settled, amp.LossScale.init))])
 
-    # The proof is a new run of exactly what will be printed.
+    # The cure is verified by a new run of exactly the policy that the overrides give.
     proof = bench.run(cured) if cured and trial.fault else trial
     findings |= describe(trial, cured)
     if cured and not proof.fault:
@@ -58,7 +57,7 @@ def examine(bench: Bench, policy: amp.Policy, budget: int) -> tuple[dict[str, An
 
 
 def beyond_precision(bench: Bench, policy: amp.Policy) -> dict[str, Any] | None:
-    """A cause that no change of the policy mends."""
+    """The findings for a cause that no change of precision can cure, or None if there is no such cause."""
     return _bad_input(bench, policy) or _fails_in_fp32(bench) or _diverged(bench)
 
 
@@ -76,10 +75,8 @@ def _bad_input(bench: Bench, policy: amp.Policy) -> dict[str, Any] | None:
         largest = peak(sample.images)
         if largest > limit or math.isinf(peak(sample.labels)):
             what = f"values up to {largest:.3g}" if limit < largest < math.inf else "NaN or inf"
-            explanation = (
-                f"Batch {index} holds {what} before the model sees it. Check data.mean and data.std."
-            )
-            return {"cause": "bad_input", "explanation": explanation}
+            problem = f"Batch {index} holds {what} before the model sees it."
+            return {"cause": "bad_input", "explanation": f"{problem} Check data.mean and data.std."}
     return None
 
 
@@ -90,20 +87,15 @@ def _fails_in_fp32(bench: Bench) -> dict[str, Any] | None:
         direction = "backward" if math.isfinite(reference.loss) else "forward"
         op = reference.ops[_origin(reference, direction)]
         broken = [name for name, value in bench.subject.model.named_parameters() if math.isinf(peak(value))]
-        way_out = (
-            f"The weights {broken[0]} are not finite." if broken else "Check the model and optimizer.lr."
-        )
-        explanation = f"This fails in fp32 too, first in the {direction} pass of {_name(op)}. {way_out}"
-        return {
-            "cause": "fails_in_fp32",
-            "explanation": explanation,
-            "first_nonfinite": _place(op, direction),
-        }
+        advice = f"The weights {broken[0]} are not finite." if broken else "Check the model and optimizer.lr."
+        explanation = f"This fails in fp32 too, first in the {direction} pass of {_name(op)}. {advice}"
+        place = _place(op, direction)
+        return {"cause": "fails_in_fp32", "explanation": explanation, "first_nonfinite": place}
     return None
 
 
 def _diverged(bench: Bench) -> dict[str, Any] | None:
-    """Weights that training has thrown off overflow too, but more precision does not bring them back."""
+    """The findings for weights that have diverged. These overflow too, but more precision is no cure."""
     subject, reference = bench.subject, max(bench.references, key=lambda each: each.loss)
     if subject.checkpoint is None:
         return None
@@ -111,27 +103,29 @@ def _diverged(bench: Bench) -> dict[str, Any] | None:
     with torch.no_grad():
         logits = logits_of((model := subject.under(FP32))(sample.images))
         release(model)
-        ignorant = float(copy.deepcopy(subject.loss)(torch.zeros_like(logits), sample.labels))
-    if not reference.loss > EXPLODED * ignorant > 0:
+        guessing = float(copy.deepcopy(subject.loss)(torch.zeros_like(logits), sample.labels))
+    if not reference.loss > _DIVERGED * guessing > 0:
         return None
     best = subject.checkpoint.with_stem("best")
     earlier = best != subject.checkpoint and best.is_file()
     start = shell.quote(f"model.pretrained={for_override(str(best))}")
     explanation = (
         f"Training has diverged, which no precision cures: in fp32 the loss is {reference.loss:,.1f}, where "
-        f"guessing would give {ignorant:.2g}. Lower optimizer.lr, or add a warm-up or optimizer.clip_norm. "
+        f"guessing would give {guessing:.2g}. Lower optimizer.lr, or add a warm-up or optimizer.clip_norm. "
         + (f"Then start from the last good weights, with {start}" if earlier else "Then start again.")
     )
     return {"cause": "diverged", "explanation": explanation, "fp32_loss": reference.loss}
 
 
 def _origin(result: Trace, direction: str) -> int:
+    """The index of the first op that is not finite in the forward or the backward pass."""
     if direction == "backward":
         return result.backward_overflow or 0
     return next((index for index, op in enumerate(result.ops) if math.isinf(op.peak)), -1)
 
 
 def describe(trial: Trial, cured: amp.Policy | None) -> dict[str, Any]:
+    """The cause of a trial's fault, a sentence about it, and its place in the model."""
     policy = trial.policy
     if trial.fault is None:
         explanation = f"At {policy.level} in {policy.dtype}, these batches are finite and close to fp32."
@@ -149,11 +143,6 @@ def describe(trial: Trial, cured: amp.Policy | None) -> dict[str, Any]:
         "imprecise": f"All values are finite, but the output leaves that of fp32 at {_name(op)}.",
         "underflow": f"Gradients are lost in {policy.dtype}, from {_name(op)} back towards the input.",
     }[cause]
-    direction = "forward" if cause in ("forward_overflow", "imprecise") else "backward"
-    first = _place(op, direction) if "overflow" in trial.fault.kind else None
-    return {
-        "cause": cause,
-        "explanation": explanation,
-        "first_nonfinite": first,
-        "fault": _place(op, direction),
-    }
+    place = _place(op, "forward" if cause in ("forward_overflow", "imprecise") else "backward")
+    first = place if "overflow" in trial.fault.kind else None
+    return {"cause": cause, "explanation": explanation, "first_nonfinite": first, "fault": place}

@@ -16,7 +16,7 @@ def layer_rows(trial: Trial) -> list[dict[str, Any]]:
     peaks: dict[str, float] = {}
     for op in reference.ops:
         if op.module != LOSS and op.dtype is not None and op.dtype.is_floating_point:
-            # From fp32, which still knows the size of a value that overflowed.
+            # The peaks come from the fp32 pass, which has the true size of a value that overflowed.
             peaks[op.module] = max(peaks.get(op.module, 0.0), op.peak if math.isfinite(op.peak) else 0.0)
     parameters = defaultdict(list)
     for name in reference.gradients:
@@ -34,9 +34,8 @@ def layer_rows(trial: Trial) -> list[dict[str, Any]]:
                 for trace in (result, reference)
             )
             if expected.any():
-                row["gradient_cosine"] = float(
-                    (actual @ expected / (actual.norm() * expected.norm())).nan_to_num(0)
-                )
+                cosine = actual @ expected / (actual.norm() * expected.norm())
+                row["gradient_cosine"] = float(cosine.nan_to_num(0))
                 row["flushed_share"] = flushed_share(actual, expected)
         rows.append(row | {"concern": _concern(row)})
     return rows

@@ -1,6 +1,6 @@
-"""Makes a model's random ops act alike in every dtype, so that they cannot pass for a fault.
+"""Makes a model's random ops act alike in every dtype, so that they are not mistaken for a fault.
 
-A GPU draws another mask for another dtype from the same seed.
+From the same seed, a GPU draws different masks for different dtypes.
 """
 
 from typing import Any
@@ -20,14 +20,14 @@ _DROPOUTS = {
     for suffix in ("", "_")
     if hasattr(owner, name + suffix)
 }
-# The place of `dropout_p` among each one's arguments.
+# The position of `dropout_p` among each function's arguments.
 _ATTENTIONS = {F.scaled_dot_product_attention: 4, F.multi_head_attention_forward: 10}
 _DRAWS = {torch.rand, torch.randn, torch.rand_like, torch.randn_like, torch.bernoulli, Tensor.bernoulli}
 _DRAWS_IN_PLACE = {Tensor.bernoulli_, Tensor.uniform_, Tensor.normal_}
 
 
 class SameInEveryDtype(TorchFunctionMode):
-    """Dropout is left out. Other numbers, as for stochastic depth, are drawn in fp32 and rounded."""
+    """Turns dropout off. Other random numbers, as in stochastic depth, are drawn in fp32 and rounded."""
 
     def __init__(self, seed: int, device: torch.device) -> None:
         super().__init__()

@@ -10,9 +10,10 @@ from trainer.config import op_names
 from trainer.diagnosis.trace import LOSS, Op
 from trainer.diagnosis.trial import Bench, Fault, Trial
 
-WHOLE_MODEL = "*"
+_WHOLE_MODEL = "*"
 HEADROOM = 2  # A cure must leave activations room to grow in training.
-_OPS_BEFORE = 4  # how far back a cause is sought, such as the epsilon that vanished before a division
+# The cause of a fault may lie this many ops before it, such as an epsilon that vanished before a division.
+_OPS_BEFORE = 4
 
 
 class Change(NamedTuple):
@@ -29,9 +30,8 @@ def apply(policy: amp.Policy, changes: list[Change]) -> amp.Policy:
         elif key == "fp32_modules":
             policy = dataclasses.replace(policy, fp32_modules=(*policy.fp32_modules, value))
         else:
-            white = tuple(
-                name for name in policy.custom_white_list if value not in op_names.resolve(name, key)
-            )
+            listed = policy.custom_white_list
+            white = tuple(name for name in listed if value not in op_names.resolve(name, key))
             black = (*policy.custom_black_list, value)
             policy = dataclasses.replace(policy, custom_white_list=white, custom_black_list=black)
     return policy
@@ -41,11 +41,7 @@ def as_overrides(before: amp.Policy, after: amp.Policy) -> list[str]:
     overrides = []
     for key in ("fp32_modules", "custom_black_list", "custom_white_list", "teacher_fp32_modules"):
         if (names := getattr(after, key)) != getattr(before, key):
-            # Hydra would read the module 1.10 as a number.
-            quoted = (
-                name if re.fullmatch(r"[A-Za-z_][\w.]*", name, re.ASCII) else f'"{name}"' for name in names
-            )
-            overrides.append(f"amp.{key}=[{','.join(quoted)}]")
+            overrides.append(f"amp.{key}=[{','.join(map(_quoted, names))}]")
     if after.loss_scale.enabled != before.loss_scale.enabled:
         overrides.append("amp.loss_scale.enabled=true")
     if after.loss_scale.init != before.loss_scale.init:
@@ -53,8 +49,16 @@ def as_overrides(before: amp.Policy, after: amp.Policy) -> list[str]:
     return overrides
 
 
+def _quoted(name: str) -> str:
+    """Without quotes, Hydra would read the module 1.10 as a number."""
+    return name if re.fullmatch(r"[A-Za-z_][\w.]*", name, re.ASCII) else f'"{name}"'
+
+
 def cure(bench: Bench, first: Trial, budget: int) -> amp.Policy | None:
-    """Take the cheapest step that moves the fault on until none is left, then drop what proved needless."""
+    """A policy without a fault, or None. After `budget` trials, single ops and modules are no longer tried.
+
+    Each round takes the cheapest change that makes progress. At the end, needless changes are dropped.
+    """
     changes: list[Change] = []
     trial = first
     while trial.fault:
@@ -66,7 +70,7 @@ def cure(bench: Bench, first: Trial, budget: int) -> amp.Policy | None:
                 break
         else:
             return None
-    # The costliest go first, so that a cheap entry stays where either would do.
+    # The costliest changes are dropped first, so that the cheaper one stays where either would do.
     for change in sorted(changes, key=lambda change: -_cost([change], first.trace.ops)):
         fewer = [other for other in changes if other != change]
         if fewer and (
@@ -79,48 +83,42 @@ def cure(bench: Bench, first: Trial, budget: int) -> amp.Policy | None:
 def _steps(
     bench: Bench, trial: Trial, fault: Fault, taken: list[Change], last_resort: bool
 ) -> Iterator[list[Change]]:
+    """The sets of changes that may cure a fault, cheapest first."""
     ops, policy = trial.trace.ops, trial.policy
     safe = bench.safe_scale(policy.low)
     too_high = fault.kind == "backward_overflow" and trial.loss_scale > 1
     if too_high or (fault.kind == "underflow" and policy.dtype == "float16" and safe > trial.loss_scale):
         # A static scale cannot back off when gradients grow, so it gets more room.
         room = 1 if policy.loss_scale.dynamic else 16
-        yield [
-            Change(
-                "loss_scale",
-                max(1.0, min(safe / room, 65536.0, trial.loss_scale / 2) if too_high else safe / room),
-            )
-        ]
+        scale = min(safe / room, 65536.0, trial.loss_scale / 2) if too_high else safe / room
+        yield [Change("loss_scale", max(1.0, scale))]
 
     options = [] if last_resort else list(_fp32_options(ops, fault))
-    options.append(
-        [
-            Change("fp32_modules", WHOLE_MODEL),
-            *(Change("custom_black_list", op.name) for op in ops if op.module == LOSS),
-        ]
-    )
+    of_the_loss = [Change("custom_black_list", op.name) for op in ops if op.module == LOSS]
+    options.append([Change("fp32_modules", _WHOLE_MODEL), *of_the_loss])
     fresh = dict.fromkeys(tuple(dict.fromkeys(c for c in option if c not in taken)) for option in options)
-    # A tenth of a percent of the work is not worth a longer list.
+    steps = [list(step) for step in fresh if step]
+    # Each entry costs a thousandth of the total work, so that a short list wins over a slightly cheaper one.
     total = sum(op.work for op in ops)
-    yield from sorted(
-        map(list, filter(None, fresh)), key=lambda step: _cost(step, ops) + len(step) * total / 1000
-    )
+    yield from sorted(steps, key=lambda step: _cost(step, ops) + len(step) * total / 1000)
 
 
 def _fp32_options(ops: list[Op], fault: Fault) -> Iterator[list[Change]]:
+    """Ways to move the ops around a fault to fp32: by their names, or by ever larger modules."""
     if fault.kind == "underflow":
         # A gradient that is too small must stay fp32 all the way back to the input.
         reaches = [ops[: fault.op + 1 + more] for more in (0, _OPS_BEFORE)]
     else:
         reaches = [ops[max(0, fault.op - back) : fault.op + 1] for back in range(_OPS_BEFORE + 1)]
+    if fault.kind == "backward_overflow":
         # A gradient overflows where it is rounded to its operand's dtype, or in the op after.
-        reaches += [ops[max(0, fault.op - 1) : fault.op + 2]] * (fault.kind == "backward_overflow")
+        reaches.append(ops[max(0, fault.op - 1) : fault.op + 2])
     for reach in reaches:
-        low = [op for op in reach if op.dtype and op.dtype.itemsize == 2]
+        low = [op for op in reach if op.is_16_bit]
         yield [Change("custom_black_list", op.name) for op in low]
         deepest = max(op.module.count(".") + 1 for op in reach)
         for depth in range(deepest, 0, -1):
-            # The model's own forward has no name but that of the whole, so its ops go by the black list.
+            # An op in the model's own forward belongs to no submodule, so only the black list can name it.
             yield [
                 Change("custom_black_list", op.name)
                 if op.module in ("", LOSS)
@@ -130,7 +128,7 @@ def _fp32_options(ops: list[Op], fault: Fault) -> Iterator[list[Change]]:
 
 
 def _is_inside(module: str, parent: str) -> bool:
-    return module != LOSS and (parent in (module, WHOLE_MODEL) or module.startswith(f"{parent}."))
+    return module != LOSS and (parent in (module, _WHOLE_MODEL) or module.startswith(f"{parent}."))
 
 
 def _is_covered(change: Change, others: list[Change]) -> bool:
@@ -143,4 +141,4 @@ def _cost(changes: list[Change], ops: list[Op]) -> int:
     names = {value for key, value in changes if key == "custom_black_list"}
     modules = [str(value) for key, value in changes if key == "fp32_modules"]
     moved = (op for op in ops if op.name in names or any(_is_inside(op.module, parent) for parent in modules))
-    return sum(op.work for op in moved if op.dtype and op.dtype.itemsize == 2)
+    return sum(op.work for op in moved if op.is_16_bit)

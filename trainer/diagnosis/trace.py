@@ -1,9 +1,10 @@
 """One forward and backward pass, watched op by op."""
 
 import contextlib
-import functools
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,8 +19,8 @@ from trainer.config import op_names
 from trainer.diagnosis.randomness import SameInEveryDtype
 from trainer.diagnosis.subject import Sample, Subject
 
-LOSS = "(loss)"  # stands for the module of the ops that follow the model
-_KEPT_VALUES = 16384  # of each layer's output
+LOSS = "(loss)"  # The module name of the ops that run after the model.
+_KEPT_VALUES = 16384  # A trace keeps a sample of about this many values from each layer's output.
 
 
 @dataclass
@@ -29,9 +30,13 @@ class Op:
     module: str
     name: str
     dtype: torch.dtype | None
-    work: int
+    work: int  # in multiply-adds
     peak: float
     gradient_peak: float = 0.0
+
+    @property
+    def is_16_bit(self) -> bool:
+        return self.dtype is not None and self.dtype.itemsize == 2
 
 
 @dataclass
@@ -50,7 +55,7 @@ class Trace:
     @property
     def low_share(self) -> float:
         """The share of the arithmetic that ran in 16 bits."""
-        low = sum(op.work for op in self.ops if op.dtype and op.dtype.itemsize == 2)
+        low = sum(op.work for op in self.ops if op.is_16_bit)
         return low / max(1, sum(op.work for op in self.ops))
 
 
@@ -63,16 +68,10 @@ def peak(tensor: Tensor | None) -> float:
 
 def trace(subject: Subject, model: nn.Module, policy: amp.Policy, sample: Sample, loss_scale: float) -> Trace:
     watcher = _Watcher(_KEPT_VALUES // 16 if subject.frugal else _KEPT_VALUES)
-    hooks = [hook for name, module in model.named_modules() for hook in watcher.watch(name, module)]
     result = watcher.trace
     draws = contextlib.nullcontext() if subject.as_trained else SameInEveryDtype(sample.seed, subject.device)
-    try:
-        with torch.set_grad_enabled(sample.backward), draws, listening(watcher.on_call):
-            loss = subject.forward(model, policy, sample)
-    finally:
-        watcher.forget_graph()
-        for hook in hooks:
-            hook.remove()
+    with watcher.watching(model), torch.set_grad_enabled(sample.backward), draws, listening(watcher.on_call):
+        loss = subject.forward(model, policy, sample)
     result.loss = loss.item()
 
     def keep(name: str, param: Any) -> None:
@@ -81,12 +80,10 @@ def trace(subject: Subject, model: nn.Module, policy: amp.Policy, sample: Sample
         result.gradients[name] = result.gradients.get(name, 0) + kept / loss_scale
 
     if sample.backward and math.isfinite(result.loss):
-        with contextlib.ExitStack() as keeping:
+        with contextlib.ExitStack() as hooks:
             for name, param in model.named_parameters():
                 if param.requires_grad:
-                    keeping.enter_context(
-                        param.register_post_accumulate_grad_hook(functools.partial(keep, name))
-                    )
+                    hooks.enter_context(param.register_post_accumulate_grad_hook(partial(keep, name)))
             (loss * loss_scale).backward()
     return result
 
@@ -97,28 +94,31 @@ class _Watcher:
         self._modules = [LOSS]
         self._nodes: set[Any] = set()
 
-    def forget_graph(self) -> None:
-        self._nodes.clear()
+    @contextlib.contextmanager
+    def watching(self, model: nn.Module) -> Iterator[None]:
+        with contextlib.ExitStack() as hooks:
+            hooks.callback(self._nodes.clear)  # The nodes would keep the backward graph alive.
+            for name, module in model.named_modules():
+                hooks.enter_context(module.register_forward_pre_hook(partial(self._on_input, name)))
+                hooks.enter_context(module.register_forward_hook(self._on_output))
+            yield
 
-    def watch(self, name: str, module: nn.Module) -> list[Any]:
-        return [
-            module.register_forward_pre_hook(lambda *_: self._modules.append(name)),
-            module.register_forward_hook(lambda _module, _inputs, output: self._on_output(output)),
-        ]
+    def _on_input(self, name: str, *_: Any) -> None:
+        self._modules.append(name)
 
-    def _on_output(self, output: Any) -> None:
+    def _on_output(self, _module: nn.Module, _inputs: Any, output: Any) -> None:
         name = self._modules.pop()
         tensor = first_tensor(output.values() if isinstance(output, dict) else [output])
         if tensor is not None and tensor.is_floating_point() and name not in self.trace.outputs:
             with unseen_by_modes():
-                # An odd stride does not keep to one column of an image whose sides are powers of two.
+                # An even stride could sample just one column of an image whose sides are powers of two.
                 stride = tensor.numel() // self._kept_values | 1
                 self.trace.outputs[name] = tensor.detach().flatten()[::stride].to(torch.float32, copy=True)
             self.trace.last_op[name] = len(self.trace.ops) - 1
 
     def on_call(self, call: Call, operands: tuple[Any, ...], result: Any) -> None:
         output = first_tensor([result, operands])
-        # Whether a model's own cast changes a dtype depends on the policy, and traces must line up.
+        # Casts are left out: their number depends on the policy, and the ops of two traces must line up.
         if call.op == "cast" or output is None:
             return
         work = output.numel() * _multiply_adds(call.op, operands)
@@ -128,7 +128,7 @@ class _Watcher:
         while nodes:
             if (node := nodes.pop()) is not None and node not in self._nodes:
                 self._nodes.add(node)
-                node.register_hook(functools.partial(_on_gradient, self.trace, len(self.trace.ops) - 1))
+                node.register_hook(partial(_on_gradient, self.trace, len(self.trace.ops) - 1))
                 nodes += [parent for parent, _ in node.next_functions]
 
 
@@ -140,7 +140,7 @@ def _on_gradient(trace: Trace, index: int, gradients: tuple[Tensor | None, ...],
 
 
 def _multiply_adds(op: str, operands: tuple[Any, ...]) -> int:
-    """For each element of the result."""
+    """The multiply-adds that an op needs for each element of its result."""
     tensors = [operand for operand in operands if isinstance(operand, Tensor) and operand.dim()]
     if op in op_names.CONVOLUTIONS:
         return math.prod(tensors[1].shape[1:])

@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 import torch
 from torch import Tensor, nn
@@ -15,26 +15,25 @@ from trainer.optim.masters import release
 
 FP32 = amp.Policy("O0")
 
-# An error is a fault once it is above its floor, and this many times what rounding alone causes.
-NOISE_MARGIN, OUTPUT_FLOOR, GRADIENT_FLOOR = 8, 0.05, 0.25
-# A weight learns nothing once this share of its gradient is flushed to zero.
-DEAD_SHARE = 0.9
+# An error is a fault only if it is above its floor, and also this many times what rounding alone causes.
+_NOISE_MARGIN = 8
+_OUTPUT_FLOOR = 0.05
+_GRADIENT_FLOOR = 0.25
+_DEAD_SHARE = 0.9  # A weight learns nothing once this share of its gradient is flushed to zero.
 
-# From the worst to the mildest.
-KINDS = ("forward_overflow", "backward_overflow", "imprecise", "underflow")
-Kind = Literal["forward_overflow", "backward_overflow", "imprecise", "underflow"]
+Kind = Literal["forward_overflow", "backward_overflow", "imprecise", "underflow"]  # from worst to mildest
 
 
 class Fault(NamedTuple):
     kind: Kind
-    op: int  # its index in the trace
+    op: int  # the op's index in the trace
     sample: int
 
     @property
     def progress(self) -> tuple[int, ...]:
         """Higher is nearer to a healthy run. The backward pass meets the ops in reverse."""
         forward = self.kind in ("forward_overflow", "imprecise")
-        return self.sample, KINDS.index(self.kind), self.op if forward else -self.op
+        return self.sample, get_args(Kind).index(self.kind), self.op if forward else -self.op
 
 
 @dataclass
@@ -68,7 +67,7 @@ def flushed_share(actual: Tensor, expected: Tensor) -> float:
 
 
 def _norm(tensor: Tensor) -> float:
-    # fp32 squares would underflow on just the gradients that are of interest.
+    # In fp32, the squares of the tiny gradients that matter here would underflow.
     return float(torch.linalg.vector_norm(tensor.cpu(), dtype=torch.float64))
 
 
@@ -95,9 +94,10 @@ class Bench:
         return 2.0 ** min(60, max(0, math.floor(math.log2(torch.finfo(dtype).max / 4 / (largest or 1)))))
 
     def run(self, policy: amp.Policy, settled: bool = True, headroom: float = 1.0) -> Trial:
-        """With `settled`, a dynamic scale is where it would be after backing off, rather than at its start.
+        """Run the batches under a policy, up to the first fault.
 
-        A 16-bit result that lacks the factor `headroom` to the dtype's maximum counts as an overflow.
+        With `settled`, a dynamic loss scale starts where it would be after backing off. A 16-bit value
+        counts as an overflow if `headroom` times that value would overflow.
         """
         scale = policy.loss_scale.init if policy.scales_loss else 1.0
         backs_off = settled and policy.scales_loss and policy.loss_scale.dynamic
@@ -132,15 +132,13 @@ class Bench:
             return Fault("backward_overflow", result.backward_overflow or 0, sample)
 
         if self.subject.frugal and self.subject.samples[sample].backward:
-            return None  # It is a few images of a batch, whose norm statistics magnify any rounding.
+            return None  # This sample has only a few images, so its batch norms magnify any rounding.
         wrong = self._first_wrong_output(result, sample, dtype)
+        if wrong is not None and overflow is not None:
+            # A later op can hide an inf, as in x / inf, but the overflow is still the cause.
+            return Fault("forward_overflow", overflow, sample)
         if wrong is not None:
-            # An inf that a later op hides, as in x / inf, is still where things went wrong.
-            return (
-                Fault("imprecise", wrong, sample)
-                if overflow is None
-                else Fault("forward_overflow", overflow, sample)
-            )
+            return Fault("imprecise", wrong, sample)
         if not reference.gradients:
             return None
         dead = [
@@ -148,45 +146,41 @@ class Bench:
             for name, gradient in reference.gradients.items()
             if gradient.dim() > 1
             and not name.startswith(self._damped)
-            and flushed_share(result.gradients.get(name, gradient * 0), gradient) >= DEAD_SHARE
+            and flushed_share(result.gradients.get(name, gradient * 0), gradient) >= _DEAD_SHARE
         ]
         if dead:
             return Fault("underflow", max(dead), sample)
         error = gradient_error(result, reference)
-        if error > GRADIENT_FLOOR and error > NOISE_MARGIN * self._rounding_noise(dtype, sample)[1]:
+        if error > _GRADIENT_FLOOR and error > _NOISE_MARGIN * self._rounding_noise(dtype, sample)[1]:
             return Fault("underflow", len(result.ops) - 1, sample)
         return None
 
     def _first_wrong_output(self, result: Trace, sample: int, dtype: torch.dtype) -> int | None:
-        """If the model's output is off, the op that ended the first module to be off."""
+        """The last op of the first module whose output is far from fp32's, if the model's output is too."""
         expected = self.references[sample].outputs
 
         def is_wrong(name: str) -> bool:
             error = relative_error(result.outputs[name], expected[name]) if name in expected else 0.0
-            return (
-                error > OUTPUT_FLOOR and error > NOISE_MARGIN * self._rounding_noise(dtype, sample)[0][name]
-            )
+            if not error > _OUTPUT_FLOOR:
+                return False
+            return error > _NOISE_MARGIN * self._rounding_noise(dtype, sample)[0][name]
 
-        return (
-            next(result.last_op[name] for name in result.outputs if is_wrong(name)) if is_wrong("") else None
-        )
+        if not is_wrong(""):
+            return None
+        return next(result.last_op[name] for name in result.outputs if is_wrong(name))
 
     def _rounding_noise(self, dtype: torch.dtype, sample: int) -> tuple[dict[str, float], float]:
-        """How far fp32 itself moves when weights and images keep their range, but only `dtype`'s digits.
+        """The errors of the outputs and the gradient in fp32, with weights and images at `dtype`'s precision.
 
         A deep network at its initial weights magnifies any rounding, and that is no fault of one op.
         """
         if (dtype, sample) not in self._noise:
-            model, batch, reference = (
-                self.subject.under(FP32),
-                self.subject.samples[sample],
-                self.references[sample],
-            )
+            model = self.subject.under(FP32)
+            batch, reference = self.subject.samples[sample], self.references[sample]
             for param in model.parameters():
-                param.data = _shorten(param.data, dtype)
-            moved = trace(
-                self.subject, model, FP32, batch._replace(images=_shorten(batch.images, dtype)), 1.0
-            )
+                param.data = _rounded(param.data, dtype)
+            batch = batch._replace(images=_rounded(batch.images, dtype))
+            moved = trace(self.subject, model, FP32, batch, 1.0)
             release(model)
             errors = {
                 name: relative_error(moved.outputs.get(name, value), value)
@@ -210,9 +204,10 @@ def _damped_blocks(model: nn.Module) -> tuple[str, ...]:
     return tuple(prefixes)
 
 
-def _shorten(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    if tensor.is_mps:  # It has no frexp.
-        return _shorten(tensor.cpu(), dtype).to(tensor.device)
+def _rounded(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """The tensor with its mantissas rounded to `dtype`'s digits. Unlike a cast, this never overflows."""
+    if tensor.is_mps:  # MPS has no frexp.
+        return _rounded(tensor.cpu(), dtype).to(tensor.device)
     mantissa, exponent = torch.frexp(tensor)
     return torch.ldexp(mantissa.to(dtype).to(tensor.dtype), exponent)
 

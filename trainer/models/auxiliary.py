@@ -11,7 +11,7 @@ log = logging.getLogger(__name__)
 
 
 def note_further_heads(model: nn.Module, shape: tuple[int, ...], classes: int) -> None:
-    if (count := _heads(model, shape, classes)) > 1:
+    if (count := _count_heads(model, shape, classes)) > 1:
         log.warning(
             f"model: in training it gives {count} sets of class scores, and the loss reads only the first. "
             "Its auxiliary heads are not trained, and only cost time."
@@ -21,11 +21,12 @@ def note_further_heads(model: nn.Module, shape: tuple[int, ...], classes: int) -
 
 
 @torch.no_grad()
-def _heads(model: nn.Module, shape: tuple[int, ...], classes: int) -> int:
+def _count_heads(model: nn.Module, shape: tuple[int, ...], classes: int) -> int:
+    """How many sets of class scores the model gives in training."""
     layers = [each for each in model.modules() if isinstance(each, nn.Linear | nn.Conv2d)]
     if sum(len(layer.weight) == classes for layer in layers) < 2:
         return 1
-    # Only the outermost module is told that it trains, so that no norm's statistics move.
+    # Only the outermost module is put in training mode, so that no batch norm updates its statistics.
     model.eval().training = True
     try:
         with torch.random.fork_rng(devices=[]):

@@ -19,25 +19,26 @@ def build_model(config: ModelConfig, classes: int, channels: int, size: tuple[in
 
 
 def require_known(config: LibraryModel, key: str = "model") -> None:
+    """Raise if the library has no model of this name. `key` is the section, for the message."""
     if config.source == "paddleclas":
         catalogue.require_exact(config.name, f"{key}.name")
-        return
-    if config.source == "torchvision":
+    elif config.source == "torchvision":
         from torchvision import models
 
         if config.name not in (names := models.list_models(models)):
             way_out = _other_source(config.name, key) or suggest(config.name, names)
             raise UserError(f"{key}.name: torchvision has no classifier {config.name!r}.{way_out}")
-        return
-    import timm
+    else:
+        import timm
 
-    architecture = config.name.split(".")[0]
-    if ":" not in config.name and not timm.is_model(architecture):
-        way_out = _other_source(config.name, key) or suggest(architecture, timm.list_models())
-        raise UserError(f"{key}.name: timm has no {config.name!r}.{way_out}")
+        architecture = config.name.split(".")[0]
+        if ":" not in config.name and not timm.is_model(architecture):
+            way_out = _other_source(config.name, key) or suggest(architecture, timm.list_models())
+            raise UserError(f"{key}.name: timm has no {config.name!r}.{way_out}")
 
 
 def _other_source(name: str, key: str) -> str:
+    """Advice for a name that belongs to another source of models, or an empty string."""
     choose = "model=" if key == "model" else f"{key}.source="
     if catalogue.is_exact(name):
         return f" For PaddleClas's architecture of that name, use {choose}paddleclas."
@@ -60,12 +61,11 @@ def library_model(config: LibraryModel, classes: int, channels: int, size: tuple
             return paddleclas_architecture(config.name, config.args, classes, channels, size)
         return from_library(config, classes, channels, size)
     except (TypeError, ValueError, AssertionError, RuntimeError, OSError, KeyError) as error:
-        hub = config.name.startswith(("hf-hub:", "hf_hub:", "local-dir:"))
+        advice = f"Check model.name, model.args and data.image_size, which is {list(size)}."
+        if config.name.startswith(("hf-hub:", "hf_hub:", "local-dir:")):
+            advice += " A model that transformers saved needs model=transformers, and no prefix."
         raise UserError(
-            f"model: {config.source} cannot build {config.name} ({first_line(error)}). "
-            f"Check model.name, model.args and data.image_size, which is {list(size)}."
-            + " A model that transformers saved needs model=transformers, and no prefix."
-            * hub
+            f"model: {config.source} cannot build {config.name} ({first_line(error)}). {advice}"
         ) from None
 
 
@@ -78,7 +78,7 @@ def freeze(model: nn.Module, patterns: Sequence[str]) -> None:
 
 
 def frozen_norms(model: nn.Module) -> list[nn.Module]:
-    """The layers whose running statistics must stay as they are, because their weights do."""
+    """The norm layers whose weights are frozen. Their running statistics must not change either."""
     return [
         module
         for module in model.modules()
@@ -102,7 +102,7 @@ def logits_of(output: Any) -> Tensor:
 def place(model: nn.Module, device: torch.device, channels_last: bool) -> nn.Module:
     layout = torch.channels_last if channels_last else torch.contiguous_format
     for module in model.to(device).modules():
-        # Only plain convolutions: models call `view` on their other 4-d parameters.
+        # Models call `view` on their other 4-d parameters, which would fail in channels_last.
         if type(module) is nn.Conv2d:
             module.to(memory_format=layout)  # type: ignore[call-overload]
     return model

@@ -26,7 +26,7 @@ def head_of(model: nn.Module, classes: int | None = None) -> set[str]:
             for name, layer in model.named_modules()
             if isinstance(layer, nn.Linear | nn.Conv2d) and classes in (None, len(layer.weight))
         }
-        # A hidden layer may be as wide by chance, so only the last counts, and those that are named as heads.
+        # A hidden layer may be as wide by chance, so only the last layer counts, and any named as a head.
         named = [layers[name] for name in layers if classes and re.search("classifier|head|aux", name, re.I)]
         heads = [*named, *list(layers.values())[-1:]]
     names = [name for name, module in model.named_modules() if any(module is head for head in heads)]
@@ -36,16 +36,14 @@ def head_of(model: nn.Module, classes: int | None = None) -> set[str]:
 def fit_all(
     model: nn.Module, saved: dict[str, Tensor], size: Size | None, saved_size: Size | None
 ) -> dict[str, Tensor]:
-    """Those of the tensors that the model has a place for."""
+    """The saved tensors that the model has a place for, each in the shape that the model needs."""
     own = model.state_dict()
-    tried = {
-        name: fitted(model, name, saved[name], own[name], size, saved_size) for name in saved if name in own
-    }
+    shared = [name for name in saved if name in own]
+    tried = {name: fitted(model, name, saved[name], own[name], size, saved_size) for name in shared}
     tensors = {name: value for name, value in tried.items() if value is not None}
     if names := [name for name in tensors if _is_positional(name) and tensors[name] is not saved[name]]:
-        log.info(
-            f"Resampled for this image size: {names[0]}" + f" and {len(names) - 1} more" * (len(names) > 1)
-        )
+        others = f" and {len(names) - 1} more" if len(names) > 1 else ""
+        log.info(f"Resampled for this image size: {names[0]}{others}")
     return tensors
 
 
@@ -56,18 +54,23 @@ def fitted(
 
     `size` is that of the model's images, and `saved_size` that of the images that `saved` was trained on.
     """
-    # A grid of other proportions may have as many patches, and so a table of the same shape.
-    grid = getattr(getattr(model, "patch_embed", None), "grid_size", None)
-    turned = grid and size and saved_size and saved_size != size and math.prod(saved_size) == math.prod(size)
-    if saved.dim() == wanted.dim() > 1 and (saved.shape != wanted.shape or turned):
+    # Images of 128x512 and of 256x256 have as many patches, so equal shapes do not prove that a table fits.
+    same_area = size and saved_size and math.prod(saved_size) == math.prod(size)
+    other_proportions = same_area and saved_size != size and _patch_grid(model)
+    if saved.dim() == wanted.dim() > 1 and (saved.shape != wanted.shape or other_proportions):
         if name.endswith("relative_position_bias_table"):
             saved = _relative_positions(model.get_submodule(name.rpartition(".")[0]), saved, wanted)
         elif _is_positional(name):
             saved = _positions(model, saved, wanted, size, saved_size)
         elif saved.dim() == 4 and {saved.shape[1], wanted.shape[1]} == {1, 3}:
-            # Grey input then gives the same result.
+            # The first convolution, between grey and RGB. A grey image then gives the same output as before.
             saved = saved.float().sum(1, keepdim=True).expand(-1, wanted.shape[1], -1, -1) / wanted.shape[1]
     return saved if saved.shape == wanted.shape else None
+
+
+def _patch_grid(model: nn.Module) -> Size | None:
+    """The rows and columns of patches, as timm's transformers state them."""
+    return getattr(getattr(model, "patch_embed", None), "grid_size", None)
 
 
 def _is_positional(name: str) -> bool:
@@ -88,6 +91,7 @@ def _relative_positions(attention: nn.Module, saved: Tensor, wanted: Tensor) -> 
 def _positions(
     model: nn.Module, saved: Tensor, wanted: Tensor, size: Size | None, saved_size: Size | None
 ) -> Tensor:
+    """A position embedding, resampled for another grid of patches. One of an unknown form stays as it is."""
     if saved.dim() == 4 and saved.shape != wanted.shape:
         if saved.shape[:2] == wanted.shape[:2]:
             return _resampled(saved, wanted.shape[2:])
@@ -112,7 +116,7 @@ def _positions(
 
 def _grids(model: nn.Module, size: Size) -> list[Size]:
     """The rows and columns of patches that the model may cut an image into."""
-    if grid := getattr(getattr(model, "patch_embed", None), "grid_size", None):
+    if grid := _patch_grid(model):
         return [grid]
     stem = next((each for each in model.modules() if isinstance(each, nn.Conv2d)), None)
     strides = [stem.stride] if stem else []
@@ -121,5 +125,5 @@ def _grids(model: nn.Module, size: Size) -> list[Size]:
 
 
 def _resampled(image: Tensor, size: tuple[int, ...]) -> Tensor:
-    """As timm resamples position embeddings."""
+    """The same interpolation as timm uses for position embeddings."""
     return F.interpolate(image.float(), tuple(size), mode="bicubic", antialias=True)

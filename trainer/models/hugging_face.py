@@ -18,12 +18,12 @@ from trainer.runtime.errors import UserError, first_line, require_extra, suggest
 log = logging.getLogger(__name__)
 
 _LABELS = ("id2label", "label2id", "num_labels")
-# They choose how a model is loaded or run, and some would have code fetched.
+# These settings choose how a model is loaded or run, and some would make transformers download code.
 _NOT_ARCHITECTURE = ("auto_map", "quantization_config", "dtype", "torch_dtype", "return_dict", *_LABELS)
 
 
 def transformers_model(config: TransformersModel, classes: int) -> nn.Module:
-    """With fresh weights. Its `definition` is what a checkpoint keeps, to build it again."""
+    """A model with fresh weights. A checkpoint keeps the model's `definition`, to build it again."""
     definition = definition_of(config, "model")
     import transformers
 
@@ -35,7 +35,7 @@ def transformers_model(config: TransformersModel, classes: int) -> nn.Module:
                     f"model.args.{name}: {config.name} has no such setting.{suggest(name, known)}"
                 )
             setattr(settings, name, value)
-        settings.architectures = settings.architectures or []  # DeiT's and LeViT's classes are chosen by it.
+        settings.architectures = settings.architectures or []  # DeiT and LeViT fail if this is None.
         model = transformers.AutoModelForImageClassification.from_config(settings, trust_remote_code=False)
     except UserError:
         raise
@@ -51,7 +51,7 @@ def transformers_model(config: TransformersModel, classes: int) -> nn.Module:
 
 
 def _as_it_takes_them(model: Any, args: tuple[Tensor, ...], options: dict[str, Any]) -> Any:
-    """Lets the model take grey or RGB images of any size."""
+    """A hook that lets the model take grey or RGB images of any size. Pickled models name this function."""
     images = args[0] if args else options.pop("pixel_values")
     settings = getattr(model.config, "vision_config", model.config)
     if images.shape[1] == 1:
@@ -72,7 +72,7 @@ def definition_of(config: TransformersModel, key: str) -> dict[str, Any]:
 
     if (definition := config.definition.get(config.name)) is None:
         try:
-            found = AutoConfig.from_pretrained(_place(config), trust_remote_code=False)
+            found = AutoConfig.from_pretrained(_location(config), trust_remote_code=False)
         except Exception as error:  # The hub's client has errors of its own.
             raise UserError(
                 f"{key}.name: transformers cannot read {config.name!r} ({first_line(error)}). Give a name "
@@ -81,7 +81,7 @@ def definition_of(config: TransformersModel, key: str) -> dict[str, Any]:
         definition = _architecture(json.loads(found.to_json_string(use_diff=False)))
         definition["reads_bgr"] = _is_bgr(_processed_colours(config))
     if (kind := definition.get("model_type")) == "timm_wrapper":
-        prefix = "local-dir" if Path(_place(config)).is_dir() else "hf-hub"
+        prefix = "local-dir" if Path(_location(config)).is_dir() else "hf-hub"
         raise UserError(f"{key}.name: that is a timm model. Use model=timm model.name={prefix}:{config.name}")
     if kind not in MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES:
         raise UserError(
@@ -98,7 +98,7 @@ def _architecture(values: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _place(config: TransformersModel) -> str:
+def _location(config: TransformersModel) -> str:
     return str(Path(config.name).expanduser()) if config.name.startswith("~") else config.name
 
 
@@ -107,13 +107,13 @@ def published_weights(config: TransformersModel) -> dict[str, Tensor]:
 
     with _quiet():
         model, report = AutoModelForImageClassification.from_pretrained(
-            _place(config), dtype=torch.float32, output_loading_info=True, trust_remote_code=False
+            _location(config), dtype=torch.float32, output_loading_info=True, trust_remote_code=False
         )
     return {name: value for name, value in model.state_dict().items() if name not in report["missing_keys"]}
 
 
 def statistics(config: TransformersModel) -> tuple[tuple[float, ...], tuple[float, ...]] | None:
-    """The mean and std of its image processor, in RGB order."""
+    """The mean and std of the model's image processor, in RGB order."""
     if (colours := _processed_colours(config)) is None:
         log.warning(
             f"{config.name} has no image processor to give a normalisation. Set data.mean and data.std."
@@ -125,12 +125,15 @@ def statistics(config: TransformersModel) -> tuple[tuple[float, ...], tuple[floa
 
 
 def _processed_colours(config: TransformersModel) -> Tensor | None:
-    """What its processor makes of black, white and red. Its settings combine in too many ways to read."""
+    """The image processor's output for a black, a white and a red image, or None if there is no processor.
+
+    Running the processor is more reliable than reading its settings, which combine in many ways.
+    """
     from transformers import AutoImageProcessor
 
     try:
         with _quiet():
-            processor = AutoImageProcessor.from_pretrained(_place(config), trust_remote_code=False)
+            processor = AutoImageProcessor.from_pretrained(_location(config), trust_remote_code=False)
     except (OSError, ValueError):
         return None
     plain = [Image.new("RGB", (256, 256), colour) for colour in ("black", "white", "red")]
@@ -148,12 +151,12 @@ def _rounded(values: Tensor) -> tuple[float, ...]:
 
 @contextlib.contextmanager
 def _quiet() -> Iterator[None]:
-    """transformers warns of a new head. What was loaded is reported later, in one place."""
-    from transformers.utils import logging as theirs
+    """Silences transformers' warning about a new head. `load_matching` reports what was loaded."""
+    from transformers.utils import logging as transformers_logging
 
-    verbosity = theirs.get_verbosity()
-    theirs.set_verbosity_error()
+    verbosity = transformers_logging.get_verbosity()
+    transformers_logging.set_verbosity_error()
     try:
         yield
     finally:
-        theirs.set_verbosity(verbosity)
+        transformers_logging.set_verbosity(verbosity)

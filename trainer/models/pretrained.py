@@ -29,12 +29,13 @@ class Pretrained(NamedTuple):
 
 
 def require_source(config: ModelConfig, key: str) -> None:
+    """Raise if `pretrained` names a missing or unsuitable file, or weights that cannot be downloaded."""
     if isinstance(config.pretrained, str):
         if config.pretrained:
             _require_file(config, config.pretrained, key)
-    elif config.pretrained and isinstance(config, LibraryModel) and config.source == "paddleclas":
-        address = catalogue.address(config.name)
-        step = f"Download {address}, and set" if address else f"None are published for {config.name}. Set"
+    elif config.pretrained and config.source == "paddleclas":
+        address = catalogue.address(config.title)
+        step = f"Download {address}, and set" if address else f"None are published for {config.title}. Set"
         raise UserError(f"{key}: PaddleClas's weights are not fetched for you. {step} {key}=FILE.")
     elif config.pretrained and not isinstance(config, LibraryModel | TransformersModel):
         raise UserError(f"{key}: {config.source} has no published weights. Give a file or a run folder.")
@@ -57,10 +58,12 @@ def _require_file(config: ModelConfig, given: str, key: str) -> None:
 
 
 def file_of(given: str) -> Path:
-    """PaddleClas names its files without their suffix, and has a folder best_model beside the file."""
+    """The path that `pretrained` means. As in PaddleClas's configs, `.pdparams` may be left out."""
     path = Path(given).expanduser()
-    paddles = Path(f"{path}.pdparams")
-    return paddles if paddles.is_file() and not (path.is_file() or (path / "checkpoints").is_dir()) else path
+    with_suffix = Path(f"{path}.pdparams")
+    # PaddleClas writes a folder best_model beside best_model.pdparams, so only a run folder counts here.
+    is_usable = path.is_file() or (path / "checkpoints").is_dir()
+    return with_suffix if with_suffix.is_file() and not is_usable else path
 
 
 def from_hub(config: ModelConfig, size: Size, key: str) -> Pretrained:
@@ -82,42 +85,35 @@ def from_hub(config: ModelConfig, size: Size, key: str) -> Pretrained:
         ) from None
     if isinstance(config, TransformersModel):
         return Pretrained(config.name, weights, hugging_face.statistics(config))
-    return Pretrained(
-        f"{config.source}'s {config.name}", model.state_dict(), published_statistics(config, model)
-    )
+    return Pretrained(f"{config.source}'s {config.name}", model.state_dict(), _statistics(config, model))
 
 
 def from_file(path: Path, config: ModelConfig, model: nn.Module, size: Size, key: str) -> Pretrained:
-    is_paddles = isinstance(config, LibraryModel) and config.source == "paddleclas"
-    if is_paddles and (path.suffix in pdparams.SUFFIXES or pdparams.is_plain_pickle(path)):
-        assert isinstance(config, LibraryModel)
-        weights = converted(pdparams.read_pdparams(path, key), model, config.name, size, str(path), key)
+    if config.source == "paddleclas" and (path.suffix in pdparams.SUFFIXES or pdparams.is_plain_pickle(path)):
+        weights = converted(pdparams.read_pdparams(path, key), model, config.title, size, str(path), key)
     else:
-        weights = read_weights(path, key)
-    return Pretrained(str(path), weights, published_statistics(config, model))
+        weights = read_tensors(path, key)
+    return Pretrained(str(path), weights, _statistics(config, model))
 
 
-def published_statistics(config: ModelConfig, model: nn.Module) -> Statistics | None:
+def _statistics(config: ModelConfig, model: nn.Module) -> Statistics | None:
+    """The mean and std that the architecture's published weights were trained with, if they are known."""
     if isinstance(config, TransformersModel):
         return hugging_face.statistics(config)
-    if isinstance(config, LibraryModel) and config.source == "paddleclas":
-        return catalogue.statistics(config.name)
+    if config.source == "paddleclas":
+        return catalogue.statistics(config.title)
     card: Any = getattr(model, "pretrained_cfg", None)
     if card and "mean" in card:
         return tuple(card["mean"]), tuple(card["std"])
-    if isinstance(config, LibraryModel) and config.source == "torchvision":
+    if config.source == "torchvision":
         from torchvision import models
 
-        transform = models.get_model_weights(config.name).DEFAULT.transforms()
-        if config.name in ("googlenet", "inception_v3"):
-            return (0.5,) * 3, (0.5,) * 3  # What their transform_input, which is off here, converts to.
+        transform = models.get_model_weights(config.title).DEFAULT.transforms()
+        if config.title in ("googlenet", "inception_v3"):
+            # These two convert their input to this normalisation only with `transform_input`, which is off.
+            return (0.5,) * 3, (0.5,) * 3
         return tuple(transform.mean), tuple(transform.std)
     return None
-
-
-def read_weights(path: Path, key: str) -> dict[str, Tensor]:
-    """A safetensors or torch file's tensors. No code in the file is run."""
-    return read_tensors(path, key)
 
 
 def load_matching(
@@ -150,6 +146,6 @@ def load_matching(
 
 
 def _is_a_head(name: str, head_is_new: bool) -> bool:
-    """An auxiliary head, or the old head under another name than the new one's."""
+    """Whether an unused tensor belongs to an auxiliary head, or to the head that a new one replaces."""
     top = name.partition(".")[0].lower()
     return top.startswith("aux") or (head_is_new and top in ("fc", "head", "classifier"))

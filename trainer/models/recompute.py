@@ -1,5 +1,6 @@
 """Activation checkpointing: blocks keep only their inputs, and run again during the backward pass."""
 
+import contextlib
 import functools
 import logging
 from collections.abc import Callable, Iterator, Sequence
@@ -29,13 +30,11 @@ def recompute_activations(model: nn.Module, patterns: Sequence[str] = ()) -> Non
         blocks = list(repeated_blocks(model))
     for block in blocks:
         if _is_plain_sequence(block) and not patterns:
-            # The policy's own wrapper stays outermost, so that the step's buffers are saved first.
-            owner: Any = block.forward if hasattr(block.forward, "__wrapped__") else None
-            segments = _Segments(block)
-            if owner is None:
-                block.forward = segments
+            # The precision policy's wrapper must stay outermost, to save the buffers before they change.
+            if hasattr(block.forward, "__wrapped__"):
+                block.forward.__wrapped__ = _Segments(block)
             else:
-                owner.__wrapped__ = segments
+                block.forward = _Segments(block)
         else:
             block.forward = _Recomputed(block.forward, [block])
     if not blocks:
@@ -47,11 +46,14 @@ def _is_plain_sequence(module: nn.Module) -> bool:
 
 
 def _has_inner_weights(module: nn.Module) -> bool:
-    return any(True for child in module.children() for _ in child.parameters())
+    return any(list(child.parameters()) for child in module.children())
 
 
 def repeated_blocks(module: nn.Module, listed: bool = False) -> Iterator[nn.Module]:
-    """The innermost members of containers that have layers of their own, and flat sequences of layers."""
+    """A model's blocks, such as a ResNet's residual blocks, and its flat sequences of layers.
+
+    A block is an innermost member of a container that has layers inside. `listed` marks such a member.
+    """
     if not _has_inner_weights(module):
         return
     container = isinstance(module, nn.Sequential | nn.ModuleList)
@@ -78,26 +80,22 @@ class _Recomputed:
         # A compiled graph updates its buffers once by itself, but a block with a graph break runs eagerly.
         if torch.compiler.is_compiling() or not in_backward_pass():
             return self.forward(*args, **kwargs)
-        with _KeptBuffers(self.modules):
+        with _copied_buffers(self.modules):
             return self.forward(*args, **kwargs)
 
 
-class _KeptBuffers:
-    """A second run would count its batch twice in the norm statistics, so it works on copies."""
-
-    def __init__(self, modules: list[nn.Module]) -> None:
-        self.owners = [part for module in modules for part in module.modules() if buffer_table(part)]
-
-    def __enter__(self) -> None:
-        self.originals = [dict(buffer_table(owner)) for owner in self.owners]
-        for owner in self.owners:
-            buffer_table(owner).update(
-                {name: value.clone() for name, value in buffer_table(owner).items() if value is not None}
-            )
-
-    def __exit__(self, *_: object) -> None:
-        for owner, buffers in zip(self.owners, self.originals, strict=True):
-            buffer_table(owner).update(buffers)
+@contextlib.contextmanager
+def _copied_buffers(modules: list[nn.Module]) -> Iterator[None]:
+    """The second run of a block works on copies, or the norm statistics would count the batch twice."""
+    tables = [buffer_table(part) for module in modules for part in module.modules()]
+    originals = [dict(table) for table in tables]
+    for table in tables:
+        table.update({name: value.clone() for name, value in table.items() if value is not None})
+    try:
+        yield
+    finally:
+        for table, buffers in zip(tables, originals, strict=True):
+            table.update(buffers)
 
 
 def _in_turn(layers: list[nn.Module], x: Tensor) -> Tensor:
@@ -107,7 +105,7 @@ def _in_turn(layers: list[nn.Module], x: Tensor) -> Tensor:
 
 
 class _Segments:
-    """A flat sequence, cut before each convolution or linear layer. Those never write to their input."""
+    """A flat sequence, cut before each convolution or linear layer, since those never modify their input."""
 
     def __init__(self, sequence: nn.Module) -> None:
         runs: list[list[nn.Module]] = [[]]

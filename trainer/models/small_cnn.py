@@ -9,7 +9,7 @@ _GRID = 3
 
 
 class GridPool(nn.AdaptiveAvgPool2d):
-    """MPS pools only where one size divides the other, so there it takes the cells' means one by one."""
+    """Adaptive average pooling that also works on MPS, whose kernel needs sizes that divide evenly."""
 
     def forward(self, input: Tensor) -> Tensor:
         return cell_means(input, _GRID) if input.is_mps else super().forward(input)

@@ -13,14 +13,14 @@ from torch import Tensor
 
 from trainer.runtime.errors import UserError, is_out_of_memory
 
-# torch lists what a file names only for its zip format. Older files get these.
-_USUAL = (
+# torch can list the classes that a file names only for its zip format. An older file may name these.
+_USUAL_NAMES = (
     *("argparse.Namespace", "numpy.dtype", "numpy.ndarray"),
     *(f"numpy.{core}.multiarray.{name}" for core in ("core", "_core") for name in ("scalar", "_reconstruct")),
 )
-# They would be as harmless as the rest, but no trainer saves them, and the user should know.
+# These would not be called either, but no trainer saves them, so the user should be told about such a file.
 _HOSTILE = re.compile(r"(os|posix|nt|sys|subprocess)\..*|builtins\.(eval|exec|open|compile|__import__)")
-_DEEPEST = 6
+_MAX_DEPTH = 6  # of nested dicts. A pickled dict can contain itself.
 
 
 class _NoAttributes(dict):
@@ -55,7 +55,8 @@ def read_tensors(path: Path, key: str) -> dict[str, Tensor]:
 
 
 def _unpickle(path: Path) -> Any:
-    named = torch.serialization.get_unsafe_globals_in_checkpoint(path) if zipfile.is_zipfile(path) else _USUAL
+    is_zip = zipfile.is_zipfile(path)
+    named = torch.serialization.get_unsafe_globals_in_checkpoint(path) if is_zip else _USUAL_NAMES
     if hostile := sorted(filter(_HOSTILE.fullmatch, named)):
         raise UserError(f"it asks to call {hostile[0]}. Nothing in it was run.")
     with torch.serialization.safe_globals([(_Placeholder, name) for name in named]):
@@ -65,9 +66,12 @@ def _unpickle(path: Path) -> Any:
 def _flat(content: Any, prefix: str, depth: int) -> Iterator[tuple[str, Tensor]]:
     if isinstance(content, list | tuple):
         content = {str(index): item for index, item in enumerate(content) if isinstance(item, dict)}
-    # An optimizer's state is keyed by numbers. A pickled dict may hold itself.
-    for name, value in content.items() if isinstance(content, dict) and depth < _DEEPEST else ():
-        if isinstance(name, str) and isinstance(value, Tensor):
+    if not isinstance(content, dict) or depth >= _MAX_DEPTH:
+        return
+    for name, value in content.items():
+        if not isinstance(name, str):  # An optimizer's state is keyed by numbers.
+            continue
+        if isinstance(value, Tensor):
             yield prefix + name, value
-        elif isinstance(name, str):
+        else:
             yield from _flat(value, f"{prefix}{name}.", depth + 1)

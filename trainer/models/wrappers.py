@@ -10,6 +10,7 @@ log = logging.getLogger(__name__)
 
 # DataParallel and torch.compile put these into names, at any depth.
 _INSERTED = re.compile(r"(?<![^.])(module|_orig_mod)\.")
+# Of two parts that fit equally, the trained model is preferred to an averaged copy or a teacher.
 _COPY = re.compile(r"(?<![a-z])(ema|swa|teacher|average)", re.IGNORECASE)
 
 
@@ -19,7 +20,8 @@ def unwrapped(given: dict[str, Tensor], own: dict[str, Tensor], origin: str) -> 
         return given
     known = {_INSERTED.sub("", name): name for name in own}
     plain = {_INSERTED.sub("", name): value for name, value in given.items()}
-    # The model may be a wrapper too: of a backbone, which is all that the file holds.
+    # Each tensor votes for the pairs of prefixes, in the file and in the model, under which it fits.
+    # The model has a prefix when it wraps a backbone, and the file holds only that backbone.
     ends = collections.defaultdict(list)
     for name in known:
         for outer, end in _splits(name):
@@ -32,7 +34,7 @@ def unwrapped(given: dict[str, Tensor], own: dict[str, Tensor], origin: str) -> 
             )
 
     def is_plausible(prefix: str, outer: str) -> bool:
-        """One block of a network may fit another network by chance."""
+        """Whether enough tensors fit. One block of a network may fit another network by chance."""
         most_of_the_file = 2 * sum(name.startswith(prefix) for name in plain) > len(plain)
         return 2 * votes[prefix, outer] > len(own) or (most_of_the_file and not outer)
 
@@ -43,11 +45,9 @@ def unwrapped(given: dict[str, Tensor], own: dict[str, Tensor], origin: str) -> 
     if prefix or outer:
         others = [name for name in plain if not name.startswith(prefix)]
         parts = ", ".join(dict.fromkeys(_branch(name, prefix) for name in others))
-        log.info(
-            f"Took {prefix}* from {origin}"
-            + f", as {outer}*" * bool(outer)
-            + f". Left: {parts}" * bool(others)
-        )
+        renamed = f", as {outer}*" if outer else ""
+        left = f". Left: {parts}" if others else ""
+        log.info(f"Took {prefix}* from {origin}{renamed}{left}")
     if twins := [pair[0] for pair in ranked[1:] if votes[pair] == votes[ranked[0]] and pair[1] == outer]:
         log.info(f"{twins[0]}* fits as well. To use that part, save it to a file by itself.")
     part = {
@@ -57,9 +57,10 @@ def unwrapped(given: dict[str, Tensor], own: dict[str, Tensor], origin: str) -> 
 
 
 def _splits(name: str) -> list[tuple[str, str]]:
+    """Each way to cut a dotted name into a prefix, which may be empty, and the rest."""
     return [(name[:cut], name[cut:]) for cut in (0, *(dot.end() for dot in re.finditer(r"\.", name)))]
 
 
 def _branch(name: str, prefix: str) -> str:
-    """The name, up to where it parts from the prefix."""
+    """The name, up to where it differs from the prefix."""
     return next((f"{start}*" for start, _ in _splits(name) if not prefix.startswith(start)), name)

@@ -26,13 +26,16 @@ class _Refusal(Exception):
 
 def translate_option(architecture: str, key: str, value: Any) -> Option:
     """What becomes of one further key of the Arch section. The option's args replace the counterpart's."""
-    return _apply(_EVERY_FAMILY | _RULES.get(rows()[architecture].family, {}), architecture, key, value)
+    return _apply(_EVERY_FAMILY | _RULES.get(_family(architecture), {}), architecture, key, value)
 
 
 def parameter_name_parts(architecture: str, word: str) -> tuple[str, ...]:
     """The substrings of the counterpart's parameter names that one word of no_weight_decay_name means."""
-    family = rows()[architecture].family if architecture in rows() else ""
-    return RENAMED_PARAMETERS.get(family, {}).get(word, (word,))
+    return RENAMED_PARAMETERS.get(_family(architecture), {}).get(word, (word,))
+
+
+def _family(architecture: str) -> str:
+    return rows()[architecture].family if architecture in rows() else ""
 
 
 def _apply(rules: Mapping[str, Rule], owner: str, key: str, value: Any) -> Option:

@@ -1,6 +1,9 @@
-"""What turns each family's library model into PaddleClas's. A change's further arguments are its options."""
+"""The functions that change a family's timm or torchvision model, in place, into PaddleClas's.
 
-from collections.abc import Callable, Iterator
+Each takes the model and PaddleClas's name for it. Any further arguments come from `model.args`.
+"""
+
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 from timm.layers import Conv2dSame
@@ -13,8 +16,8 @@ from trainer.models.paddleclas.layers import LopsidedConv2d, PaddedSwinBlock, Sh
 T = TypeVar("T")
 
 
-def _each(model: nn.Module, kind: type[T]) -> Iterator[tuple[str, T]]:
-    yield from [(path, module) for path, module in model.named_modules() if isinstance(module, kind)]
+def _each(model: nn.Module, kind: type[T]) -> list[tuple[str, T]]:
+    return [(path, module) for path, module in model.named_modules() if isinstance(module, kind)]
 
 
 def _shrinking_dropout(model: Any, name: str) -> None:
@@ -84,10 +87,11 @@ def _efficientnet(model: Any, name: str) -> None:
 
 
 def _scale_by_all_heads(model: Any, name: str) -> None:
+    """PaddleClas scales these attention scores by the width of all heads together, not of one head."""
     for attention in model.modules():
         if hasattr(attention, "fused_attn"):
             attention.scale *= attention.num_heads**-0.5
-            attention.fused_attn = False  # That path does not read the scale.
+            attention.fused_attn = False  # Fused attention would ignore the scale.
 
 
 def _vit(model: Any, name: str) -> None:

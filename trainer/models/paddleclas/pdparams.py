@@ -1,4 +1,4 @@
-"""Reads a `.pdparams` file without Paddle. It is a pickle, of which only arrays are let through."""
+"""Reads a `.pdparams` file without Paddle. The file is a pickle, and only its arrays are unpickled."""
 
 import pickle
 import re
@@ -19,7 +19,7 @@ _NUMBERS = frozenset("f2 f4 f8 u1 u2 i1 i2 i4 i8 b1".split())
 
 
 class _Dtype:
-    """numpy's own classes trust their pickled state, with which a file could point into memory."""
+    """Stands in for `numpy.dtype`, whose pickled state would let a hostile file point into memory."""
 
     def __init__(self, code: str, *_: Any) -> None:
         if code not in _NUMBERS:
@@ -67,12 +67,12 @@ class _ArraysOnly(pickle.Unpickler):
             raise UserError(
                 f"it asks to call {module}.{name}, and only arrays are read. Nothing in it was run"
             )
-        # A fresh function, as a pickle can also set attributes on whatever it is given here.
+        # A pickle can set attributes on what is returned here, so it gets a throwaway function.
         return lambda *arguments: found(*arguments)
 
 
 def is_plain_pickle(path: Path) -> bool:
-    """Whether it starts as Paddle's files do, with a pickled dict. torch's and safetensors' do not."""
+    """Whether the file starts with a pickled dict, as Paddle's do and torch's and safetensors' do not."""
     with path.open("rb") as file:
         return re.match(rb"\x80([\x02\x03]|[\x04\x05]\x95.{8})[}c\x8c]", file.read(12), re.DOTALL) is not None
 

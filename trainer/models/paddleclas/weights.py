@@ -54,7 +54,10 @@ def converted(
 def _renamed(
     given: dict[str, Tensor], model: nn.Module, family: Family, size: fitting.Size
 ) -> dict[str, Tensor]:
-    """Both sides are sorted into streams of like tensors, which are then paired in order."""
+    """The tensors under the model's names. Raises `_Misfit` if they are not those of this architecture.
+
+    Both sides are sorted into streams of one kind, such as the norms' biases, and then paired in order.
+    """
     own, head = model.state_dict(), fitting.head_of(model)
     outer, inner = _ranks(family.outer), _ranks(family.inner)
     theirs = _streams(given, list(family.apart))
@@ -97,7 +100,7 @@ def _matches(name: str, globs: str) -> bool:
 
 
 def _place(name: str, outer: dict[str, int], inner: dict[str, int]) -> list[tuple[int, ...]]:
-    """A key to sort by. The file's own order is not used: Paddle loads by name, so nothing keeps that."""
+    """A sort key for a tensor's place in the network. Paddle loads by name, so a file's order is no guide."""
     place = []
     for depth, part in enumerate(_parts(name)):
         ranks = inner if depth else outer

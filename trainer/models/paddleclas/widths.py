@@ -12,7 +12,7 @@ from trainer.models.paddleclas.layers import ShrinkingDropout, SteepGate
 _SHUFFLE_WIDTHS = {0.25: (24, 48, 96, 512), 0.33: (32, 64, 128, 512)}
 
 
-def scale_of(name: str) -> float:
+def _scale_of(name: str) -> float:
     found = re.search(r"_x(\d+)_(\d+)$", name)
     return float(f"{found[1]}.{found[2]}") if found else 1.0
 
@@ -41,7 +41,7 @@ def _rewiden(model: Any, width: Callable[[int], int]) -> None:
 
 
 def _expand_first_block(model: Any, activation: type[nn.Module]) -> None:
-    """PaddleClas starts every block with a 1x1 convolution, even one that it does not widen."""
+    """PaddleClas starts every block with a 1x1 convolution, even a block that does not widen its input."""
     old, inverted_residual = model.blocks[0][0], type(model.blocks[1][0])
     depthwise = old.conv_dw
     block = inverted_residual(
@@ -68,18 +68,18 @@ def _with_wide_head(model: Any, scale: float, class_expand: int, dropout_prob: f
 
 
 def mobilenet_v1(model: Any, name: str) -> None:
-    _rewiden(model, lambda width: int(width * scale_of(name)))
+    _rewiden(model, lambda width: int(width * _scale_of(name)))
 
 
 def mobilenet_v2(model: Any, name: str) -> None:
-    scale, last = scale_of(name), model.num_features
+    scale, last = _scale_of(name), model.num_features
     _expand_first_block(model, nn.ReLU6)
     _rewiden(model, lambda width: int(width * (max(scale, 1) if width == last else scale)))
 
 
 def mobilenet_v3(model: Any, name: str, class_expand: int = 1280, dropout_prob: float | None = 0.2) -> None:
     _expand_first_block(model, nn.ReLU)
-    _with_wide_head(model, scale_of(name), class_expand, dropout_prob)
+    _with_wide_head(model, _scale_of(name), class_expand, dropout_prob)
     for block in (block for stage in model.blocks[:-1] for block in stage):
         # Rounding makes some neighbouring widths equal, which gives their block a shortcut.
         same_width = block.conv_pw.in_channels == block.conv_pwl.out_channels
@@ -96,7 +96,7 @@ def pp_lcnet(
     stride_list: Sequence[Any] = (2,) * 5,
     use_last_conv: bool = True,
 ) -> None:
-    _with_wide_head(model, scale_of(name), class_expand, dropout_prob if use_last_conv else None)
+    _with_wide_head(model, _scale_of(name), class_expand, dropout_prob if use_last_conv else None)
     strided = [each for each in model.modules() if isinstance(each, nn.Conv2d) and each.stride != (1, 1)]
     if len(stride_list) != len(strided):
         raise ValueError(f"stride_list needs {len(strided)} strides")
@@ -108,7 +108,7 @@ def pp_lcnet(
 
 
 def shufflenet_v2(model: Any, name: str) -> None:
-    if widths := _SHUFFLE_WIDTHS.get(scale_of(name)):
+    if widths := _SHUFFLE_WIDTHS.get(_scale_of(name)):
         narrow = type(model)([4, 8, 4], [24, *widths], model.fc.out_features)
         for part in ("stage2", "stage3", "stage4", "conv5", "fc"):
             setattr(model, part, getattr(narrow, part))
