@@ -30,8 +30,12 @@ _CPU = torch.device("cpu")
 def match_classes(known: Sequence[str], wanted: Sequence[str]) -> list[int | None]:
     """The place of each `wanted` class among the `known` ones, by name, or None if it is not there.
 
-    Classes that share a name, as ImageNet's two cranes do, are matched in order.
+    Classes that share a name, as ImageNet's two cranes do, are matched in order. So are two lists of one
+    length with no name in common, if one of them only numbers its classes.
     """
+    numbers = [str(index) for index in range(len(wanted))]
+    if len(known) == len(wanted) and numbers in (list(known), list(wanted)) and set(known).isdisjoint(wanted):
+        return list(range(len(wanted)))
     places = collections.defaultdict(list)
     for place_of_class, name in enumerate(known):
         places[name].append(place_of_class)
