@@ -18,8 +18,8 @@ from trainer.commands import cli
 from trainer.engine.step import TrainingStep
 from trainer.reporting import plots
 from trainer.reporting.spreadsheets import as_text
-from trainer.runtime.errors import resume_command
 from trainer.runtime.literals import for_override
+from trainer.runtime.resume_hint import resume_command
 
 TINY = ["model.width=2", "train.max_steps=2", "device=cpu"]
 

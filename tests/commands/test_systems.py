@@ -30,8 +30,9 @@ from trainer.data.sources import FileImages
 from trainer.data.transforms.pipeline import Pipeline, Preprocessing
 from trainer.runs import checkpoint, folders
 from trainer.runtime import files, shell
-from trainer.runtime.errors import exhausted, resume_command
+from trainer.runtime.errors import exhausted
 from trainer.runtime.processes import child_environment
+from trainer.runtime.resume_hint import resume_command
 
 pytestmark = pytest.mark.usefixtures("unrendered")
 

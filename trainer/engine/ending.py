@@ -11,8 +11,9 @@ from trainer.config.schema import to_plain
 from trainer.engine.training import Training
 from trainer.runtime import device as hardware
 from trainer.runtime import shell
-from trainer.runtime.errors import UserError, command_line, exhausted, first_line, resume_command
+from trainer.runtime.errors import UserError, command_line, exhausted, first_line
 from trainer.runtime.literals import for_override
+from trainer.runtime.resume_hint import resume_command
 from trainer.runtime.user_code import TargetError
 
 

@@ -4,5 +4,7 @@ from collections.abc import Sequence
 
 
 def text_table(cells: Sequence[Sequence[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in cells)
+    """Left-aligned columns, with two spaces between them."""
+    from tabulate import tabulate  # Every command imports this module, so `--help` would wait for it too.
+
+    return tabulate(cells, tablefmt="plain", disable_numparse=True)

@@ -7,12 +7,10 @@ import importlib.util
 import json
 import logging
 import os
-import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from trainer.runtime import shell, slurm
-from trainer.runtime.literals import for_override
+from trainer.runtime import shell
 
 LISTED_PROBLEMS = 10
 _OUT_OF_MEMORY = (
@@ -61,21 +59,6 @@ def typed_command() -> str | None:
     """The command line that started this run, or that would do what a call from Python did."""
     arguments = os.environ.get("AMPCLAS_ARGUMENTS") or os.environ.get("AMPCLAS_OVERRIDES")
     return None if arguments is None else command_line("train", json.loads(arguments))
-
-
-def resume_command(folder: Path) -> str | None:
-    """The command line that started this run, changed to continue it. None if ours did not start it."""
-    if "AMPCLAS_ARGUMENTS" not in os.environ or {"TORCHELASTIC_RUN_ID", slurm.STEP} & set(os.environ):
-        return None
-    arguments = json.loads(os.environ["AMPCLAS_ARGUMENTS"])
-    kept = [
-        each for each in arguments if not re.match(r"\+*(resume|output_dir|hydra\.(run|sweep)\.dir)=", each)
-    ]
-    folder = Path(os.environ.get("AMPCLAS_SWEEP_DIR") or folder)
-    place = for_override(str(folder))
-    # Hydra takes its overrides only as one unbroken run of arguments.
-    end = 1 + max((index for index, each in enumerate(kept) if re.match(r"[^-].*=", each)), default=-1)
-    return command_line("train", [*kept[:end], f"output_dir={place}", "resume=auto", *kept[end:]])
 
 
 def is_out_of_memory(error: BaseException) -> bool:

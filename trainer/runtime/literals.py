@@ -5,35 +5,32 @@ from pathlib import Path
 from typing import Any
 
 import yaml
+from hydra.core.override_parser.types import Quote, QuotedString
 
 from trainer.runtime import shell
 
-# The last parts of the keys whose values are such text.
+# The keys whose values are plain text, each by the last part of its name.
 TEXT_KEYS = frozenset(
     """output_dir resume checkpoint input root val_root train_list val_list test_list class_names cache
     pretrained suffix delimiter tag_separator dir thresholds""".split()
 )
 _WORDS = ("null", "true", "false")
-_SWITCHES = ("cache", "pretrained", "thresholds")  # They take true and false too.
+_SWITCHES = ("cache", "pretrained", "thresholds")  # These keys take true and false too.
 _REFERENCE = re.compile(r"(\\*)\$\{")
 
 
 def without_references(text: str) -> str:
-    """As OmegaConf must be given it, to leave a `${` alone."""
+    """The text with each `${` escaped, so that OmegaConf reads no reference there."""
     return _REFERENCE.sub(lambda found: found[1] * 2 + "\\${", text)
 
 
 def quoted(text: str) -> str:
     """Text in Hydra's quotes, of the kind that the shell's own quotes can hold without escapes."""
-    # Hydra's QuotedString does the same, but ampclas.amp imports this module and must not load Hydra.
-    mark = "'" if shell.ON_WINDOWS else '"'
-    # Backslashes are special only before a quote.
-    inner = re.sub(rf"(\\*)({mark}|\Z)", lambda found: found[1] * 2 + "\\" * len(found[2]) + found[2], text)
-    return mark + inner + mark
+    return QuotedString(text, Quote.single if shell.ON_WINDOWS else Quote.double).with_quotes()
 
 
 def for_override(text: str) -> str:
-    """What to write after `key=` for it to get just this text."""
+    """What to write after `key=` so that the key gets exactly this text."""
     plain = re.fullmatch(r"[\w/.-]+", text, re.ASCII) and re.match(r"[/A-Za-z]|\.+[/A-Za-z]", text)
     is_word = text.lower() in (*_WORDS, "inf", "nan")
     return text if plain and not is_word else quoted(without_references(text))
@@ -53,7 +50,7 @@ def as_typed(key: str, value: str, sweeping: bool) -> str:
         return value
     if sweeping and "," in value and name not in ("output_dir", "dir") and not re.search(r"\$\{|^,$", value):
         return _each_as_typed(key, value)
-    # A folder may really have such a name. Otherwise these are Hydra's escapes and references.
+    # Backslashes and `${` are Hydra's escapes and references, unless a path of that very name exists.
     if _takes_backslashes(key):
         if "${" not in value or _exists(value[: value.rfind("}") + 1]):
             return for_override(value)

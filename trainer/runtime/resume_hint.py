@@ -1,0 +1,25 @@
+"""The command that a stopped run prints. It is apart from errors.py, which must not import Hydra."""
+
+import json
+import os
+import re
+from pathlib import Path
+
+from trainer.runtime import slurm
+from trainer.runtime.errors import command_line
+from trainer.runtime.literals import for_override
+
+
+def resume_command(folder: Path) -> str | None:
+    """The command line that started this run, changed to continue it. None if ours did not start it."""
+    if "AMPCLAS_ARGUMENTS" not in os.environ or {"TORCHELASTIC_RUN_ID", slurm.STEP} & set(os.environ):
+        return None
+    arguments = json.loads(os.environ["AMPCLAS_ARGUMENTS"])
+    kept = [
+        each for each in arguments if not re.match(r"\+*(resume|output_dir|hydra\.(run|sweep)\.dir)=", each)
+    ]
+    folder = Path(os.environ.get("AMPCLAS_SWEEP_DIR") or folder)
+    place = for_override(str(folder))
+    # Hydra takes its overrides only as one unbroken run of arguments.
+    end = 1 + max((index for index, each in enumerate(kept) if re.match(r"[^-].*=", each)), default=-1)
+    return command_line("train", [*kept[:end], f"output_dir={place}", "resume=auto", *kept[end:]])
