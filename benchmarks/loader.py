@@ -15,7 +15,8 @@ from benchmarks.report import Bench, ratio
 from benchmarks.timing import sample_seconds
 from trainer.config import transforms
 from trainer.config.data import FolderData
-from trainer.data.loading.batches import TrainingOrder, load_batches
+from trainer.data.loading.batches import load_batches
+from trainer.data.loading.order import TrainingOrder
 from trainer.data.loading.reductions import attach_cache
 from trainer.data.sources import Images
 from trainer.data.transforms.pipeline import Pipeline, Preprocessing

@@ -3,5 +3,5 @@ defaults:
   - _self_
 
 name: fashion_mnist
-root: null                # null: ~/.cache/ampclas/fashion_mnist; missing files are downloaded
+root: null                # null: the user's cache folder; missing files are downloaded
 download_url: null        # a mirror: the URL of a folder that holds the archives

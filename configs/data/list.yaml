@@ -15,7 +15,7 @@ train_transforms:
 eval_transforms:
   - {name: center_crop, fraction: 0.875}
 train_list: train_list.txt  # lines of `path label`, with paths relative to root
-val_list: null
+val_list: null            # null: val_fraction of the training images are held out
 val_root: null            # the folder that val_list's paths start from; null: root
 test_list: null           # scored only by eval split=test
 columns:                  # each by its name in the header, or by its number from 0
@@ -26,7 +26,7 @@ columns:                  # each by its name in the header, or by its number fro
 header: null              # null: there is one if a column is given by name
 suffix: ''                # added to each path, such as .jpg
 encoding: null            # such as cp1252 or gbk; null: UTF-8, or UTF-16 with its byte-order mark
-tag_separator: null       # null: spaces
+tag_separator: null       # between the tags in one cell; null: spaces
 first_label: 0            # 1 if numbered labels count from 1
 multilabel: false         # lines of `path<TAB>0,1,0`
 delimiter: null           # null: a tab, spaces, a comma, a semicolon or a bar

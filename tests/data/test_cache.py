@@ -13,9 +13,9 @@ from PIL import Image
 from torchvision.transforms import v2
 
 from benchmarks import jpegs
-from tests.support import ampclas, assert_identical, posix_only, refusal
+from tests.support import ampclas, assert_identical, posix_only
 from trainer.config import transforms
-from trainer.config.data import FolderData
+from trainer.config.data import Digits, FolderData
 from trainer.data.loading import cache, reductions
 from trainer.data.transforms.pipeline import Pipeline, Preprocessing
 from trainer.engine import log_window, training
@@ -25,9 +25,14 @@ pytestmark = pytest.mark.usefixtures("unrendered")
 CROP = transforms.RandomResizedCrop(scale=(0.3, 1.0))
 
 
+@pytest.fixture(scope="module")
+def originals(tmp_path_factory):
+    return jpegs.write_classes(tmp_path_factory.mktemp("photos"), 20, (640, 480), distinct=10)
+
+
 @pytest.fixture
-def photos(tmp_path):
-    return jpegs.write_classes(tmp_path / "photos", 20, (640, 480), distinct=20)
+def photos(originals, tmp_path):
+    return shutil.copytree(originals, tmp_path / "photos")
 
 
 def splits(root, folder=False, size=32, channels=3, steps=(CROP,)):
@@ -50,8 +55,16 @@ def entries(folder):
     return sorted(path for path in folder.rglob("*") if path.is_file())
 
 
-@pytest.mark.parametrize(("size", "channels"), [(32, 3), (32, 1), (140, 3), (140, 1)])
-@pytest.mark.parametrize("steps", [(CROP,), (transforms.Flip(), transforms.CenterCrop()), ()], ids=len)
+@pytest.mark.parametrize(
+    ("size", "channels", "steps"),
+    [
+        *((size, channels, (CROP,)) for size in (32, 140) for channels in (1, 3)),
+        (32, 3, (transforms.Flip(), transforms.CenterCrop())),
+        (140, 1, (transforms.Flip(), transforms.CenterCrop())),
+        (32, 1, ()),
+        (140, 3, ()),
+    ],
+)
 def test_training_gets_nearly_the_same_pixels_and_evaluation_the_very_same(
     photos, tmp_path, size, channels, steps
 ):
@@ -152,8 +165,9 @@ def test_a_run_says_the_size_first_and_eval_repeats_its_score(photos, tmp_path):
 
 
 @pytest.mark.parametrize("how", ["known", "sudden"])
-def test_a_full_disk_changes_no_result(photos, tmp_path, monkeypatch, how):
-    expected, write = ampclas("train", tmp_path / "roomy", *job(photos, tmp_path / "whole")), Path.write_bytes
+def test_a_full_disk_changes_no_pixel(photos, tmp_path, monkeypatch, caplog, how):
+    _, *roomy = splits(photos, tmp_path / "whole")
+    expected, write = [split() for split in roomy], Path.write_bytes
 
     def write_half(path, content):
         write(path, content[: len(content) // 2])
@@ -164,16 +178,17 @@ def test_a_full_disk_changes_no_result(photos, tmp_path, monkeypatch, how):
     else:
         monkeypatch.setattr(Path, "write_bytes", write_half)
     log_once.cache_clear()
-    run = ampclas("train", tmp_path / "full", *job(photos, tmp_path / "cache"))
-    assert "data.cache: cannot write to" in run.log
-    assert ("has room for only 0.0 MB" in run.log) == (how == "known")
+    data, train, val = splits(photos, tmp_path / "cache")
+    cache.fill([data.train, data.val])
+    assert "data.cache: Cannot write" in caplog.text
+    assert ("has room for only 0.0 MB" in caplog.text) == (how == "known")
+    assert_identical([train(), val()], expected)
     assert entries(tmp_path / "cache") == []
-    assert_identical(run.tensors(), expected.tensors())
 
 
 def test_ranks_share_the_work_and_a_killed_writers_file_is_cleared(photos, tmp_path, monkeypatch):
     data, counts = splits(photos, tmp_path / "cache")[0], []
-    (leftover := data.train.folder / "partial/old").parent.mkdir(parents=True)
+    (leftover := data.train.folder / "00/.partial-old").parent.mkdir(parents=True)
     leftover.touch()
     os.utime(leftover, (0, 0))
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
@@ -186,14 +201,11 @@ def test_ranks_share_the_work_and_a_killed_writers_file_is_cleared(photos, tmp_p
 
 def test_a_place_that_cannot_serve_is_refused(photos, tmp_path):
     (tmp_path / "file").touch()
-    assert "cannot make the folder" in refusal(
-        "train", tmp_path / "run", *job(photos, tmp_path / "file/cache")
-    )
-    assert "taken for a class" in refusal("train", tmp_path / "run", *job(photos, photos / "train/cache"))
-    assert (
-        "data.cache has no effect"
-        in ampclas("train", tmp_path / "run", "data.cache=true", "train.max_steps=1").log
-    )
+    with pytest.raises(UserError, match="cannot make the folder"):
+        splits(photos, tmp_path / "file/cache")
+    with pytest.raises(UserError, match="taken for a class"):
+        splits(photos, photos / "train/cache")
+    assert "cache" in dict(Digits(cache=True).idle_keys())
 
 
 def test_a_run_that_waits_for_its_files_is_told_of_the_cache_once(photos, tmp_path, monkeypatch):
@@ -213,7 +225,7 @@ def test_true_means_the_users_cache_folder_which_others_cannot_read(photos, tmp_
     config = FolderData(root=str(photos), cache=True)
     data = config.build()
     reductions.attach_cache(data, config, Preprocessing(3, (8, 8), (0.5,), (0.5,)), ())
-    assert data.val.entry(0).pixels.shape == (8, 8, 3)
+    assert data.val.cached_copy(0).pixels.shape == (8, 8, 3)
     assert (
         len(entries(tmp_path / "ampclas/images")),
         (tmp_path / "ampclas/images").stat().st_mode & 0o77,

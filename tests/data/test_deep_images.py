@@ -8,7 +8,9 @@ from PIL import Image, TiffImagePlugin
 from tests.support import ampclas, assert_identical, refusal
 from trainer.config.data import FolderData
 from trainer.data.images import read_image
+from trainer.inference import description
 from trainer.runs import checkpoint, run_data
+from trainer.runs.opening import open_run
 from trainer.runtime.errors import UserError
 
 pytestmark = pytest.mark.usefixtures("unrendered")
@@ -95,8 +97,7 @@ def test_the_range_is_saved_and_used_by_every_command(tmp_path):
         for run, root in zip((deep, plain), roots, strict=True)
     ]
     assert scores[0] == scores[1]
-    exported = ampclas("export", tmp_path, f"checkpoint={deep}", "format=pt2").json("model.json")
-    assert exported["preprocessing"]["intensity_range"] == [0, 4095]
+    assert description.describe(open_run(str(deep), "run"))["preprocessing"]["intensity_range"] == (0, 4095)
     other = [f"resume={deep}", "data.intensity_range=[0,255]"]
     assert "data.intensity_range was" in refusal("train", tmp_path / "more", *other)
 

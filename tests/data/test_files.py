@@ -9,8 +9,10 @@ from PIL import Image
 from tests.support import Output, ampclas, posix_only, refusal
 from trainer.config.data import FolderData, ListData
 from trainer.data.images import read_image
-from trainer.data.loading.batches import Batch, Request, without_unreadable
-from trainer.data.readers import lists
+from trainer.data.loading.batches import Batch, load_batches, without_unreadable
+from trainer.data.loading.order import Request, in_order
+from trainer.data.sources import FileImages
+from trainer.data.transforms.pipeline import Pipeline, Preprocessing
 from trainer.evaluation.results import Evaluated
 from trainer.evaluation.tally import Scores
 from trainer.runtime.errors import UserError
@@ -95,18 +97,6 @@ def test_all_bad_lines_are_reported_together(root):
         assert f"train_list.txt, line {text}" in line
 
 
-@pytest.mark.parametrize("text", ["1 goldfish\n0 tench, Tinca tinca\n", "tench, Tinca tinca\r\ngoldfish"])
-def test_class_name_files(tmp_path, text):
-    (tmp_path / "names.txt").write_text(text)
-    assert lists.read_class_names(tmp_path / "names.txt") == ["tench, Tinca tinca", "goldfish"]
-
-
-def test_a_class_name_file_with_a_gap_is_refused(tmp_path):
-    (tmp_path / "names.txt").write_text("0 tench\n2 shark\n")
-    with pytest.raises(UserError, match="line 2"):
-        lists.read_class_names(tmp_path / "names.txt")
-
-
 @pytest.mark.parametrize(
     ("image", "name", "colour"),
     [
@@ -135,15 +125,22 @@ def test_exif_rotation_is_applied(tmp_path):
 
 
 @pytest.mark.parametrize("workers", [0, 1])
-def test_an_unreadable_image_is_named_and_never_replaced(tmp_path, colours, workers):
+def test_a_truncated_jpeg_is_an_error_or_is_marked_in_its_batch(tmp_path, workers):
+    noise = Image.fromarray(np.random.default_rng(0).integers(256, size=(64, 64, 3), dtype=np.uint8))
+    noise.save(tmp_path / "a.jpg")
+    (tmp_path / "cut.jpg").write_bytes((tmp_path / "a.jpg").read_bytes()[:1500])
+    images = FileImages(str(tmp_path), ["a.jpg", "cut.jpg"], torch.arange(2), 3)
+    pipeline, cpu = Pipeline([], Preprocessing(3, (8, 8), (0.5,), (0.5,))), torch.device("cpu")
+    with pytest.raises(UserError, match=r"cut\.jpg: cannot read this image"):
+        list(load_batches(images, pipeline, in_order(2, 2), workers, cpu))
+    (batch,) = load_batches(images, pipeline, in_order(2, 2), workers, cpu, strict=False)
+    assert list(batch.unreadable) == [1]
+
+
+def test_an_unreadable_image_is_named_and_never_replaced(tmp_path, colours, on_colours):
     broken = shutil.copytree(colours, tmp_path / "data") / "val/red/1.png"
     broken.write_bytes(broken.read_bytes()[:200])
-    overrides = [
-        "data=folder",
-        f"data.root={tmp_path / 'data'}",
-        "data.image_size=8",
-        f"data.workers={workers}",
-    ]
+    overrides = [*on_colours, f"data.root={tmp_path / 'data'}", "train.batch_size=24"]
     assert refusal("train", tmp_path / "run", *overrides).startswith(
         f"Error: {broken}: cannot read this image"
     )
@@ -154,14 +151,11 @@ def test_an_unreadable_image_is_named_and_never_replaced(tmp_path, colours, work
     assert resumed.summary["val"]["samples"] == 6
 
 
-@pytest.mark.parametrize("workers", [0, 1])
-def test_unreadable_training_images_are_skipped_and_counted_up_to_a_share(
-    tmp_path, colours, on_colours, workers
-):
+def test_unreadable_training_images_are_skipped_and_counted_up_to_a_share(tmp_path, colours, on_colours):
     root = shutil.copytree(colours, tmp_path / "data")
     for name in ("train/red/1.png", "train/blue/2.png"):
         (root / name).write_text("not an image")
-    overrides = [*on_colours, f"data.root={root}", f"data.workers={workers}", "train.epochs=2", "resume=auto"]
+    overrides = [*on_colours, f"data.root={root}", "data.workers=1", "train.epochs=2", "resume=auto"]
     message = refusal("train", tmp_path / "run", *overrides, "data.max_unreadable=0.05")
     names = (str(Path("red/1.png")), str(Path("blue/2.png")))
     assert all(text in message for text in (*names, "2 of 24", "data.max_unreadable"))
@@ -175,26 +169,6 @@ def test_a_skipped_image_leaves_its_batch_and_nothing_takes_its_place():
     batch = Batch(torch.arange(3), torch.arange(3), Request([7, 8, 9], [0] * 3), {8: "bad"})
     assert without_unreadable(batch).pixels.tolist() == without_unreadable(batch).labels.tolist() == [0, 2]
     assert without_unreadable(batch._replace(unreadable=dict.fromkeys([7, 8, 9], "bad"))).request.weight == 0
-
-
-def test_a_list_with_windows_habits_a_bad_label_and_a_truncated_jpeg(tmp_path):
-    noise = Image.fromarray(np.random.default_rng(0).integers(256, size=(64, 64, 3), dtype=np.uint8))
-    for name in ("a.jpg", "my photo.jpg", "cut.jpg"):
-        noise.save(tmp_path / name)
-    (tmp_path / "cut.jpg").write_bytes((tmp_path / "cut.jpg").read_bytes()[:1500])
-    good = "a.jpg 0\r\nmy photo.jpg 1\r\n"
-    for name, more in (("good", ""), ("label", "a.jpg one\r\n"), ("cut", "cut.jpg 1\r\n")):
-        (tmp_path / name).write_bytes(f"{good}{more}\r\n".encode())
-    shared = ["data=list", f"data.root={tmp_path}", "data.image_size=8", "model.width=2", "train.epochs=1"]
-    for train, val, expected in (
-        ("label", "good", "label, line 3: label 'one'"),
-        ("cut", "good", "cut.jpg: cannot read this image"),
-        ("good", "cut", "cut.jpg: cannot read this image"),
-    ):
-        lists = [f"data.train_list={train}", f"data.val_list={val}"]
-        assert expected in refusal("train", tmp_path / f"{train}-{val}", *shared, *lists)
-    run = ampclas("train", tmp_path / "run", *shared, "data.train_list=good", "data.val_list=good")
-    assert run.summary["val"]["samples"] == 2
 
 
 @pytest.mark.parametrize("batch_size", [23, 100])

@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 
 from tests.data.test_files import load, paths
 from trainer.config.data import ListData
-from trainer.data.readers import list_lines, lists
+from trainer.data.readers import list_text
+from trainer.data.readers.class_names import read_class_names
 from trainer.runtime.errors import UserError
 
 FILES = [
@@ -103,7 +104,7 @@ def test_class_names_mean_the_same_however_they_are_saved(root, order, index_fir
     step = 1 if index_first else -1
     text, encoding = data.draw(saved([[str(i), NAMES[i]][::step] for i in order], ["id", "name"][::step]))
     (root / "names.txt").write_bytes(text.encode(encoding))
-    assert lists.read_class_names(root / "names.txt") == NAMES
+    assert read_class_names(ListData(root="", class_names=str(root / "names.txt")), len(NAMES)) == NAMES
 
 
 PIECES = st.sampled_from(
@@ -129,8 +130,7 @@ def test_any_text_is_read_or_refused_with_its_file(root, pieces, multilabel, del
         "Label;File\n1;a.png\n0;bare name\n",
         "a.png 1.000e+00\nbare name 0.000e+00\n",
         '"a.png 1"\n"bare name 0"\n',
-        "2\na.png 1.0\nbare name\t0.0\n\x1a",
-        "path,label\na.png,1\n\ufeffpath,label\nbare name,0\n",
+        "2\na.png 1.0\nbare name\t0.0\n",
     ],
 )
 def test_what_scripts_and_spreadsheets_write(root, text):
@@ -153,8 +153,11 @@ def test_what_scripts_and_spreadsheets_write(root, text):
         ("a.png -1\nb.png 1\n", "line 1: label -1 is out of range"),
         ("gone.png cat\na.png dog\n", "line 1: there is no file 'gone.png'"),
         ("img7 0\na.png 1\n", "line 1: there is no file 'img7'"),
+        ("a.png cat\nb.png dog\x1a", "line 2: this line has a Ctrl-Z"),
+        ("a.png cat\n\ufeffb.png dog\n", "line 2: this line has a byte-order mark"),
+        ("path,label\na.png,cat\npath,label\nb.png,dog\n", "line 3: there is no file 'path'"),
         (
-            "a.png 0\n" + "x" * (list_lines.MAX_LINE + 1) + "\n",
+            "a.png 0\n" + "x" * (list_text.MAX_LINE + 1) + "\n",
             "line 2: a line may have 1,000,000 characters",
         ),
     ],
@@ -204,13 +207,41 @@ def test_a_multi_label_header_names_the_classes(root):
         ("name,images,id\ndog,9,1\ncat,7,0\n", ["cat", "dog"]),
         ("0.0,cat\n1.0,dog\n", ["cat", "dog"]),
         ("label\nlogo\n", ["label", "logo"]),
+        ("Pets of 2024\n\ndog,1\ncat,0\n", ["cat", "dog"]),
+        ("# made by a script\ndog 1\ncat 0\n", ["cat", "dog"]),
+        ("yard\nroom 0\nhall 1\n", ["yard", "room 0", "hall 1"]),
         ("class 0\nclass 1\n", ["class 0", "class 1"]),
         (",\n;\n", [",", ";"]),
+        ("[0-10]\n[unknown]\n", ["[0-10]", "[unknown]"]),
+        ("1 goldfish\n0 tench, Tinca tinca\n", ["tench, Tinca tinca", "goldfish"]),
+        ("tench, Tinca tinca\r\ngoldfish", ["tench, Tinca tinca", "goldfish"]),
     ],
 )
 def test_headings_and_columns_are_told_from_class_names(root, names, expected):
-    (root / "n.txt").write_text(names)
+    (root / "n.txt").write_bytes(names.encode())
     assert read(root, "a.png 0\nb.png 1\n", class_names="n.txt").classes == expected
+
+
+@pytest.mark.parametrize(
+    ("names", "expected"),
+    [
+        ("0 tench\n2 shark\n", "line 2: expected a new index"),
+        ("cat\ndog\n\x1a", "line 3: this line has a Ctrl-Z"),
+        ("{0: 'cat',\n 1: 'dog'}", "not valid JSON"),
+        ('{0: "cat",\n 1: "dog"}', "not valid JSON"),
+        ("['cat',\n 'dog']", "not valid JSON"),
+        ('{"id2label": {"0": "cat", "1": "dog"}}', "expected a list of names"),
+        ('{"0": ["n01", "cat"], "1": ["n02", "dog"]}', "expected a list of names"),
+    ],
+)
+def test_class_names_in_another_form_are_refused(root, names, expected):
+    (root / "n.txt").write_text(names)
+    assert expected in refused(root, "a.png 0\nb.png 1\n", class_names="n.txt")
+
+
+def test_a_byte_order_mark_is_no_part_of_a_list_whose_encoding_is_named(root):
+    (root / "l.txt").write_text("a.png 0\nb.png 1\n", encoding="utf-8-sig")
+    assert len(load(ListData, root, train_list="l.txt", val_list="l.txt", encoding="utf-8").train) == 2
 
 
 def test_a_first_name_that_may_be_a_heading_is_never_taken_silently(root, caplog):

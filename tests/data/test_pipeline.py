@@ -11,7 +11,8 @@ from tests.support import assert_identical
 from trainer.config import transforms
 from trainer.config.data import Digits, Mix
 from trainer.config.schema import convert
-from trainer.data.loading.batches import TrainingOrder, load_batches
+from trainer.data.loading.batches import load_batches
+from trainer.data.loading.order import TrainingOrder
 from trainer.data.sources import ArrayImages
 from trainer.data.transforms.device_stage import Augment
 from trainer.data.transforms.pipeline import Pipeline, Preprocessing

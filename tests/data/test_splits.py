@@ -1,6 +1,7 @@
 import csv
 import os
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,10 +11,11 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from tests.data.test_files import load, paths
-from tests.support import ampclas, refusal
+from tests.support import Output, ampclas, refusal
 from trainer.config.data import Columns, Digits, FolderData, ListData
 from trainer.data import splits
 from trainer.data.sources import held_out_share
+from trainer.data.split_record import SplitRecord
 from trainer.reporting import sweep_table
 from trainer.runs import checkpoint
 from trainer.runtime.files import write_json
@@ -55,6 +57,23 @@ def trained(root, *more, folder="run"):
     )
 
 
+@pytest.fixture(scope="module")
+def first_state(tmp_path_factory):
+    """A folder with data and a run that trained on it, and a copy of that folder."""
+    place = tmp_path_factory.mktemp("trained")
+    trained(noise(place / "data"))
+    return place, shutil.copytree(place, tmp_path_factory.mktemp("kept") / "copy")
+
+
+@pytest.fixture
+def root_and_run(first_state):
+    """The data and its run, as training left them. They stay in one place, which the run has recorded."""
+    place, copy = first_state
+    shutil.rmtree(place)
+    shutil.copytree(copy, place)
+    return place / "data", Output(place / "run")
+
+
 def scored(run, *more):
     return ampclas("eval", run.folder.with_name("eval"), f"checkpoint={run}", *more).summary
 
@@ -63,8 +82,8 @@ def a_training_image(root, run):
     return next(path for path in sorted(root.glob("cat/*")) if f"cat/{path.name}" not in held_out(run))
 
 
-def test_each_image_keeps_its_side_when_the_data_changes(root, capsys):
-    run = trained(root)
+def test_each_image_keeps_its_side_when_the_data_changes(root_and_run, capsys):
+    root, run = root_and_run
     before, gone = held_out(run), a_training_image(root, run)
     gone.rename(root / "dog/new.png")
     assert scored(run)["val"] == run.summary["val"]
@@ -78,14 +97,15 @@ def test_each_image_keeps_its_side_when_the_data_changes(root, capsys):
 def test_an_image_that_is_given_another_class_keeps_its_side(root):
     for path in root.glob("*/*"):
         path.rename(path.with_stem(path.parent.name + path.stem))
-    run = trained(root)
-    first = root / held_out(run)[0]
-    first.rename(root / "dog" / first.name)
-    assert f"dog/{first.name}" in held_out(trained(root, "resume=auto", "train.max_steps=3"))
+    data = load(FolderData, root, val_fraction=0.3)
+    record, first = SplitRecord.of(data.train, data.val, True, None), Path(data.val.path(0))
+    moved = first.rename(root / "dog" / first.name)
+    _, val = record.kept(load(FolderData, root, val_fraction=0.3).pool)
+    assert sorted(paths(val)) == sorted([str(moved), *paths(data.val)[1:]])
 
 
-def test_moved_data_is_known_and_other_data_of_the_same_names_is_not(root, tmp_path, capsys):
-    run = trained(root)
+def test_moved_data_is_known_and_other_data_of_the_same_names_is_not(root_and_run, tmp_path, capsys):
+    root, run = root_and_run
     assert scored(run, f"data.root={noise(tmp_path / 'other', seed=1)}")["val"]["samples"] == 20
     assert "trained on" not in capsys.readouterr().err
     assert scored(run, f"data.root={root.rename(tmp_path / 'moved')}")["val"] == run.summary["val"]
@@ -96,8 +116,8 @@ def test_moved_data_is_known_and_other_data_of_the_same_names_is_not(root, tmp_p
     assert held_out(resumed) == held_out(run)
 
 
-def test_any_eval_warns_of_images_that_the_run_trained_on(root, tmp_path, capsys):
-    run = trained(root)
+def test_any_eval_warns_of_images_that_the_run_trained_on(root_and_run, tmp_path, capsys):
+    root, run = root_and_run
     seen, mixed = a_training_image(root, run), noise(tmp_path / "mixed", seed=1)
     shutil.copy(seen, mixed / "cat")
     scored(run, f"data.root={mixed}")
@@ -107,8 +127,8 @@ def test_any_eval_warns_of_images_that_the_run_trained_on(root, tmp_path, capsys
     assert "14 of these 20 images" in capsys.readouterr().err
 
 
-def test_a_run_that_saved_no_split_keeps_it_and_says_when_that_is_unsure(root, capsys):
-    run = trained(root)
+def test_a_run_that_saved_no_split_keeps_it_and_says_when_that_is_unsure(root_and_run, capsys):
+    root, run = root_and_run
     best = checkpoint.load(str(run), "checkpoint")
     best.save(best.path)
     assert "split/record" not in run.tensors("checkpoints/best.safetensors")
@@ -138,10 +158,18 @@ def test_the_hold_out_is_still_the_released_one():
     )
 
 
-@pytest.mark.parametrize("names", [("train", "test"), ("Training", "Test"), ("Training", "Testing")])
-def test_a_test_folder_is_scored_only_by_eval(tmp_path, names):
-    root = noise(tmp_path / "data" / names[0]).parent
-    test = noise(root / names[1], count=2, seed=1)
+@pytest.mark.parametrize("names", [("Training", "Test"), ("Training", "Testing")])
+def test_splits_may_have_other_names(tmp_path, names):
+    noise(tmp_path / names[0]), noise(tmp_path / names[1], count=2)
+    config = FolderData(root=str(tmp_path))
+    data = config.build()
+    assert (data.classes, len(data.train) + len(data.val)) == (["cat", "dog"], 20)
+    assert len(config.build_split(data.classes, "test")) == 4
+
+
+def test_a_test_folder_is_scored_only_by_eval(tmp_path):
+    root = noise(tmp_path / "data/train").parent
+    test = noise(root / "test", count=2, seed=1)
     (test / "cat/broken.png").touch()
     run = trained(root)
     assert (run.summary["classes"], run.summary["val"]["samples"]) == (["cat", "dog"], 6)
@@ -166,7 +194,7 @@ def test_classes_that_hold_the_same_sub_folders_are_doubted(tmp_path, caplog):
     assert "each holds the same sub-folders: cat, dog" in caplog.text
 
 
-def test_a_split_column_and_a_test_list_give_the_three_splits(root):
+def test_a_split_column_gives_the_three_splits(root):
     sides = ["Train"] * 6 + ["valid"] * 3 + ["test"]
     rows = [
         (f"{name}/{index}.png", name, side) for name in ("cat", "dog") for index, side in enumerate(sides)
@@ -177,10 +205,14 @@ def test_a_split_column_and_a_test_list_give_the_three_splits(root):
     run = ampclas("train", root.parent / "run", *listed, "data.columns.split=part")
     assert "cat: 6 + 3, dog: 6 + 3" in run.log
     assert (scored(run)["val"], scored(run, "split=test")["test"]["samples"]) == (run.summary["val"], 2)
+
+
+def test_a_test_list_is_the_test_split_and_its_leaks_are_named(root, caplog):
+    (root / "all.csv").write_text("".join(f"{path},{path.parent.name}\n" for path in root.glob("*/*")))
     (root / "test.txt").write_text("cat/9.png cat\n")
-    run = ampclas("train", root.parent / "other", *listed, "data.test_list=test.txt")
-    assert "1 path(s) are in both the train and the test split" in run.log
-    assert scored(run, "split=test")["test"]["samples"] == 1
+    config = ListData(root=str(root), train_list="all.csv", test_list="test.txt").with_absolute_paths()
+    assert len(config.build_split(config.build().classes, "test")) == 1
+    assert "1 path(s) are in both the train and the test split" in caplog.text
 
 
 def test_repeats_are_counted_and_stay_on_one_side(root, caplog):
@@ -232,17 +264,11 @@ def test_groups_are_held_out_in_about_the_share_of_each_class():
 def test_a_new_image_joins_the_side_of_its_group(root):
     rows = [f"{name}/{index}.png,{name},p{index % 5}\n" for index in range(10) for name in ("cat", "dog")]
     (root / "train_list.txt").write_text("".join(rows[:10]))
-    listed = [
-        "data=list",
-        f"data.root={root}",
-        "data.columns.group=2",
-        "data.val_fraction=0.2",
-        *TINY,
-        "resume=auto",
-    ]
-    first = held_out(ampclas("train", root.parent / "run", *listed))
+    before = load(ListData, root, columns=Columns(group=2), val_fraction=0.2)
+    record = SplitRecord.of(before.train, before.val, True, None)
     (root / "train_list.txt").write_text("".join(rows))
-    second = held_out(ampclas("train", root.parent / "run", *listed, "train.max_steps=3"))
+    after = load(ListData, root, columns=Columns(group=2), val_fraction=0.2)
+    first, second = list(before.val.names), list(record.kept(after.pool)[1].names)
     assert len({int(name[4]) % 5 for name in second}) == 1
     assert (len(first), len(second), second[:2]) == (2, 4, first)
 

@@ -9,14 +9,14 @@ from pathlib import Path
 
 import pytest
 import torch
-from hydra import compose, initialize_config_dir
+from hydra.core.override_parser.overrides_parser import OverridesParser
 from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.data.test_files import paths
 from trainer.commands import cli
 from trainer.config.data import Columns, ListData
-from trainer.config.train import parse_train_config
+from trainer.config.schema import convert
 from trainer.runtime.errors import UserError
 
 FILES = [
@@ -44,10 +44,12 @@ def root(tmp_path_factory):
 
 
 def configured(root, *overrides):
-    given = ["data=list", f"data.root={root}", "data.train_list=t.csv", "data.val_list=t.csv", *overrides]
-    with initialize_config_dir(str(cli.CONFIG_DIR), version_base="1.3"):
-        values = cli.plain_values(compose("train", cli.all_for_hydra("train", given)))
-    return parse_train_config(values).data.with_absolute_paths()
+    """Overrides are parsed as the command line's are. Composing a whole config would take far longer."""
+    values = {"root": str(root), "train_list": "t.csv", "val_list": "t.csv", "columns": {}}
+    for override in OverridesParser.create().parse_overrides(cli.all_for_hydra("train", overrides)):
+        section, _, key = override.key_or_group.rpartition(".")
+        {"data": values, "data.columns": values["columns"]}[section][key] = override.value()
+    return convert(ListData, {"name": "list", **values}, "data").with_absolute_paths()
 
 
 def read(root, text, overrides="", encoding="utf-8"):
@@ -202,7 +204,7 @@ def test_a_refusal_has_the_keys_that_make_the_file_load(root, text, overrides, e
         ("path,label\na.png,10 euro\nb.png,5 euro\n", "", [("a.png", "10 euro"), ("b.png", "5 euro")]),
         ("a.png,007\nb.png,7\n", "data.columns.path=0 data.delimiter=,", [("a.png", "007"), ("b.png", "7")]),
         (
-            "Export\nsep=;\n# f;l\na.png;cat\nf;l\nb.png;dog;\n",
+            "Export\nsep=;\n# f;l\na.png;cat\nb.png;dog;\n",
             "data.columns.path=f data.columns.label=l",
             PETS,
         ),
@@ -256,6 +258,7 @@ DECLARED = "data.columns.path=f data.columns.label=l"
         ('f,l,n\na.png,cat,"5\nb.png,dog,7"\nc2.jpg,fox,\n', DECLARED, "line 2: a quote that is not closed"),
         ('f,l\na.png,"cat\nb.png,dog\n', DECLARED, "line 2: its quotes do not pair up"),
         ("a.png,cat\nf,l\nb.png,dog\n", DECLARED, "line 1: this record stands above the header"),
+        ("f,l\na.png,cat\nf,l\nb.png,dog\n", DECLARED, "line 3: there is no file 'f'"),
         ("f,l,l\na.png,cat,dog\n", DECLARED, "2 columns have that name"),
         ("f,Label\na.png,cat\n", "data.columns.path=f data.columns.label=label", "Did you mean 'Label'"),
         (
@@ -290,10 +293,8 @@ def test_the_columns_of_two_lists_are_matched_by_name(root, header):
     ("file", "content"),
     [
         ("n.json", json.dumps(["tench", "0 stars"], indent=1)),
-        ("n.json", json.dumps({"1": ["n02", "0 stars"], "0": ["n01440764", "tench"]})),
+        ("n.json", json.dumps({"1": "0 stars", "0": "tench"})),
         ("n.txt", json.dumps({"0 stars": 1, "tench": 0}, indent=2)),
-        ("n.json", json.dumps({"id2label": {"0": "tench", "1": "0 stars"}, "layers": 2})),
-        ("n.txt", "{0: 'tench',\n 1: '0 stars'}"),
     ],
 )
 def test_class_names_may_be_json(root, file, content):

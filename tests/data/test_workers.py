@@ -9,7 +9,8 @@ import torch
 
 from tests.support import assert_identical, posix_only
 from trainer.data.loading import workers
-from trainer.data.loading.batches import Batch, in_order
+from trainer.data.loading.batches import Batch
+from trainer.data.loading.order import in_order
 from trainer.runtime import limits
 from trainer.runtime.errors import exhausted
 

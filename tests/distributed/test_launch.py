@@ -16,7 +16,7 @@ from torch import nn
 
 from tests.support import ROOT, Output, refusal
 from trainer import amp
-from trainer.data.loading.batches import TrainingOrder, in_order
+from trainer.data.loading.order import TrainingOrder, in_order
 from trainer.runs import checkpoint
 
 TRAIN = [str(ROOT / "tools/train.py"), "device=cpu"]

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import codecs
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple
 
 from trainer.config.registry import Part, Target, subclasses
 from trainer.config.schema import (
@@ -48,6 +47,14 @@ LIST_FILE_KEYS = ("train_list", "val_list", "test_list", "class_names")
 Column = Natural | str  # a number from 0, or a name in the header
 
 
+class HoldOut(NamedTuple):
+    """How validation images are drawn from the training images."""
+
+    fraction: float = 0.0
+    seed: int = 0
+    by_group: bool = False
+
+
 @dataclass(frozen=True)
 class Columns:
     path: Column | None = None
@@ -61,11 +68,17 @@ class Columns:
 
     @property
     def labels(self) -> tuple[Column, ...]:
-        return () if self.label is None else self.label if isinstance(self.label, tuple) else (self.label,)
+        if self.label is None:
+            return ()
+        return self.label if isinstance(self.label, tuple) else (self.label,)
 
     @property
     def given(self) -> list[Column]:
         return [each for each in (self.path, *self.labels, self.group, self.split) if each is not None]
+
+    @property
+    def by_name(self) -> bool:
+        return any(isinstance(column, str) for column in self.given)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -117,6 +130,15 @@ class DataConfig(Part):
         """The share of the training images that may be unreadable before the run stops."""
         return 0.0
 
+    @property
+    def hold_out(self) -> HoldOut:
+        return HoldOut()
+
+    @property
+    def origin(self) -> str:
+        """The folder or the name of the data, for a report."""
+        return self.name
+
     def with_absolute_paths(self) -> DataConfig:
         """A config that means the same from any working folder."""
         return self
@@ -130,7 +152,7 @@ class DataConfig(Part):
         raise NotImplementedError
 
     def build_split(self, classes: list[str], split: str) -> Images | Pool | None:
-        """`val` or `test` alone, labelled by a trained model's classes. A pool has yet to be divided."""
+        """`val` or `test` alone, labelled by a trained model's classes, or the pool to draw `val` from."""
         if split == "test":
             return None
         dataset = self.build()
@@ -168,9 +190,8 @@ class PublicData(DataConfig):
         from trainer.data.readers import public
         from trainer.data.splits import with_folds
 
-        return with_folds(
-            (public.fashion_mnist if self.name == "fashion_mnist" else public.cifar)(self), self
-        )
+        load = public.fashion_mnist if self.name == "fashion_mnist" else public.cifar
+        return with_folds(load(self), self)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -195,6 +216,14 @@ class FileData(DataConfig):
     @property
     def unreadable_share(self) -> float:
         return self.max_unreadable
+
+    @property
+    def hold_out(self) -> HoldOut:
+        return HoldOut(self.val_fraction, self.split_seed)
+
+    @property
+    def origin(self) -> str:
+        return self.root
 
     def with_absolute_paths(self) -> FileData:
         cache = _absolute(self.cache) if self.cache and isinstance(self.cache, str) else self.cache
@@ -246,12 +275,12 @@ class ListData(FileData):
         if len(self.columns.labels) > 1:
             object.__setattr__(self, "multilabel", True)
         try:
-            "".encode(codecs.lookup(self.encoding or "utf-8").name)
+            "".encode(self.encoding or "utf-8")
         except LookupError:
             raise UserError(f"data.encoding: Python knows no text encoding {self.encoding!r}.") from None
         if self.columns.given and len(self.between or ",") != 1:
             raise UserError("data.delimiter: with data.columns, it must be one character.")
-        if self.header is False and any(isinstance(column, str) for column in self.columns.given):
+        if self.header is False and self.columns.by_name:
             raise UserError("data.header is false, so give data.columns by number.")
         if self.columns.split is not None and (self.val_list or self.test_list):
             raise UserError(
@@ -261,6 +290,16 @@ class ListData(FileData):
     @property
     def is_multilabel(self) -> bool:
         return self.multilabel
+
+    @property
+    def hold_out(self) -> HoldOut:
+        return HoldOut(self.val_fraction, self.split_seed, by_group=self.columns.group is not None)
+
+    @property
+    def lists(self) -> dict[str, str]:
+        """The list file of each split that has one."""
+        further = {"val": self.val_list, "test": self.test_list}
+        return {"train": self.train_list} | {split: name for split, name in further.items() if name}
 
     def with_absolute_paths(self) -> ListData:
         """A list file is sought under the root first, and then in the working folder."""
@@ -276,7 +315,7 @@ class ListData(FileData):
 
     @property
     def between(self) -> str | None:
-        """The delimiter, for which a tab may be spelt out."""
+        """`data.delimiter`, with `tab` and `\\t` turned into a tab."""
         return {"\\t": "\t", "tab": "\t"}.get(self.delimiter or "", self.delimiter)
 
     def build(self) -> Dataset:
@@ -337,12 +376,13 @@ def _absolute(path: str) -> str:
 
 
 def without_list_keys(section: Any) -> Any:
-    """A config file sets its list's keys whatever `data=` then chooses. Drops those that the choice lacks."""
+    """The section without the keys of `data=list` that a config file set, if `data=` chose another source."""
     name = section.get("name") if isinstance(section, dict) else None
     for kind in subclasses(DataConfig):
         if name in names_of(kind):
             foreign = {each.name for each in fields(ListData)} - {each.name for each in fields(kind)}
-            foreign -= {"root"} if kind is CustomData else set()  # A likely name for an argument.
+            if kind is CustomData:
+                foreign.discard("root")  # It was likely meant for `args`, so it stays and is refused.
             if dropped := [f"data.{key}" for key in section if key in foreign]:
                 log_once(f"{', '.join(dropped)}: no effect with data={name}.")
             return {key: value for key, value in section.items() if key not in foreign}

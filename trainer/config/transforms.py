@@ -30,20 +30,20 @@ class Transform(Part):
     name: str
 
     def build(self, make: Steps) -> Step:
-        """A function from a PIL image to one. `make` knows the model's input, and has torchvision's `v2`."""
+        """A function from PIL image to PIL image. `make` has the model's size and torchvision's `v2`."""
         raise NotImplementedError
 
 
 class Sizing(Transform):
-    """Its result has the size that the model takes."""
+    """A step whose result has the size that the model takes."""
 
 
 class Policy(Transform):
-    """It draws from a set of augmentations."""
+    """A step that draws from a set of augmentations."""
 
 
 class Masking(Transform):
-    """It acts on a normalised batch on the device, so it is built by `data.transforms.masks` instead."""
+    """A step that hides parts of a normalised batch on the device. `data.transforms.masks` applies it."""
 
     p: float
 
@@ -140,9 +140,8 @@ class ColorJitter(Transform):
     p: Fraction = 1.0
 
     def build(self, make: Steps) -> Step:
-        return make.sometimes(
-            self.p, make.v2.ColorJitter(self.brightness, self.contrast, self.saturation, self.hue)
-        )
+        jitter = make.v2.ColorJitter(self.brightness, self.contrast, self.saturation, self.hue)
+        return make.sometimes(self.p, jitter)
 
 
 @dataclass(frozen=True)

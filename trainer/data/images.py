@@ -9,17 +9,18 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image, ImageFile, ImageOps
 
 from trainer.runtime.errors import UserError, first_line
 
+# Given an image's upright width and height, says by what factor the decoded image may be smaller.
 Spare = Callable[[int, int], float]
 Range = tuple[float, float]  # the values that are black and white, in an image deeper than 8 bits
 
 MAX_PIXELS = 178_956_970  # Pillow's own limit
 EXTENSIONS = tuple(".jpg .jpeg .jpe .jfif .png .bmp .gif .webp .avif .tif .tiff .ppm .pgm .pbm .pnm".split())
 _OTHER_IMAGES = tuple(".heic .heif .jxl .jp2 .dng .cr2 .cr3 .nef .arw .psd .svg .dcm .exr .tga".split())
-_DEEP_COLOUR = (";16B", ";16L", ";16N")
+_DEEP_COLOUR = (";16B", ";16L", ";16N")  # how Pillow's names for the layouts of 16-bit channels end
 _CLUTTER = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume information", "lost+found"}
 _CLUTTER |= {"#recycle", "#snapshot", "@recycle", "@recently-snapshot", "recycler", "found.000"}
 
@@ -60,12 +61,12 @@ def find_images(
 
 @functools.cache
 def _formats() -> list[str]:
-    """The commonest first. Not EPS, which is a program that Pillow would hand to Ghostscript."""
+    """Pillow's formats, commonest first. EPS is left out: it is a program that Ghostscript would run."""
     Image.init()
     return list(dict.fromkeys(["JPEG", "PNG", *(name for name in Image.ID if name != "EPS")]))
 
 
-def opened(path: str) -> Image.Image:
+def opened(path: str) -> ImageFile.ImageFile:
     return Image.open(path, formats=_formats())
 
 
@@ -74,28 +75,28 @@ def read_image(
 ) -> Image.Image:
     """The picture as a viewer shows it: upright, in 8 bits, and on white where it is transparent.
 
-    `spare` is told its width and height, and says by what factor it may be smaller. A JPEG then may be.
+    `spare` is called once for any image, but only a JPEG is decoded at a smaller size.
     """
+    image: Image.Image
     try:
         with opened(path) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
             if spare and image.format in ("JPEG", "MPO"):
-                factor = spare(*image.size[:: -1 if _lies_on_its_side(image) else 1])
+                factor = spare(*image.size[::-1]) if _lies_on_its_side(image) else spare(*image.size)
                 if (shrunk := next((each for each in (8, 4, 2) if each <= factor), 1)) > 1:
                     image.draft(None, (image.width // shrunk, image.height // shrunk))
                 spare = None
             if _has_deep_planes(image) and (intensities or not has_deep_colour(image)):
                 raise ValueError("its 16-bit colour is stored plane by plane, which Pillow misreads")
             if intensities and has_deep_colour(image):
-                deep, image = image, scaled(deep_values(image, path), intensities, image.mode)
+                deep, image = image, scaled(deep_values(image, path), intensities)
                 image.getexif().update(deep.getexif())
             image.load()
-            with contextlib.suppress(Exception):  # Whatever is wrong with its EXIF, the picture is whole.
-                ImageOps.exif_transpose(image, in_place=True)
+            _turn_upright(image)
         if spare:
             spare(*image.size)
-        return _in_8_bits(image, "L" if channels == 1 else "RGB", intensities)
+        return _in_8_bits(image, channels, intensities)
     except Image.DecompressionBombError:
         reason = f"it has more than {MAX_PIXELS:,} pixels"
     except Image.UnidentifiedImageError:
@@ -110,13 +111,22 @@ def read_image(
 def as_shown(image: Image.Image, channels: int, intensities: Range | None = None) -> Image.Image:
     """A copy of an image that someone else opened, as `read_image` would give it."""
     image = image.copy()
-    with contextlib.suppress(Exception):
+    _turn_upright(image)
+    return _in_8_bits(image, channels, intensities)
+
+
+def from_pixels(pixels: np.ndarray) -> Image.Image:
+    """`pixels` are uint8, as [row, column, channel]."""
+    return Image.fromarray(pixels[:, :, 0] if pixels.shape[2] == 1 else pixels)
+
+
+def _turn_upright(image: Image.Image) -> None:
+    with contextlib.suppress(Exception):  # Damaged EXIF data does not spoil the picture.
         ImageOps.exif_transpose(image, in_place=True)
-    return _in_8_bits(image, "L" if channels == 1 else "RGB", intensities)
 
 
 def pages(image: Image.Image) -> int:
-    """Only the first is ever read. A camera's JPEG may hold a preview too, which is no page."""
+    """The number of pages in an opened file. The preview in a camera's JPEG is no page."""
     return 1 if image.format in ("JPEG", "MPO") else getattr(image, "n_frames", 1)
 
 
@@ -133,57 +143,57 @@ def _lies_on_its_side(image: Image.Image) -> bool:
     return False
 
 
-def has_deep_colour(image: Any) -> bool:
+def has_deep_colour(image: Image.Image) -> bool:
     """Whether an image that is not loaded yet has 16-bit channels, of which Pillow keeps the upper 8."""
-    return (
-        image.mode in ("RGB", "RGBA") and bool(image.tile) and _raw_mode(image.tile[0]).endswith(_DEEP_COLOUR)
-    )
+    return image.mode in ("RGB", "RGBA") and _raw_mode(image).endswith(_DEEP_COLOUR)
 
 
 def _has_deep_planes(image: Any) -> bool:
     tags = image.tag_v2 if image.format == "TIFF" and image.mode in ("RGB", "RGBA") else {}
-    return tags.get(ExifTags.Base.PlanarConfiguration) == 2 and 16 in tags.get(
-        ExifTags.Base.BitsPerSample, ()
-    )
+    is_planar = tags.get(ExifTags.Base.PlanarConfiguration) == 2
+    return is_planar and 16 in tags.get(ExifTags.Base.BitsPerSample, ())
 
 
 def is_deep(image: Image.Image) -> bool:
-    return image.mode[0] in "IF" or (hasattr(image, "tile") and has_deep_colour(image))
+    return image.mode[0] in "IF" or has_deep_colour(image)
 
 
-def _raw_mode(tile: Any) -> str:
-    return str(tile[3][0] if isinstance(tile[3], tuple) else tile[3])
+def _raw_mode(image: Image.Image) -> str:
+    """Pillow's name for the layout of a file's bytes. It is empty once the pixels are in memory."""
+    arguments = image.tile[0][3] if isinstance(image, ImageFile.ImageFile) and image.tile else ""
+    return str(arguments[0] if isinstance(arguments, tuple) else arguments)
 
 
-def deep_values(image: Image.Image, path: str = "") -> np.ndarray:
+def deep_values(image: Image.Image, path: str) -> np.ndarray:
+    """The values of a deep image, which was opened from `path` and is not loaded yet."""
     if image.mode[0] in "IF":
         return np.asarray(image)
-    other: Any
+    # Pillow keeps the upper byte of 16-bit colour. Told the other byte order, it keeps the lower byte.
+    raw = _raw_mode(image)
+    grey = raw.startswith("LA")  # Grey with alpha has no other order, but its four bytes can be read as RGBA.
+    swapped = "RGBA" if grey else raw[:-1] + ("L" if raw[-1] == "B" else "B")
     with opened(path) as other:
-        # Told the other byte order, the decoder keeps the lower 8 bits.
-        raw = _raw_mode(other.tile[0])
-        grey = raw.startswith("LA")  # It has no other order, but its four bytes can be read as channels.
-        swapped = "RGBA" if grey else raw[:-1] + ("L" if raw[-1] == "B" else "B")
         for index, tile in enumerate(other.tile):
-            changed = (*tile[:3], (swapped, *tile[3][1:]) if isinstance(tile[3], tuple) else swapped)
-            other.tile[index] = getattr(tile, "_make", tuple)(changed)
+            arguments = (swapped, *tile.args[1:]) if isinstance(tile.args, tuple) else swapped
+            other.tile[index] = tile._replace(args=arguments)
         lower = np.asarray(other)[..., [1, 1, 1, 3]] if grey else np.asarray(other)
     return np.asarray(image).astype(np.uint16) << 8 | lower
 
 
-def scaled(values: np.ndarray, intensities: Range, mode: str) -> Image.Image:
+def scaled(values: np.ndarray, intensities: Range) -> Image.Image:
+    """An 8-bit image of deep values. A fourth channel is 16-bit alpha, which has a range of its own."""
     black, white = intensities
     shares = (np.nan_to_num(values.astype(np.float32), nan=black) - black) / ((white - black) / 255)
-    if mode == "RGBA":
+    if values.shape[2:] == (4,):
         shares[..., 3] = values[..., 3] / 257
     return Image.fromarray(shares.clip(0, 255).round().astype(np.uint8))
 
 
-def _in_8_bits(image: Image.Image, mode: str, intensities: Range | None) -> Image.Image:
-    # PIL would clip deep values instead of scaling them.
+def _in_8_bits(image: Image.Image, channels: int, intensities: Range | None) -> Image.Image:
+    # Pillow would clip deep values instead of scaling them.
     if image.mode[0] in "IF" and intensities:
-        image = scaled(np.asarray(image), intensities, image.mode)
-    elif image.mode[0] in "IF":  # As for runs that saved no range.
+        image = scaled(np.asarray(image), intensities)
+    elif image.mode[0] in "IF":  # A run without a range takes the usual white for the type.
         values = np.nan_to_num(np.asarray(image))
         white = 65535
         if image.mode == "F":
@@ -191,4 +201,5 @@ def _in_8_bits(image: Image.Image, mode: str, intensities: Range | None) -> Imag
         image = Image.fromarray((values.clip(0, white) / (white / 255)).round().astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    mode = "L" if channels == 1 else "RGB"
     return image if image.mode == mode else image.convert(mode)

@@ -7,13 +7,14 @@ from collections.abc import Iterator
 import numpy as np
 
 from trainer.data import images as files
-from trainer.data.images import Range
 from trainer.data.readers.custom import CustomImages
 from trainer.data.sources import FileImages, Images
 
 log = logging.getLogger(__name__)
 
-_HEADERS_READ, _IMAGES_READ, _ITEMS_READ = 10_000, 1_000, 100
+_HEADERS_READ = 10_000  # files that are opened to find the deep ones
+_IMAGES_READ = 1_000  # deep files that are decoded
+_ITEMS_READ = 100  # images that are taken from a user's own data set
 _ALWAYS_8_BITS = (".jpg", ".jpeg", ".jpe", ".jfif", ".bmp")
 
 
@@ -26,12 +27,12 @@ def survey(images: FileImages, most: int = _HEADERS_READ) -> tuple[list[str], li
     paths = (images.path(index) for index in _spread(len(images), most))
     deep, paged = [], []
     for path in (path for path in paths if not path.lower().endswith(_ALWAYS_8_BITS)):
-        with (
-            contextlib.suppress(Exception),
-            files.opened(path) as image,
-        ):  # Reading it will say what is wrong.
-            deep += [path] * files.is_deep(image)
-            paged += [path] * (files.pages(image) > 1)
+        # A file that cannot be opened is reported when the run reads it.
+        with contextlib.suppress(Exception), files.opened(path) as image:
+            if files.is_deep(image):
+                deep.append(path)
+            if files.pages(image) > 1:
+                paged.append(path)
     return deep, paged
 
 
@@ -54,8 +55,8 @@ def _deep_values(images: Images) -> Iterator[np.ndarray]:
                 yield values[..., :3] if values.ndim == 3 else values
 
 
-def measure(images: Images) -> Range | None:
-    """From zero or the lowest value, to the highest. Whole numbers are taken to fill their count of bits."""
+def measure(images: Images) -> files.Range | None:
+    """The range from zero or the lowest value to the highest, or None if no image is deep."""
     rows, whole = [], True
     for values in _deep_values(images):
         whole &= values.dtype.kind != "f"
@@ -66,7 +67,7 @@ def measure(images: Images) -> Range | None:
         return None
     lowest, highest, low, high = np.array(rows, dtype=np.float64).T
     black, white = min(0.0, float(lowest.min())), float(highest.max())
-    if whole and black == 0:
+    if whole and black == 0:  # Whole numbers are taken to fill their bits, so 12-bit data ends at 4095.
         white = float(2 ** max(8, int(white).bit_length()) - 1)
     white = white if white > black else black + 1
     log.info(
@@ -82,7 +83,7 @@ def measure(images: Images) -> Range | None:
     return black, white
 
 
-def apply(intensities: Range | None, *splits: Images | None) -> None:
+def apply(intensities: files.Range | None, *splits: Images | None) -> None:
     for images in splits:
         if isinstance(images, FileImages | CustomImages):
             images.intensities = intensities

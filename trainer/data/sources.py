@@ -4,17 +4,15 @@ import os
 from array import array
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Protocol, runtime_checkable
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
 
-from trainer.data.images import Range, Spare, read_image
+from trainer.data.images import Range, Spare, from_pixels, read_image
 from trainer.runtime.errors import UserError
-
-IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
 @runtime_checkable
@@ -26,13 +24,13 @@ class Images(Protocol):
     def image(self, index: int) -> Image.Image: ...
 
     def labels_of(self, indices: list[int]) -> Tensor:
-        """Those of the images that were just read."""
+        """The labels of the images that were just read."""
 
     def subset(self, indices: Tensor) -> "Images": ...
 
     @property
     def labels(self) -> Tensor:
-        """All of them, which may take a pass over the images."""
+        """Every image's label. Finding them may take a pass over the images."""
 
 
 @dataclass
@@ -49,7 +47,7 @@ class ArrayImages:
         return self.labels[indices]
 
     def image(self, index: int) -> Image.Image:
-        return Image.fromarray(self.pixels[index].permute(1, 2, 0).squeeze(2).numpy())
+        return from_pixels(self.pixels[index].permute(1, 2, 0).numpy())
 
     def subset(self, indices: Tensor) -> "ArrayImages":
         return ArrayImages(self.pixels[indices], self.labels[indices])
@@ -72,6 +70,12 @@ class PathBlock:
 
     def __getitem__(self, index: int) -> str:
         return self._bytes[self._starts[index] : self._starts[index + 1]].decode("utf-8", "surrogateescape")
+
+
+class CachedCopy(NamedTuple):
+    pixels: np.ndarray  # [row, column, channel]
+    whole: tuple[int, int]  # the width and height of the source
+    final: bool  # whether the pixels are the model's input, with no transform left to apply
 
 
 class FileImages:
@@ -98,6 +102,10 @@ class FileImages:
     def image(self, index: int, spare: Spare | None = None) -> Image.Image:
         return read_image(self.path(index), self.channels, spare, self.intensities)
 
+    def cached_copy(self, index: int) -> CachedCopy | None:
+        """What `data.cache` keeps of the image, or None if there is no cache."""
+        return None
+
     def subset(self, indices: Tensor) -> "FileImages":
         paths = (self._paths[index] for index in indices.numpy())
         part = FileImages(self.root, paths, self.labels[indices], self.channels)
@@ -107,7 +115,7 @@ class FileImages:
 
 @dataclass
 class Pool:
-    """Images to draw the validation set from. Those with one number in `groups` stay together."""
+    """Images to draw the validation set from. Images with the same number in `groups` stay together."""
 
     images: FileImages
     groups: np.ndarray | None = None
@@ -123,8 +131,8 @@ class Dataset:
     classes: list[str]
     channels: int
     size: tuple[int, int] = (224, 224)
-    mean: tuple[float, ...] = IMAGENET_MEAN
-    std: tuple[float, ...] = IMAGENET_STD
+    mean: tuple[float, ...] = (0.485, 0.456, 0.406)  # ImageNet's
+    std: tuple[float, ...] = (0.229, 0.224, 0.225)
     pool: Pool | None = None  # what both splits were drawn from, if they were
 
 
@@ -134,7 +142,7 @@ def split(images: Images, fraction: float, seed: int) -> tuple[Images, Images]:
 
 
 def held_out_share(labels: Tensor, fraction: float, seed: int) -> Tensor:
-    """Runs that saved no split draw theirs again with this, so its result may never change."""
+    """Whether each image is held out. This may never change: runs that saved no split draw it again."""
     order = torch.from_numpy(np.random.RandomState(seed).permutation(len(labels))).long()
     strata = labels[order] if labels.dim() == 1 else torch.zeros_like(order)
     held_out = torch.zeros(len(labels), dtype=torch.bool)

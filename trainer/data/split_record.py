@@ -22,7 +22,8 @@ from trainer.runtime.errors import UserError
 
 log = logging.getLogger(__name__)
 
-_SAMPLES = 32
+_SAMPLES = 32  # images whose checksums identify the data after a move
+_NEW, _TRAIN, _VAL = range(3)
 
 
 def names_of(images: FileImages) -> Iterator[str]:
@@ -45,18 +46,16 @@ def _base(name: str) -> str:
 
 def _examples(names: Iterable[str]) -> str:
     listed = sorted(names)
-    return ", ".join(listed[:3]) + ", ..." * (len(listed) > 3)
+    return ", ".join(listed[:3]) + (", ..." if len(listed) > 3 else "")
 
 
 @dataclass
 class SplitRecord:
-    """`train` has every image that the run has ever trained on. `samples` has the checksums of a few."""
-
     root: str
-    train: list[str]
+    train: list[str]  # every image that the run has ever trained on
     val: list[str]
-    drawn: bool
-    samples: dict[str, int | None]
+    drawn: bool  # whether the validation images were held out of the training images
+    samples: dict[str, int | None]  # the checksums of a few training images
 
     @classmethod
     def of(
@@ -86,16 +85,14 @@ class SplitRecord:
         if images.root == self.root:
             return not set(self.train).isdisjoint(names_of(images))
         places = {name: index for index, name in enumerate(names_of(images))}
-        alike = [
-            _checksum(images.path(places[name])) == sum_
-            for name, sum_ in self.samples.items()
-            if name in places
-        ]
+        present = self.samples.keys() & places.keys()
+        alike = [_checksum(images.path(places[name])) == self.samples[name] for name in present]
         return sum(alike) > len(alike) / 2
 
     def held_out(self, pool: Pool) -> Tensor:
         """Whether each image is one that the run holds out. Changes are logged."""
-        names, sides = list(names_of(pool.images)), dict.fromkeys(self.val, 2) | dict.fromkeys(self.train, 1)
+        names = list(names_of(pool.images))
+        sides = dict.fromkeys(self.val, _VAL) | dict.fromkeys(self.train, _TRAIN)
         gone, new = sides.keys() - set(names), set(names) - sides.keys()
         # An image that was given another class has moved to another folder.
         sources = collections.defaultdict(set)
@@ -103,26 +100,26 @@ class SplitRecord:
             sources[_base(name)].add(sides[name])
         moved = {name: min(sources[_base(name)]) for name in new if _base(name) in sources}
         changes = {
-            "held-out image(s) are gone": [name for name in gone if sides[name] == 2],
-            "training image(s) are gone": [name for name in gone if sides[name] == 1],
+            "held-out image(s) are gone": [name for name in gone if sides[name] == _VAL],
+            "training image(s) are gone": [name for name in gone if sides[name] == _TRAIN],
             "image(s) are new or have moved": new,
         }
         if listed := [f"{len(some)} {what} ({_examples(some)})" for what, some in changes.items() if some]:
             log.warning(f"The data has changed: {'; '.join(listed)}. The others keep their sides.")
-        found = np.array([sides.get(name) or moved.get(name, 0) for name in names])
+        found = np.array([sides.get(name) or moved.get(name, _NEW) for name in names])
         if pool.groups is not None:  # A new image joins its group.
-            for side in (1, 2):
-                found[(found == 0) & np.isin(pool.groups, pool.groups[found == side])] = side
-        if not (found == 2).any():
+            for side in (_TRAIN, _VAL):
+                found[(found == _NEW) & np.isin(pool.groups, pool.groups[found == side])] = side
+        if _VAL not in found:
             raise UserError("data: none of the images that this run held out is left. Give a validation set.")
-        return torch.from_numpy(found == 2)
+        return torch.from_numpy(found == _VAL)
 
     def kept(self, pool: Pool) -> tuple[Images, Images]:
-        """New images are for training, so that the run's scores stay comparable."""
+        """The training and validation images. New images are for training, so scores stay comparable."""
         return divided(pool.images, self.held_out(pool))
 
     def warn_of_training_images(self, images: FileImages) -> None:
-        """Files that have a training image's name, and its bytes where that image can still be found."""
+        """Warns of files with a training image's name and bytes, or its path if that image is gone."""
         names, own = list(names_of(images)), set(self.val)
         bases, namesakes = set(map(_base, names)), collections.defaultdict(list)
         for name in self.train:
@@ -145,9 +142,7 @@ class SplitRecord:
                 by_size, lost = originals(_base(name))
                 if any(filecmp.cmp(path, each, shallow=False) for each in by_size[path.stat().st_size]):
                     sure.append(name)
-                elif name not in own and any(
-                    path.parts[-depth:] in lost for depth in range(1, len(path.parts) + 1)
-                ):
+                elif name not in own and any(path.parts[start:] in lost for start in range(len(path.parts))):
                     likely.append(name)
         for found, how in ((sure, "are"), (likely, "have the paths of")):
             if found:

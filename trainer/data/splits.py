@@ -22,7 +22,7 @@ SIDES = {
 
 def held_out(labels: Tensor, groups: np.ndarray | None, config: DataConfig) -> Tensor:
     """Whether each image is for validation."""
-    seed, fraction = getattr(config, "split_seed", 0), getattr(config, "val_fraction", 0.0)
+    fraction, seed, by_group = config.hold_out
     groups = np.arange(len(labels)) if groups is None else groups
     _, firsts, members = np.unique(groups, return_index=True, return_inverse=True)
     if config.folds:
@@ -30,29 +30,31 @@ def held_out(labels: Tensor, groups: np.ndarray | None, config: DataConfig) -> T
             raise UserError(
                 f"data.folds is {config.folds}, but there are only {len(firsts)} images or groups."
             )
-        sides = _dealt(_strata(labels), members, np.full(config.folds, 1 / config.folds), seed)
+        sides = _dealt(strata_of(labels.numpy()), members, np.full(config.folds, 1 / config.folds), seed)
         return torch.from_numpy(sides == config.fold)
-    if getattr(getattr(config, "columns", None), "group", None) is not None:
-        return torch.from_numpy(
-            _dealt(_strata(labels), members, np.array([1 - fraction, fraction]), seed) == 1
-        )
-    # Any groups are the repeats of an image, and each counts once.
+    if by_group:
+        sides = _dealt(strata_of(labels.numpy()), members, np.array([1 - fraction, fraction]), seed)
+        return torch.from_numpy(sides == 1)
+    # Without a group column, a group is an image and its repeats, which count as one image.
     order = firsts.argsort()
     drawn = held_out_share(labels[firsts[order]], fraction, seed)
     return drawn[order.argsort()][members]
 
 
-def _strata(labels: Tensor) -> np.ndarray:
-    """An image with several classes counts under its rarest."""
-    if labels.dim() == 1:
-        return labels.numpy()
-    present = labels.numpy() >= 0.5
+def strata_of(labels: np.ndarray) -> np.ndarray:
+    """A class for each image. With several labels it is the rarest, and with none it is one more class."""
+    if labels.ndim == 1:
+        return labels
+    present = labels >= 0.5
     rarest_first = present.sum(0).argsort(kind="stable")
     return np.where(present.any(1), present[:, rarest_first].argmax(1), present.shape[1])
 
 
 def _dealt(strata: np.ndarray, members: np.ndarray, shares: np.ndarray, seed: int) -> np.ndarray:
-    """The side of each image. From the largest down, a group goes where its classes are furthest behind."""
+    """The side of each image, where `members` has each image's group and `shares` each side's share.
+
+    From the largest group down, each goes to the side on which its classes are furthest behind their share.
+    """
     sizes, totals = np.bincount(members), np.bincount(strata)
     shuffled = np.random.RandomState(seed).permutation(len(sizes))
     pairs, counts = np.unique(members * len(totals) + strata, return_counts=True)
@@ -74,6 +76,7 @@ def _dealt(strata: np.ndarray, members: np.ndarray, shares: np.ndarray, seed: in
 
 
 def drawn(pool: Pool, config: DataConfig) -> tuple[Images, Images]:
+    """The training and the validation images."""
     return divided(pool.images, held_out(pool.images.labels, pool.groups, config))
 
 

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from trainer.config.train import TrainConfig
-from trainer.data.loading.batches import Batch, in_order, load_batches, worth_starting
+from trainer.data.loading.batches import Batch, load_batches, worth_starting
+from trainer.data.loading.order import in_order
 from trainer.data.loading.prefetch import on_device
 from trainer.data.sources import Images
 from trainer.data.transforms.pipeline import Pipeline

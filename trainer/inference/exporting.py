@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import tempfile
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -14,6 +13,7 @@ from torch import Tensor, nn
 from trainer import amp
 from trainer.models.factory import logits_of, place
 from trainer.runtime.errors import UserError, first_line
+from trainer.runtime.files import replacing_in
 
 # Of the largest output. Another order of fp32 sums stays far below it; a wrong graph lands far above.
 FP32_TOLERANCE = 1e-3
@@ -53,21 +53,19 @@ def export(
     tolerance = FP32_TOLERANCE if policy.level == "O0" else LOW_STEPS * torch.finfo(policy.low).eps
     write = _write_onnx if path.suffix == ".onnx" else _write_pt2
     # A folder, because ONNX puts the weights of a model over 2 GB in a second file.
-    with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+    with replacing_in(path.parent) as scratch:
         try:
             with _quiet_exporters():
                 batch = torch.export.Dim.DYNAMIC
                 program = torch.export.export(model, (example,), dynamic_shapes=({0: batch},))
                 stats = amp.graph_operator_stats(program)
-                run = write(program, Path(scratch) / path.name)
+                run = write(program, scratch / path.name)
                 outputs = [run(images) for images in checks]
                 del run  # A runtime may keep its files mapped, and Windows would not move them.
         except Exception as error:  # The exporters and the runtime each have errors of their own.
             cause = first_line(error.__cause__ or error)
             raise UserError(f"format={path.suffix[1:]}: this model cannot be exported ({cause}).") from None
         difference = max(compare(*pair, tolerance) for pair in zip(outputs, expected, strict=True))
-        for file in Path(scratch).iterdir():
-            file.replace(path.with_name(file.name))
     return difference, stats
 
 

@@ -23,6 +23,7 @@ Inputs = Input | Iterable[Input]
 
 
 def find_inputs(given: Sequence[str]) -> list[str]:
+    """The paths of the given files, and of the images in and below the given folders."""
     paths: list[str] = []
     unsupported: list[str] = []
     for path in (Path(name).expanduser() for name in given):
@@ -38,7 +39,7 @@ def find_inputs(given: Sequence[str]) -> list[str]:
 
 
 class GivenImages(FileImages):
-    """Those that are in memory have an empty path, and are read as their files would be."""
+    """The images to classify. An image in memory has an empty path, and is read as its file would be."""
 
     def __init__(self, given: Inputs, channels: int, intensities: Range | None) -> None:
         paths: list[str] = []
@@ -57,7 +58,7 @@ class GivenImages(FileImages):
             return super().image(index, spare)
         try:
             return files.as_shown(self._in_memory[index], self.channels, self.intensities)
-        except (OSError, ValueError, AssertionError) as error:  # Pillow decodes only now.
+        except (OSError, ValueError, AssertionError) as error:  # Pillow decodes the file only now.
             raise UserError(f"Image {index}: cannot read it ({first_line(error)}). Is it closed?") from None
 
 
@@ -90,8 +91,7 @@ def _as_image(item: Any, intensities: Range | None, name: str) -> Image.Image:
     if values.dtype in (np.uint8, np.bool_) and (values.ndim == 2 or values.dtype == np.uint8):
         return Image.fromarray(values)
     if values.dtype.kind in "iuf" and (intensities or values.dtype == np.uint16):
-        mode = "RGBA" if values.shape[2:] == (4,) else ""
-        return files.scaled(values, intensities or (0, 65535), mode)
+        return files.scaled(values, intensities or (0, 65535))
     raise UserError(
         f"{name}: this run has no data.intensity_range to say which {values.dtype} value is white. "
         "Give uint8 pixels from 0 to 255. A batch that is normalised already goes to .module."

@@ -15,7 +15,7 @@ import numpy as np
 import onnxruntime
 from PIL import Image, ImageOps
 
-# If model.json has a custom step, add it here: {"pkg.f": pkg.f}. Its args give a function of a PIL image.
+# If model.json has a custom step, add it here: {"pkg.f": pkg.f}. pkg.f(**args) must return the step.
 CUSTOM_STEPS: dict[str, Callable[..., Callable[[Image.Image], Image.Image]]] = {}
 EXTENSIONS = ".jpg .jpeg .jpe .jfif .png .bmp .gif .webp .avif .tif .tiff .ppm .pgm .pbm .pnm".split()
 
@@ -27,9 +27,8 @@ class Model:
         steps = [step for step in self.wanted["steps"] if step["op"] == "custom"]
         if missing := [step["_target_"] for step in steps if step["_target_"] not in CUSTOM_STEPS]:
             raise SystemExit(f"This model needs {', '.join(missing)}. Add it to CUSTOM_STEPS in {__file__}.")
-        self.session = onnxruntime.InferenceSession(
-            Path(folder, "model.onnx"), providers=["CPUExecutionProvider"]
-        )
+        graph = Path(folder, "model.onnx")
+        self.session = onnxruntime.InferenceSession(graph, providers=["CPUExecutionProvider"])
 
     def preprocess(self, path: str | Path) -> np.ndarray:
         """Normalised float32 [channels, height, width]."""
@@ -40,7 +39,7 @@ class Model:
         return ((np.atleast_3d(np.asarray(image, np.float32)) / 255 - mean) / std).transpose(2, 0, 1)
 
     def scores(self, path: str | Path) -> np.ndarray:
-        """One for each class, in class order."""
+        """The image's score for each class, in class order."""
         output = self.session.run(None, {"images": self.preprocess(path)[None]})[0][0].astype(np.float64)
         if self.about["activation"] == "softmax":
             return np.exp(output - np.logaddexp.reduce(output))
@@ -66,12 +65,12 @@ class Model:
 
 
 def read(path: str | Path, mode: str, intensities: list[float] | None) -> Image.Image:
-    """Upright, in 8 bits, and on white where it is transparent."""
+    """The picture as a viewer shows it: upright, in 8 bits, and on white where it is transparent."""
     Image.init()
     image: Any
     # EPS is a program, which Pillow would hand to Ghostscript.
     with Image.open(path, formats=[name for name in Image.ID if name != "EPS"]) as image:
-        tags = getattr(image, "tag_v2", {})
+        tags = getattr(image, "tag_v2", {})  # In a TIFF, 284 is the layout and 258 the bits of each channel.
         if image.mode in ("RGB", "RGBA") and tags.get(284) == 2 and 16 in tags.get(258, ()):
             raise ValueError("its 16-bit colour is stored plane by plane, which Pillow misreads")
         raw = image.tile[0][3] if image.tile and image.mode in ("RGB", "RGBA") else ""
@@ -81,7 +80,7 @@ def read(path: str | Path, mode: str, intensities: list[float] | None) -> Image.
             exif, image = image.getexif(), scaled(values, *intensities)
             image.getexif().update(exif)
         image.load()
-        with contextlib.suppress(Exception):  # Whatever is wrong with its EXIF, the picture is whole.
+        with contextlib.suppress(Exception):  # Damaged EXIF data does not spoil the picture.
             ImageOps.exif_transpose(image, in_place=True)
     if image.mode[0] in "IF":
         values = np.asarray(image)
@@ -123,10 +122,8 @@ def apply(step: dict[str, Any], image: Image.Image) -> Image.Image:
     else:
         height, width = step["size"]
     if step["op"] in ("limit_aspect_ratio", "center_crop"):
-        left, top = (
-            round((image.width - width) / 2),
-            round((image.height - height) / 2),
-        )  # a half goes to even
+        left = round((image.width - width) / 2)  # A half rounds to the even number.
+        top = round((image.height - height) / 2)
         return image.crop((left, top, left + width, top + height))
     if step["op"] == "resize_to_cover":
         width, height = (

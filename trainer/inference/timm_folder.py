@@ -2,7 +2,6 @@
 
 import logging
 import math
-import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +22,7 @@ from trainer.models.factory import logits_of
 from trainer.runs.checkpoint import save_tensors
 from trainer.runs.opening import SavedRun
 from trainer.runtime.errors import UserError, first_line
-from trainer.runtime.files import write_json
+from trainer.runtime.files import replacing_in, write_json
 
 log = logging.getLogger(__name__)
 
@@ -50,8 +49,7 @@ def export(model: Any, run: SavedRun, folder: Path) -> None:
         | _preprocessing(run),
     }
     images = torch.randn(2, wanted.channels, *wanted.size, generator=torch.Generator().manual_seed(0))
-    with tempfile.TemporaryDirectory(dir=folder) as name:
-        scratch = Path(name)
+    with replacing_in(folder) as scratch:
         write_json(scratch / "config.json", config)
         save_tensors(model.state_dict(), scratch / "model.safetensors")
         try:
@@ -62,8 +60,6 @@ def export(model: Any, run: SavedRun, folder: Path) -> None:
                 f"format=timm: timm cannot load this model again ({first_line(error)})."
             ) from None
         compare(output, logits_of(model(images)))
-        for file in scratch.iterdir():
-            file.replace(folder / file.name)
     if not _prepares_alike(loaded, run):
         log.warning("timm's transform cannot repeat this run's preprocessing exactly. Follow model.json.")
 

@@ -11,12 +11,13 @@ import shutil
 import subprocess
 import sys
 import tempfile
-import uuid
 from pathlib import Path
 
 import torch
 
 from trainer.runtime.device import Processor
+from trainer.runtime.errors import UserError
+from trainer.runtime.files import replacing
 from trainer.runtime.storage import cache_folder
 
 FOLDER = Path(__file__).parent
@@ -98,8 +99,8 @@ def load(name: str, processor: Processor, dtype: torch.dtype | None = None) -> c
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         target = Path(folder) / kept.name
         build(source, target, processor, dtype)
-        with contextlib.suppress(OSError):  # The cache may be read-only, or forbid running its files.
-            kept.parent.mkdir(parents=True, exist_ok=True)
-            Path(shutil.copyfile(target, kept.with_suffix(f".{uuid.uuid4().hex}"))).replace(kept)
+        with contextlib.suppress(OSError, UserError):  # The cache may be read-only, or forbid running files.
+            with replacing(kept, cached=True) as scratch:
+                shutil.copyfile(target, scratch)
             return ctypes.CDLL(str(kept))
         return ctypes.CDLL(str(target))

@@ -1,6 +1,7 @@
 """Turns an inspection of the data into check_data.json and its page."""
 
 import itertools
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,9 @@ from trainer.data.transforms.pipeline import Preprocessing
 from trainer.reporting import class_counts
 from trainer.reporting.pages import embedded, write_page
 
-_SETS, _MEMBERS, _CROPS = 24, 6, 9
+_SETS = 24  # of each kind of duplicate that the page shows
+_MEMBERS = 6  # of a set that the page shows
+_CROPS = 9
 # The kinds of duplicate, from the most harmful, with what each is called and what it does.
 _KINDS = {
     "leaks": ("The same picture in two splits", "are in two splits, which makes the score too high"),
@@ -31,29 +34,18 @@ class DataCheck:
         self, config: TrainConfig, data: Dataset, splits: Mapping[str, Images], seen: Inspection
     ) -> None:
         self.config, self.data, self.splits, self.seen = config, data, splits, seen
-        groups = seen.copies
         self.groups = {
-            "duplicates": groups,
+            "duplicates": seen.copies,
             "exact": seen.exact_copies,
-            "leaks": [each for each in groups if len({place.split for place in each}) > 1],
-            "conflicts": [
-                each for each in groups if len({str(self._label(place).tolist()) for place in each}) > 1
-            ],
+            "leaks": [group for group in seen.copies if len({place.split for place in group}) > 1],
+            "conflicts": [group for group in seen.copies if len(set(map(self._label_text, group))) > 1],
         }
-        sides = np.repeat([min(size) for size in seen.sizes], list(seen.sizes.values()))
+        counts = {name: class_counts.counted(images.labels, data.classes) for name, images in splits.items()}
         self.found: dict[str, Any] = {
             "images": sum(map(len, splits.values())),
-            "counts": {
-                name: class_counts.counted(each.labels, data.classes) for name, each in splits.items()
-            },
+            "counts": counts,
             "sizes": {f"{width}x{height}": count for (width, height), count in seen.sizes.most_common()},
-            "shorter_side": {
-                "least": int(sides.min()),
-                "median": int(np.median(sides)),
-                "most": int(sides.max()),
-            }
-            if len(sides)
-            else None,
+            "shorter_side": self._shorter_side(),
             "bit_depths": dict(seen.depths.most_common()),
             "intensity_range": config.data.intensity_range,
             "unreadable": list(map(self._path, seen.unreadable)),
@@ -62,43 +54,51 @@ class DataCheck:
             **{kind: [list(map(self._path, each)) for each in some] for kind, some in self.groups.items()},
         }
 
+    def _shorter_side(self) -> dict[str, int] | None:
+        sides = [min(size) for size in self.seen.sizes.elements()]
+        return {"least": min(sides), "median": int(np.median(sides)), "most": max(sides)} if sides else None
+
     def _path(self, place: Place) -> str:
         images = self.splits[place.split]
         return images.path(place.row) if isinstance(images, FileImages) else f"{place.split}[{place.row}]"
 
-    def _label(self, place: Place) -> Any:
-        return self.splits[place.split].labels[place.row]
+    def _label_text(self, place: Place) -> str:
+        return str(self.splits[place.split].labels[place.row].tolist())
+
+    def _caption(self, place: Place) -> str:
+        return previews.caption(self.splits[place.split].labels[place.row], self.data.classes)
 
     def findings(self) -> list[str]:
         found = self.found
-        lines = [
-            f"{len(found[kind]):,} picture(s) {harm}." for kind, (_, harm) in _KINDS.items() if found[kind]
-        ]
+        harms = [(len(found[kind]), harm) for kind, (_, harm) in _KINDS.items()]
+        lines = [f"{count:,} picture(s) {harm}." for count, harm in harms if count]
         if found["unreadable"]:
             lines.append(f"{len(found['unreadable']):,} file(s) cannot be read.")
         if paged := found["several_pages"]:
-            lines.append(
-                f"{len(paged):,} file(s) have several pages, and only the first is read. One is {paged[0]}"
-            )
+            only_the_first = f"have several pages, and only the first is read. One is {paged[0]}"
+            lines.append(f"{len(paged):,} file(s) {only_the_first}")
         for split, counts in found["counts"].items():
             if absent := [name for name, count in counts.items() if not count]:
-                lines.append(
-                    f"The {split} split has no image of {len(absent)} class(es), such as {absent[0]!r}."
-                )
+                classes = f"{len(absent)} class(es), such as {absent[0]!r}"
+                lines.append(f"The {split} split has no image of {classes}.")
         return [*lines, *filter(None, [class_counts.imbalance(found["counts"]["train"])])]
 
     def write_page(self, path: Path, wanted: Preprocessing) -> None:
         config, loop = self.config, self.config.train
-        sizes = config.data.training_sizes
-        lengths, shares = (loop.batch_size, loop.accumulate), sampling_shares(config.data, self.data.train)
         order = TrainingOrder(
-            len(self.data.train), *lengths, loop.drop_last, config.seed, 0, 1, sizes, shares
+            len(self.data.train),
+            loop.batch_size,
+            loop.accumulate,
+            loop.drop_last,
+            config.seed,
+            sizes=config.data.training_sizes,
+            shares=sampling_shares(config.data, self.data.train),
         )
         batches = previews.training_batches(self.data, config.data, wanted, order)
         write_page(
             path,
             "check_data.html",
-            source=getattr(config.data, "root", None) or config.data.name,
+            source=config.data.origin,
             classes=self.data.classes,
             size=wanted.size,
             found=self.found,
@@ -118,29 +118,18 @@ class DataCheck:
         return galleries
 
     def _members(self, group: list[Place]) -> list[tuple[str, str, str, str]]:
-        """Of a large set, one of each split and label comes first."""
-        varied = {(place.split, str(self._label(place).tolist())): place for place in reversed(group)}
-        root = f"{getattr(self.config.data, 'root', '')}/"
-        return [
-            (
-                embedded(self.splits[place.split].image(place.row)),
-                place.split,
-                previews.caption(self._label(place), self.data.classes),
-                self._path(place).removeprefix(root),
-            )
-            for place in list(dict.fromkeys([*sorted(varied.values(), key=group.index), *group]))[:_MEMBERS]
-        ]
+        """The picture, split, label and path of a set's first images. Each split and label comes early."""
+        varied = {(place.split, self._label_text(place)): place for place in reversed(group)}
+        members = []
+        for place in list(dict.fromkeys([*sorted(varied.values(), key=group.index), *group]))[:_MEMBERS]:
+            picture = embedded(self.splits[place.split].image(place.row))
+            path = self._path(place).removeprefix(self.config.data.origin + os.sep)
+            members.append((picture, place.split, self._caption(place), path))
+        return members
 
     def _crops(self, wanted: Preprocessing) -> list[tuple[str, str, float | None, str]]:
         readable, crops = [place for place in self.seen.places if place.split == "val"], []
         for place in readable[:: max(1, len(readable) // _CROPS)][:_CROPS]:
             whole, given, kept = previews.evaluation_crop(self.data.val, place.row, self.config.data, wanted)
-            crops.append(
-                (
-                    embedded(whole),
-                    embedded(given),
-                    kept,
-                    previews.caption(self._label(place), self.data.classes),
-                )
-            )
+            crops.append((embedded(whole), embedded(given), kept, self._caption(place)))
         return crops

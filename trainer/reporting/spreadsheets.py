@@ -29,12 +29,12 @@ def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[Any]]) 
 
 
 def _cell(value: Any) -> Any:
-    """A spreadsheet would run text that starts like a formula."""
+    """Text that starts like a formula gets an apostrophe, or a spreadsheet would run it."""
     formula = isinstance(value, str) and _FORMULA.match(value) and not _NEGATIVE_NUMBER.fullmatch(value)
     return f"'{value}" if formula else finite(value)
 
 
 def as_text(name: str) -> str:
-    """A name for a CSV cell. A spreadsheet would make a value of one such as 007, 1e5, Mar-1 or TRUE."""
+    """The name, with an apostrophe if a spreadsheet would change it, as it does 007, 1e5, Mar-1 or TRUE."""
     changes = _NUMBER_OR_DATE.fullmatch(name) or _OTHER_VALUE.fullmatch(name)
     return f"'{name}" if changes and not _PLAIN_NUMBER.fullmatch(name) else name

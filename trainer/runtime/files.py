@@ -1,16 +1,19 @@
-"""Writes result files so that a reader never meets half of one."""
+"""Writes files so that a reader never meets half of one."""
 
 import contextlib
 import json
 import math
 import os
+import tempfile
 import time
+import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from trainer.runtime.errors import UserError, first_line
 
+SCRATCH_PREFIX = ".partial-"
 _PAUSES = (0.01, 0.1, 0.4, 1.5, 3, 5)  # in seconds, between the tries at a file that is in use
 _IN_USE = (5, 32, 1224)  # Windows's codes for denied access, for a sharing violation and for a mapped file
 
@@ -20,27 +23,49 @@ class FileInUseError(UserError):
 
 
 @contextlib.contextmanager
-def replacing(path: Path, previous: Path | None = None) -> Iterator[Path]:
-    """Yields a scratch path, which replaces `path` if the block succeeds. The old file becomes `previous`."""
-    scratch = path.with_name(f".partial-{path.name}")
+def replacing(path: Path, previous: Path | None = None, *, cached: bool = False) -> Iterator[Path]:
+    """Yields a scratch path, which replaces `path` if the block succeeds. The old file becomes `previous`.
+
+    A `cached` file may be written by several processes at once, and need not outlast a power cut.
+    """
+    scratch = path.with_name(f"{SCRATCH_PREFIX}{uuid.uuid4().hex if cached else path.name}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         yield scratch
-        with scratch.open("rb+") as file:
-            os.fsync(file.fileno())
-        if previous and path.exists():
-            remove(previous)
-            try:
-                os.link(path, previous)  # so that there is no moment without `path`
-            except OSError:
-                _once_free(path, lambda: path.replace(previous))
-        _once_free(path, lambda: scratch.replace(path))
-        _sync_folder(path.parent)
+        if cached:
+            scratch.replace(path)
+        else:
+            _put_in_place(scratch, path, previous)
     except OSError as error:
         raise cannot_write(path, error) from None
     finally:
         with contextlib.suppress(OSError):
             scratch.unlink()
+
+
+@contextlib.contextmanager
+def replacing_in(folder: Path) -> Iterator[Path]:
+    """Yields a scratch folder, whose contents move into `folder` if the block succeeds."""
+    with tempfile.TemporaryDirectory(prefix=SCRATCH_PREFIX, dir=folder) as scratch:
+        yield Path(scratch)
+        for written in list(Path(scratch).iterdir()):
+            if written.is_file():
+                _put_in_place(written, folder / written.name, None)
+            elif not (folder / written.name).exists():  # Another rank may have been quicker.
+                written.replace(folder / written.name)
+
+
+def _put_in_place(scratch: Path, path: Path, previous: Path | None) -> None:
+    with scratch.open("rb+") as file:
+        os.fsync(file.fileno())
+    if previous and path.exists():
+        remove(previous)
+        try:
+            os.link(path, previous)  # so that there is no moment without `path`
+        except OSError:
+            _once_free(path, lambda: path.replace(previous))
+    _once_free(path, lambda: scratch.replace(path))
+    _sync_folder(path.parent)
 
 
 def remove(path: Path) -> None:
@@ -75,7 +100,7 @@ def _sync_folder(folder: Path) -> None:
 
 
 def finite(value: Any) -> Any:
-    """With None in place of each NaN and inf."""
+    """A copy of plain values, with None in place of each NaN and inf."""
     if isinstance(value, dict):
         return {key: finite(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

@@ -44,6 +44,7 @@ def _numbers(folder: Path, *names: str) -> list[float]:
 
 
 def cores() -> int:
+    """`joblib.cpu_count` would miss the quota of a nested control group, such as a SLURM job's."""
     count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     quotas = [_numbers(group, "cpu.max") for group in _control_groups("")]
     quotas += [_numbers(group, "cpu.cfs_quota_us", "cpu.cfs_period_us") for group in _control_groups("cpu")]
@@ -62,7 +63,7 @@ def cores_per_rank() -> int:
 
 
 def memory_bytes() -> float:
-    """What is available, shared memory included."""
+    """The memory that is free on the machine, or the tightest limit of a control group if that is less."""
     limits: list[float] = [psutil.virtual_memory().available]
     for group in _control_groups(""):
         limits += _numbers(group, "memory.max") + _numbers(group, "memory.high")

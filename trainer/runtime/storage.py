@@ -8,7 +8,7 @@ import platformdirs
 
 
 def cache_folder() -> Path:
-    """For what later runs can use again: downloads, built kernels and decoded images."""
+    """The folder for what later runs can use again: downloads, built kernels and decoded images."""
     try:
         return platformdirs.user_cache_path("ampclas", appauthor=False)
     except RuntimeError:  # A container's user may have no home.

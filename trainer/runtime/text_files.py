@@ -6,7 +6,7 @@ from typing import TextIO
 
 
 def open_text(path: Path, encoding: str | None = None) -> TextIO:
-    """By default UTF-8, or UTF-16 by its byte-order mark. Reading may raise UnicodeError."""
+    """The default is UTF-8, or UTF-16 with a byte-order mark. Reading may raise UnicodeError."""
     if encoding:
         return path.open(encoding=encoding)
     with path.open("rb") as file:

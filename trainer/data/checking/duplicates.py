@@ -13,13 +13,19 @@ from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 
 LEAST_SIDE = 128  # pixels that a large JPEG is decoded to
-_SIDE, _HASH_SIDE = 32, 8
+_SIDE = 32  # of a thumbnail
+_HASH_SIDE = 8
 _PAIRS_AT_ONCE = 512
-_ROUNDS, _NEIGHBOURS, _MOST_BITS = 24, 4, 10
+_ROUNDS = 24  # of sorting the hashes
+_NEIGHBOURS = 4  # that each hash is paired with in a round
+_MOST_BITS = 10  # in which the hashes of a pair may differ
 # The largest difference between two thumbnails, as a share of their contrast: overall, and in any one part.
 # Resizing changes more than saving does, and a set of one size may show many parts that are nearly alike.
-_MOST_IF_RESIZED, _MOST_AT_ONE_SIZE, _PART = (0.11, 0.16), (0.07, 0.09), 4
-_LEAST_CONTRAST, _MOST_TINT = 4.0, 6  # in levels of 255
+_MOST_IF_RESIZED = (0.11, 0.16)
+_MOST_AT_ONE_SIZE = (0.07, 0.09)
+_PART = 4  # the side of a part, in a thumbnail's pixels
+_LEAST_CONTRAST = 4.0  # in levels of 255; flatter thumbnails all look alike
+_MOST_TINT = 6  # the largest difference in the colour of a quarter, in levels of 255
 _BITS_SET = np.array([bin(value).count("1") for value in range(256)], dtype=np.uint8)
 
 
@@ -35,18 +41,15 @@ def fingerprint(image: Image.Image, size: tuple[int, int] | None = None) -> Fing
     small = image.convert("RGB").resize((_SIDE, _SIDE), Image.Resampling.LANCZOS, reducing_gap=3)
     grey = small.convert("L")
     bits = np.packbits(imagehash.phash(grey, _HASH_SIDE).hash)
-    return Fingerprint(
-        bits, np.asarray(grey), np.asarray(small.reduce(_SIDE // 2)).ravel(), size or image.size
-    )
+    colours = np.asarray(small.reduce(_SIDE // 2)).ravel()
+    return Fingerprint(bits, np.asarray(grey), colours, size or image.size)
 
 
 class Fingerprints:
     def __init__(self, most: int) -> None:
         self.bits = np.zeros((most, _HASH_SIDE**2 // 8), np.uint8)
-        self.thumbnails, self.colours = (
-            np.zeros((most, _SIDE, _SIDE), np.uint8),
-            np.zeros((most, 12), np.uint8),
-        )
+        self.thumbnails = np.zeros((most, _SIDE, _SIDE), np.uint8)
+        self.colours = np.zeros((most, 12), np.uint8)
         self.sizes, self.count = np.zeros((most, 2), np.int32), 0
 
     def append(self, one: Fingerprint) -> None:
@@ -57,12 +60,9 @@ class Fingerprints:
     def groups(self, digests: Sequence[bytes]) -> list[list[int]]:
         """The sets of two or more images that are alike. Equal `digests` are exact copies."""
         first: dict[bytes, int] = {}
-        originals = np.array(
-            [first.setdefault(digest, row) for row, digest in enumerate(digests)], dtype=np.int64
-        )
-        alike = [
-            pairs[:, self._alike(*pairs)] for pairs in self._proposed(np.unique(originals)) if pairs.size
-        ]
+        originals = np.array([first.setdefault(digest, row) for row, digest in enumerate(digests)], np.int64)
+        proposed = self._proposed(np.unique(originals))
+        alike = [pairs[:, self._alike(*pairs)] for pairs in proposed if pairs.size]
         ends = np.hstack([np.stack([np.arange(self.count), originals]), *alike])
         links = sparse.coo_array((np.ones(ends.shape[1]), tuple(ends)), shape=(self.count, self.count))
         labels = connected_components(links, directed=False)[1]
@@ -72,7 +72,7 @@ class Fingerprints:
         return list(members.values())
 
     def _proposed(self, rows: np.ndarray) -> Iterator[np.ndarray]:
-        """Sorted by their bits, near hashes are often neighbours. Each round shuffles the bits anew."""
+        """Pairs of rows with near hashes. Each round shuffles the bits, sorts, and pairs the neighbours."""
         bits, generator = np.unpackbits(self.bits[rows], axis=1), np.random.RandomState(0)
         for _ in range(_ROUNDS):
             keys = np.ascontiguousarray(np.packbits(bits[:, generator.permutation(bits.shape[1])], axis=1))
@@ -92,9 +92,8 @@ class Fingerprints:
         difference, resized = first - second, (self.sizes[ones] != self.sizes[others]).any(1)
         # A small image has less detail than a thumbnail, so the pair is compared at the detail that it has.
         side = np.minimum(self.sizes[ones], self.sizes[others]).min(1)
-        coarseness = np.select([side >= 112, side >= 56, side >= 24], [1, 2, 4], 8).clip(
-            max=np.where(resized, 8, 2)
-        )
+        coarseness = np.select([side >= 112, side >= 56, side >= 24], [1, 2, 4], 8)
+        coarseness = coarseness.clip(max=np.where(resized, 8, 2))
         overall, local = np.zeros((2, len(ones)))
         for factor in np.unique(coarseness):
             some = difference[coarseness == factor]

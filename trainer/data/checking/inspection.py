@@ -18,7 +18,7 @@ from trainer.runtime import limits
 from trainer.runtime.errors import UserError
 
 _MODES = {"1": "1-bit", "L": "8-bit grey", "P": "8-bit palette", "I": "32-bit integer", "F": "32-bit float"}
-_AT_ONCE = 256
+_AT_ONCE = 256  # images that the threads are given at a time
 
 
 class Place(NamedTuple):
@@ -40,7 +40,7 @@ class Inspection:
 
     places: list[Place] = field(default_factory=list)
     copies: list[list[Place]] = field(default_factory=list)
-    exact_copies: list[list[Place]] = field(default_factory=list)  # those of them whose pixels are equal
+    exact_copies: list[list[Place]] = field(default_factory=list)  # the sets whose pixels are equal
     sizes: collections.Counter[tuple[int, int]] = field(default_factory=collections.Counter)
     depths: collections.Counter[str] = field(default_factory=collections.Counter)
     unreadable: dict[Place, str] = field(default_factory=dict)
@@ -57,12 +57,14 @@ def inspect(splits: Mapping[str, Images]) -> Inspection:
         found.places.append(place)
         found.sizes[seen.size] += 1
         found.depths[seen.depth] += 1
-        found.paged += [place] * (seen.pages > 1)
+        if seen.pages > 1:
+            found.paged.append(place)
         digests.append(seen.digest)
         fingerprints.append(seen.fingerprint)
     for rows in fingerprints.groups(digests):
         found.copies.append([found.places[row] for row in rows])
-        found.exact_copies += found.copies[-1:] * (len({digests[row] for row in rows}) == 1)
+        if len({digests[row] for row in rows}) == 1:
+            found.exact_copies.append(found.copies[-1])
     return found
 
 
@@ -77,7 +79,7 @@ def _looks(splits: Mapping[str, Images]) -> Iterator[tuple[Place, _Seen | str]]:
 
 
 def _look(images: Images, row: int) -> _Seen | str:
-    """Or why it cannot be read."""
+    """The image's size, depth and hashes, or the reason why it cannot be read."""
     if not isinstance(images, FileImages):
         image = images.image(row)
         return _Seen(image.size, _depth(image), 1, _digest(image, image.size), duplicates.fingerprint(image))

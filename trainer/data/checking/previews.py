@@ -6,27 +6,23 @@ from PIL import Image
 
 from trainer.config.data import DataConfig
 from trainer.config.transforms import CustomTransform
+from trainer.data.images import from_pixels
 from trainer.data.loading.batches import load_batches, without_unreadable
 from trainer.data.loading.order import TrainingOrder
 from trainer.data.sources import Dataset, Images
 from trainer.data.transforms.device_stage import Augment, Normalize
 from trainer.data.transforms.pipeline import Pipeline, Preprocessing
 
-_BATCHES, _SHOWN = 2, 16
+_BATCHES = 2
+_SHOWN = 16  # images of a batch
 
 
 def caption(label: torch.Tensor, classes: list[str]) -> str:
     if label.dim() == 0:
         return classes[int(label)]
-    shares = [
-        (classes[place], float(label[place])) for place in label.argsort(descending=True, stable=True)[:6]
-    ]
-    return (
-        ", ".join(
-            name if share > 0.995 else f"{name} {share:.0%}" for name, share in shares if share >= 0.005
-        )
-        or "none"
-    )
+    largest = label.argsort(descending=True, stable=True)[:6]
+    shares = [(classes[place], float(label[place])) for place in largest if label[place] >= 0.005]
+    return ", ".join(name if share > 0.995 else f"{name} {share:.0%}" for name, share in shares) or "none"
 
 
 def training_batches(
@@ -39,10 +35,9 @@ def training_batches(
     for batch in map(without_unreadable, load_batches(data.train, pipeline, requests, 0, cpu, strict=False)):
         images, labels = augment(normalize(batch.pixels), batch.labels, batch.request.seed)
         pixels = ((images[:_SHOWN] * normalize.std + normalize.mean) * 255).round().clamp(0, 255).byte()
-        pictures = [Image.fromarray(each.permute(1, 2, 0).squeeze(2).numpy()) for each in pixels]
-        batches.append(
-            [(each, caption(label, data.classes)) for each, label in zip(pictures, labels, strict=False)]
-        )
+        pictures = map(from_pixels, pixels.permute(0, 2, 3, 1).numpy())
+        captions = (caption(label, data.classes) for label in labels[:_SHOWN])
+        batches.append(list(zip(pictures, captions, strict=True)))
     return batches
 
 
@@ -62,7 +57,6 @@ def evaluation_crop(
     for ramp, left, side, own in zip(ramps, (across, down), wanted.size[::-1], whole.size, strict=True):
         margin = max(np.ptp(left) / max(1, side - 1), 1 / own) / 2
         kept &= (ramp >= left.min() - margin) & (ramp <= left.max() + margin)
-    pixels = np.where(
-        kept[..., None], np.asarray(whole), np.asarray(whole) // 2 + np.array([110, 0, 0], np.uint8)
-    )
+    reddened = np.asarray(whole) // 2 + np.array([110, 0, 0], np.uint8)
+    pixels = np.where(kept[..., None], np.asarray(whole), reddened)
     return Image.fromarray(pixels), given, float(kept.mean())

@@ -1,1 +1,1 @@
-"""Getting images from their files into batches: the cache, and the workers."""
+"""Gets images from their files into batches: their order, the cache and the workers."""

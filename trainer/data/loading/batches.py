@@ -14,13 +14,11 @@ from torch import Tensor
 
 from trainer.config.data import DataConfig
 from trainer.data.loading import workers as worker_processes
-from trainer.data.loading.order import Request, Size, TrainingOrder, balanced_shares, in_order
+from trainer.data.loading.order import Request, Size, balanced_shares
 from trainer.data.sources import Images
 from trainer.data.transforms.pipeline import Pipeline
 from trainer.runtime.errors import UserError
 from trainer.runtime.user_code import TargetError
-
-__all__ = ["Batch", "Request", "TrainingOrder", "in_order", "load_batches", "without_unreadable"]
 
 # A spawned worker first imports torch, for seconds, and each evaluation starts workers of its own.
 _IMAGES_WORTH_A_SPAWN = 250
@@ -30,7 +28,7 @@ class Batch(NamedTuple):
     pixels: Tensor
     labels: Tensor
     request: Request
-    unreadable: dict[int, str]
+    unreadable: dict[int, str]  # the reason, by the image's index
 
 
 def sampling_shares(config: DataConfig, images: Images) -> np.ndarray | None:
@@ -38,13 +36,14 @@ def sampling_shares(config: DataConfig, images: Images) -> np.ndarray | None:
 
 
 def without_unreadable(batch: Batch) -> Batch:
-    """The images that could be read. No other image takes the place of one that could not."""
+    """The batch without its unreadable images. No other image takes their place."""
     if not batch.unreadable:
         return batch
     kept = [row for row, index in enumerate(batch.request.indices) if index not in batch.unreadable]
     if not kept:
         return batch._replace(request=batch.request._replace(weight=0.0))
-    kept *= 2 if len(kept) == 1 else 1  # Batch norm needs two images. Repeats change no mean.
+    if len(kept) == 1:
+        kept *= 2  # Batch norm needs two images, and a repeat changes no mean.
     return batch._replace(pixels=batch.pixels[kept], labels=batch.labels[kept])
 
 
@@ -81,9 +80,8 @@ def load_batches(
     """With `strict`, an image that cannot be read is an error that names it."""
     if workers is None:
         workers, requests = default_workers(images, pipeline, requests, device)
-    with contextlib.closing(
-        worker_processes.fetch(_Fetcher(images, pipeline), requests, workers, device)
-    ) as batches:
+    batches = worker_processes.fetch(_Fetcher(images, pipeline), requests, workers, device)
+    with contextlib.closing(batches):
         for batch in batches:
             # Raised in a worker, an error would come back wrapped in a traceback.
             if isinstance(batch, TargetError):
@@ -96,14 +94,12 @@ def load_batches(
 def default_workers(
     images: Images, pipeline: Pipeline, requests: Iterable[Request], device: torch.device
 ) -> tuple[int, Iterable[Request]]:
-    """Their count, and the requests, of which it has looked at the first few."""
+    """The number of workers to start, and all the requests again, since this takes the first few."""
     requests = iter(requests)
     if pipeline.works_on_batches(images) or (first := next(requests, None)) is None:
         return 0, requests
-    batch_bytes = (
-        len(first.indices) * pipeline.wanted.channels * math.prod(first.size or pipeline.wanted.size)
-    )
-    count = worker_processes.default_count(device, batch_bytes)
+    image_bytes = pipeline.wanted.channels * math.prod(first.size or pipeline.wanted.size)
+    count = worker_processes.default_count(device, len(first.indices) * image_bytes)
     enough = count * math.ceil(_IMAGES_WORTH_A_SPAWN / len(first.indices))
     ahead = [first, *itertools.islice(requests, enough)]
     count = worth_starting(count, sum(len(request.indices) for request in ahead))

@@ -12,31 +12,31 @@ import os
 import shutil
 import struct
 import time
-import uuid
 import zlib
 from collections.abc import Callable
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 import numpy as np
 import PIL
 from PIL import Image
 from tqdm import tqdm
 
-from trainer.data.images import Spare, stored_size
-from trainer.data.sources import FileImages
-from trainer.runtime import limits
-from trainer.runtime.errors import UserError, first_line, log_once
+from trainer.data.images import Spare, from_pixels, stored_size
+from trainer.data.sources import CachedCopy, FileImages
+from trainer.runtime import files, limits
+from trainer.runtime.errors import UserError, log_once
 
 log = logging.getLogger(__name__)
 
 _VERSION = 1  # of the files, and of how images are read
-# The source's bytes, times of change, width and height. Then the shape of the pixels, and a checksum.
+# The source's length, two timestamps, width and height. Then the shape of the pixels, and a checksum.
 _HEADER = struct.Struct("<qqqIIIIII")
-_SAMPLED = 200
+_SAMPLED = 200  # images from which the cache's size is estimated
 _LEFT_FREE = 2**31  # bytes, or a tenth of a smaller disk, for the run's checkpoints
-_SECONDS_BETWEEN_MEETINGS, _SECONDS_TO_WRITE = 5, 3600
+_SECONDS_BETWEEN_MEETINGS = 5  # of the ranks, while they fill the cache
+_SECONDS_TO_WRITE = 3600  # An older scratch file was left by a process that was killed.
 
 
 class Reduction(Protocol):
@@ -44,20 +44,16 @@ class Reduction(Protocol):
 
     @property
     def final(self) -> bool:
-        """Whether that is the model's input, with no step left to take."""
+        """Whether the copy is the model's input, with no transform left to apply."""
 
     def size(self, width: int, height: int) -> tuple[int, int]: ...
 
     def __call__(self, path: str) -> tuple[Image.Image, tuple[int, int]]:
-        """What is kept, and the width and height that it stands for."""
+        """The copy to keep, and the width and height of its source."""
 
 
-class Entry(NamedTuple):
-    pixels: np.ndarray  # [row, column, channel]
-    whole: tuple[int, int]  # the width and height of the source
-
-    def checksum(self) -> int:
-        return zlib.crc32(self.pixels.data, zlib.crc32(repr((self.whole, self.pixels.shape)).encode()))
+def _checksum(copy: CachedCopy) -> int:
+    return zlib.crc32(copy.pixels.data, zlib.crc32(repr((copy.whole, copy.pixels.shape)).encode()))
 
 
 class CachedImages(FileImages):
@@ -71,53 +67,48 @@ class CachedImages(FileImages):
         return self.folder / f"{name[:2]}/{name[2:]}"
 
     def image(self, index: int, spare: Spare | None = None) -> Image.Image:
-        pixels = self.entry(index).pixels
+        pixels = self.cached_copy(index).pixels
         if spare:
             spare(pixels.shape[1], pixels.shape[0])
-        return Image.fromarray(pixels[:, :, 0] if self.channels == 1 else pixels)
+        return from_pixels(pixels)
 
-    def entry(self, index: int) -> Entry:
+    def cached_copy(self, index: int) -> CachedCopy:
         with contextlib.suppress(OSError, struct.error), self._place(index).open("rb", buffering=0) as file:
             *stamp, across, down, height, width, channels, checksum = _HEADER.unpack(file.read(_HEADER.size))
-            whole = height * width * channels + _HEADER.size == os.fstat(file.fileno()).st_size
-            if whole and stamp == self._stamp(index):
-                entry = Entry(np.empty((height, width, channels), np.uint8), (across, down))
-                if file.readinto(entry.pixels.data) == entry.pixels.size and entry.checksum() == checksum:
-                    return entry
+            is_complete = height * width * channels + _HEADER.size == os.fstat(file.fileno()).st_size
+            if is_complete and stamp == self._stamp(index):
+                pixels = np.empty((height, width, channels), np.uint8)
+                copy = CachedCopy(pixels, (across, down), self.reduction.final)
+                if file.readinto(pixels.data) == pixels.size and _checksum(copy) == checksum:
+                    return copy
         return self._make(index)[0]
 
     def _stamp(self, index: int) -> list[int]:
         try:
             status = os.stat(self.path(index))  # noqa: PTH116
-        except OSError:  # Reading it will say what is wrong.
+        except OSError:  # Reading the image will say what is wrong.
             return [-1] * 3
-        # A copy can bring its old time of modification along, but not that of change.
+        # A file that is copied over the image can keep the time of modification, but not that of change.
         return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
 
-    def _make(self, index: int) -> tuple[Entry, str | None]:
-        """The entry, and why it could not be kept."""
-        stamp = self._stamp(index)  # First, so that a change during the read makes the entry stale.
+    def _make(self, index: int) -> tuple[CachedCopy, str | None]:
+        """A new copy, and the reason if it could not be written."""
+        stamp = self._stamp(index)  # Taken first, so that a change during the read makes the copy stale.
         image, whole = self.reduction(self.path(index))
-        entry = Entry(np.atleast_3d(np.array(image)), whole)
-        target, scratch = self._place(index), self.folder / "partial" / uuid.uuid4().hex
+        copy = CachedCopy(np.atleast_3d(np.array(image)), whole, self.reduction.final)
+        header = _HEADER.pack(*stamp, *whole, *copy.pixels.shape, _checksum(copy))
         try:
-            for folder in (target.parent, scratch.parent):
-                folder.mkdir(parents=True, exist_ok=True)
-            if self.room() < entry.pixels.size:
-                return entry, "the disk is nearly full"
-            header = _HEADER.pack(*stamp, *whole, *entry.pixels.shape, entry.checksum())
-            scratch.write_bytes(header + entry.pixels.tobytes())
-            scratch.replace(target)
-        except OSError as error:
-            with contextlib.suppress(OSError):
-                scratch.unlink()
-            return entry, error.strerror or first_line(error)
-        return entry, None
+            if self.room() < copy.pixels.size:
+                return copy, f"Cannot write to {self.folder}: the disk is nearly full."
+            with files.replacing(self._place(index), cached=True) as scratch:
+                scratch.write_bytes(header + copy.pixels.tobytes())
+        except (OSError, UserError) as error:
+            return copy, str(error)
+        return copy, None
 
     def room(self) -> int:
-        disk = shutil.disk_usage(
-            next(place for place in (self.folder, *self.folder.parents) if place.exists())
-        )
+        """The bytes that the cache may still take."""
+        disk = shutil.disk_usage(next(filter(Path.exists, (self.folder, *self.folder.parents))))
         return max(0, disk.free - min(_LEFT_FREE, disk.total // 10))
 
     def is_kept(self, index: int) -> bool:
@@ -126,13 +117,13 @@ class CachedImages(FileImages):
         return False
 
     def keep(self, index: int) -> str | None:
-        """Returns why the cache cannot take it. An image that cannot be read is reported by the run."""
+        """Caches an image, or returns why that fails. An unreadable image is left for the run to report."""
         with contextlib.suppress(UserError):
             return None if self.is_kept(index) else self._make(index)[1]
         return None
 
     def estimate(self) -> tuple[float, float]:
-        """The bytes of all the entries, and of those that are still to be made, from a sample."""
+        """The bytes of all the copies, and of those that are still to be made, from a sample."""
         sample = np.random.default_rng(0).choice(len(self), min(len(self), _SAMPLED), replace=False).tolist()
         sizes = {index: size for index in sample if (size := stored_size(self.path(index)))}
         each = {index: math.prod(self.reduction.size(*size)) * self.channels for index, size in sizes.items()}
@@ -145,7 +136,7 @@ def _digest(text: str) -> str:
 
 
 def fill(sets: list[CachedImages], shown: bool = True, any_rank: Callable[[bool], bool] = bool) -> None:
-    """Say how large the cache is, and make what it lacks. The ranks of a machine share the work."""
+    """Logs the cache's size, and makes the copies that it lacks. The ranks of a machine share the work."""
     total, missing = np.sum([images.estimate() for images in sets], axis=0)
     folder, room = sets[0].folder.parent, sets[0].room()
     log.info(
@@ -154,7 +145,7 @@ def fill(sets: list[CachedImages], shown: bool = True, any_rank: Callable[[bool]
     if missing > room:
         log.warning(f"data.cache: that disk has room for only {_size(room)}. The rest is decoded each time.")
     for images in sets:
-        _remove_leftovers(images.folder / "partial")
+        _remove_leftovers(images.folder)
     ranks, own = limits.local_ranks(), int(os.environ.get("LOCAL_RANK", "0"))
     jobs = [(images, range(own, len(images), ranks)) for images in sets]
     count, busy = sum(len(indices) for _, indices in jobs), True
@@ -169,14 +160,11 @@ def fill(sets: list[CachedImages], shown: bool = True, any_rank: Callable[[bool]
                 busy = problem is None
                 bar.update(busy)
                 if problem:
-                    log_once(
-                        f"data.cache: cannot write to {folder} ({problem}). The rest is decoded each time."
-                    )
+                    log_once(f"data.cache: {problem} The rest is decoded each time.")
 
 
 def _remove_leftovers(folder: Path) -> None:
-    """Of processes that were killed as they wrote."""
-    for path in folder.glob("*"):
+    for path in folder.glob(f"*/{files.SCRATCH_PREFIX}*"):
         with contextlib.suppress(OSError):
             if time.time() - path.stat().st_mtime > _SECONDS_TO_WRITE:
                 path.unlink()

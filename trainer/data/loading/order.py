@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from trainer.data.splits import strata_of
+
 Size = tuple[int, int]
 
 
@@ -20,8 +22,15 @@ class Request(NamedTuple):
 
     @property
     def seed(self) -> int:
-        """For what is drawn once a batch. It is apart from the seed of any image."""
+        """The seed for what is drawn once a batch, which differs from the first image's."""
         return self.seeds[0] // 2 + 1
+
+
+class _Epoch(NamedTuple):
+    order: np.ndarray  # of the images
+    seeds: np.ndarray
+    sizes: list[Size | None]  # of each batch's images
+    edges: list[int]  # where each batch starts in `order`, and where the last one ends
 
 
 @dataclass(frozen=True)
@@ -41,6 +50,7 @@ class TrainingOrder:
     ranks: int = 1
     sizes: tuple[Size, ...] = ()
     shares: np.ndarray | None = field(default=None, compare=False)  # of an epoch, for each image
+    _recent: dict[int, _Epoch] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     def _length_at(self, size: Size | None) -> int:
         if size is None:
@@ -76,10 +86,8 @@ class TrainingOrder:
         first = {size: length for length, size in reversed(self._batches)}
         return {size: len(range(self.rank, length, self.ranks)) for size, length in first.items()}
 
-    def _epoch(self, epoch: int) -> tuple[np.ndarray, np.ndarray, list[tuple[int, Size | None]], list[int]]:
-        """The order of its images, their seeds, its batches, and where each of those starts."""
-        known = vars(self).setdefault("_latest", {})
-        if epoch not in known:
+    def _epoch(self, epoch: int) -> _Epoch:
+        if epoch not in self._recent:
             generator = np.random.RandomState([self.seed, epoch])
             order = generator.permutation(self.images)
             # This generator draws C longs by default, which have 32 bits on Windows.
@@ -89,15 +97,15 @@ class TrainingOrder:
             batches = self._batches
             if self.sizes:
                 batches = [batches[index] for index in generator.permutation(len(batches))]
-            for old in [
-                each for each in known if abs(each - epoch) > 1
-            ]:  # The loader runs ahead of the steps.
-                del known[old]
-            known[epoch] = order, seeds, batches, [0, *itertools.accumulate(length for length, _ in batches)]
-        return known[epoch]
+            # The neighbouring epochs are kept, because the loader runs ahead of the steps.
+            for old in self._recent.keys() - {epoch - 1, epoch + 1}:
+                del self._recent[old]
+            lengths, sizes = zip(*batches, strict=True)
+            self._recent[epoch] = _Epoch(order, seeds, list(sizes), [0, *itertools.accumulate(lengths)])
+        return self._recent[epoch]
 
     def images_of(self, step: int) -> np.ndarray:
-        """Those of all its batches, on all ranks."""
+        """The images of all the step's batches, on all ranks."""
         epoch, within = divmod(step, self.steps_per_epoch)
         order, _, _, edges = self._epoch(epoch)
         bounds = edges[within * self.accumulate : (within + 1) * self.accumulate + 1]
@@ -106,7 +114,7 @@ class TrainingOrder:
     def requests(self, first_step: int, total_steps: int) -> Iterator[Request]:
         for step in range(first_step, total_steps):
             epoch, within = divmod(step, self.steps_per_epoch)
-            order, seeds, batches, edges = self._epoch(epoch)
+            order, seeds, sizes, edges = self._epoch(epoch)
             first = within * self.accumulate
             bounds = edges[first : first + self.accumulate + 1]
             for index, (start, end) in enumerate(itertools.pairwise(bounds), first):
@@ -117,24 +125,21 @@ class TrainingOrder:
                     # Every rank must take part, and batch norm needs two images. Repeats change no mean.
                     own = np.repeat(own if len(own) else start, 2)
                 yield Request(
-                    order[own].tolist(), seeds[own].tolist(), weight, end == bounds[-1], batches[index][1]
+                    order[own].tolist(), seeds[own].tolist(), weight, end == bounds[-1], sizes[index]
                 )
 
 
 def _drawn(order: np.ndarray, shares: np.ndarray, offset: float) -> np.ndarray:
-    """At even intervals, so that each image comes as often as its share asks, give or take one."""
+    """Draws an epoch at even intervals, so each image comes as often as its share asks, give or take one."""
     order = order[np.argsort(shares[order], kind="stable")]
     places = np.searchsorted(shares[order].cumsum(), (np.arange(len(order)) + offset) / len(order), "right")
     return order[places.clip(max=len(order) - 1)]
 
 
 def balanced_shares(labels: np.ndarray) -> np.ndarray:
-    """An image with several labels goes by its rarest, and those with none are a class of their own."""
-    if labels.ndim > 1:
-        present = labels >= 0.5
-        by_rarity = np.argsort(present.sum(0), kind="stable")
-        labels = np.where(present.any(1), present[:, by_rarity].argmax(1), len(by_rarity))
-    shares = 1 / np.bincount(labels)[labels]
+    """Each image's share of an epoch in which every class is drawn equally often."""
+    strata = strata_of(labels)
+    shares = 1 / np.bincount(strata)[strata]
     return shares / shares.sum()
 
 

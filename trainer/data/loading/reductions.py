@@ -1,4 +1,4 @@
-"""What the cache keeps of an image: as little as training's crops need, or evaluation's very input."""
+"""What the cache keeps of an image: as little as training's crops need, or evaluation's exact input."""
 
 import math
 from dataclasses import dataclass, replace
@@ -34,6 +34,7 @@ class ForTraining:
     final: ClassVar[bool] = False
 
     def spare(self, width: int, height: int) -> float:
+        """The factor by which an image of this size may be reduced."""
         if self.least is None:
             return 1.0
         widths, heights = [float(width)], [float(height)]
@@ -85,18 +86,18 @@ def for_training(config: DataConfig, channels: int, sizes: tuple[Size, ...]) -> 
         return ForTraining(channels, None)
     if isinstance(first, steps.RandomResizedCrop):
         return ForTraining(channels, (height, width), first.scale[0], first.ratio, config.decodes_fast)
-    fraction = getattr(first, "fraction", 1.0)
+    fraction = first.fraction if isinstance(first, steps.CenterCrop | steps.RandomCrop) else 1.0
     least = math.ceil(height / fraction), math.ceil(width / fraction)
     return ForTraining(channels, least, fast_decode=config.decodes_fast)
 
 
 def attach_cache(data: Dataset, config: DataConfig, wanted: Preprocessing, sizes: tuple[Size, ...]) -> None:
-    """Have both splits read through the cache, if there is to be one. `sizes` are the multi-scale ones."""
+    """Makes both splits read through the cache, if there is to be one. `sizes` are the multi-scale ones."""
     if not (config.cache and isinstance(data.train, FileImages) and isinstance(data.val, FileImages)):
         return
     folder = cache_folder() / "images" if config.cache is True else Path(config.cache)
     try:
-        # The user did not choose the default place, and others may be kept from the images themselves.
+        # The default folder is private, since the images themselves may be.
         folder.mkdir(0o700 if config.cache is True else 0o777, parents=True, exist_ok=True)
     except OSError as error:
         raise UserError(
@@ -106,9 +107,8 @@ def attach_cache(data: Dataset, config: DataConfig, wanted: Preprocessing, sizes
     reduced = replace(for_training(config, data.channels, sizes or (wanted.size,)), intensities=scale)
     data.train = CachedImages(data.train, folder, reduced)
     if any(isinstance(step, steps.CustomTransform) for step in config.eval_transforms):
-        # Its code may change while its name stays, so its results are not kept.
+        # The step's code may change while its name stays, so its results are not kept.
         data.val = CachedImages(data.val, folder, replace(reduced, least=None, fast_decode=False))
     else:
-        data.val = CachedImages(
-            data.val, folder, ForEvaluation(Pipeline(config.eval_transforms, wanted), scale)
-        )
+        pipeline = Pipeline(config.eval_transforms, wanted)
+        data.val = CachedImages(data.val, folder, ForEvaluation(pipeline, scale))

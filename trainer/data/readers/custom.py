@@ -19,7 +19,7 @@ from trainer.runtime.errors import UserError
 
 
 class CustomImages:
-    """A label comes with its image. A list of `targets` beside the items would not follow a wrapper."""
+    """Labels are read with their images, since a `targets` list is wrong once a data set is wrapped."""
 
     def __init__(self, config: CustomData, split: str) -> None:
         self.config, self.split, self.code = config, split, config.code
@@ -39,7 +39,7 @@ class CustomImages:
         self.image(0)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A worker that is spawned opens it anew, since it may not pickle."""
+        """A spawned worker opens the user's data set anew, since that may not pickle."""
         state = {"intensities": self.intensities, "_rows": self._rows}
         return *self.code.for_a_worker(CustomImages, self.config, self.split), state
 
@@ -57,7 +57,7 @@ class CustomImages:
 
     def image(self, index: int) -> Image.Image:
         image, self._read[index] = self._item(index)
-        with self.code.running(f"in {self._place(index)}"):  # PIL decodes only now.
+        with self.code.running(f"in {self._place(index)}"):  # Pillow decodes the file only now.
             return as_shown(image, self.config.channels, self.intensities)
 
     def labels_of(self, indices: list[int]) -> Tensor:
@@ -83,15 +83,12 @@ class CustomImages:
             return item[0], self._row(item[1]) if self.config.multilabel else self._index(item[1])
         except (TypeError, ValueError):
             count = len(self.classes)
-            expected = (
-                f"a class's name or index (0 to {count - 1}). For a row of them, set data.multilabel=true"
-            )
+            expected = f"a class's name or index (0 to {count - 1}). For a row, set data.multilabel=true"
             if self.config.multilabel:
                 expected = f"a row of {count} numbers from 0 to 1, as data.multilabel=true asks"
             label = " ".join(repr(item[1]).split())[:80]
-            raise self.code.error(
-                f"gave the label {label} in {self._place(index)}. Expected {expected}."
-            ) from None
+            problem = f"gave the label {label} in {self._place(index)}. Expected {expected}."
+            raise self.code.error(problem) from None
 
     def _index(self, label: Any) -> Tensor:
         index = self.classes.index(label) if isinstance(label, str) else operator.index(label)

@@ -15,8 +15,9 @@ from trainer.runtime.errors import UserError, listing, suggest
 
 log = logging.getLogger(__name__)
 
-_NAMES = {name: side for name, side in splits.SIDES.items() if name != "dev"}  # Releases passed dev/ over.
-_FIRST_NAMES = ("train", "val", "valid", "validation")  # These are splits whatever they hold.
+# A folder called dev has never been a split, and making it one would change the data of earlier runs.
+_SIDES = {name: side for name, side in splits.SIDES.items() if name != "dev"}
+_ALWAYS_SPLITS = ("train", "val", "valid", "validation")  # Other names may be classes.
 
 
 def load(config: FolderData) -> Dataset:
@@ -24,10 +25,13 @@ def load(config: FolderData) -> Dataset:
     train_folder, val_folder = folders.get("train"), folders.get("val")
     if train_folder is None:
         raise UserError(f"data.root: {config.root} has no train folder. Expected train/CLASS/IMAGE there.")
-    for scanned in filter(None, (train_folder, val_folder)) if isinstance(config.cache, str) else ():
-        cache = Path(str(config.cache))
-        if cache.is_relative_to(scanned) and not any(map(is_clutter, cache.relative_to(scanned).parts)):
-            raise UserError(f"data.cache: {cache} would be taken for a class of {scanned}. Put it elsewhere.")
+    if isinstance(config.cache, str):
+        cache = Path(config.cache)
+        for read in filter(None, (train_folder, val_folder)):
+            if cache.is_relative_to(read) and not any(map(is_clutter, cache.relative_to(read).parts)):
+                raise UserError(
+                    f"data.cache: {cache} would be taken for a class of {read}. Put it elsewhere."
+                )
     classes = _class_folders(train_folder)
     if len(classes) < 2:
         raise UserError(
@@ -37,9 +41,8 @@ def load(config: FolderData) -> Dataset:
     train = _index(train_folder, classes, config)
     counts = train.labels.bincount(minlength=len(classes)).tolist()
     if 0 in counts:
-        raise UserError(
-            f"{train_folder / classes[counts.index(0)]} has no images. Fill or remove this class."
-        )
+        empty = train_folder / classes[counts.index(0)]
+        raise UserError(f"{empty} has no images. Fill or remove this class.")
     if not val_folder or config.folds:
         if val_folder:
             log.info(f"{val_folder} is not used: data.folds divides the training images.")
@@ -60,19 +63,19 @@ def load_split(config: FolderData, classes: list[str], split: str) -> Images | P
 
 
 def _split_folders(config: FolderData) -> dict[str, Path]:
-    """By train, val and test. Class folders without splits are all for training."""
+    """The folder of each split that exists. Class folders without splits are all for training."""
     root = Path(config.root)
     if not root.is_dir():
         raise UserError(f"data.root: there is no folder {root}.")
     named, folders = {name.lower(): root / name for name in _class_folders(root)}, {}
-    for name, side in _NAMES.items():
-        # A class may be called training or test. It holds images, where a split holds only folders.
-        if name in named and side not in folders and (name in _FIRST_NAMES or _holds_classes(named[name])):
+    for name, side in _SIDES.items():
+        # A class may be called training or test. A class holds images, and a split only folders.
+        if name in named and side not in folders and (name in _ALWAYS_SPLITS or _holds_classes(named[name])):
             folders[side] = named[name]
     if "train" in folders and "test" in named:
         folders.setdefault("test", named["test"])
     others = [path for path in named.values() if path not in folders.values()]
-    has_splits = "train" in folders or any(name in named for name in _FIRST_NAMES) or (folders and not others)
+    has_splits = "train" in folders or named.keys() & _ALWAYS_SPLITS or (folders and not others)
     return folders if has_splits else {"train": root}
 
 
@@ -116,9 +119,8 @@ def _index(folder: Path, classes: list[str], config: FolderData) -> FileImages:
         label = label_of.get(name, label_of.get(unicodedata.normalize("NFC", name)))
         for path in find_images(folder / name, above, left_out.append):
             if label is None:
-                strangers.append(
-                    f"{folder / name}: {name!r} is not one of the training classes.{suggest(name, classes)}"
-                )
+                nearest = suggest(name, classes)
+                strangers.append(f"{folder / name}: {name!r} is not one of the training classes.{nearest}")
                 break
             paths.append(path.removeprefix(root))
             labels.append(label)

@@ -2,9 +2,9 @@
 
 import re
 import unicodedata
-from collections.abc import Mapping
+from collections.abc import Iterable
 
-from trainer.data.readers.list_lines import DoubtError, unquoted
+from trainer.data.readers.list_text import DoubtError, unquoted
 from trainer.runtime.errors import suggest
 
 MAX_CLASSES = 1_000_000
@@ -12,13 +12,17 @@ _NUMBER = re.compile(r"[+-]?\d+(\.\d*([eE][+-]\d+)?)?")
 
 
 def as_number(text: str) -> int | None:
-    """pandas writes 3.0 when a column has gaps, and numpy writes 3.000e+00."""
+    """A whole number, also as pandas writes it (3.0) or as numpy does (3.000e+00)."""
     text = unquoted(text).strip()
     return int(float(text)) if _NUMBER.fullmatch(text) and float(text).is_integer() else None
 
 
 def as_name(text: str) -> str:
     return unicodedata.normalize("NFC", unquoted(text).strip())
+
+
+def is_number(name: str) -> bool:
+    return _NUMBER.fullmatch(name) is not None
 
 
 def is_one_name(text: str) -> bool:
@@ -28,47 +32,55 @@ def is_one_name(text: str) -> bool:
     return not re.search(r"^[+-]?[\d.]+(\s|$)|[;|\t]|,(?! [^\W\d])", text) or as_number(text) is not None
 
 
-def as_value(name: str) -> str | None:
-    """One spelling for each number, since 7, 007 and 7.0 are one class."""
-    return repr(float(name)) if _NUMBER.fullmatch(name) else None
+class _UnknownClassError(ValueError):
+    """Finding the nearest name is slow, so that waits until the message is shown."""
+
+    def __init__(self, name: str, known: Iterable[str]) -> None:
+        self.name, self.known = name, known
+
+    def __str__(self) -> str:
+        return f"label {self.name[:80]!r} is not one of the classes.{suggest(self.name, self.known)}"
 
 
-def meaning(
-    text: str,
-    classes: int,
-    by_name: Mapping[str, list[int]] | None,
-    first: int | None,
-    explain: bool,
-    declared: bool,
-) -> int:
-    """`first` is the number of the first class, or None if a number is a name."""
-    number = None if first is None else as_number(text)
-    if number is not None and first is not None:
-        if not 0 <= number - first < MAX_CLASSES:
+class Classes:
+    """The classes in order. Unless they are `named`, their names are only their numbers."""
+
+    def __init__(self, names: list[str], named: bool = True) -> None:
+        self.names, self.named = names, named
+        self.by_name: dict[str, list[int]] = {}
+        self._by_value: dict[float, list[int]] = {}  # so that the label 7 finds the class 007 or 7.0
+        for index, name in enumerate(names if named else ()):
+            self.by_name.setdefault(unicodedata.normalize("NFC", name), []).append(index)
+            if is_number(name):
+                self._by_value.setdefault(float(name), []).append(index)
+
+    def index_of_number(self, number: int, first: int) -> int:
+        """`first` is the number of the first class."""
+        if not 0 <= number - first < len(self.names):
+            numbers = f"{first} to {first + len(self.names) - 1}"
+            limit = f". Labels stay below {MAX_CLASSES:,}" if number >= MAX_CLASSES else ""
             raise ValueError(
-                f"label {number} is out of range: labels count from {first}, and stay below {MAX_CLASSES:,}"
-            )
-        if number - first >= classes:
-            raise ValueError(
-                f"label {number} is out of range for {classes} classes ({first} to {first + classes - 1})"
+                f"label {number} is out of range for {len(self.names)} classes ({numbers}){limit}"
             )
         return number - first
-    name, known = as_name(text), by_name or {}
-    indices = known.get(name) or known.get(f"={as_value(name)}", [])
-    if len(indices) == 1:
-        return indices[0]
-    shown = repr(name[:80])
-    if indices:
-        raise ValueError(
-            f"label {shown} is the name of classes {indices[0]} and {indices[1]}. Write the number"
-        )
-    if not declared and re.fullmatch(r"[01]([,; ]+[01])+", name):
-        raise ValueError(f"label {shown} is not a whole number; for several labels, set data.multilabel=true")
-    if not declared and not is_one_name(text):
-        raise DoubtError(f"label {shown} is not one whole number or name")
-    if by_name is None:
-        raise ValueError(
-            f"label {shown} is not a whole number, as the others are. To mix both, set data.class_names"
-        )
-    way_out = suggest(name, (each for each in by_name if each[:1] != "=")) if explain else ""
-    raise ValueError(f"label {shown} is not one of the classes.{way_out}".rstrip("."))
+
+    def index_of_name(self, text: str, declared: bool) -> int:
+        """`declared` says that the label is a cell of a table, and so cannot be several columns."""
+        name = as_name(text)
+        indices = self.by_name.get(name) or (self._by_value.get(float(name), []) if is_number(name) else [])
+        if len(indices) == 1:
+            return indices[0]
+        label = f"label {name[:80]!r}"
+        if indices:
+            raise ValueError(
+                f"{label} is the name of classes {indices[0]} and {indices[1]}. Write the number"
+            )
+        if not declared and re.fullmatch(r"[01]([,; ]+[01])+", name):
+            raise ValueError(f"{label} is not a whole number; for several labels, set data.multilabel=true")
+        if not declared and not is_one_name(text):
+            raise DoubtError(f"{label} is not one whole number or name")
+        if not self.named:
+            raise ValueError(
+                f"{label} is not a whole number, as the others are. To mix both, set data.class_names"
+            )
+        raise _UnknownClassError(name, self.by_name)

@@ -1,132 +1,112 @@
 """One list file in compact form, and what is wrong with its lines."""
 
+import bisect
 import collections
 import contextlib
 import itertools
 import os
-import re
 import sys
 import unicodedata
 from array import array
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 
 from trainer.config.data import ListData
 from trainer.data.readers import targets
-from trainer.data.readers.labels import MAX_CLASSES as MAX_CLASSES
-from trainer.data.readers.labels import as_name, meaning
-from trainer.data.readers.labels import as_number as as_number
-from trainer.data.readers.labels import is_one_name as is_one_name
-from trainer.data.readers.list_lines import (
-    LABEL_HEADING,
-    PATH_HEADING,
-    DoubtError,
-    ListLines,
-    quoted,
-    unquoted,
-)
+from trainer.data.readers.labels import Classes, as_number
+from trainer.data.readers.list_text import DoubtError, ListFile, quoted, unquoted
+from trainer.data.readers.plain_list import PlainList
 from trainer.data.readers.table import Table
 from trainer.data.readers.table_advice import keys_to_add
 from trainer.data.sources import FileImages, PathBlock
-from trainer.data.splits import SIDES
-from trainer.runtime.errors import LISTED_PROBLEMS, UserError
+from trainer.runtime.errors import LISTED_PROBLEMS, UserError, listing
 
-_WORTH_LISTING = 32  # files of one folder, from which reading it beats asking for each
+_WORTH_LISTING = 32  # files of one folder, from which listing the folder is quicker than asking for each
 _SIDES = ("train", "val", "test")
 
 
 class ListIndex:
-    """Each distinct label is kept once, as it was written, until `label` gives it a meaning."""
+    """A row for each record of a split's list. Labels are kept as text until `labelled` is called."""
 
-    def __init__(self, config: ListData, key: str) -> None:
-        self.config, self.source = config, Path(getattr(config, key))
-        self.root_key = "val_root" if key == "val_list" and config.val_root else "root"
-        self.root: str = getattr(config, self.root_key)
-        self.problems: list[tuple[int, str]] = []  # the first few of each kind
-        self.problem_count = 0
-        self.texts: dict[str, int] = {}
-        self.width: int | None = None  # of a multi-label line
-        self._paths, self._numbers = PathBlock(), array("q")
-        self._text_ids, self._targets = array("q"), array("f")
-        self._identities, self._groups, self._sides = array("q"), array("q"), array("b")
-        self._key, self._doubtful, self.declared = key, False, bool(config.columns.given)
-        lines = (
-            Table(self.source, key, config, self._exists)
-            if self.declared
-            else ListLines(self.source, key, config.between, config.multilabel, self._exists, config.encoding)
-        )
-        self.column_names = lines.column_names
-        self.names_every_column = isinstance(lines, ListLines) and lines.names_every_column
-        self._read(lines)
-        if not self._numbers and not self.problems:
-            raise UserError(f"data.{key}: {self.source} is empty.")
-        self.tags: list[list[str]] | None = None  # of each distinct cell
+    def __init__(self, config: ListData, split: str) -> None:
+        self.config = config
+        self.file = ListFile(Path(config.lists[split]), f"{split}_list", config.encoding)
+        own_root = config.val_root if split == "val" else None
+        self._root, self._root_key = (own_root, "val_root") if own_root else (config.root, "root")
+        self.declared = bool(config.columns.given)
+        self.texts: dict[str, int] = {}  # the id of each distinct label or tag
+        self.width: int | None = None  # the numbers in a multi-label row
+        self._tags: list[list[str]] | None = None  # of each distinct cell
+        # A list may have millions of rows, so what each row has is kept in arrays.
+        self._paths = PathBlock()
+        self._line_numbers = array("q")
+        self._text_ids = array("q")
+        self._targets = array("f")
+        self._identities = array("q")
+        self._groups = array("q")
+        self._sides = array("b")
+        self._first_problems: list[tuple[int, ValueError]] = []
+        self._problem_count = 0
+        self._doubtful = False
+
+        reader = (Table if self.declared else PlainList)(self.file, config, self._exists)
+        self.column_names, self.names_every_column = reader.column_names, reader.names_every_column
+        self._read(reader)
+        if not self._line_numbers and not self._problem_count:
+            raise UserError(f"data.{self.file.key}: {self.file.path} is empty.")
         if config.multilabel and self.texts:
             self._read_tags()
-        elif isinstance(lines, ListLines):
-            self._doubt_the_labels(lines)
+        elif isinstance(reader, PlainList):
+            self._note_doubts(reader)
 
-    def _read(self, lines: ListLines | Table) -> None:
+    def _read(self, reader: Any) -> None:
         hashes, folders = array("q"), collections.Counter[str]()
-        groups: dict[str, int] = {"": -1}
-        root = os.path.normpath(self.root) + os.sep
-        for number, record in lines.records():
+        groups = {"": -1}
+        root = os.path.normpath(self._root) + os.sep
+        for number, row in reader.rows:
             try:
-                if isinstance(record, ValueError):
-                    raise record
+                record = reader.record(row)
                 self._add_label(record.labels)
             except ValueError as error:
-                self._doubtful |= isinstance(error, DoubtError)
-                self._note([(number, str(error))] * (self.problem_count < LISTED_PROBLEMS), 1)
+                self._note(number, error)
                 continue
             path = record.path + self.config.suffix
             if (path[0] == "/" and not path.startswith(root)) or not path.isascii():
                 spellings = _spellings(path)
                 path = next(filter(self._is_file, spellings), path) if len(spellings) > 1 else path
             self._paths.append(path)
-            self._numbers.append(number)
+            self._line_numbers.append(number)
+            self._identities.append(_identity(root, path))
             hashes.append(hash(path))
-            whole = path if path[0] == "/" or path[1:3] == ":/" else root + path
-            whole = os.path.normpath(whole) if "./" in whole or "//" in whole else whole
-            self._identities.append(hash(os.path.normcase(whole)))
             folders[path[: path.rfind("/") + 1]] += 1
             if self.declared:
                 self._groups.append(groups.setdefault(record.group, len(groups)))
                 self._sides.append(_SIDES.index(record.side))
-        # On a network drive, a question for each of a million files would take many minutes.
-        present = np.fromiter(itertools.chain(map(hash, self._files_in(folders)), [sys.maxsize]), np.int64)
-        present.sort()
-        unlisted = np.flatnonzero(present[present.searchsorted(hashes)] != hashes)
-        missing = array("q", (row for row in map(int, unlisted) if not self._is_file(self._paths[row])))
-        shown = missing[:LISTED_PROBLEMS]
-        self._note(
-            [
-                (
-                    self._numbers[row],
-                    f"there is no file {self._paths[row][:300]!r} under data.{self.root_key}",
-                )
-                for row in shown
-            ],
-            len(missing),
-        )
+        # On a network drive, asking for each of a million files would take many minutes.
+        listed = np.fromiter(itertools.chain(map(hash, self._files_in(folders)), [sys.maxsize]), np.int64)
+        listed.sort()
+        for row in map(int, np.flatnonzero(listed[listed.searchsorted(hashes)] != hashes)):
+            if not self._is_file(self._paths[row]):
+                self._note_missing(self._line_numbers[row], self._paths[row])
 
     def _files_in(self, folders: Mapping[str, int]) -> Iterator[str]:
         for folder, count in folders.items():
             if count >= _WORTH_LISTING:
-                with contextlib.suppress(OSError), os.scandir(Path(self.root, folder)) as entries:
+                with contextlib.suppress(OSError), os.scandir(Path(self._root, folder)) as entries:
                     yield from (folder + entry.name for entry in entries if entry.is_file())
 
     def _is_file(self, path: str) -> bool:
-        return os.path.isfile(os.path.join(self.root, path))  # noqa: PTH113, PTH118
+        return os.path.isfile(os.path.join(self._root, path))  # noqa: PTH113, PTH118
+
+    def _is_file_in_any_spelling(self, path: str) -> bool:
+        return any(map(self._is_file, _spellings(path.replace("\\", "/"))))
 
     def _exists(self, path: str) -> bool:
-        return self._is_spelt(path + self.config.suffix)
-
-    def _is_spelt(self, path: str) -> bool:
-        return any(map(self._is_file, _spellings(path.replace("\\", "/"))))
+        return self._is_file_in_any_spelling(path + self.config.suffix)
 
     def _add_label(self, cells: list[str]) -> None:
         if not self.config.multilabel or (self.declared and len(cells) == 1):
@@ -139,134 +119,130 @@ class ListIndex:
             raise DoubtError(f"there are {len(row)} labels for {self.width} classes")
         self._targets.extend(row)
 
-    def _first_line(self, text_id: int) -> int:
-        return self._numbers[self._text_ids.index(text_id)]
-
     def _read_tags(self) -> None:
-        """One declared column holds a row of targets or some tags. `texts` then has the distinct tags."""
+        """A single declared column holds rows of numbers, or else tags, which then replace `texts`."""
         cells, self.texts = list(map(unquoted, self.texts)), {}
-        if (
-            self.config.tag_separator is None
-            and (rows := targets.as_rows(cells)) is not None
-            and rows.shape[1] > 1
-        ):
-            self.width, self._targets = rows.shape[1], array("f", rows[np.asarray(self._text_ids)].tobytes())
+        rows = targets.as_rows(cells) if self.config.tag_separator is None else None
+        if rows is not None and rows.shape[1] > 1:
+            self.width = rows.shape[1]
+            self._targets = array("f", rows[np.asarray(self._text_ids)].tobytes())
             return
-        self.tags = []
+        self._tags = [[] for _ in cells]
         for text_id, cell in enumerate(cells):
             try:
-                self.tags.append(list(map(quoted, targets.tags_in(cell, self.config.tag_separator))))
+                self._tags[text_id] = list(map(quoted, targets.tags_in(cell, self.config.tag_separator)))
             except ValueError as error:
-                self.tags.append([])
-                if not self.problems:
-                    self._note([(self._first_line(text_id), str(error))], 1)
-        self.texts = {tag: index for index, tag in enumerate(dict.fromkeys(itertools.chain(*self.tags)))}
+                if not self._problem_count:  # One key mends every line, so one line is enough to show.
+                    self._note(self._line_numbers[self._text_ids.index(text_id)], error)
+        self.texts = {tag: index for index, tag in enumerate(dict.fromkeys(itertools.chain(*self._tags)))}
 
-    def _doubt_the_labels(self, lines: ListLines) -> None:
-        """What looks like a heading may be a record, and what looks like a name two columns."""
-        for number, heading in lines.headings.items():
-            with contextlib.suppress(ValueError):
-                path, label = lines.split(heading)
-                known = as_name(label) in map(as_name, self.texts) and not LABEL_HEADING.fullmatch(
-                    as_name(label)
-                )
-                if known and heading[0] != "#" and not (" " in path or PATH_HEADING.fullmatch(path)):
-                    self._note([(number, f"there is no file {path!r} under data.{self.root_key}")], 1)
-        words = [re.split(r"[,\s]+", text) for text in self.texts if unquoted(text) == text]
-        if not words or len(words) < len(self.texts) or min(map(len, words)) < 2:
-            return
-        label = next(iter(self.texts))
-        after_a_comma = lines.first_record.rpartition(label)[0].rstrip().endswith(",")
-        if (
-            all(each[-1].lower() in SIDES for each in words)
-            or 2 <= lines.words_after_path <= min(map(len, words))
-            or (after_a_comma and all("," in text for text in self.texts))
-        ):
-            self._doubtful = True
-            self._note([(self._numbers[0], f"label {label[:80]!r} may be two columns")], 1)
+    def _note_doubts(self, reader: PlainList) -> None:
+        labels = list(self.texts)
+        for number, path in reader.paths_in_headings(labels):
+            self._note_missing(number, path)
+        if reader.may_be_two_columns(labels):
+            self._note(self._line_numbers[0], DoubtError(f"label {labels[0][:80]!r} may be two columns"))
+
+    def _note_missing(self, number: int, path: str) -> None:
+        self._note(number, ValueError(f"there is no file {path[:300]!r} under data.{self._root_key}"))
+
+    def _note(self, number: int, error: ValueError) -> None:
+        bisect.insort(self._first_problems, (number, error), key=lambda problem: problem[0])
+        del self._first_problems[LISTED_PROBLEMS:]
+        self._problem_count += 1
+        self._doubtful |= isinstance(error, DoubtError)
+
+    def problems(self) -> str:
+        """A line for each of the first problems, or an empty string."""
+        lines = [f"{self.file.path}, line {number}: {error}" for number, error in self._first_problems]
+        sentences = [line if line.endswith((".", "?")) else f"{line}." for line in lines]
+        return listing(sentences, self._problem_count)
 
     def advice(self) -> str:
-        return keys_to_add(self.source, self._key, self.config, self._is_spelt, self._doubtful)
+        return keys_to_add(self.file, self.config, self._is_file_in_any_spelling, self._doubtful)
 
     @property
     def identities(self) -> np.ndarray:
-        """A number for each line, which is the same for lines of any list that name one file."""
+        """A number for each row. Rows of any list that name one file have the same number."""
         return np.asarray(self._identities)
 
     @property
     def sides(self) -> dict[str, np.ndarray]:
-        """The rows that the split column gives to each side. Without one, all are for training."""
-        codes = np.asarray(self._sides) if self.declared else np.zeros(len(self._numbers))
+        """The rows that the split column gives to each side. Without that column, all are for training."""
+        codes = np.asarray(self._sides) if self.declared else np.zeros(len(self._line_numbers))
         return {side: rows for code, side in enumerate(_SIDES) if len(rows := np.flatnonzero(codes == code))}
 
     @property
     def groups(self) -> np.ndarray:
-        """A number for each line's group. A file's repeats are in one group, and tie theirs together."""
+        """A number for each row's group. Rows that name one file are in one group, and join their groups."""
         _, files = np.unique(self.identities, return_inverse=True)
         if self.config.columns.group is None:
-            return _by_first_line(files)
+            return _by_first_row(files)
         import scipy.sparse.csgraph
 
         named = np.asarray(self._groups)
         ends = (files[named >= 0], named[named >= 0] + len(files))
         size = len(files) + named.max() + 2
         links = scipy.sparse.coo_array((np.ones(len(ends[0])), ends), shape=(size, size))
-        return _by_first_line(scipy.sparse.csgraph.connected_components(links, directed=False)[1][files])
-
-    def _note(self, shown: list[tuple[int, str]], count: int) -> None:
-        self.problems += shown
-        self.problem_count += count
+        return _by_first_row(scipy.sparse.csgraph.connected_components(links, directed=False)[1][files])
 
     def counts(self) -> dict[str, int]:
-        """How many lines have each label."""
-        if self.tags is not None or not self.texts:
+        """How many rows have each label. A tag counts once."""
+        if self._tags is not None or not self.texts:
             return dict.fromkeys(self.texts, 1)
         return dict(zip(self.texts, np.bincount(self._text_ids).tolist(), strict=True))
 
-    def label(self, classes: int, by_name: Mapping[str, list[int]] | None, numbers: bool) -> FileImages:
-        """`by_name` has the indices of each class name. With `numbers`, a number is an index."""
-        if self.config.multilabel and self.tags is None:
-            if self.width not in (None, classes):
-                self._doubtful = True
-                self._note([(self._numbers[0], f"there are {self.width} labels for {classes} classes")], 1)
-            rows = torch.from_numpy(np.asarray(self._targets)).reshape(-1, self.width or 1)
-            return FileImages(self.root, self._paths, rows, self.config.channels)
-        meanings = np.full(len(self.texts), -1, dtype=np.int64)
-        reasons: dict[int, str] = {}
-        first = self.config.first_label
-        for text_id, text in enumerate(self.texts):
-            explain = len(reasons) < LISTED_PROBLEMS
+    def labelled(self, classes: Classes, numbers_are_indices: bool) -> FileImages:
+        """The images with their labels. A label that is no class is added to `problems`."""
+        if self.config.multilabel and self._tags is None:
+            if self.width not in (None, len(classes.names)):
+                problem = f"there are {self.width} labels for {len(classes.names)} classes"
+                self._note(self._line_numbers[0], DoubtError(problem))
+            labels = np.asarray(self._targets).reshape(-1, self.width or 1)
+        else:
+            labels = self._meanings(classes, numbers_are_indices)[np.asarray(self._text_ids)]
+        return FileImages(self._root, self._paths, torch.from_numpy(labels), self.config.channels)
+
+    def _meanings(self, classes: Classes, numbers_are_indices: bool) -> np.ndarray:
+        """For each distinct cell, a class's index, or for tags a row with a 1 for each of them."""
+        indices = np.zeros(len(self.texts), np.int64)
+        errors: dict[int, ValueError] = {}
+        for text, text_id in self.texts.items():
             try:
-                meanings[text_id] = meaning(
-                    text, classes, by_name, first if numbers else None, explain, self.declared
-                )
+                if numbers_are_indices and (number := as_number(text)) is not None:
+                    indices[text_id] = classes.index_of_number(number, self.config.first_label)
+                else:
+                    indices[text_id] = classes.index_of_name(text, self.declared)
             except ValueError as error:
-                self._doubtful |= isinstance(error, DoubtError)
-                reasons[text_id] = str(error) if explain else ""
-        if self.tags is not None:
-            rows = torch.zeros(len(self.tags), classes)
-            for cell, tags in enumerate(self.tags):
-                rows[cell, [meanings[self.texts[tag]] for tag in tags]] = 1
-                wrong = [reasons[self.texts[tag]] for tag in tags if self.texts[tag] in reasons][:1]
-                self._note(
-                    [
-                        (self._first_line(cell), reason)
-                        for reason in wrong
-                        if reason and self.problem_count < LISTED_PROBLEMS
-                    ],
-                    len(wrong),
-                )
-            return FileImages(self.root, self._paths, rows[np.asarray(self._text_ids)], self.config.channels)
-        labels = torch.from_numpy(meanings[np.asarray(self._text_ids)])
-        bad = np.flatnonzero(labels < 0)
-        self._note(
-            [(self._numbers[row], reasons[self._text_ids[row]]) for row in bad[:LISTED_PROBLEMS]], len(bad)
-        )
-        return FileImages(self.root, self._paths, labels, self.config.channels)
+                errors[text_id] = error.with_traceback(None)
+        if self._tags is None:
+            self._note_rows(errors)
+            return indices
+        rows = np.zeros((len(self._tags), len(classes.names)), np.float32)
+        cell_errors = {}
+        for cell, tags in enumerate(self._tags):
+            ids = [self.texts[tag] for tag in tags]
+            rows[cell, indices[ids]] = 1
+            if wrong := [errors[each] for each in ids if each in errors]:
+                cell_errors[cell] = wrong[0]
+        self._note_rows(cell_errors)
+        return rows
+
+    def _note_rows(self, errors: Mapping[int, ValueError]) -> None:
+        """`errors` says what is wrong with each distinct cell that cannot be read."""
+        for row in map(int, np.flatnonzero(np.isin(self._text_ids, list(errors)))):
+            self._note(self._line_numbers[row], errors[self._text_ids[row]])
 
 
-def _by_first_line(groups: np.ndarray) -> np.ndarray:
-    """Numbers that are the same in every process, which hashes are not."""
+def _identity(root: str, path: str) -> int:
+    """A hash that is the same for each way of writing a file's path. pathlib would be too slow here."""
+    whole = path if path[0] == "/" or path[1:3] == ":/" else root + path
+    whole = os.path.normpath(whole) if "./" in whole or "//" in whole else whole
+    return hash(os.path.normcase(whole))
+
+
+def _by_first_row(groups: np.ndarray) -> np.ndarray:
+    """Numbers each group by its first row, since hashes differ from one process to the next."""
     _, firsts, members = np.unique(groups, return_index=True, return_inverse=True)
     return firsts[members]
 

@@ -1,4 +1,4 @@
-"""What is odd about lists that can be read, and may spoil a run's score."""
+"""Warnings about lists that can be read, but may spoil a run's score."""
 
 import itertools
 import logging
@@ -13,6 +13,7 @@ log = logging.getLogger(__name__)
 
 
 def warn_of_repeats(parts: dict[str, FileImages], files: dict[str, np.ndarray]) -> None:
+    """`files` has a number for the file of each image in `parts`."""
     for first, second in itertools.combinations(parts, 2):
         if len(shared := np.intersect1d(files[first], files[second], return_indices=True)[1]):
             log.warning(
@@ -42,8 +43,8 @@ def warn_of_divided_groups(index: ListIndex, rows: dict[str, np.ndarray]) -> Non
 def warn_of_doubtful_classes(train: Images, names: list[str], source: str) -> None:
     empty = (train.labels.bincount(minlength=len(names)) == 0).nonzero()[:, 0].tolist()
     if empty:
-        hint = " Labels count from 0." * (empty == [0])
-        shown = ", ".join(names[label] for label in empty[:5]) + ", ..." * (len(empty) > 5)
+        hint = " Labels count from 0." if empty == [0] else ""
+        shown = ", ".join(names[label] for label in empty[:5]) + (", ..." if len(empty) > 5 else "")
         log.warning(f"{source} has no image for {len(empty)} of the {len(names)} classes: {shown}.{hint}")
     first_spellings: dict[str, str] = {}
     for name in names:

@@ -1,9 +1,7 @@
 """Images named in list files: PaddleClas's formats, and what spreadsheets and scripts make of them."""
 
-import collections
 import logging
 import re
-import unicodedata
 from pathlib import Path
 
 import numpy as np
@@ -12,169 +10,140 @@ import torch
 from trainer.config.data import ListData
 from trainer.data import splits
 from trainer.data.readers import list_warnings
-from trainer.data.readers.class_names import read_class_names as read_class_names
-from trainer.data.readers.labels import MAX_CLASSES, as_name, as_number, as_value, is_one_name
+from trainer.data.readers.class_names import read_class_names
+from trainer.data.readers.labels import MAX_CLASSES, Classes, as_name, as_number, is_number, is_one_name
 from trainer.data.readers.list_index import ListIndex
 from trainer.data.sources import Dataset, FileImages, Images, Pool
-from trainer.runtime.errors import UserError, listing
+from trainer.runtime.errors import UserError
 
 log = logging.getLogger(__name__)
 
+_INDEX = re.compile(r"(0|[1-9]\d*)(\.0*)?")  # In a table, any other number is a name, such as 007 or 0.33.
+
 
 def load(config: ListData) -> Dataset:
-    keys = ("train_list", "val_list", "test_list")
-    lists = {key.removesuffix("_list"): ListIndex(config, key) for key in keys if getattr(config, key)}
-    names, named = _classes(config, list(lists.values()))
-    # Classes that a list of names implies have no numbers that a label could refer to.
-    numbers = bool(config.class_names) or not named
-    labelled = dict(zip(lists, _labelled(list(lists.values()), names, named, numbers), strict=True))
-    if len(names) < 2 and not config.multilabel:
+    lists = {split: ListIndex(config, split) for split in config.lists}
+    in_order = list(lists.values())
+    classes = _classes(config, in_order)
+    # Classes that come from the labels' own names have no numbers that a label could refer to.
+    numbers_are_indices = bool(config.class_names) or not classes.named
+    parts = dict(zip(lists, _labelled(in_order, classes, numbers_are_indices), strict=True))
+    if len(classes.names) < 2 and not config.multilabel:
         raise UserError(
-            f"{config.train_list}: every label is {names[0]}. A classifier needs two classes or more."
+            f"{config.train_list}: every label is {classes.names[0]}. A classifier needs two classes or more."
         )
-    index = lists["train"]
-    rows = index.sides
+    index, rows = lists["train"], lists["train"].sides
     if "train" not in rows:
         raise UserError(f"{config.train_list}: no line has train as its split.")
-    parts = labelled | {side: _part(labelled["train"], some) for side, some in rows.items()}
+    parts |= {side: _part(parts["train"], some) for side, some in rows.items()}
     files = {side: each.identities for side, each in lists.items()}
-    list_warnings.warn_of_repeats(
-        parts, files | {side: index.identities[some] for side, some in rows.items()}
-    )
+    files |= {side: index.identities[some] for side, some in rows.items()}
+    list_warnings.warn_of_repeats(parts, files)
     if not config.multilabel:
-        list_warnings.warn_of_doubtful_classes(parts["train"], names, config.train_list)
+        list_warnings.warn_of_doubtful_classes(parts["train"], classes.names, config.train_list)
     if "val" in parts and not config.folds:
         list_warnings.warn_of_divided_groups(index, rows)
-        return Dataset(parts["train"], parts["val"], names, config.channels)
+        return Dataset(parts["train"], parts["val"], classes.names, config.channels)
     if "val" in parts:
         log.info("The validation list or rows are not used: data.folds divides the training images.")
     pool = Pool(parts["train"], index.groups[rows["train"]])
-    return splits.from_pool(pool, config, names, "data.val_list is not set")
+    return splits.from_pool(pool, config, classes.names, "data.val_list is not set")
 
 
 def load_split(config: ListData, classes: list[str], split: str) -> Images | Pool | None:
-    own_list = getattr(config, f"{split}_list") and not (config.folds and split == "val")
-    if split == "test" and not own_list and config.columns.split is None:
+    in_folds = split == "val" and bool(config.folds)
+    if split in config.lists and not in_folds:
+        return _by_trained_classes(ListIndex(config, split), classes)
+    if split == "test" and config.columns.split is None:
         return None
-    index = ListIndex(config, f"{split}_list" if own_list else "train_list")
+    index = ListIndex(config, "train")
     images, rows = _by_trained_classes(index, classes), index.sides
-    if own_list:
-        return images
-    if split == "test" or (split in rows and not config.folds):
-        return _part(images, rows[split]) if split in rows else None
-    return Pool(_part(images, rows["train"]), index.groups[rows["train"]]) if "train" in rows else None
+    if split in rows and not in_folds:
+        return _part(images, rows[split])
+    if split == "test" or "train" not in rows:
+        return None
+    return Pool(_part(images, rows["train"]), index.groups[rows["train"]])
 
 
 def _part(images: FileImages, rows: np.ndarray) -> FileImages:
     return images if len(rows) == len(images) else images.subset(torch.from_numpy(rows))
 
 
-def _by_trained_classes(index: ListIndex, classes: list[str]) -> FileImages:
-    """Labels are matched by name. A number is an index only into names, the run's or a file's."""
-    config, named = index.config, classes != _numbered(len(classes))
+def _by_trained_classes(index: ListIndex, trained: list[str]) -> FileImages:
+    """Labels are matched by name. A number is an index into the file of names, or else the run's classes."""
+    config = index.config
+    named = trained != [str(label) for label in range(len(trained))]
     if not (config.class_names and named and Path(config.class_names).exists()):
-        are_names = all(map(as_value, classes)) or all(as_name(text) in classes for text in index.texts)
-        numbers = bool(config.class_names) or not (named and are_names)
-        return _labelled([index], classes, named, numbers)[0]
-    expected = config.num_classes or index.width or len(classes)
-    names = read_class_names(Path(config.class_names), expected, config.encoding, config.first_label, classes)
-    (images,) = _labelled([index], names, True, True)
-    if names == classes:
+        are_names = all(map(is_number, trained)) or all(as_name(text) in trained for text in index.texts)
+        numbers_are_indices = bool(config.class_names) or not (named and are_names)
+        return _labelled([index], Classes(trained, named), numbers_are_indices)[0]
+    names = read_class_names(config, config.num_classes or index.width or len(trained), trained)
+    (images,) = _labelled([index], Classes(names), numbers_are_indices=True)
+    if names == trained:
         return images
-    places = {as_name(name): place for place, name in enumerate(classes)}
+    places = {as_name(name): place for place, name in enumerate(trained)}
     strangers = [name for name in names if as_name(name) not in places]
-    if strangers or len(places) < len(classes):
+    if strangers or len(places) < len(trained):
         reason = f"{strangers[0]!r} is not one" if strangers else "it cannot be matched to those"
-        raise UserError(f"data.class_names: {reason} of the checkpoint's classes, {', '.join(classes[:10])}.")
+        raise UserError(f"data.class_names: {reason} of the checkpoint's classes, {', '.join(trained[:10])}.")
     order = torch.tensor([places[as_name(name)] for name in names])
-    if config.multilabel:
-        if sorted(order.tolist()) != list(range(len(classes))):
-            raise UserError(
-                f"data.class_names: it needs each of the checkpoint's {len(classes)} classes once."
-            )
-        images.labels = images.labels[:, order.argsort()]
-    else:
-        images.labels = order[images.labels]
+    if config.multilabel and sorted(order.tolist()) != list(range(len(trained))):
+        raise UserError(f"data.class_names: it needs each of the checkpoint's {len(trained)} classes once.")
+    images.labels = images.labels[:, order.argsort()] if config.multilabel else order[images.labels]
     return images
 
 
-def _numbered(count: int) -> list[str]:
-    return [str(label) for label in range(count)]
-
-
-def _classes(config: ListData, lists: list[ListIndex]) -> tuple[list[str], bool]:
-    """The names of the classes, and whether they are more than their numbers."""
-    train = lists[0]
-    counts = train.counts()
-    written_as_names = sum(count for text, count in counts.items() if as_number(text) is None)
+def _classes(config: ListData, lists: list[ListIndex]) -> Classes:
+    """From the file of names, the training labels' own names, a header, or else the highest number."""
+    train, counts = lists[0], lists[0].counts()
+    words = [text for text in counts if as_number(text) is None]
     # A stray word among numbers is a mistake, as is a stray number among names.
-    by_name = written_as_names > sum(counts.values()) / 2
-    own = sorted({as_name(text) for text in counts if as_number(text) is None and is_one_name(text)})
-    if train.declared and not all(re.fullmatch(r"(0|[1-9]\d*)(\.0*)?", as_name(text)) for text in counts):
+    by_name = sum(counts[word] for word in words) > sum(counts.values()) / 2
+    own = sorted({as_name(word) for word in words if is_one_name(word)})
+    if train.declared and not all(_INDEX.fullmatch(as_name(text)) for text in counts):
         by_name, own = True, sorted(set(map(as_name, counts)))
-        own = sorted(own, key=float) if all(map(as_value, own)) else own
-    highest = (
-        max(
-            (
-                number
-                for index in lists[: 2 if config.class_names else 1]
-                for number in map(as_number, index.texts)
-                if number is not None and 0 <= number < MAX_CLASSES
-            ),
-            default=0,
-        )
-        - config.first_label
-    )
-    used = config.num_classes or train.width or (len(own) if by_name else highest + 1)
+        own = sorted(own, key=float) if all(map(is_number, own)) else own
+    counted = lists[:2] if config.class_names else [train]
+    numbers = (as_number(text) or 0 for index in counted for text in index.texts)
+    highest = max((number for number in numbers if 0 <= number < MAX_CLASSES), default=0)
+    used = config.num_classes or train.width or (len(own) if by_name else highest - config.first_label + 1)
     if config.class_names:
-        names = read_class_names(Path(config.class_names), used, config.encoding, config.first_label, own)
-        origin = config.class_names
+        names = read_class_names(config, used, own)
     elif by_name and own:
-        names, origin = own, config.train_list
+        names = own
     elif len(train.column_names) == used:
-        names, origin = train.column_names, config.train_list
+        names = train.column_names
     elif train.names_every_column and train.width:
         raise UserError(
             f"{config.train_list}: its header names {len(train.column_names)} classes, but its lines have "
             f"{train.width} numbers. Write 0 in each blank cell. {train.advice()}"
         )
     else:
-        return [str(label + config.first_label) for label in range(max(1, used))], False
+        return Classes([str(label + config.first_label) for label in range(max(1, used))], named=False)
     if config.num_classes not in (None, len(names)):
+        origin = config.class_names or config.train_list
         raise UserError(f"data.num_classes is {config.num_classes}, but {origin} has {len(names)}.")
-    return names, True
+    return Classes(names)
 
 
-def _labelled(lists: list[ListIndex], names: list[str], named: bool, numbers: bool) -> list[FileImages]:
-    """Reports what is wrong with all the lists at once."""
-    by_name = collections.defaultdict(list)
-    for label, name in enumerate(names if named else ()):
-        by_name[unicodedata.normalize("NFC", name)].append(label)
-        if value := as_value(name):
-            by_name[f"={value}"].append(label)
+def _labelled(lists: list[ListIndex], classes: Classes, numbers_are_indices: bool) -> list[FileImages]:
+    """The images of each list. What is wrong with any of the lists is reported in one error."""
     labelled, problems = [], []
     for index in lists:
-        # Beside labels that can only be names, one such as `007` is a name too, if a class has it.
-        words = [text for text in index.texts if as_number(text) is None]
-        all_names = bool(words) and all(as_name(text) in by_name for text in index.texts)
-        labelled.append(index.label(len(names), by_name or None, numbers and not all_names))
-        if mismatch := _match_columns(index, labelled[-1], names, lists[0].column_names):
-            problems.append(f"{index.source}: {mismatch}")
-        lines = [
-            f"{index.source}, line {number}: {reason}{'.' * (not reason.endswith('?'))}"
-            for number, reason in sorted(index.problems)
-        ]
-        if lines:
-            problems += filter(
-                None, [listing(lines, index.problem_count), _counting_from_1(index, names), index.advice()]
-            )
-    if problems:
-        raise UserError("\n".join(dict.fromkeys(problems)))
+        # Beside labels that can only be names, one such as `007` is a name too, if a class has that name.
+        has_words = any(as_number(text) is None for text in index.texts)
+        all_names = has_words and all(as_name(text) in classes.by_name for text in index.texts)
+        labelled.append(index.labelled(classes, numbers_are_indices and not all_names))
+        problems.append(_match_columns(index, labelled[-1], classes.names, lists[0].column_names))
+        if lines := index.problems():
+            problems += [lines, _counting_from_1(index, len(classes.names)), index.advice()]
+    if any(problems):
+        raise UserError("\n".join(dict.fromkeys(filter(None, problems))))
     return labelled
 
 
 def _match_columns(index: ListIndex, images: FileImages, names: list[str], in_training: list[str]) -> str:
-    """Put a multi-label list's columns into the order of the classes. Returns why that cannot be done."""
+    """Puts a multi-label list's columns into the order of the classes, or returns why it cannot."""
     own = list(map(as_name, index.column_names))
     if len(own) != len(names) or index.width != len(own):
         return ""
@@ -184,14 +153,13 @@ def _match_columns(index: ListIndex, images: FileImages, names: list[str], in_tr
         if sorted(own) == sorted(order) and len(set(own)) == len(own):
             images.labels = images.labels[:, [own.index(name) for name in order]]
             return ""
-    if len(in_training) == len(own) and index.column_names is not in_training:
-        return f"its header has the classes {own}, but the training list's has {in_training}."
-    return ""
+    if len(in_training) != len(own):
+        return ""
+    return f"{index.file.path}: its header has the classes {own}, but the training list's has {in_training}."
 
 
-def _counting_from_1(index: ListIndex, names: list[str]) -> str:
+def _counting_from_1(index: ListIndex, classes: int) -> str:
     numbers = set(map(as_number, index.texts))
-    looks_so = (
-        not index.config.first_label and len(names) in numbers and not numbers & {0, len(names) + 1, None}
-    )
-    return "No label is 0. If they count from 1, add: data.first_label=1" if looks_so else ""
+    if index.config.first_label or classes not in numbers or numbers & {0, classes + 1, None}:
+        return ""
+    return "No label is 0. If they count from 1, add: data.first_label=1"

@@ -3,18 +3,18 @@
 import gzip
 import math
 import struct
-import tempfile
 import zlib
 from pathlib import Path
 
 import numpy as np
 import torch
 from torchvision import datasets
-from torchvision.datasets.utils import check_md5, download_url, extract_archive
+from torchvision.datasets.utils import check_md5, extract_archive
 
 from trainer.config.data import PublicData
 from trainer.data.sources import ArrayImages, Dataset, split
 from trainer.runtime.errors import UserError, first_line
+from trainer.runtime.files import replacing_in
 from trainer.runtime.storage import cache_folder
 
 _SYSTEM_FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")  # Debian's dataset-fashion-mnist
@@ -41,32 +41,31 @@ def _root(config: PublicData) -> Path:
 
 
 def _download(config: PublicData, default_url: str, md5: str, target: Path) -> Path:
-    """A file appears under its name only once it is whole and has the right checksum."""
+    """The file appears under its name only once it is whole and has the right checksum."""
+    import pooch
+
     url = f"{config.download_url.rstrip('/')}/{target.name}" if config.download_url else default_url
     try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
-            download_url(url, scratch, target.name, md5)
-            return (Path(scratch) / target.name).replace(target)
-    except (OSError, RuntimeError, ValueError) as error:
+        pooch.retrieve(url, f"md5:{md5}", target.name, target.parent, progressbar=True)
+        # pooch lets only the owner read the file, but a team may share the folder.
+        target.chmod(target.parent.stat().st_mode & 0o666)
+    except (OSError, ValueError) as error:
         raise UserError(
             f"data.root: {target.parent} has no {target.name}, and downloading {url} failed "
             f"({first_line(error)}). Put the file there, or set data.download_url to a mirror."
         ) from None
+    return target
 
 
 def fashion_mnist(config: PublicData) -> Dataset:
     root, arrays = _root(config), []
     for archive, md5 in datasets.FashionMNIST.resources:
-        names = (archive.removesuffix(".gz"), archive, archive.removesuffix(".gz").replace("-idx", ".idx"))
-        places = (
-            folder / name for folder in (root, root / "raw", root / "FashionMNIST/raw") for name in names
-        )
+        unpacked = archive.removesuffix(".gz")
+        names = (unpacked, archive, unpacked.replace("-idx", ".idx"))
+        places = (root / folder / name for folder in ("", "raw", "FashionMNIST/raw") for name in names)
         path = next(filter(Path.is_file, places), None)
-        url = datasets.FashionMNIST.mirrors[0] + archive
-        arrays.append(
-            _read_idx(path or _download(config, url, md5, root / archive), 3 if "images" in archive else 1)
-        )
+        path = path or _download(config, datasets.FashionMNIST.mirrors[0] + archive, md5, root / archive)
+        arrays.append(_read_idx(path, 3 if "images" in archive else 1))
     classes, splits = list(datasets.FashionMNIST.classes), []
     for pixels, labels in (arrays[:2], arrays[2:]):
         if len(pixels) != len(labels) or not len(labels) or labels.max() >= len(classes):
@@ -112,7 +111,5 @@ def cifar(config: PublicData) -> Dataset:
 def _unpack(archive: Path, md5: str, target: Path) -> None:
     if not check_md5(archive, md5):
         raise RuntimeError(f"{archive} has the wrong checksum")
-    with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
+    with replacing_in(target.parent) as scratch:
         extract_archive(archive, scratch)
-        if not target.exists():  # Another rank may have been quicker.
-            (Path(scratch) / target.name).replace(target)

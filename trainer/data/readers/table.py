@@ -1,28 +1,21 @@
-"""Reads a list whose columns are declared, with the `csv` module and without a guess."""
+"""Reads a list whose columns are declared in `data.columns`, as CSV."""
 
 import csv
 import itertools
 import logging
+import re
 import unicodedata
 from collections.abc import Callable, Iterator
-from pathlib import Path
 
 from trainer.config.data import Column, ListData
-from trainer.data.readers.list_lines import (
-    LABEL_HEADING,
-    PATH_HEADING,
-    Record,
-    cells,
-    numbered_lines,
-    raw_lines,
-)
+from trainer.data.readers import list_text
+from trainer.data.readers.list_text import LABEL_HEADING, PATH_HEADING, Record, cells, guess_delimiter
 from trainer.data.splits import SIDES
 from trainer.runtime.errors import UserError, first_line, suggest
 
 log = logging.getLogger(__name__)
 
-DELIMITERS = ",\t;| "
-SAMPLED_LINES = 20
+_EXCELS_DELIMITER_LINE = re.compile(r'"*sep=.?"*')
 
 
 def _plain(name: str) -> str:
@@ -30,157 +23,132 @@ def _plain(name: str) -> str:
 
 
 class Table:
-    """An undeclared delimiter is the one that gives the header its names, or else the paths their files."""
+    """The records of one table. `exists` says whether a path names an image."""
 
-    def __init__(self, path: Path, key: str, config: ListData, exists: Callable[[str], bool]) -> None:
-        self.path, self.key, self.config, self.exists = path, key, config, exists
+    names_every_column = False
+
+    def __init__(self, file: list_text.ListFile, config: ListData, exists: Callable[[str], bool]) -> None:
+        self.file, self.config, self.exists = file, config, exists
         columns = config.columns
         # Only the list that is divided needs its groups.
-        self._group = columns.group if key == "train_list" else None
-        given = (columns.path, *columns.labels, self._group, columns.split)
+        group = columns.group if file.key == "train_list" else None
+        given = (columns.path, *columns.labels, group, columns.split)
         self._names = [_plain(column) for column in given if isinstance(column, str)]
-        self._has_header = config.header or any(isinstance(column, str) for column in columns.given)
-        self.header: list[str] = []
-        sample = list(itertools.islice(numbered_lines(path, key, config.encoding), SAMPLED_LINES))
-        sample = [(number, line) for number, line in sample if not _declares_the_delimiter(line)]
+        start = itertools.islice(file.lines(), list_text.SAMPLED_LINES)
+        sample = {number: line for number, line in start if not _EXCELS_DELIMITER_LINE.fullmatch(line)}
         if not sample:
-            raise UserError(f"data.{key}: {path} is empty.")
-        self._first_line = sample[0][0]
-        self.between = self._by_names(sample) if self._names else self._by_files(sample)
-        self._rows = self._read_rows()
-        if self._has_header:
-            self.header = [_plain(name) for name in next(self._rows, (0, [""]))[1]]
-            self.header[0] = self.header[0] if self.header[0] in self._names else self.header[0].lstrip("# ")
-        self._path = self._place("path", columns.path, 0)
-        self._labels = [self._place("label", column, 1) for column in columns.labels or [None]]
-        self._further = [
-            None if column is None else self._place(use, column, 0)
-            for use, column in (("group", self._group), ("split", columns.split))
-        ]
-        self._used = [self._path, *self._labels, *(place for place in self._further if place is not None)]
+            raise UserError(f"data.{file.key}: {file.path} is empty.")
+        self._candidates = config.between or list_text.DELIMITERS
+        first, self.between = self._find_header(sample) if self._names else self._find_paths(sample)
+        self.rows = self._read_rows(first)
+        self.header: list[str] = []
+        if config.header or columns.by_name:
+            self.header = list(map(_plain, next(self.rows, (0, [""]))[1]))
+            if self.header[0] not in self._names:
+                self.header[0] = self.header[0].lstrip("# ")
+        self._width = len(self.header)
+        self._path = self._place("path", columns.path)
+        self._labels = [self._place("label", column) for column in columns.labels or [None]]
+        self._group = None if group is None else self._place("group", group)
+        self._split = None if columns.split is None else self._place("split", columns.split)
+        self._used = [at for at in (self._path, *self._labels, self._group, self._split) if at is not None]
         if len(set(self._used)) < len(self._used):
             raise UserError(
-                f"data.columns: one column of {path} would have two uses. Give both path and label."
+                f"data.columns: one column of {file.path} would have two uses. Give both path and label."
             )
-        self.column_names = (
-            [self.header[place] for place in self._labels] if self.header and self._labels[1:] else []
-        )
+        names_classes = self.header and len(self._labels) > 1
+        self.column_names = [self.header[place] for place in self._labels] if names_classes else []
 
-    def _candidates(self) -> str:
-        return self.config.between or DELIMITERS
-
-    def _by_names(self, sample: list[tuple[int, str]]) -> str:
-        for (number, line), between in itertools.product(sample, self._candidates()):
-            names = {_plain(name) for name in (*cells(line, between), *cells(line.lstrip("# "), between)[:1])}
-            if names >= set(self._names):
-                self._first_line = number
-                self._require_no_record([each for each in sample if each[0] < number], between)
-                return between
-        between = max(self._candidates().replace(" ", "") or " ", key=sample[0][1].count)
-        found = [_plain(name) for name in cells(sample[0][1], between)]
-        missing = next((name for name in self._names if name not in found), self._names[0])
+    def _find_header(self, sample: dict[int, str]) -> tuple[int, str]:
+        """The number of the first line that has the declared names, and the delimiter that gives them."""
+        for number, line in sample.items():
+            forms = [line, line.lstrip("# ")]  # numpy writes a header as a comment.
+            between = guess_delimiter(forms, self._candidates, self._has_the_names)
+            if any(self._has_the_names(cells(form, between)) for form in forms):
+                self._skip_titles({above: text for above, text in sample.items() if above < number}, between)
+                return number, between
+        line = sample[min(sample)]
+        between = guess_delimiter([line], self.config.between or list_text.MARKS, len)
+        found = list(map(_plain, cells(line, between)))
+        missing = next(name for name in self._names if name not in found)
         raise UserError(
-            f"data.columns: {self.path} has no column {missing!r}.{suggest(missing, found, cutoff=0.5)} "
+            f"data.columns: {self.file.path} has no column {missing!r}.{suggest(missing, found, cutoff=0.5)} "
             f"Its first line has {', '.join(map(repr, found[:20]))}."
         )
 
-    def _require_no_record(self, above: list[tuple[int, str]], between: str) -> None:
-        for number, line in above:
-            if any(map(self.exists, filter(None, cells(line, between)))):
-                raise UserError(f"{self.path}, line {number}: this record stands above the header.")
-            log.info(f"{self.path}, line {number} is taken as a heading: {line[:80]!r}")
+    def _has_the_names(self, row: list[str]) -> bool:
+        return set(map(_plain, row)) >= set(self._names)
 
-    def _by_files(self, sample: list[tuple[int, str]]) -> str:
-        place = int(self.config.columns.path or 0)
-        needed = max(
-            1, *map(int, filter(lambda each: isinstance(each, int), self.config.columns.given)), place
+    def _skip_titles(self, titles: dict[int, str], between: str) -> None:
+        for number, line in titles.items():
+            if any(map(self.exists, filter(None, cells(line, between)))):
+                raise UserError(f"{self.file.path}, line {number}: this record stands above the header.")
+            log.info(f"{self.file.path}, line {number} is taken as a heading: {line[:80]!r}")
+
+    def _find_paths(self, sample: dict[int, str]) -> tuple[int, str]:
+        """The number of the first line, and the delimiter with which most paths name a file."""
+        path = int(self.config.columns.path or 0)
+        last = max(1, *(column if isinstance(column, int) else 0 for column in self.config.columns.given))
+
+        def names_a_file(row: list[str]) -> bool:
+            return len(row) > last and self.exists(row[path])
+
+        lines = list(sample.values())
+        return min(sample), guess_delimiter(
+            lines, self._candidates, names_a_file, lambda row: len(row) > last
         )
 
-        def fit(between: str) -> tuple[int, int]:
-            rows = [row for _, line in sample if len(row := cells(line, between)) > needed]
-            return sum(self.exists(row[place]) for row in rows), len(rows)
-
-        return max(self._candidates(), key=fit)
-
-    def _place(self, use: str, column: Column | None, default: int) -> int:
-        if isinstance(column, int) or not self.header:
-            place = default if column is None else int(column)
-            if self.header and place >= len(self.header):
-                raise UserError(
-                    f"data.columns.{use}: {self.path} has columns 0 to {len(self.header) - 1}, not {place}."
-                )
-            return place
-        usual = PATH_HEADING if use == "path" else LABEL_HEADING
-        places = [
-            place
-            for place, name in enumerate(self.header)
-            if (usual.fullmatch(name) if column is None else name == _plain(column))
-        ]
+    def _place(self, use: str, column: Column | None) -> int:
+        """A column's number. A path or label that is not declared goes by its usual name or place."""
+        key, path = f"data.columns.{use}", self.file.path
+        if isinstance(column, int):
+            if self.header and column >= len(self.header):
+                raise UserError(f"{key}: {path} has columns 0 to {len(self.header) - 1}, not {column}.")
+            return column
+        if not self.header:
+            return 0 if use == "path" else 1
+        if column is None:
+            usual = PATH_HEADING if use == "path" else LABEL_HEADING
+            places = [place for place, name in enumerate(self.header) if usual.fullmatch(name)]
+            problem = "say which it is"
+        else:
+            places = [place for place, name in enumerate(self.header) if name == _plain(column)]
+            problem = f"{len(places)} columns have that name. Give its number"
         if len(places) != 1:
-            problem = (
-                "say which it is"
-                if column is None
-                else f"{len(places)} columns have that name. Give its number"
-            )
-            raise UserError(
-                f"data.columns.{use}: {problem}. {self.path} has {', '.join(map(repr, self.header[:20]))}."
-            )
+            raise UserError(f"{key}: {problem}. {path} has {', '.join(map(repr, self.header[:20]))}.")
         return places[0]
 
-    def _read_rows(self) -> Iterator[tuple[int, list[str]]]:
-        lines = itertools.islice(
-            raw_lines(self.path, self.key, self.config.encoding), self._first_line - 1, None
-        )
-        if self.between == " ":  # Spaces line columns up, so they are no cells at the end of a line.
-            lines = (line.rstrip() + "\n" for line in lines)  # type: ignore[assignment]
-        reader, number = (
-            csv.reader(lines, delimiter=self.between, skipinitialspace=True, strict=True),
-            self._first_line,
-        )
+    def _read_rows(self, first: int) -> Iterator[tuple[int, list[str]]]:
+        """The line number and the cells of each row that is not blank, from line `first` on."""
+        lines: Iterator[str] = itertools.islice(self.file.raw_lines(), first - 1, None)
+        if self.between == " ":  # Spaces line columns up, so those at the end of a line are no cells.
+            lines = (line.rstrip() + "\n" for line in lines)
+        reader = csv.reader(lines, delimiter=self.between, skipinitialspace=True, strict=True)
+        number = first
         try:
             for row in reader:
                 if any(cell.strip() for cell in row):
                     yield number, [cell.strip() for cell in row]
-                number = self._first_line + reader.line_num
+                number = first + reader.line_num
         except csv.Error as error:
-            raise UserError(
-                f"{self.path}, line {number}: its quotes do not pair up ({first_line(error)})."
-            ) from None
+            problem = f"its quotes do not pair up ({first_line(error)})"
+            raise UserError(f"{self.file.path}, line {number}: {problem}.") from None
 
-    def records(self) -> Iterator[tuple[int, Record | ValueError]]:
-        width = len(self.header)
-        for number, row in self._rows:
-            width = width or len(row)
-            if self.header and row[1:] == self.header[1:] and not self.exists(row[self._path]):
-                continue  # Two files were joined.
-            try:
-                yield number, self._record(row, width)
-            except ValueError as error:
-                yield number, error
-
-    def _record(self, row: list[str], width: int) -> Record:
+    def record(self, row: list[str]) -> Record:
+        """The record in a row of `rows`. A ValueError says what is wrong with the row."""
+        width = self._width = self._width or len(row)
         if len(row) < width or any(row[width:]):
             raise ValueError(f"it has {len(row)} cells, where the first line has {width}")
         if max(self._used) >= width:
             raise ValueError(f"it has no column {max(self._used)}, with {self.between!r} between the cells")
-        inner = (
-            part
-            for cell in row
-            if "\n" in cell
-            for line in cell.split("\n")[1:]
-            for part in line.split(self.between)
-        )
-        if any(self.exists(part.strip()) for part in inner):
+        inner_lines = [line for cell in row if "\n" in cell for line in cell.split("\n")[1:]]
+        if any(self.exists(part.strip()) for line in inner_lines for part in line.split(self.between)):
             raise ValueError("a quote that is not closed on this line takes in the records after it")
-        group, side = ("" if place is None else row[place] for place in self._further)
-        if self._further[1] is not None and side.lower() not in SIDES:
+        side = "train" if self._split is None else row[self._split]
+        if side.lower() not in SIDES:
             raise ValueError(f"its split is {side[:80]!r}, not train, val or test")
-        if not row[self._path] or not (self.config.multilabel or row[self._labels[0]]):
-            raise ValueError(f"its {'label' if row[self._path] else 'path'} is blank")
-        labels = [row[place] for place in self._labels]
-        return Record(row[self._path].replace("\\", "/"), labels, group, SIDES.get(side.lower(), "train"))
-
-
-def _declares_the_delimiter(line: str) -> bool:
-    """Excel's way, as in `sep=;`."""
-    return line.strip('"')[:4] == "sep=" and len(line.strip('"')) <= 5
+        path, labels = row[self._path], [row[place] for place in self._labels]
+        if not path or not (self.config.multilabel or labels[0]):
+            raise ValueError(f"its {'label' if path else 'path'} is blank")
+        group = "" if self._group is None else row[self._group]
+        return Record(path.replace("\\", "/"), labels, group, SIDES[side.lower()])

@@ -1,86 +1,86 @@
-"""Works out the keys under which a refused list would load. It only ever advises."""
+"""Works out the keys under which a refused list would load. Nothing here changes how a list is read."""
 
+import functools
 import itertools
 from collections.abc import Callable
-from pathlib import Path
 
 from trainer.config.data import ListData
 from trainer.data.images import EXTENSIONS
-from trainer.data.readers.list_lines import LABEL_HEADING, cells, numbered_lines
-from trainer.data.readers.table import DELIMITERS, SAMPLED_LINES
+from trainer.data.readers import list_text, targets
 from trainer.data.splits import SIDES
 from trainer.runtime import shell
 from trainer.runtime.literals import for_override
 
 _SUFFIXES = ("", *EXTENSIONS, *(each.upper() for each in EXTENSIONS))
-_MOST_COLUMNS = 30
+_MOST_COLUMNS = 30  # in which a path is looked for
 
 
 def keys_to_add(
-    path: Path, key: str, config: ListData, is_file: Callable[[str], bool], doubtful: bool
+    file: list_text.ListFile, config: ListData, is_file: Callable[[str], bool], doubtful: bool
 ) -> str:
-    """A sentence that ends in overrides, or nothing if the file is a plain list with a plain mistake."""
-    lines = [line for _, line in itertools.islice(numbered_lines(path, key, config.encoding), SAMPLED_LINES)]
-    tables = [[cells(line, between) for line in lines] for between in config.between or DELIMITERS]
+    """A sentence that ends in overrides, or an empty string for a plain list with a plain mistake."""
+    lines = [line for _, line in itertools.islice(file.lines(), list_text.SAMPLED_LINES)]
+
+    def path_places(row: list[str], suffix: str) -> list[int]:
+        return [
+            at for at, cell in enumerate(row[:_MOST_COLUMNS]) if row[1:] and cell and is_file(cell + suffix)
+        ]
+
     for suffix in _SUFFIXES:
-        for rows, place in itertools.product(tables, range(_MOST_COLUMNS)):
-            named = [
-                len(row) > max(place, 1) and bool(row[place]) and is_file(row[place] + suffix) for row in rows
-            ]
-            if sum(named) >= max(1, (len(rows) - 1) / 2):
-                first = named.index(True)
-                records = [
-                    row
-                    for row, found in zip(rows, named, strict=True)
-                    if found and len(row) == len(rows[first])
-                ]
-                above = [row for row in rows[:first] if len(row) == len(rows[first])]
-                return _advice(config, above[0] if above else [], records, place, suffix, doubtful)
+        places = functools.partial(path_places, suffix=suffix)
+        among = config.between or list_text.DELIMITERS
+        between = list_text.guess_delimiter(lines, among, lambda row: bool(places(row)))  # noqa: B023
+        rows = [list_text.cells(line, between) for line in lines]
+        found = list(map(places, rows))
+        for place in range(_MOST_COLUMNS):
+            records = [row for row, own in zip(rows, found, strict=True) if place in own]
+            if len(records) >= max(1, (len(rows) - 1) / 2):
+                width = len(records[0])
+                header = next((row for row in rows[: rows.index(records[0])] if len(row) == width), [])
+                records = [row for row in records if len(row) == width]
+                return _advice(config, header, records, place, suffix, doubtful)
     return ""
 
 
 def _advice(
-    config: ListData, header: list[str], rows: list[list[str]], place: int, suffix: str, doubtful: bool
+    config: ListData, header: list[str], rows: list[list[str]], path: int, suffix: str, doubtful: bool
 ) -> str:
+    """`path` is the column of `rows` whose cells name files, once `suffix` is added."""
+
+    def name(place: int) -> str:
+        is_unique = header and header[place] and header.count(header[place]) == 1
+        return for_override(header[place]) if is_unique else str(place)
+
     keys = {"suffix": suffix} if suffix not in ("", config.suffix) else {}
-    further = ""
+    left_out = ""
     if config.columns.given:
-        by_number = not any(isinstance(column, str) for column in config.columns.given)
-        keys |= {"header": "true"} if header and by_number and not config.header else {}
-    elif doubtful or len(rows[0]) > 2 or place:
+        if header and not config.columns.by_name and not config.header:
+            keys["header"] = "true"
+    elif doubtful or len(rows[0]) > 2 or path:
         columns = dict(enumerate(zip(*rows, strict=True)))
-        del columns[place]
-        sides = [
-            index for index, values in columns.items() if all(value.lower() in SIDES for value in values)
-        ]
-        counting = tuple(map(str, range(len(rows))))  # as pandas' index does
-        others = [
-            index for index in columns if index not in sides and (columns[index] != counting or index > place)
-        ]
-        labels = [index for index in others if header and LABEL_HEADING.fullmatch(header[index])][:1]
-        targets = [index for index in others if all(map(_is_target, columns[index]))]
-        labels = targets if config.multilabel and len(targets) > 1 else labels or others[:1]
-        if not labels:
+        row_numbers = tuple(map(str, range(len(rows))))  # pandas writes these before the other columns.
+        columns = {
+            at: cells for at, cells in columns.items() if at > path or (at < path and cells != row_numbers)
+        }
+        sides = [at for at, cells in columns.items() if all(cell.lower() in SIDES for cell in cells)]
+        others = [at for at in columns if at not in sides]
+        if not others:
             return ""
-
-        def named(index: int) -> str:
-            unique = header and header[index] and header.count(header[index]) == 1
-            return for_override(header[index]) if unique else str(index)
-
-        label = named(labels[0]) if len(labels) == 1 else f"[{','.join(map(named, labels))}]"
-        keys |= {"columns.path": named(place), "columns.label": label}
-        keys |= (
-            {"columns.split": named(sides[0])} if sides and not (config.val_list or config.test_list) else {}
-        )
-        keys |= {"header": "true"} if header and named(place) == str(place) else {}
-        if unused := [named(index) for index in others if index not in labels]:
-            further = f" (leaving out column {', '.join(unused[:5])})"
-    overrides = shell.join(f"data.{name}={value}" for name, value in keys.items())
-    return overrides and f"To read it as a table{further}, add: {overrides}"
-
-
-def _is_target(cell: str) -> bool:
-    try:
-        return 0 <= float(cell.replace(",", ".") or 0) <= 1
-    except ValueError:
-        return False
+        labels = [at for at in others if config.multilabel and all(map(targets.is_target, columns[at]))]
+        if len(labels) < 2:
+            labels = [
+                next(
+                    (at for at in others if header and list_text.LABEL_HEADING.fullmatch(header[at])),
+                    others[0],
+                )
+            ]
+        keys["columns.path"] = name(path)
+        keys["columns.label"] = name(labels[0]) if len(labels) == 1 else f"[{','.join(map(name, labels))}]"
+        if sides and not (config.val_list or config.test_list):
+            keys["columns.split"] = name(sides[0])
+        if header and name(path) == str(path):
+            keys["header"] = "true"
+        if unused := [name(at) for at in others if at not in labels]:
+            left_out = f" (leaving out column {', '.join(unused[:5])})"
+    overrides = shell.join(f"data.{key}={value}" for key, value in keys.items())
+    return f"To read it as a table{left_out}, add: {overrides}" if keys else ""

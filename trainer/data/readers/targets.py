@@ -5,7 +5,7 @@ import re
 
 import numpy as np
 
-from trainer.data.readers.list_lines import SEPARATORS, DoubtError
+from trainer.data.readers.list_text import SEPARATORS, DoubtError
 from trainer.runtime import shell
 
 _BETWEEN_TARGETS = re.compile(rf"[{SEPARATORS}\"'\[\]]+")
@@ -13,6 +13,7 @@ _WORDS = {"": 0.0, "false": 0.0, "true": 1.0}
 
 
 def in_one_cell(text: str) -> list[float]:
+    """The numbers in a text such as `0,1,0`."""
     try:
         targets = [float(part) for part in _BETWEEN_TARGETS.split(text) if part]
     except ValueError:
@@ -26,21 +27,28 @@ def in_one_cell(text: str) -> list[float]:
     return targets
 
 
+def _cell_value(cell: str) -> float:
+    """A blank is 0, and other text is NaN. In a cell of its own, a comma can only be a decimal one."""
+    try:
+        return _WORDS[cell.lower()] if cell.lower() in _WORDS else float(cell.replace(",", "."))
+    except ValueError:
+        return math.nan
+
+
+def is_target(cell: str) -> bool:
+    return 0 <= _cell_value(cell) <= 1
+
+
 def in_columns(cells: list[str]) -> list[float]:
-    """A blank is 0. In a cell of its own, a comma can only be a decimal one."""
-    targets = []
-    for cell in cells:
-        try:
-            targets.append(_WORDS[cell.lower()] if cell.lower() in _WORDS else float(cell.replace(",", ".")))
-        except ValueError:
-            targets.append(math.nan)
-        if not 0 <= targets[-1] <= 1:
+    targets = list(map(_cell_value, cells))
+    for cell, target in zip(cells, targets, strict=True):
+        if not 0 <= target <= 1:
             raise ValueError(f"expected a number from 0 to 1 for each class, but got {cell[:80]!r}")
     return targets
 
 
 def as_rows(texts: list[str]) -> np.ndarray | None:
-    """The cells of a label column as targets, if each has one for every class. Otherwise they hold tags."""
+    """The cells of a label column as rows of equally many numbers, or None if the cells hold tags."""
     try:
         rows = [in_one_cell(text) for text in texts]
     except ValueError:

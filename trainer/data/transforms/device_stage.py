@@ -9,7 +9,7 @@ from torchvision.transforms import v2
 
 from trainer.config.data import DataConfig
 from trainer.config.transforms import Masking
-from trainer.data.transforms.masks import build_mask
+from trainer.data.transforms.masks import apply_mask
 from trainer.data.transforms.pipeline import Preprocessing
 from trainer.runtime import device as hardware
 
@@ -31,11 +31,11 @@ class Normalize:
 
 
 class Augment:
-    """It seeds the global generators for each batch, so dropout repeats too, with no state to save."""
+    """Masks and mixes a batch. Each batch seeds the global generators, so its dropout repeats too."""
 
     def __init__(self, config: DataConfig, classes: int) -> None:
         self.mix = config.mix
-        self.erase = [build_mask(step) for step in config.train_transforms if isinstance(step, Masking)]
+        self.masks = [step for step in config.train_transforms if isinstance(step, Masking)]
         self.mixup, self.cutmix = (
             kind(alpha=alpha, num_classes=classes) if alpha else None
             for kind, alpha in ((v2.MixUp, self.mix.mixup_alpha), (v2.CutMix, self.mix.cutmix_alpha))
@@ -45,8 +45,8 @@ class Augment:
         random.seed(seed)
         np.random.seed(seed % 2**32)
         hardware.seed(seed, images.device)
-        for erase in self.erase:
-            erase(images)
+        for step in self.masks:
+            apply_mask(step, images)
         mixer = self.mixup or self.cutmix
         if mixer and random.random() < self.mix.p:
             if self.cutmix and random.random() < self.mix.cutmix_share:

@@ -1,7 +1,6 @@
 """A random resized crop that decodes and resizes no more than it needs."""
 
 import random
-from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -11,55 +10,55 @@ from torch import Tensor
 from torchvision.transforms import v2
 
 from trainer.config import transforms as steps
-from trainer.data.loading.cache import CachedImages
-from trainer.data.sources import FileImages
+from trainer.data.images import from_pixels
+from trainer.data.sources import CachedCopy, FileImages
 from trainer.runtime import device as hardware
 
 _SMALLEST_FOR_TORCH = 128 * 128  # pixels of a crop; below it, Pillow is done before torch has started
+_TORCHS_MODES = ("bilinear", "bicubic")
 
 
-@dataclass
 class FastCrop:
-    """It draws the same crop as the plain step does. Only the filtering differs."""
+    """Draws the same crop as the plain step does, so only the filtering differs.
 
-    step: steps.RandomResizedCrop
-    size: tuple[int, int]
+    A result is a PIL image, or a tensor of [channel, row, column] with the channels last in memory.
+    """
 
-    def __post_init__(self) -> None:
-        self._drawer = v2.RandomResizedCrop(self.size, self.step.scale, self.step.ratio)
+    def __init__(self, step: steps.RandomResizedCrop, size: tuple[int, int]) -> None:
+        self.interpolation, self.size = step.interpolation, size
+        self._drawer = v2.RandomResizedCrop(size, step.scale, step.ratio)
 
-    def __call__(self, images: FileImages, index: int) -> Image.Image | Tensor:
-        """A tensor is [channel, row, column], with the channels last in memory."""
-        mode: str = self.step.interpolation
-        mode = random.choice(("bilinear", "bicubic")) if mode == "random" else mode
+    def of_file(self, images: FileImages, index: int) -> Image.Image | Tensor:
         crop: dict[str, int] = {}
 
-        def draw(width: int, height: int) -> float:
-            crop.update(self._drawer.make_params([torch.empty(0, height, width)]), across=width)
+        def spare(width: int, height: int) -> float:
+            crop.update(self._draw(width, height), whole_width=width)
             return min(crop["height"] / self.size[0], crop["width"] / self.size[1])
 
-        if isinstance(images, CachedImages):
-            pixels, (width, height) = images.entry(index)
-            draw(width, height)
-            rows = _scaled(crop["top"], crop["height"], height, pixels.shape[0])
-            pixels = pixels[rows, _scaled(crop["left"], crop["width"], width, pixels.shape[1])]
-            if _suits_torch(pixels.shape[:2], mode):
-                return self._resized(np.ascontiguousarray(pixels), mode)
-            image = Image.fromarray(pixels[:, :, 0] if images.channels == 1 else pixels)
-        else:
-            image = images.image(index, draw)
-            shrunk = round(crop["across"] / image.width)
-            edges = (crop["left"], crop["top"], crop["left"] + crop["width"], crop["top"] + crop["height"])
-            left, top, right, bottom = ((edge + shrunk // 2) // shrunk for edge in edges)
-            image = image.crop((left, top, right, bottom))
-            if _suits_torch(image.size, mode):
-                return self._resized(np.atleast_3d(np.array(image)), mode)
-        return image.resize(self.size[::-1], Image.Resampling[mode.upper()])
+        image = images.image(index, spare)
+        shrunk = round(crop["whole_width"] / image.width)
+        edges = (crop["left"], crop["top"], crop["left"] + crop["width"], crop["top"] + crop["height"])
+        left, top, right, bottom = ((edge + shrunk // 2) // shrunk for edge in edges)
+        return self._resized(image.crop((left, top, right, bottom)), (bottom - top) * (right - left))
 
-    def _resized(self, pixels: np.ndarray, mode: str) -> Tensor:
-        return F.interpolate(
-            torch.from_numpy(pixels)[None].permute(0, 3, 1, 2), self.size, mode=mode, antialias=True
-        )[0]
+    def of_copy(self, copy: CachedCopy) -> Image.Image | Tensor:
+        width, height = copy.whole
+        crop = self._draw(width, height)
+        rows = _scaled(crop["top"], crop["height"], height, copy.pixels.shape[0])
+        columns = _scaled(crop["left"], crop["width"], width, copy.pixels.shape[1])
+        pixels = copy.pixels[rows, columns]
+        return self._resized(pixels, pixels.shape[0] * pixels.shape[1])
+
+    def _draw(self, width: int, height: int) -> dict[str, int]:
+        return self._drawer.make_params([torch.empty(0, height, width)])
+
+    def _resized(self, crop: Image.Image | np.ndarray, area: int) -> Image.Image | Tensor:
+        mode = random.choice(_TORCHS_MODES) if self.interpolation == "random" else self.interpolation
+        if area >= _SMALLEST_FOR_TORCH and mode in _TORCHS_MODES and hardware.resizes_bytes_quickly():
+            pixels = torch.from_numpy(np.atleast_3d(np.array(crop, order="C")))
+            return F.interpolate(pixels[None].permute(0, 3, 1, 2), self.size, mode=mode, antialias=True)[0]
+        image = crop if isinstance(crop, Image.Image) else from_pixels(crop)
+        return image.resize(self.size[::-1], Image.Resampling[mode.upper()])
 
 
 def _scaled(start: int, length: int, whole: int, kept: int) -> slice:
@@ -67,8 +66,3 @@ def _scaled(start: int, length: int, whole: int, kept: int) -> slice:
     length = max(1, round(length * kept / whole))
     start = min(round(start * kept / whole), kept - length)
     return slice(start, start + length)
-
-
-def _suits_torch(sides: tuple[int, ...], mode: str) -> bool:
-    large = sides[0] * sides[1] >= _SMALLEST_FOR_TORCH
-    return large and mode in ("bilinear", "bicubic") and hardware.resizes_bytes_quickly()

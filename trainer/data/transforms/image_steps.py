@@ -11,18 +11,18 @@ from torchvision.transforms import InterpolationMode, v2
 from trainer.config.transforms import CustomTransform, Step
 from trainer.data.images import as_shown
 
-LONGEST_ASPECT = 200
+LONGEST_ASPECT = 200  # the largest ratio of an image's sides that is resized whole
 
 
 class Steps:
-    """For a model that takes images of `size`. `fill` is their mean colour."""
+    """Makes steps for a model that takes images of `size`. A config's `build` gets torchvision from here."""
 
     v2 = v2
     mode = InterpolationMode
 
     def __init__(self, size: tuple[int, int], mean: Sequence[float]) -> None:
         self.size = size
-        self.fill: Any = tuple(min(255, max(0, round(255 * each))) for each in mean)
+        self.fill: Any = tuple(min(255, max(0, round(255 * each))) for each in mean)  # the mean colour
 
     def sometimes(self, p: float, step: Step) -> Step:
         return _Sometimes(p, step)
@@ -60,16 +60,15 @@ class _UserStep:
             raise self.code.wrong_result(self.step, "a function from a PIL image to one")
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A worker that is spawned builds it anew, since it may not pickle."""
+        """A spawned worker builds the user's step anew, since that may not pickle."""
         return self.code.for_a_worker(_UserStep, self.config)
 
     def __call__(self, image: Image.Image) -> Image.Image:
         with self.code.running():
             result = self.step(image)
         if not isinstance(result, Image.Image):
-            raise self.code.wrong_result(
-                result, "a PIL image. The trainer makes the tensor and normalises it"
-            )
+            expected = "a PIL image. The trainer makes the tensor and normalises it"
+            raise self.code.wrong_result(result, expected)
         return result if result.mode == image.mode else as_shown(result, len(image.getbands()))
 
 
@@ -80,7 +79,7 @@ def size_before_crop(size: tuple[int, int], fraction: float) -> list[int]:
 
 @dataclass
 class _CenterCrop:
-    """Resize until the crop is `fraction` of the tighter side, then cut out the centre."""
+    """Resizes until the crop is `fraction` of the tighter side, then cuts out the centre."""
 
     size: tuple[int, int]
     fraction: float
@@ -90,11 +89,9 @@ class _CenterCrop:
         return v2.functional.center_crop(self._resized(image), self.size)
 
     def _resized(self, image: Image.Image) -> Image.Image:
-        if max(image.size) > LONGEST_ASPECT * min(image.size):
-            # Enlarged whole, a strip that is a pixel wide would take gigabytes.
-            image = v2.functional.center_crop(
-                image, [min(side, LONGEST_ASPECT * min(image.size)) for side in image.size[::-1]]
-            )
+        longest = LONGEST_ASPECT * min(image.size)
+        if max(image.size) > longest:  # Enlarged whole, a strip that is a pixel wide would take gigabytes.
+            image = v2.functional.center_crop(image, [min(image.height, longest), min(image.width, longest)])
         height, width = size_before_crop(self.size, self.fraction)
         if height * image.width >= width * image.height:
             covering = [height, height * image.width // image.height]

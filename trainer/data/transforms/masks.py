@@ -3,10 +3,8 @@
 The host draws the places for a whole batch, and a few ops on the device apply them.
 """
 
-import functools
 import math
 import random
-from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -18,13 +16,7 @@ from trainer.runtime import device as hardware
 _ATTEMPTS = 10  # to draw a patch that fits, as in torchvision
 
 
-def build_mask(step: steps.Masking) -> Callable[[Tensor], object]:
-    """A function of a batch, or of one image."""
-    return functools.partial(_apply, step)
-
-
-def _apply(step: steps.Masking, images: Tensor) -> None:
-    images = images[None] if images.dim() == 3 else images
+def apply_mask(step: steps.Masking, images: Tensor) -> None:
     draws = np.random.default_rng(random.getrandbits(64))
     chosen = draws.random(len(images)) < step.p
     match step:
@@ -44,10 +36,8 @@ def _upload(values: np.ndarray, like: Tensor) -> Tensor:
 
 def _erase(step: steps.RandomErasing, images: Tensor, which: np.ndarray, draws: np.random.Generator) -> None:
     size, shape = np.array(images.shape[2:]), (len(which), _ATTEMPTS)
-    area, aspect = (
-        size.prod() * draws.uniform(*step.scale, shape),
-        np.exp(draws.uniform(math.log(step.ratio[0]), math.log(step.ratio[1]), shape)),
-    )
+    area = size.prod() * draws.uniform(*step.scale, shape)
+    aspect = np.exp(draws.uniform(math.log(step.ratio[0]), math.log(step.ratio[1]), shape))
     attempts = np.sqrt(np.stack([area * aspect, area / aspect], axis=-1)).round().astype(np.int64)
     fits = (attempts < size).all(-1)
     sides = attempts[np.arange(len(which)), fits.argmax(1)] * fits.any(1, keepdims=True)
@@ -64,7 +54,7 @@ def _cutout(step: steps.Cutout, images: Tensor, which: np.ndarray, draws: np.ran
 
 
 def _fill_boxes(images: Tensor, which: np.ndarray, starts: np.ndarray, ends: np.ndarray, fill: str) -> None:
-    """One box in each image of `which`. The work follows the boxes' area, not the batch's."""
+    """Fills one box in each image of `which`. The work grows with the boxes' area, not the batch's."""
     (heights, widths), (count, channels, _, width) = (ends - starts).T, images.shape
     heights = heights * (widths > 0)
     box = np.repeat(np.arange(len(which)), heights)  # of each row of pixels that is filled
@@ -92,9 +82,8 @@ def _grid_mask(step: steps.GridMask, images: Tensor, chosen: np.ndarray, draws: 
     band, sides = (period * step.band + 0.5).astype(np.int64), images.shape[2:]
     lines = np.hstack([(np.arange(side) + draws.integers(period)) % period < band for side in sides])
     # An image that is left alone is all bands if those are kept, and has none if they are hidden.
-    rows, columns = _upload(np.where(chosen[:, None], lines, step.keep_bands), images).split(
-        list(sides), dim=1
-    )
+    lines = np.where(chosen[:, None], lines, step.keep_bands)
+    rows, columns = _upload(lines, images).split(list(sides), dim=1)
     on_a_band = rows[:, None, :, None] | columns[:, None, None, :]
     images.masked_fill_(~on_a_band if step.keep_bands else on_a_band, 0)
 

@@ -12,7 +12,7 @@ from PIL import Image
 from torch import Tensor
 
 from trainer.config import transforms as steps
-from trainer.data.loading.cache import CachedImages
+from trainer.data.images import from_pixels
 from trainer.data.sources import ArrayImages, FileImages, Images
 from trainer.data.transforms.fast_crop import FastCrop
 from trainer.data.transforms.image_steps import Steps
@@ -31,7 +31,7 @@ class Preprocessing:
 
 
 def ending_at_size(listed: Sequence[steps.Transform]) -> list[steps.Transform]:
-    """Listed steps act on the image as it is stored. A resize follows, unless it is sure to have its size."""
+    """The steps, followed by a resize unless their result is sure to have the model's size."""
     resizing = [step for step in listed if isinstance(step, steps.Sizing | steps.CustomTransform)]
     return [*listed] if resizing and isinstance(resizing[-1], steps.Sizing) else [*listed, steps.Resize()]
 
@@ -48,8 +48,9 @@ class Pipeline:
         self._per_image = [step.build(make) for step in ending_at_size(self.steps)]
         self._random = not all(isinstance(step, steps.Resize | steps.CenterCrop) for step in self.steps)
         first = self.steps[0] if self.steps else None
-        fast = fast_decode and isinstance(first, steps.RandomResizedCrop)
-        self._fast_crop = FastCrop(first, wanted.size) if fast else None  # type: ignore[arg-type]
+        self._fast_crop = None
+        if fast_decode and isinstance(first, steps.RandomResizedCrop):
+            self._fast_crop = FastCrop(first, wanted.size)
         self._only_flips_follow = all(isinstance(step, steps.Flip) for step in self.steps[1:])
 
     def works_on_batches(self, images: Images) -> bool:
@@ -63,7 +64,7 @@ class Pipeline:
     def __call__(
         self, images: Images, indices: Sequence[int], seeds: Sequence[int]
     ) -> tuple[Tensor, dict[int, str]]:
-        """The pixels, and what is wrong with each image that could not be read. Those are left black."""
+        """The pixels, and the reason for each image that could not be read. Such an image is left black."""
         if isinstance(images, ArrayImages) and self.works_on_batches(images):
             return self._on_batch(images.pixels[list(indices)], seeds), {}
         results, unreadable = [], {}
@@ -83,11 +84,7 @@ class Pipeline:
                 unreadable[index] = str(error)
             for transform in remaining:
                 image = transform(image)
-            results.append(
-                image.permute(1, 2, 0).numpy()
-                if isinstance(image, Tensor)
-                else np.atleast_3d(np.asarray(image))
-            )
+            results.append(np.atleast_3d(image.permute(1, 2, 0) if isinstance(image, Tensor) else image))
         return torch.from_numpy(np.stack(results)).permute(0, 3, 1, 2), unreadable
 
     def transform(self, image: Image.Image) -> Image.Image:
@@ -101,14 +98,15 @@ class Pipeline:
 
     def _open(self, images: Images, index: int) -> tuple[Any, Sequence[Callable[[Any], Any]]]:
         """The image, and the steps that are left for it."""
-        if isinstance(images, CachedImages) and images.reduction.final:
-            return images.entry(index).pixels, []
+        copy = images.cached_copy(index) if isinstance(images, FileImages) else None
+        if copy and copy.final:
+            return copy.pixels, []
         if self._fast_crop and isinstance(images, FileImages) and images.channels == self.wanted.channels:
-            image = self._fast_crop(images, index)
+            image = self._fast_crop.of_copy(copy) if copy else self._fast_crop.of_file(images, index)
             if isinstance(image, Tensor) and not self._only_flips_follow:
-                image = Image.fromarray(image.permute(1, 2, 0).squeeze(2).numpy())
+                image = from_pixels(image.permute(1, 2, 0).numpy())
             return image, self._per_image[1:]
-        image = images.image(index)
+        image = from_pixels(copy.pixels) if copy else images.image(index)
         return image if image.mode == self._mode else image.convert(self._mode), self._per_image
 
     def _on_batch(self, pixels: Tensor, seeds: Sequence[int]) -> Tensor:
@@ -124,11 +122,8 @@ class Pipeline:
                 flipped = pixels.flip(2 if step.vertical else 3)
                 pixels = torch.where((uniform() < step.p)[:, None, None, None], flipped, pixels)
             elif isinstance(step, steps.RandomShift):
-                windows = (
-                    F.pad(pixels, [step.pixels] * 4)
-                    .unfold(2, pixels.shape[2], 1)
-                    .unfold(3, pixels.shape[3], 1)
-                )
+                padded = F.pad(pixels, [step.pixels] * 4)
+                windows = padded.unfold(2, pixels.shape[2], 1).unfold(3, pixels.shape[3], 1)
                 top, left = ((uniform() * (2 * step.pixels + 1)).long() for _ in range(2))
                 pixels = windows[torch.arange(len(pixels)), :, top, left]
         return pixels
