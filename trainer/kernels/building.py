@@ -25,25 +25,22 @@ DTYPE_CODES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}  # as in c
 
 # Without contraction, the vector body and the scalar tail of a loop round alike.
 _ARITHMETIC = ["-O3", "-fno-math-errno", "-ffp-contract=off", "-fno-strict-aliasing"]
-_STANDING_ALONE = ["-ffreestanding", "-nostdinc", "-fno-stack-protector", "-fPIC", "-fvisibility=hidden"]
+_FREESTANDING = ["-ffreestanding", "-nostdinc", "-fno-stack-protector", "-fPIC", "-fvisibility=hidden"]
 _SYSTEMS = {"win32": "windows-gnu", "darwin": "apple-macos11"}
 _INSTRUCTIONS = {
     "avx512": ["-march=x86-64-v4", "-mprefer-vector-width=512"],  # Or clang splits each vector in two.
     "avx2": ["-march=x86-64-v3"],
     "sse2": [],
-    "neon": ["-mno-outline-atomics"],  # Those would call into a library.
+    "neon": ["-mno-outline-atomics"],  # Outlined atomics would call into a library.
 }
 
 
 def _flags(processor: Processor, dtype: torch.dtype | None) -> list[str]:
-    """A build suits every processor of a kind, so machines can share a cache."""
-    instructions = [
-        *_INSTRUCTIONS[processor.vectors],
-        *(["-mavx512bf16"] if processor.bfloat16 else []),
-    ]
+    """The compiler's flags. They name a kind of processor, not one model, so machines can share a cache."""
+    instructions = _INSTRUCTIONS[processor.vectors] + (["-mavx512bf16"] if processor.bfloat16 else [])
     pairs = processor.pairs and dtype is torch.bfloat16
     constants = [] if dtype is None else [f"-DDTYPE={DTYPE_CODES[dtype]}", f"-DPAIRS={int(pairs)}"]
-    return [*instructions, *constants, *_ARITHMETIC, *_STANDING_ALONE]
+    return [*instructions, *constants, *_ARITHMETIC, *_FREESTANDING]
 
 
 def build(
@@ -60,19 +57,11 @@ def build(
         "darwin": ["cc", "-target", f"{architecture}-macos", "-shared", "-nostdlib", "-o", target.name],
     }
     zig = Path(str(importlib.resources.files("ziglang")))
-    headers = ["-isystem", str(zig / "lib" / "include")]
+    compiler = ["clang", f"--target={triple}", "-isystem", str(zig / "lib" / "include")]
+    linker = linkers.get(system, ["ld.lld", "-shared", "-z", "defs", "-o", target.name])
     for command in (
-        [
-            "clang",
-            f"--target={triple}",
-            *headers,
-            *_flags(processor, dtype),
-            "-c",
-            str(source),
-            "-o",
-            compiled,
-        ],
-        [*linkers.get(system, ["ld.lld", "-shared", "-z", "defs", "-o", target.name]), compiled],
+        [*compiler, *_flags(processor, dtype), "-c", str(source), "-o", compiled],
+        [*linker, compiled],
     ):
         done = subprocess.run(
             [zig / "zig", *command],

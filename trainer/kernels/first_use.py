@@ -11,7 +11,7 @@ from trainer.compat.torch_private import in_forward_mode, in_functorch_transform
 from trainer.runtime import device as hardware
 from trainer.runtime.errors import first_line, log_once
 
-Rehearsal = Callable[[], tuple[Sequence[Tensor], Sequence[Tensor]]]
+Results = tuple[Sequence[Tensor], Sequence[Tensor]]  # a fast kernel's, and the portable path's
 _CPU = torch.device("cpu")
 
 # Whether each variant of a kernel passed its check. One that is absent has not been checked yet.
@@ -29,28 +29,37 @@ def backend_for(device: torch.device) -> str:
     return backend
 
 
-def is_trusted(key: Hashable, name: str, device: torch.device, results: Rehearsal) -> bool:
-    """Whether a kernel may run. The first time, `results` gives its own and the portable path's.
+def is_trusted(key: Hashable, name: str, device: torch.device, rehearse: Callable[[], Results]) -> bool:
+    """Whether a kernel may run. The first call for a `key` compares the results of `rehearse`.
 
-    They are for made-up tensors, since real ones may overflow, or be too near zero to judge by.
+    A rehearsal uses made-up tensors, since real ones may overflow, or be too near zero to judge by.
     """
     if key not in verdicts:
         try:
             with torch.no_grad():
-                require_agreement(*results())
+                _require_agreement(*rehearse())
             verdicts[key] = True
+        except torch.OutOfMemoryError:
+            raise
         except Exception as error:
-            reject(key, name, device, error)
+            verdicts[key] = False
+            warnings.warn(
+                f"The fast {name} kernel is not usable on {device} ({first_line(error)}). "
+                "Using the portable path, which gives the same results more slowly.",
+                KernelFallbackWarning,
+                stacklevel=1,
+            )
     return verdicts[key]
 
 
-def passes_rehearsal(name: str, dtype: torch.dtype, results: Rehearsal) -> bool:
-    """`is_trusted`, for a C kernel."""
-    return hardware.kernel_backend(_CPU) != "portable" and is_trusted((name, dtype), name, _CPU, results)
+def passes_rehearsal(name: str, dtype: torch.dtype, rehearse: Callable[[torch.dtype], Results]) -> bool:
+    """`is_trusted` for a C kernel, which is built and checked once for each dtype."""
+    allowed = hardware.kernel_backend(_CPU) != "portable"
+    return allowed and is_trusted((name, dtype), name, _CPU, lambda: rehearse(dtype))
 
 
 def is_concrete(tensor: Tensor) -> bool:
-    """Whether a kernel may be called on it directly. A tracer must be shown an op instead."""
+    """Whether a kernel may read this tensor's memory. A compiler or tracer must see a torch op instead."""
     plain = type(tensor) is Tensor or type(tensor) is torch.nn.Parameter
     return plain and not (torch.compiler.is_compiling() or is_transformed() or torch.jit.is_tracing())
 
@@ -65,19 +74,7 @@ def made_up(dtype: torch.dtype, *shapes: tuple[int, ...], device: torch.device =
     return [torch.randn(shape, generator=generator, device="cpu").to(device, dtype) for shape in shapes]
 
 
-def reject(key: Hashable, name: str, device: torch.device, error: Exception) -> None:
-    if isinstance(error, torch.OutOfMemoryError):
-        raise error
-    verdicts[key] = False
-    warnings.warn(
-        f"The fast {name} kernel is not usable on {device} ({first_line(error)}). "
-        "Using the portable path, which gives the same results more slowly.",
-        KernelFallbackWarning,
-        stacklevel=2,
-    )
-
-
-def require_agreement(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> None:
+def _require_agreement(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> None:
     """Raise unless the results differ by no more than fp32 arithmetic and one final rounding explain."""
     for got, want in zip(actual, expected, strict=True):
         limits = torch.finfo(want.dtype)

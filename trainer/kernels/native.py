@@ -13,7 +13,6 @@ from torch import Tensor
 
 from trainer.compat.torch_private import TORCH_EXTENSION, dispatch_mode_count, is_profiling
 from trainer.kernels import building
-from trainer.kernels.building import DTYPE_CODES as DTYPE_CODES
 from trainer.kernels.first_use import is_concrete
 from trainer.runtime import device as hardware
 
@@ -37,7 +36,7 @@ class Host(ctypes.Structure):
 
     def grow(self) -> None:
         self.capacity, self.buffer = 0, None
-        # numpy asks the system for huge pages, and no mode of torch's sees it.
+        # numpy asks the system for huge pages, and torch's dispatch modes do not count its memory.
         self.buffer = np.empty(self.needed + _ALIGNMENT, np.uint8)
         address = self.buffer.ctypes.data
         self.memory, self.capacity = address + -address % _ALIGNMENT, self.needed
@@ -88,7 +87,7 @@ def operator(name: str, empty_result: Callable[..., Tensor]) -> Callable[[Callab
         registered = getattr(torch.ops.ampclas, name).default
 
         def run(first: Tensor, second: Tensor, *rest: Any) -> Tensor:
-            # torch's dispatcher takes as long as a small kernel, so it is passed by when nothing watches.
+            # torch's dispatcher takes as long as a small kernel, so it is skipped unless something traces.
             unwatched = is_concrete(first) and is_concrete(second) and not is_profiling()
             return (function if unwatched and not dispatch_mode_count() else registered)(first, second, *rest)
 

@@ -1,7 +1,8 @@
 /* A 16-bit input has only 65,536 values, so any activation, and its slope, can be looked up in a table. */
 #include "vectors.h"
 
-enum { BLOCK = 1 << 15, CHUNK = 256 }; /* values of a job, and of one pass through the first cache */
+enum { BLOCK = 1 << 15 }; /* values of one job */
+enum { CHUNK = 256 };     /* values of one pass through the L1 cache */
 
 /* With `kept`, the input is copied there first. */
 typedef struct { uint16_t *out; const uint16_t *inputs; uint16_t *kept; const uint16_t *table; int64_t count; } Values;

@@ -17,7 +17,9 @@ def activate(func: Any, x: Tensor, inplace: bool = False, **options: str) -> Ten
     """`func(x)`, or None for a call that is not served."""
     dense = x.is_contiguous() or x.is_contiguous(memory_format=torch.channels_last)
     trains = x.requires_grad and torch.is_grad_enabled()
-    if not dense or (inplace and trains and (x.is_leaf or is_view(x))) or not _is_trusted(x.dtype):
+    if not dense or (inplace and trains and (x.is_leaf or is_view(x))):
+        return None
+    if not first_use.passes_rehearsal("activation", x.dtype, _rehearse):
         return None
     if trains:
         return _Activation.apply(x, func, tuple(options.items()), inplace)[0]
@@ -50,7 +52,7 @@ def _times_slope(grad: Tensor, x: Tensor, slopes: Tensor) -> Tensor:
 
 
 class _Activation(torch.autograd.Function):
-    """In place, the copy of its input is a result too, which is how a second derivative reaches the input."""
+    """An in-place call also returns its copy of the input, so that a second derivative can reach that."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, func: Any, options: Any, inplace: bool) -> tuple[Tensor, Tensor | None]:
@@ -74,11 +76,8 @@ class _Activation(torch.autograd.Function):
         return slope if of_copy is None else slope + of_copy, None, None, None
 
 
-def _is_trusted(dtype: torch.dtype) -> bool:
-    def rehearse() -> tuple[list[Tensor], list[Tensor]]:
-        x, grad = first_use.made_up(dtype, (203,), (203,))
-        results, slopes = _tables(F.silu, (), dtype)
-        actual = [_look_up(torch.empty_like(x), x, None, results), _times_slope(grad, x, slopes)]
-        return actual, [F.silu(x), torch.ops.aten.silu_backward(grad, x)]
-
-    return first_use.passes_rehearsal("activation", dtype, rehearse)
+def _rehearse(dtype: torch.dtype) -> first_use.Results:
+    x, grad = first_use.made_up(dtype, (203,), (203,))
+    results, slopes = _tables(F.silu, (), dtype)
+    actual = [_look_up(torch.empty_like(x), x, None, results), _times_slope(grad, x, slopes)]
+    return actual, [F.silu(x), torch.ops.aten.silu_backward(grad, x)]

@@ -2,7 +2,7 @@
    Backward computes them again, and so needs nothing but the operands. */
 #include "multiply.h"
 
-enum { QUERIES = 108 }; /* at a time */
+enum { QUERIES = 108 }; /* queries that are attended at a time */
 
 typedef struct { Element *data; int64_t by_image, by_head, by_token; } Operand;
 typedef struct {
@@ -12,7 +12,7 @@ typedef struct {
     Operand for_query, for_key, for_value; /* and only then are these set. */
 } Problem;
 
-/* Rows have an odd number of cache lines, which keeps them from meeting in the cache, and room for whole tiles. */
+/* Rows have an odd number of cache lines, so that they do not evict each other, and room for whole tiles. */
 INLINE int64_t narrow_pitch(const Problem *p) { return rounded_up(p->width, 16) | 16; }
 INLINE int64_t wide_pitch(const Problem *p) { return rounded_up(p->keys + FEWEST_ROWS, 16) | 16; }
 

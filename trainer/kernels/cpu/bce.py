@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from trainer.kernels.native import DTYPE_CODES, call
+from trainer.kernels.building import DTYPE_CODES
+from trainer.kernels.native import call
 
 
 def _pass(

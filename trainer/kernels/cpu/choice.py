@@ -17,7 +17,7 @@ from trainer.runtime import device as hardware
 
 Direction = Literal["forward", "input_gradient", "weight_gradient"]
 
-_NARROWEST_FOR_AMX = 32  # Its tiles sum over 32 values at a time, and narrower operands are padded.
+_NARROWEST_FOR_AMX = 32  # AMX's tiles sum over 32 values at a time, and narrower operands are padded.
 _FEWEST_FILTERS = 4  # of a group. With fewer, nearly every lane of our product is idle.
 # What the work beside the products costs, measured in multiplications.
 _TO_SPREAD_A_TILE = 400  # for each channel, in Winograd's algorithm
@@ -55,14 +55,14 @@ def convolution_kernel(direction: Direction, x: Tensor, weight: Tensor, geometry
 
 
 def _taps_that_meet_pixels(x: Tensor, weight: Tensor, geometry: Geometry) -> int:
-    (_, down), (_, across) = geometry.trimmed_windows(x, weight)
+    (_, down), (_, across) = geometry.trimmed_windows(x.shape, weight.shape)
     return down.taps * across.taps
 
 
 def _winograd_is_faster(x: Tensor, weight: Tensor, geometry: Geometry) -> bool:
-    """It goes by a usual batch, so that an image's result does not depend on how many come with it."""
+    """Compares the costs for a batch of a fixed size, so that an image's result is the same in any batch."""
     filters, channels = weight.shape[0] // geometry.groups, weight.shape[1]
-    down, across = geometry.windows(x, weight)
+    down, across = geometry.windows(x.shape, weight.shape)
     fewest = 16 if geometry.groups == 1 else 48  # Each group takes a call of its own.
     if min(filters, channels) < fewest:
         return False

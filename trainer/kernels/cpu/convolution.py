@@ -13,7 +13,7 @@ from trainer.kernels.cpu.gradients import by_torch, needs_torch
 from trainer.kernels.cpu.torch_convolution import ByTorch
 
 _PORTABLE = ByTorch(torch.float32)
-# Sizes with ragged edges for each kernel's first-use check: its name, a weight's shape and a geometry.
+# Each kernel's name, and the weight's shape and geometry for its first-use check. They fill no whole tile.
 _REHEARSALS = {
     direct: ("direct convolution", (19, 34, 3, 2), Geometry((2, 1), (1, 0), (1, 2))),
     winograd: ("winograd convolution", (19, 34, 3, 3), Geometry((1, 1), (1, 0), (1, 1))),
@@ -22,7 +22,7 @@ _REHEARSALS = {
 
 
 def applies(x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry) -> bool:
-    """False for a rare or a faulty call, which torch then serves or refuses in its own words."""
+    """Whether `Convolution` serves this call. torch gets the rare and invalid ones, and words the errors."""
     stride, padding, dilation, groups = geometry
     if not (x.dim() == weight.dim() == 4 and len(stride) == len(padding) == len(dilation) == 2):
         return False
@@ -35,7 +35,7 @@ def applies(x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry) 
 
 
 class Convolution(torch.autograd.Function):
-    """It sums in fp32, saves its operands as they came, and lays its result out as torch would."""
+    """Sums in fp32, saves its operands without widening them, and gives its result torch's layout."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, *geometry: Any) -> Tensor:
@@ -94,7 +94,7 @@ def _gradient(
     dilation: list[int],
     groups: int,
 ) -> Tensor:
-    """The gradient of the weight or of the input. Each reads the values of the other alone."""
+    """The gradient of the weight or of the input. Each reads the values of only the other operand."""
     grad = with_channels_together(grad)
     geometry = Geometry(tuple(stride), tuple(padding), tuple(dilation), groups)
     if of_weight:
@@ -109,21 +109,18 @@ def _kernel(direction: choice.Direction, x: Tensor, weight: Tensor, geometry: Ge
     if kernel not in _REHEARSALS:
         return kernel
     name = _REHEARSALS[kernel][0]
-    trusted = first_use.passes_rehearsal(name, x.dtype, lambda: _rehearse(kernel, x.dtype))
+    trusted = first_use.passes_rehearsal(name, x.dtype, lambda dtype: _rehearse(kernel, dtype))
     return kernel if trusted else _PORTABLE
 
 
-def _rehearse(kernel: Any, dtype: torch.dtype) -> tuple[list[Tensor], list[Tensor]]:
+def _rehearse(kernel: Any, dtype: torch.dtype) -> first_use.Results:
     _, shape, geometry = _REHEARSALS[kernel]
     x, weight = map(with_channels_together, first_use.made_up(dtype, (2, 34, 7, 6), shape))
     grad, bias = first_use.made_up(dtype, geometry.empty_result(x, weight).shape, shape[:1])
     operands = (with_channels_together(grad), x, weight, geometry)
-    actual, expected = (
-        [
-            way.forward(x, weight, bias, geometry),
-            way.input_gradient(*operands),
-            way.weight_gradient(*operands),
-        ]
-        for way in (kernel, _PORTABLE)
-    )
-    return actual, expected
+
+    def results(way: Any) -> list[Tensor]:
+        gradients = [way.input_gradient(*operands), way.weight_gradient(*operands)]
+        return [way.forward(x, weight, bias, geometry), *gradients]
+
+    return results(kernel), results(_PORTABLE)

@@ -5,30 +5,32 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainer.kernels.native import DTYPE_CODES, call
+from trainer.kernels.building import DTYPE_CODES
+from trainer.kernels.native import call
 
 
 def _operands(
     logits: Tensor, target: Tensor, weight: Tensor | None, smoothing: float, ignore_index: int
 ) -> tuple[Any, ...]:
     target = target.float() if target.dtype is torch.float64 else target
-    tensors = (
+    weight = None if weight is None else weight.float().contiguous()
+    dtypes = (DTYPE_CODES[logits.dtype], DTYPE_CODES.get(target.dtype, -1))
+    return (
         logits.contiguous(),
         target.contiguous(),
-        None if weight is None else weight.float().contiguous(),
+        weight,
+        float(smoothing),
+        *logits.shape,
+        ignore_index,
+        *dtypes,
     )
-    dtypes = (DTYPE_CODES[logits.dtype], DTYPE_CODES.get(target.dtype, -1))
-    return *tensors, float(smoothing), *logits.shape, ignore_index, *dtypes
 
 
 def _forward(logits: Tensor, *rest: Any) -> tuple[float, Tensor, Tensor]:
     rows = logits.shape[0]
     losses, statistics = (logits.new_empty(shape, dtype=torch.float32) for shape in (rows, (rows + 1, 4)))
-    return (
-        call("cpu/losses", "cross_entropy", losses, statistics, *_operands(logits, *rest)),
-        losses,
-        statistics,
-    )
+    mean = call("cpu/losses", "cross_entropy", losses, statistics, *_operands(logits, *rest))
+    return mean, losses, statistics
 
 
 def forward(logits: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:

@@ -3,9 +3,11 @@
    stays in the first cache, and the inner loops test no edge. */
 #include "patches.h"
 
-enum { BLOCK = 8 };                /* results of a line that are held in registers */
-enum { TILE = 16, CHANNELS = 256 }; /* of a job: pixels down and across, and channels */
-enum { MOST_TAPS = 7, MOST_SLICES = 32 };
+enum { BLOCK = 8 };        /* results of a line that are held in registers */
+enum { TILE = 16 };        /* pixels of a job, down and across */
+enum { CHANNELS = 256 };   /* channels of a job */
+enum { MOST_TAPS = 7 };    /* the widest filter that has loops of its own */
+enum { MOST_SLICES = 32 }; /* partial sums of the weight's gradient */
 
 /* A group has `members` channels, a power of two. Each result meets each member of its group in one of as many
    *turns*: in turn t, lane i reads lane i ^ t. `weight` is the first tap of [filter, member, row, column]. */
@@ -85,7 +87,7 @@ static Tile tile_at(const Plan *plan, int64_t index) {
                   offset_of(input, image, top, left), offset_of(&plan->c.result, image, top, left)};
 }
 
-/* Asks for the pixels under one block of a tile, so that they come from memory while the tile before it is computed.
+/* Prefetches the pixels under one block of a tile, so that they come from memory while the tile before it is computed.
    The processor cannot foresee them, since only one vector of each pixel is read at a time. */
 INLINE void prefetch(const Patches *p, int64_t to_tile, int64_t y, int64_t x, int64_t channel, int64_t spread) {
     const int64_t by_line = p->down.pitch, by_pixel = p->across.pitch * p->across.step / spread;

@@ -16,18 +16,9 @@ def fits(weight: Tensor, geometry: Geometry) -> bool:
 
 def forward(x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry) -> Tensor:
     result = geometry.empty_result(x, weight)
-    images = (*patches(x, geometry.windows(x, weight)), *patches(result))
-    call(
-        "cpu/depthwise",
-        "convolve",
-        *images,
-        weight,
-        *weight.stride(),
-        bias,
-        weight.shape[1],
-        False,
-        dtype=x.dtype,
-    )
+    images = (*patches(x, geometry.windows(x.shape, weight.shape)), *patches(result))
+    taps = (weight, *weight.stride())
+    call("cpu/depthwise", "convolve", *images, *taps, bias, weight.shape[1], False, dtype=x.dtype)
     return result
 
 
@@ -45,7 +36,7 @@ def input_gradient(grad: Tensor, x: Tensor, weight: Tensor, geometry: Geometry) 
 
 def weight_gradient(grad: Tensor, x: Tensor, weight: Tensor, geometry: Geometry) -> Tensor:
     result = torch.empty_like(weight, memory_format=LAYOUT)
-    images = (*patches(x, geometry.windows(x, weight)), *patches(grad))
+    images = (*patches(x, geometry.windows(x.shape, weight.shape)), *patches(grad))
     taps = (result, *result.stride(), None, weight.shape[1], False)
     call("cpu/depthwise", "weight_gradient", *images, *taps, dtype=x.dtype)
     return result

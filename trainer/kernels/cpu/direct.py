@@ -12,7 +12,7 @@ from trainer.kernels.native import call
 
 def _trimmed(x: Tensor, weight: Tensor, geometry: Geometry) -> tuple[list[Window], Tensor]:
     """The windows of the taps that meet the input, and those taps."""
-    (top, down), (left, across) = geometry.trimmed_windows(x, weight)
+    (top, down), (left, across) = geometry.trimmed_windows(x.shape, weight.shape)
     if (down.taps, across.taps) != weight.shape[2:]:
         weight = weight[:, :, top : top + down.taps, left : left + across.taps]
     return [down, across], weight
@@ -45,19 +45,8 @@ def input_gradient(grad: Tensor, x: Tensor, weight: Tensor, geometry: Geometry) 
         rows = (*axis(across.over_result.taps, across.tap_step * by_column), *axis(filters, by_filter))
         slopes = patches(grad, (down.over_result, across.over_result), groups)
         pixels = patches(result, (down.pixels, across.pixels), groups)
-        call(
-            "cpu/products",
-            "product",
-            *slopes,
-            *taps,
-            *rows,
-            *pixels,
-            None,
-            groups,
-            False,
-            True,
-            dtype=x.dtype,
-        )
+        matrices = (*slopes, *taps, *rows, *pixels)
+        call("cpu/products", "product", *matrices, None, groups, False, True, dtype=x.dtype)
     return result
 
 

@@ -1,4 +1,7 @@
-"""The sizes and layouts of a 2-d convolution, and the form in which the C kernels read them."""
+"""The sizes and layouts of a 2-d convolution, and the form in which the C kernels read them.
+
+A *tap* is one place in the filter's window: a 3x3 filter has three taps along each axis.
+"""
 
 import functools
 import itertools
@@ -7,9 +10,11 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Size, Tensor
 
 LAYOUT = torch.channels_last
+# A small model's step has hundreds of convolutions that each take less time than working out their windows.
+_cached = functools.lru_cache(4096)
 
 
 class Window(NamedTuple):
@@ -47,14 +52,22 @@ class Geometry(NamedTuple):
     dilation: tuple[int, ...]
     groups: int = 1
 
-    def windows(self, x: Tensor, weight: Tensor) -> tuple[Window, ...]:
-        return _windows(self, x.shape, weight.shape)
+    def _window(self, dim: int, images: Size, weight: Size) -> Window:
+        step, pad, gap, taps = self.stride[dim], self.padding[dim], self.dilation[dim], weight[2 + dim]
+        return Window((images[2 + dim] + 2 * pad - gap * (taps - 1) - 1) // step + 1, step, -pad, taps, gap)
 
-    def trimmed_windows(self, x: Tensor, weight: Tensor) -> tuple[tuple[int, Window], ...]:
-        return _trimmed_windows(self, x.shape, weight.shape)
+    @_cached
+    def windows(self, images: Size, weight: Size) -> tuple[Window, ...]:
+        """The windows down and across, for an input and a weight of these shapes."""
+        return self._window(0, images, weight), self._window(1, images, weight)
+
+    @_cached
+    def trimmed_windows(self, images: Size, weight: Size) -> tuple[tuple[int, Window], ...]:
+        return tuple(map(Window.trimmed, self.windows(images, weight), images[2:]))
 
     def result_shape(self, x: Tensor, weight: Tensor) -> tuple[int, ...]:
-        down, across = _window(self, 0, x.shape, weight.shape), _window(self, 1, x.shape, weight.shape)
+        # A compiler's symbolic sizes cannot be hashed, so this avoids the cache.
+        down, across = self._window(0, x.shape, weight.shape), self._window(1, x.shape, weight.shape)
         return x.shape[0], weight.shape[0], down.positions, across.positions
 
     def empty_result(self, x: Tensor, weight: Tensor) -> Tensor:
@@ -62,46 +75,17 @@ class Geometry(NamedTuple):
 
     def phases(self, x: Tensor, weight: Tensor) -> tuple[Tensor, list[tuple[Phase, Phase]]]:
         """A tensor for the input's gradient, and the phases that fill it. Pixels that no tap meets are 0."""
-        pairs, complete = _pairs_of_phases(self, x.shape, weight.shape)
+        pairs, complete = self._pairs_of_phases(x.shape, weight.shape)
         grad = torch.empty_like(x, memory_format=LAYOUT)
         return grad if complete else grad.zero_(), pairs
 
-
-def _window(geometry: Geometry, dim: int, images: torch.Size, weight: torch.Size) -> Window:
-    step, pad, gap, taps = (
-        geometry.stride[dim],
-        geometry.padding[dim],
-        geometry.dilation[dim],
-        weight[2 + dim],
-    )
-    return Window((images[2 + dim] + 2 * pad - gap * (taps - 1) - 1) // step + 1, step, -pad, taps, gap)
-
-
-# A small model's step has hundreds of convolutions that take less time than working these out.
-_remembered = functools.lru_cache(4096)
-
-
-@_remembered
-def _windows(geometry: Geometry, images: torch.Size, weight: torch.Size) -> tuple[Window, ...]:
-    return _window(geometry, 0, images, weight), _window(geometry, 1, images, weight)
-
-
-@_remembered
-def _trimmed_windows(
-    geometry: Geometry, images: torch.Size, weight: torch.Size
-) -> tuple[tuple[int, Window], ...]:
-    return tuple(map(Window.trimmed, _windows(geometry, images, weight), images[2:]))
-
-
-@_remembered
-def _pairs_of_phases(
-    geometry: Geometry, images: torch.Size, weight: torch.Size
-) -> tuple[list[tuple[Phase, Phase]], bool]:
-    """Also whether they reach every pixel."""
-    downs, acrosses = map(_phases, _windows(geometry, images, weight), images[2:])
-    pairs = list(itertools.product(downs, acrosses))
-    reached = sum(down.pixels.positions * across.pixels.positions for down, across in pairs)
-    return pairs, reached == images[2] * images[3]
+    @_cached
+    def _pairs_of_phases(self, images: Size, weight: Size) -> tuple[list[tuple[Phase, Phase]], bool]:
+        """Each pair of a phase down and a phase across, and whether the pairs reach every pixel."""
+        downs, acrosses = map(_phases, self.windows(images, weight), images[2:])
+        pairs = list(itertools.product(downs, acrosses))
+        reached = sum(down.pixels.positions * across.pixels.positions for down, across in pairs)
+        return pairs, reached == images[2] * images[3]
 
 
 def _phases(window: Window, size: int) -> Iterator[Phase]:
@@ -111,9 +95,8 @@ def _phases(window: Window, size: int) -> Iterator[Phase]:
         if met := [tap for tap in range(taps) if (offset - start - tap * gap) % step == 0]:
             pixels = Window(-((offset - size) // step), step, offset)
             first = (offset - start - met[-1] * gap) // step
-            skipped, over_result = Window(pixels.positions, 1, first, len(met), gap // common).trimmed(
-                positions
-            )
+            untrimmed = Window(pixels.positions, 1, first, len(met), gap // common)
+            skipped, over_result = untrimmed.trimmed(positions)
             yield Phase(pixels, over_result, met[-1 - skipped], -step // common)
 
 
@@ -136,7 +119,7 @@ def matrix(data: Tensor, rows: int, columns: int, by_row: int, by_group: int = 0
 
 
 def with_channels_together(images: Tensor) -> Tensor:
-    """A slice of a channels_last tensor already has them so, and is not copied."""
+    """The images with each pixel's channels side by side. A slice of channels_last needs no copy."""
     return images if images.stride(1) == 1 else images.contiguous(memory_format=LAYOUT)
 
 

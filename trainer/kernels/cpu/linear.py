@@ -14,13 +14,12 @@ from trainer.kernels.cpu.gradients import by_torch, needs_torch
 
 
 def applies(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
-    """False for a rare or a faulty call, which torch then serves or refuses in its own words."""
-    fits = (
-        weight.dim() == 2
-        and x.shape[-1:] == weight.shape[1:]
-        and (bias is None or bias.shape == weight.shape[:1])
-    )
-    return fits and _are_alike(x, weight, *[] if bias is None else [bias])
+    """Whether `Linear` serves this call. torch gets the rare and the invalid ones, and words the errors."""
+    if weight.dim() != 2 or x.shape[-1:] != weight.shape[1:]:
+        return False
+    if bias is None:
+        return _are_alike(x, weight)
+    return bias.shape == weight.shape[:1] and _are_alike(x, weight, bias)
 
 
 def applies_to_batches(a: Tensor, b: Tensor) -> bool:
@@ -69,7 +68,7 @@ class Batches(torch.autograd.Function):
 def matmul(a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
     """a @ b + bias, summed in fp32 and rounded once. Only two plain matrices can have a bias."""
     dtype = choice.torch_product_dtype(a.dtype, min(b.shape[-2:]))
-    if dtype is None and first_use.passes_rehearsal("matrix product", a.dtype, lambda: _rehearse(a.dtype)):
+    if dtype is None and first_use.passes_rehearsal("matrix product", a.dtype, _rehearse):
         return _by_c(a, b, bias)
     return _by_torch(a, b, bias, dtype or torch.float32)
 
@@ -87,11 +86,8 @@ def _stacked(operand: Tensor) -> tuple[Tensor, tuple[int, ...], bool]:
         stack = operand.mT if transposed else operand
         stack = stack.reshape(-1, *stack.shape[-2:])
         stack = stack if stack.stride(2) == 1 else stack.contiguous()
-        return (
-            stack,
-            matrix(stack, stack.shape[1], stack.shape[2], stack.stride(1), stack.stride(0)),
-            transposed,
-        )
+        _, rows, columns = stack.shape
+        return stack, matrix(stack, rows, columns, stack.stride(1), stack.stride(0)), transposed
     rows, columns = operand.shape
     sizes = (columns, rows, by_column) if transposed else (rows, columns, by_row)
     return operand, matrix(operand, *sizes), transposed
@@ -108,8 +104,8 @@ def _by_c(a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
     return result
 
 
-def _rehearse(dtype: torch.dtype) -> tuple[list[Tensor], list[Tensor]]:
-    """Ragged edges, with and without transposing and slicing."""
+def _rehearse(dtype: torch.dtype) -> first_use.Results:
+    """Products whose sizes fill no whole tile, with and without transposed and sliced operands."""
     a, b = first_use.made_up(dtype, (19, 4101), (4101, 27))
     calls = ((a, b, b[0]), (b[:40, :21], a[:13, :21].mT, None), (b.mT, b, None))
     return [_by_c(*each) for each in calls], [_by_torch(x, y, bias, torch.float32) for x, y, bias in calls]

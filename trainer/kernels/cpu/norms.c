@@ -3,7 +3,9 @@
 #include "vectors.h"
 
 enum { CHUNK = 8 }; /* rows that go through the registers together */
-enum { SMALLEST_SLICE = 1 << 15, MOST_SLICES = 128, LONGEST_SUM = 4096 };
+enum { SMALLEST_SLICE = 1 << 15 }; /* values that are worth a job of their own */
+enum { MOST_SLICES = 128 };        /* over all sets, unless LONGEST_SUM needs more */
+enum { LONGEST_SUM = 4096 };       /* rows of a slice, about, so that its fp32 sums stay accurate */
 
 /* `x` is [sets, rows, channels]. In each set, every `members` neighbouring channels share a mean and a deviation.
    A batch norm has one set and one member, and a group norm has a set for each image. A layer norm uses neither. */

@@ -15,7 +15,7 @@ from trainer.kernels.cpu.geometry import LAYOUT, suggests_channels_last
 from trainer.kernels.cpu.gradients import by_torch, needs_torch
 from trainer.kernels.native import call
 
-_SMALLEST = 2**14  # values, below which there is nothing to gain
+_SMALLEST = 2**14  # Below this many values, torch's own kernel is as fast.
 
 
 class _Norm(NamedTuple):
@@ -43,9 +43,8 @@ class _Norm(NamedTuple):
     ) -> tuple[Tensor, ...]:
         out, grads = torch.empty_like(x), x.new_empty((2, self.channels), dtype=torch.float32)
         grad = grad if grad.stride() == x.stride() else out.copy_(grad)
-        self._call(
-            f"{self.kernel}_backward", out, x, grad, weight, None, *_both_rows(statistics), *_both_rows(grads)
-        )
+        rows = (*_both_rows(statistics), *_both_rows(grads))
+        self._call(f"{self.kernel}_backward", out, x, grad, weight, None, *rows)
         return out, *grads.unbind()
 
     def _call(self, kernel: str, out: Tensor, *tensors: Tensor | int | None) -> None:
@@ -148,10 +147,10 @@ def _serves(x: Tensor, channels: int, *parameters: Tensor | None) -> bool:
             plain = first_use.is_concrete(each) and each.is_cpu and each.dtype is torch.float32
             if not (plain and each.shape == (channels,) and each.is_contiguous()):
                 return False
-    return first_use.passes_rehearsal("norm", x.dtype, lambda: _rehearse(x.dtype))
+    return first_use.passes_rehearsal("norm", x.dtype, _rehearse)
 
 
-def _rehearse(dtype: torch.dtype) -> tuple[list[Tensor], list[Tensor]]:
+def _rehearse(dtype: torch.dtype) -> first_use.Results:
     x, grad = first_use.made_up(dtype, (13, 21), (13, 21))
     weight, bias = first_use.made_up(torch.float32, (21,), (21,))
     actual, expected = [], []
@@ -163,10 +162,6 @@ def _rehearse(dtype: torch.dtype) -> tuple[list[Tensor], list[Tensor]]:
         inverse, slope = (variance + norm.eps).rsqrt(), grad * weight
         scaled = (x - mean) * inverse
         for_x = (slope - slope.mean(dim, True) - scaled * (slope * scaled).mean(dim, True)) * inverse
-        expected += [
-            (scaled * weight + bias).to(dtype),
-            for_x.to(dtype),
-            (grad * scaled).sum(0),
-            grad.float().sum(0),
-        ]
+        expected += [(scaled * weight + bias).to(dtype), for_x.to(dtype)]
+        expected += [(grad * scaled).sum(0), grad.float().sum(0)]  # the weight's and the bias's gradients
     return actual, expected

@@ -11,7 +11,7 @@ from torch import Tensor
 from trainer.kernels import first_use
 from trainer.kernels.cpu import activations, norms, pooling
 
-_SMALLEST = 2**16  # values, below which there is nothing to gain
+_SMALLEST = 2**16  # Below this many values, torch's own kernel is as fast.
 
 # Each takes the arguments of torch's function, and returns None for a call that it does not serve.
 _KERNELS: dict[Any, Callable[..., Tensor | None]] = {

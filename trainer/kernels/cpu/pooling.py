@@ -12,7 +12,7 @@ from torch import Tensor
 
 from trainer.kernels import first_use
 from trainer.kernels.cpu import sums
-from trainer.kernels.cpu.geometry import LAYOUT, Window, patches
+from trainer.kernels.cpu.geometry import LAYOUT, Window, patches, with_channels_together
 from trainer.kernels.cpu.gradients import by_torch, needs_torch
 from trainer.kernels.native import call
 
@@ -48,7 +48,9 @@ def max_pool2d(
         last = (size + 2 * pad - taps + (step - 1 if ceil_mode else 0)) // step
         # As in torch, a last window that would start in the padding is left out.
         windows.append(Window(last + (last * step < size + pad), step, -pad, taps))
-    return MaxPool.apply(x, windows) if _is_trusted(x.dtype) else None
+    return (
+        MaxPool.apply(x, windows) if first_use.passes_rehearsal("max pooling", x.dtype, _rehearse) else None
+    )
 
 
 class MaxPool(torch.autograd.Function):
@@ -90,18 +92,12 @@ def _unpool_by_torch(grad: Tensor, winners: Tensor, windows: Sequence[Window], s
     return zeros.scatter_add(2, pixels, grad.float().reshape(pixels.shape)).reshape(shape)
 
 
-def _is_trusted(dtype: torch.dtype) -> bool:
-    def rehearse() -> tuple[list[Tensor], list[Tensor]]:
-        x, grad = (
-            each.contiguous(memory_format=LAYOUT)
-            for each in first_use.made_up(dtype, (2, 21, 7, 6), (2, 21, 4, 3))
-        )
-        windows = [Window(4, 2, -1, 3), Window(3, 2, -1, 3)]
-        result, winners = _pool(x, windows)
-        operands = (grad, winners, windows, x.shape)
-        return [result, _unpool(*operands)], [F.max_pool2d(x, 3, 2, 1), _unpool_by_torch(*operands).to(dtype)]
-
-    return first_use.passes_rehearsal("max pooling", dtype, rehearse)
+def _rehearse(dtype: torch.dtype) -> first_use.Results:
+    x, grad = map(with_channels_together, first_use.made_up(dtype, (2, 21, 7, 6), (2, 21, 4, 3)))
+    windows = [Window(4, 2, -1, 3), Window(3, 2, -1, 3)]
+    result, winners = _pool(x, windows)
+    operands = (grad, winners, windows, x.shape)
+    return [result, _unpool(*operands)], [F.max_pool2d(x, 3, 2, 1), _unpool_by_torch(*operands).to(dtype)]
 
 
 def mean(x: Tensor, dim: Any = None, keepdim: bool = False, **others: Any) -> Tensor | None:
@@ -132,7 +128,7 @@ class MeanOfPixels(torch.autograd.Function):
 
 
 def multiply(x: Tensor, gate: Any = None, **others: Any) -> Tensor | None:
-    """Only for images times a value for each image and channel, as in squeeze-and-excitation."""
+    """Serves only images times a value for each image and channel, as in squeeze-and-excitation."""
     if others or not (isinstance(gate, Tensor) and _is_served(x) and gate.shape == (*x.shape[:2], 1, 1)):
         return None
     plain = first_use.is_concrete(gate) and gate.is_cpu and gate.dtype == x.dtype

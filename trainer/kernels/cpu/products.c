@@ -4,11 +4,17 @@
 #include "multiply.h"
 #include "patches.h"
 
-enum { HEIGHT = 288, WIDTH = 256, DEPTH = 256 }; /* of the blocks, in cells. A strip fits the first cache, the rest the second. */
-enum { PITCH = DEPTH + 16, SUMS_PITCH = WIDTH + 16 }; /* Powers of two would have the rows meet in the same cache lines. */
-enum { STRIP = ROWS * PITCH, PANEL = COLUMNS * PITCH + 16 };
-enum { BATCH = 16, LINE = 2 * PITCH };           /* rows that are found at a time, and room for the values of each */
-enum { MOST_SLICES = 64, SHORTEST_SLICE = 2048, MOST_PARTIAL_SUMS = 1 << 20 };
+/* The size of a block, in cells. One strip of a block fits in the L1 cache, and the whole block in L2. */
+enum { HEIGHT = 288, WIDTH = 256, DEPTH = 256 };
+/* Rows are padded, because rows that are a power of two apart would compete for the same cache lines. */
+enum { PITCH = DEPTH + 16, SUMS_PITCH = WIDTH + 16 };
+enum { STRIP = ROWS * PITCH };         /* cells of one strip of the left operand */
+enum { PANEL = COLUMNS * PITCH + 16 }; /* cells of one panel of the right operand */
+enum { BATCH = 16 };                   /* rows of patches that are gathered at a time */
+enum { LINE = 2 * PITCH };             /* room for the values of one such row */
+enum { MOST_SLICES = 64 };             /* parts into which threads may cut the depth */
+enum { SHORTEST_SLICE = 2048 };        /* the least depth of such a part */
+enum { MOST_PARTIAL_SUMS = 1 << 20 };  /* floats that all parts' sums may take together */
 
 /* out = a b + bias, for each group. An operand that is `by_depth` has a row for each index of the sum. */
 typedef struct {
@@ -112,7 +118,7 @@ INLINE void next_rows(Element **rows, int64_t count, Walk *w, Element *lines) {
     w->data += count * w->pitch;
 }
 
-/* Asks for the columns from `start` to `end` of a plain matrix's next rows, so that they come while others are used. */
+/* Prefetches the columns from `start` to `end` of a plain matrix's next rows, so that they come while others are used. */
 INLINE void prefetch(const Walk *w, int64_t first_row, int64_t rows, int64_t start, int64_t end) {
     enum { CACHE_LINE = 64 / sizeof(Element) };
     if (!w->pitch) return;

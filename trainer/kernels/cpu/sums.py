@@ -6,7 +6,7 @@ from torch import Tensor
 from trainer.kernels import first_use
 from trainer.kernels.native import call
 
-_SMALLEST = 2**16  # values, below which there is nothing to gain
+_SMALLEST = 2**16  # Below this many values, torch's own kernel is as fast.
 
 
 def of_rows(rows: Tensor) -> Tensor:
@@ -27,9 +27,10 @@ def of_sets(x: Tensor, factors: Tensor | None, sets: int, channels: int) -> Tens
 
 
 def is_trusted(dtype: torch.dtype) -> bool:
-    def rehearse() -> tuple[list[Tensor], list[Tensor]]:
-        x, factors = first_use.made_up(dtype, (3, 13, 21), (3, 13, 21))
-        expected = [x.float().sum(1), (x.float() * factors).sum(1)]
-        return [of_sets(x, None, 3, 21), of_sets(x, factors, 3, 21)], expected
+    return first_use.passes_rehearsal("column sum", dtype, _rehearse)
 
-    return first_use.passes_rehearsal("column sum", dtype, rehearse)
+
+def _rehearse(dtype: torch.dtype) -> first_use.Results:
+    x, factors = first_use.made_up(dtype, (3, 13, 21), (3, 13, 21))
+    expected = [x.float().sum(1), (x.float() * factors).sum(1)]
+    return [of_sets(x, None, 3, 21), of_sets(x, factors, 3, 21)], expected

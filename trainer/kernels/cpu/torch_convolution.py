@@ -8,18 +8,19 @@ from torch import Tensor
 
 from trainer.kernels.cpu.geometry import LAYOUT, Geometry
 
-# With fewer, and in channels_last, oneDNN's gradient of a strided 1x1 convolution writes past its memory.
+# With fewer channels, oneDNN's gradient of a strided 1x1 convolution in channels_last writes out of bounds.
 _SAFE_CHANNELS = 16
 
 
 class ByTorch(NamedTuple):
-    """It computes in `dtype`, and rounds the result to the input's."""
+    """Computes in `dtype`, and rounds the result to the input's dtype."""
 
     dtype: torch.dtype
 
     def forward(self, x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry) -> Tensor:
         bias = None if bias is None else bias.to(self.dtype)
-        return _laid_out(F.conv2d(x.to(self.dtype), weight.to(self.dtype), bias, *geometry), x.dtype)
+        result = F.conv2d(x.to(self.dtype), weight.to(self.dtype), bias, *geometry)
+        return result.to(x.dtype, memory_format=LAYOUT)
 
     def input_gradient(self, grad: Tensor, x: Tensor, weight: Tensor, geometry: Geometry) -> Tensor:
         # Only the input's shape and layout are read.
@@ -33,8 +34,5 @@ class ByTorch(NamedTuple):
         if weight.shape[2:] == (1, 1) and max(geometry.stride) > 1 and weight.shape[1] < _SAFE_CHANNELS:
             operands = [each.clone(memory_format=torch.contiguous_format) for each in operands]
         settings = (*geometry[:3], False, [0, 0], geometry.groups, [which == 0, which == 1, False])
-        return _laid_out(torch.ops.aten.convolution_backward(*operands, None, *settings)[which], grad.dtype)
-
-
-def _laid_out(result: Tensor, dtype: torch.dtype) -> Tensor:
-    return result.to(dtype, memory_format=LAYOUT)
+        result = torch.ops.aten.convolution_backward(*operands, None, *settings)[which]
+        return result.to(grad.dtype, memory_format=LAYOUT)

@@ -42,7 +42,7 @@ INLINE Vec all(float x) { return x; }
 INLINE Vec choose(Ints mask, Vec yes, Vec no) { return mask ? yes : no; }
 INLINE Vec at_least(Vec x, float floor) { return choose(x < floor, floor, x); } /* NaN stays NaN. */
 INLINE Ints first_lanes(int64_t count) { return LANE_NUMBERS < (int32_t)least(count, LANES); }
-INLINE float largest(Vec x) { return __builtin_reduce_max(x); } /* It passes over NaN. */
+INLINE float largest(Vec x) { return __builtin_reduce_max(x); } /* NaN is ignored. */
 
 INLINE float total(Vec x) {
 #if LANES == 16
@@ -166,7 +166,7 @@ INLINE Vec read(const Element *source, int64_t left) { return load(source, 0, le
 INLINE void write(Element *target, int64_t left, Vec values) { store(target, 0, left, values, DTYPE); }
 #endif
 
-/* Mirrors a square of LANES vectors in its diagonal. */
+/* Transposes a square of LANES vectors. */
 INLINE void transpose(Vec *rows) {
     UNROLLED for (int stage = 1; stage < LANES; stage *= 2) {
         Vec zipped[LANES];

@@ -24,13 +24,16 @@ static Matrix OF_RESULT = {
 };
 
 enum { PLANES = 36 };
-enum { GAP = 16 }; /* floats between two planes, which keep them from meeting in the same cache lines */
-enum { FEW_TILES = 24, MANY_TILES = 36 }; /* at a time, when the weights' planes fit in the cache and when they do not */
-enum { CACHED_WEIGHTS = 64 * 64 };        /* pairs of channels */
-enum { KEPT_WEIGHTS = 512 * 512 };        /* pairs of channels, at 144 bytes each */
-enum { SUMMED_TILES = 64, SUMMED_FILTERS = 96, SUMMED_CHANNELS = 64 }; /* at a time, for the weight's gradient */
-enum { FEW_BLOCKS = 4 }; /* of tiles. For so few, spreading the weight anew is faster than reading it from memory. */
-enum { MOST_SLICES = 16, SHORTEST_SLICE = 384 };
+enum { GAP = 16 };                   /* floats between two planes, so that they use different cache lines */
+enum { CACHED_WEIGHTS = 64 * 64 };   /* the most pairs of channels whose planes fit in the cache */
+enum { KEPT_WEIGHTS = 512 * 512 };   /* the most pairs of channels that are spread just once, at 144 bytes each */
+enum { FEW_TILES = 24 };             /* tiles at a time, when the weight's planes fit in the cache */
+enum { MANY_TILES = 36 };            /* tiles at a time, when they do not */
+enum { FEW_BLOCKS = 4 };             /* For so few blocks of tiles, spreading the weight again beats reading it. */
+/* The weight's gradient is summed in blocks of this size, */
+enum { SUMMED_TILES = 64, SUMMED_FILTERS = 96, SUMMED_CHANNELS = 64 };
+enum { MOST_SLICES = 16 };           /* over at most this many slices of the tiles, */
+enum { SHORTEST_SLICE = 384 };       /* each of at least this many tiles. */
 
 /* `size` values become six or, going `back`, six become `size`. The compiler drops the matrix's zeros. */
 INLINE void mix(Vec *out, int out_step, const Vec *in, Matrix matrix, int size, int back) {
@@ -110,7 +113,7 @@ INLINE void find_tile(Tile *tile, const Convolution *c, int64_t index, int of_in
         }
 }
 
-/* A processor does not foresee the many short runs of memory that tiles are. */
+/* Reads with a prefetch. Tiles are many short runs of memory, which the processor's own prefetcher misses. */
 INLINE Vec read_ahead(const Element *source, int64_t left, int64_t ahead) {
     __builtin_prefetch(source + ahead, 0, 2);
     return read(source, left);
@@ -222,7 +225,7 @@ KERNEL(convolve, Convolution) {
     return 0;
 }
 
-/* An odd number of cache lines, so that the rows of a plane do not meet in the cache. */
+/* An odd number of cache lines, so that the rows of a plane do not evict each other from the cache. */
 INLINE int64_t row_size(int64_t channels) { return rounded_up(channels, 16) | 16; }
 
 /* Sums a block of the weight's gradient over one slice of the tiles. `result` holds the result's gradient. */

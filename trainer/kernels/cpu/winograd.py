@@ -11,9 +11,8 @@ from trainer.kernels.native import call
 
 
 def fits(weight: Tensor, geometry: Geometry) -> bool:
-    return (
-        {*geometry.stride, *geometry.dilation} == {1} and weight.shape[2:] == (3, 3) and weight.itemsize == 2
-    )
+    is_dense = {*geometry.stride, *geometry.dilation} == {1}
+    return is_dense and weight.shape[2:] == (3, 3) and weight.itemsize == 2
 
 
 def _run(
@@ -25,7 +24,7 @@ def _run(
     geometry: Geometry,
     turned: bool,
 ) -> None:
-    """Each group is a convolution of its own, on its part of every tensor."""
+    """Call a kernel for each group. `turned` flips the weight, which gives the input's gradient."""
     x, result, weight = (each.contiguous(memory_format=LAYOUT) for each in (x, result, weight))
     padding, groups = [2 - pad if turned else pad for pad in geometry.padding], geometry.groups
     for group in range(groups):

@@ -1,6 +1,6 @@
 """Chooses the implementation of a loss, and checks it on first use.
 
-Each has `forward` and `backward`, as the portable modules define them. The fast ones can also take a mean.
+An implementation is a module with `forward` and `backward`. The fast ones can also take a mean.
 """
 
 import importlib
@@ -27,7 +27,7 @@ def fast(loss: str, x: Tensor, target: Tensor, weight: Tensor | None, *rest: Any
     name = _MODULES.get((first_use.backend_for(device), loss))
     if name is None or x.dtype is torch.float64 or not x.numel():
         return None
-    # A kernel is built for each of these.
+    # A separate kernel is built for each `key`, so each needs its own check.
     form = (rest[0] is None, rest[1]) if loss == "bce" else x.shape[1]
     key = (name, device, x.dtype, target.dtype, weight is None, form)
     if not first_use.verdicts.get(key):
@@ -41,25 +41,20 @@ def fast(loss: str, x: Tensor, target: Tensor, weight: Tensor | None, *rest: Any
 
 def _rehearse_bce(
     backend: ModuleType, x: Tensor, target: Tensor, weight: Any, pos_weight: Any, logits: bool
-) -> tuple[list[Tensor], list[Tensor]]:
+) -> first_use.Results:
     values, labels, upstream = first_use.made_up(torch.float32, *[(3, 517)] * 3, device=x.device)
     values = (3 * values if logits else values.sigmoid()).to(x.dtype)
     factors = [None if each is None else upstream[0].abs() for each in (weight, pos_weight)]
-    operands: tuple[Any, Any, Any, Any, bool] = (
-        values,
-        labels.sigmoid().to(target.dtype),
-        factors[0],
-        factors[1],
-        logits,
-    )
+    operands: Any = (values, labels.sigmoid().to(target.dtype), *factors, logits)
     one = upstream.new_ones(())
     actual = [*backend.forward(*operands, True, 0.5), *backend.backward(*operands, one, 0.5)]
-    return actual, [bce_portable.forward(*operands, True)[0] / 2, *bce_portable.backward(*operands, one / 2)]
+    portable = PORTABLE["bce"]
+    return actual, [portable.forward(*operands, True)[0] / 2, *portable.backward(*operands, one / 2)]
 
 
 def _rehearse_cross_entropy(
     backend: ModuleType, x: Tensor, target: Tensor, weight: Any, _smoothing: float, ignore_index: int
-) -> tuple[list[Tensor], list[Tensor]]:
+) -> first_use.Results:
     logits, labels = first_use.made_up(torch.float32, *[(5, x.shape[1])] * 2, device=x.device)
     weight = None if weight is None else (labels[0].abs() + 0.5).to(weight.dtype)
     labels = labels.softmax(1).to(target.dtype) if target.is_floating_point() else labels.argmax(1)

@@ -99,7 +99,7 @@ def forward_kernel(
 def mean_kernel(
     mean: tl.tensor, losses: tl.tensor, statistics: tl.tensor, row_count: tl.tensor, BLOCK: tl.constexpr
 ) -> None:
-    """The divisor is left after the rows' statistics."""
+    """Writes the mean loss, and stores its divisor after the rows' statistics for the backward pass."""
     total, divisor = tl.zeros((BLOCK,), tl.float64), tl.zeros((BLOCK,), tl.float64)
     start = row_count.to(tl.int64) * 0
     while start < row_count:

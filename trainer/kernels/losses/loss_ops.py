@@ -1,4 +1,4 @@
-"""The losses as `torch.library` ops with their gradients, and the shorter way that an eager mean takes."""
+"""The losses as `torch.library` ops with their gradients, and a faster path for the mean in eager mode."""
 
 import math
 from types import ModuleType
@@ -9,12 +9,12 @@ from torch import Tensor
 
 from trainer.compat.torch_private import cross_entropy_loss
 from trainer.kernels import first_use
+from trainer.kernels.building import DTYPE_CODES
 from trainer.kernels.losses import backends, bce_portable
 from trainer.kernels.losses.bce_portable import widen
-from trainer.kernels.native import DTYPE_CODES
 from trainer.runtime import device as hardware
 
-_FEW_LOGITS = 2**14  # below which, on a CPU, torch's fp32 copy takes less time than our calls
+_FEW_LOGITS = 2**14  # On a CPU, torch's own loss on an fp32 copy is faster up to this many logits.
 _CPU = torch.device("cpu")
 
 
@@ -159,7 +159,7 @@ def mean_cross_entropy(
 
 
 def small_cross_entropy(logits: Tensor, target: Tensor, smoothing: float, ignore_index: int) -> Tensor | None:
-    """torch's own mean on a CPU, except where ours differs: for bad operands, or a masked class."""
+    """The mean by torch's kernel, for few logits on a CPU. Bad operands and masked classes give None."""
     if not (first_use.is_concrete(logits) and logits.numel() <= _FEW_LOGITS and target.dtype is torch.int64):
         return None
     if hardware.kernel_backend(_CPU) != "cpu":
@@ -221,9 +221,8 @@ class _MeanCrossEntropy(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         # The op refuses a second derivative, where the kernel would give zero.
         operands = (*ctx.saved_tensors, *ctx.settings, ctx.statistics, upstream)
-        grad = (
-            cross_entropy_backward(*operands)
-            if torch.is_grad_enabled()
-            else ctx.backend.backward(*operands)[0]
-        )
+        if torch.is_grad_enabled():
+            grad = cross_entropy_backward(*operands)
+        else:
+            (grad,) = ctx.backend.backward(*operands)
         return grad, None, None, None, None, None

@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from trainer.kernels.native import DTYPE_CODES, call
+from trainer.kernels.building import DTYPE_CODES
+from trainer.kernels.native import call
 from trainer.kernels.optimizers.bundle import Bundle, Rule
 from trainer.kernels.optimizers.update_portable import decide as decide
 
