@@ -8,6 +8,7 @@ import torch
 from hypothesis import settings
 from PIL import Image
 
+from tests import plotting
 from trainer.kernels import first_use
 from trainer.kernels.losses import loss_ops
 from trainer.reporting import plots
@@ -53,8 +54,12 @@ def pytest_itemcollected(item):
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_protocol(item):
-    """Only marked tests see a GPU. The others compare results at a CPU's tolerances."""
+    """Only marked tests see a GPU. The others compare results at a CPU's tolerances.
+
+    Unlike a fixture's patches, these also cover the fixtures that several tests share.
+    """
     with pytest.MonkeyPatch.context() as patch:
+        plotting.turn_off(patch)
         if not item.get_closest_marker("gpu"):
             patch.setattr(hardware, "accelerator", lambda: None)
             patch.setenv("CUDA_VISIBLE_DEVICES", "")
@@ -69,9 +74,22 @@ def seeded():
 
 
 @pytest.fixture
-def unrendered(monkeypatch):
-    """Plots are built but not rendered, which is most of a tiny run's time."""
-    monkeypatch.setattr(plots, "_save", lambda figure, path: None)
+def unrendered():
+    """No test draws plots unless it asks for `figures`."""
+
+
+@pytest.fixture
+def figures(monkeypatch):
+    """Plots are drawn, and this holds the figure of each by its file's name."""
+    drawn, save = {}, plots._save
+
+    def keep_and_save(figure, path):
+        drawn[path.name] = figure
+        save(figure, path)
+
+    plotting.turn_on(monkeypatch)
+    monkeypatch.setattr(plots, "_save", keep_and_save)
+    return drawn
 
 
 class AlwaysTrusted(dict):

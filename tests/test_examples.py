@@ -1,15 +1,12 @@
 import json
 
 import datasets
-import pytest
 import torch
 import torch.nn.functional as F
 from wandb.proto.wandb_internal_pb2 import Record
 
 from examples.focal_loss import FocalLoss
 from tests.support import ROOT, ampclas, assert_identical
-
-pytestmark = pytest.mark.usefixtures("unrendered")
 
 TINY = ["model.width=2", "train.max_steps=3", "train.log_every=1", "device=cpu"]
 

@@ -22,7 +22,7 @@ def run(tmp_path_factory, colours):
     return ampclas("train", tmp_path_factory.mktemp("run"), *overrides, "train.epochs=5", "model.width=8")
 
 
-def test_eval_repeats_the_runs_score_exactly(run, tmp_path):
+def test_eval_repeats_the_runs_score_exactly(run, tmp_path, figures):
     best = ampclas("eval", tmp_path / "best", f"checkpoint={run}")
     last = ampclas("eval", tmp_path / "last", f"checkpoint={run}/checkpoints/last.safetensors")
     assert (best.summary["val"], last.summary["val"]) == (run.summary["val"], run.summary["last"]["raw"])

@@ -27,7 +27,6 @@ from trainer.runtime import device as hardware
 from trainer.runtime.errors import log_once
 from trainer.runtime.interrupts import StopRequest
 
-pytestmark = pytest.mark.usefixtures("unrendered")
 SHORT = ["model.width=2", "train.max_steps=3", "train.log_every=1"]
 CPU = torch.device("cpu")
 

@@ -24,8 +24,6 @@ from trainer.kernels import first_use
 from trainer.runtime import device as hardware
 from trainer.runtime.interrupts import StopRequest
 
-pytestmark = pytest.mark.usefixtures("unrendered")
-
 aten = torch.ops.aten
 META = torch.device("meta")
 EVERYTHING = [

@@ -13,10 +13,7 @@ from trainer.engine.loop import Loop
 from trainer.engine.step import TrainingStep
 from trainer.engine.symptoms import Symptoms
 from trainer.engine.training import Training
-from trainer.reporting import plots
 from trainer.runs import checkpoint
-
-pytestmark = pytest.mark.usefixtures("unrendered")
 
 TARGET, LAST = "model._target_=tests.faults.Late", "checkpoints/last.safetensors"
 SHORT = ["amp.dtype=float16", "amp.loss_scale.init=1024", "train.batch_size=16", "eval.batch_size=128"]
@@ -78,9 +75,7 @@ def test_overflow_on_a_fifth_of_the_batches_is_healed(tmp_path, when):
     assert run.summary["heals"][0]["retaken_steps"] >= 3
 
 
-def test_overflow_in_evaluation_alone_is_healed_and_every_file_says_so(tmp_path, monkeypatch):
-    figures = []
-    monkeypatch.setattr(plots, "_save", lambda figure, path: figures.append(figure))
+def test_overflow_in_evaluation_alone_is_healed_and_every_file_says_so(tmp_path, figures):
     shared = late("range", 3, "+model.when=evaluation", "train.batch_size=480", "eval.monitor=top5")
     run = ampclas("train", tmp_path / "run", *shared, "train.max_steps=6", "optimizer.lr=1e-9")
     (heal,) = run.summary["heals"]
@@ -89,7 +84,7 @@ def test_overflow_in_evaluation_alone_is_healed_and_every_file_says_so(tmp_path,
     assert "custom_black_list:\n  - mul" in (run.folder / "config.yaml").read_text()
     for which in ("best", "last"):
         assert checkpoint.load(str(run), "", which).config.amp.custom_black_list == ("mul",)
-    marks = [line for line in figures[0].axes[0].lines if line.get_label() == "overflow healed"]
+    marks = [line for line in figures["curves.png"].axes[0].lines if line.get_label() == "overflow healed"]
     assert [mark.get_xdata()[0] for mark in marks] == [6]
     scored = ampclas("eval", tmp_path / "eval", f"checkpoint={run}/{LAST}", TARGET).summary
     assert scored["val"] == run.summary["last"]["raw"]

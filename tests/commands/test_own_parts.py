@@ -16,8 +16,6 @@ from trainer.config.data import CustomData
 from trainer.config.transforms import CustomTransform
 from trainer.data.transforms.pipeline import Pipeline, Preprocessing
 
-pytestmark = pytest.mark.usefixtures("unrendered")
-
 LAST = "checkpoints/last.safetensors"
 TINY = ["model.width=2", "train.max_steps=3", "train.log_every=1", "device=cpu"]
 

@@ -18,8 +18,6 @@ from trainer.config.train import parse_train_config
 from trainer.engine import checks
 from trainer.runtime import device as hardware
 
-pytestmark = pytest.mark.usefixtures("unrendered")
-
 TINY = ["model.width=2", "train.max_steps=2"]
 
 

@@ -11,7 +11,6 @@ from sklearn import metrics as oracle
 from tests.support import ROOT, ampclas, assert_identical, refusal
 from trainer.inference.loading import load
 from trainer.inference.standalone import Model
-from trainer.reporting import plots
 
 RARE, COMMON = "<b>缺陷 & 'x'", "=ok"
 LAST = "checkpoints/last.safetensors"
@@ -59,13 +58,6 @@ def balanced(tmp_path_factory, inspection):
     )
 
 
-@pytest.fixture
-def figures(monkeypatch):
-    drawn = {}
-    monkeypatch.setattr(plots, "_save", lambda figure, path: drawn.update({path.name: figure}))
-    return drawn
-
-
 def table(output, name="predictions.csv"):
     with (output.folder / name).open(encoding="utf-8") as file:
         return list(csv.DictReader(file))
@@ -108,7 +100,7 @@ def test_a_run_names_each_image_and_shows_the_wrong_label_first(balanced):
     assert "barely" not in balanced.log
 
 
-def test_eval_writes_the_same_and_can_leave_the_pictures_out(tmp_path, balanced, figures):
+def test_eval_writes_the_same_and_can_leave_the_pictures_out(tmp_path, balanced):
     scored = ampclas("eval", tmp_path, f"checkpoint={balanced}", TARGET, "eval.thumbnails=false")
     assert table(scored) == table(balanced)
     assert scored.json("thresholds.json") == balanced.json("thresholds.json")
@@ -119,7 +111,7 @@ def test_eval_writes_the_same_and_can_leave_the_pictures_out(tmp_path, balanced,
 
 
 @pytest.mark.parametrize("which", ["best", "last"])
-def test_the_test_split_is_scored_at_the_validation_thresholds(tmp_path, balanced, figures, which):
+def test_the_test_split_is_scored_at_the_validation_thresholds(tmp_path, balanced, which):
     shared = [f"checkpoint={balanced}/checkpoints/{which}", TARGET, "eval.target_recall=1"]
     val, test = (ampclas("eval", tmp_path / split, *shared, f"split={split}") for split in ("val", "test"))
     chosen = val.json("thresholds.json")
@@ -139,7 +131,7 @@ def test_the_test_split_is_scored_at_the_validation_thresholds(tmp_path, balance
     ] == pytest.approx(expected[:3])
 
 
-def test_infer_and_export_use_thresholds_only_when_asked(tmp_path, inspection, balanced, figures):
+def test_infer_and_export_use_thresholds_only_when_asked(tmp_path, inspection, balanced):
     shared = [f"checkpoint={balanced}", TARGET]
     images = inspection[1].removeprefix("data.root=") + "/val"
     chosen = ampclas("eval", tmp_path / "eval", *shared, "amp.level=O0", "eval.target_recall=0.5").json(
@@ -164,9 +156,7 @@ def test_infer_and_export_use_thresholds_only_when_asked(tmp_path, inspection, b
 
 
 @pytest.mark.parametrize("balancing", ["data.sampler=balanced", "loss.class_weights=balanced"])
-def test_balancing_finds_the_rare_class_and_resumes_to_the_same_bits(
-    tmp_path, inspection, figures, balancing
-):
+def test_balancing_finds_the_rare_class_and_resumes_to_the_same_bits(tmp_path, inspection, balancing):
     plain = ampclas(
         "train", tmp_path / "plain", *inspection, "train.max_steps=6", "data.mean=[0.5]", "optimizer.lr=0.1"
     )
@@ -204,7 +194,7 @@ def test_a_class_that_is_none_is_refused(tmp_path, inspection, override, message
     assert message in refusal("train", tmp_path, *inspection, override)
 
 
-def test_no_epochs_score_and_save_the_starting_weights(tmp_path, inspection, balanced, figures):
+def test_no_epochs_score_and_save_the_starting_weights(tmp_path, inspection, balanced):
     run = ampclas("train", tmp_path, *inspection, f"model.pretrained={balanced}", "train.epochs=0")
     assert (run.summary["steps"], run.summary["val"]["top1"]) == (0, balanced.summary["val"]["top1"])
     assert_identical(
@@ -233,7 +223,7 @@ def test_compare_shows_what_differs_and_what_had_no_effect(tmp_path, monkeypatch
     assert "has no config.yaml" in refusal("compare", tmp_path / "out", "runs=[b,out]")
 
 
-def test_compare_reads_the_folders_of_released_runs(tmp_path, figures):
+def test_compare_reads_the_folders_of_released_runs(tmp_path):
     runs = [ROOT / f"tests/commands/format_{number}" for number in (1, 2)]
     rows = table(ampclas("compare", tmp_path, f"runs=[{runs[0]},{runs[1]}]"), "compare.csv")
     expected = [json.loads((run / "summary.json").read_text())["status"] for run in runs]

@@ -21,8 +21,6 @@ from trainer.runs import checkpoint, folders
 from trainer.runs.opening import open_to_resume
 from trainer.runtime.literals import for_override
 
-pytestmark = pytest.mark.usefixtures("unrendered")
-
 LAST = "checkpoints/last.safetensors"
 TINY = ["model.width=2", "device=cpu"]
 # Everything that has state or draws random numbers.

@@ -16,17 +16,11 @@ from PIL import Image
 from tests.support import Output, ampclas, as_the_shell_reads, assert_identical, refusal
 from trainer.commands import cli
 from trainer.engine.step import TrainingStep
-from trainer.reporting import plots
 from trainer.reporting.spreadsheets import as_text
 from trainer.runtime.literals import for_override
 from trainer.runtime.resume_hint import resume_command
 
 TINY = ["model.width=2", "train.max_steps=2", "device=cpu"]
-
-
-@pytest.fixture(autouse=True)
-def plots_as_names(monkeypatch):
-    monkeypatch.setattr(plots, "_save", lambda figure, path: path.touch())
 
 
 @pytest.mark.parametrize(

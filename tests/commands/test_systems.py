@@ -34,8 +34,6 @@ from trainer.runtime.errors import exhausted
 from trainer.runtime.processes import child_environment
 from trainer.runtime.resume_hint import resume_command
 
-pytestmark = pytest.mark.usefixtures("unrendered")
-
 TINY = ["model.width=2", "train.max_steps=2", "device=cpu"]
 
 

@@ -13,8 +13,6 @@ import torch
 
 from tests.support import ampclas
 
-pytestmark = pytest.mark.usefixtures("unrendered")
-
 RECORDED = Path(__file__).with_name("trajectories.json")
 # A model without ReLU or pooling, in which a rounding cannot flip a choice.
 SMOOTH = ["model=timm", "model.name=test_vit", "+model.args.patch_size=4", "+model.args.depth=2"]

@@ -119,7 +119,7 @@ def test_srun_refuses_a_sweep_and_another_number_of_processes(tmp_path, monkeypa
 
 
 @pytest.mark.parametrize("name", ["SIGUSR1", "SIGUSR2"])
-def test_the_callers_handler_gets_a_warning_once_the_run_is_saved(tmp_path, unrendered, name):
+def test_the_callers_handler_gets_a_warning_once_the_run_is_saved(tmp_path, name):
     """submitit's handler puts the job back in the queue, and exits."""
     number = getattr(signal, name)
 

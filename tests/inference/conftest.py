@@ -1,17 +1,12 @@
 import pytest
 
 from tests.support import ampclas
-from trainer.reporting import plots
 
 
 @pytest.fixture(scope="session")
 def train(tmp_path_factory):
     def run(*overrides):
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(plots, "_save", lambda figure, path: None)
-            return ampclas(
-                "train", tmp_path_factory.mktemp("run"), "amp.level=O0", "data.workers=0", *overrides
-            )
+        return ampclas("train", tmp_path_factory.mktemp("run"), "amp.level=O0", "data.workers=0", *overrides)
 
     return run
 

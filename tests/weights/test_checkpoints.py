@@ -189,7 +189,7 @@ def test_a_table_that_does_not_follow_the_image_size_is_left_alone():
     assert_identical(model.encoder.pos_embedding, source.encoder.pos_embedding)
 
 
-def test_a_vits_run_is_evaluated_and_fine_tuned_at_another_size(tmp_path, unrendered):
+def test_a_vits_run_is_evaluated_and_fine_tuned_at_another_size(tmp_path):
     model = ["model=timm", "model.name=test_vit", "train.max_steps=1"]
     run = ampclas("train", tmp_path / "run", *model, "data.image_size=32", "+model.args.img_size=32")
     expected = resample_abs_pos_embed(run.tensors()["pos_embed"], [4, 4])
@@ -204,7 +204,7 @@ def test_a_vits_run_is_evaluated_and_fine_tuned_at_another_size(tmp_path, unrend
     )
 
 
-def test_a_size_that_cannot_be_resampled_is_refused_in_eval(tmp_path, unrendered):
+def test_a_size_that_cannot_be_resampled_is_refused_in_eval(tmp_path):
     model = ["model=timm", "model.name=gmlp_ti16_224", "train.max_steps=1"]
     run = ampclas("train", tmp_path / "run", *model, "data.image_size=32")
     message = refusal("eval", tmp_path / "eval", f"checkpoint={run}", "data.image_size=64")

@@ -120,7 +120,7 @@ def test_dropout_scales_in_evaluation_and_not_in_training():
     assert dropout.eval()(ones).unique().tolist() == [0.75]
 
 
-def test_a_run_fine_tunes_teaches_and_exports(tmp_path, small, colours, unrendered):
+def test_a_run_fine_tunes_teaches_and_exports(tmp_path, small, colours):
     save(arrays_of(small), tmp_path / "best_model.pdparams")
     (tmp_path / "best_model").mkdir()  # as PaddleClas leaves it
     model = ["model=paddleclas", f"model.name={SMALL}", f"model.pretrained={tmp_path}/best_model"]

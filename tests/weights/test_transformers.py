@@ -26,9 +26,7 @@ def vit(tmp_path):
     return model
 
 
-def test_a_folder_trains_with_its_own_normalisation_and_the_run_then_needs_no_folder(
-    tmp_path, vit, colours, unrendered
-):
+def test_a_folder_trains_with_its_own_normalisation_and_the_run_then_needs_no_folder(tmp_path, vit, colours):
     from trainer.runs.opening import open_run
 
     model = ["model=transformers", f"model.name={tmp_path}/vit", "optimizer.lr=0", "train.max_steps=1"]
@@ -46,7 +44,7 @@ def test_a_folder_trains_with_its_own_normalisation_and_the_run_then_needs_no_fo
     assert longer.summary["steps"] == 2
 
 
-def test_a_backbone_gets_a_new_head_and_takes_grey_images(tmp_path, vit, unrendered):
+def test_a_backbone_gets_a_new_head_and_takes_grey_images(tmp_path, vit):
     vit.vit.save_pretrained(tmp_path / "vit")
     model = ["model=transformers", f"model.name={tmp_path}/vit", "optimizer.lr=0", "train.max_steps=1"]
     run = ampclas("train", tmp_path / "run", *model, "+model.args.hidden_dropout_prob=0.1")

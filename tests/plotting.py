@@ -1,0 +1,23 @@
+"""Drawing takes longer than all the rest of a tiny run, so only the tests of plots draw."""
+
+from pathlib import Path
+
+from trainer.reporting import plots
+
+DRAWING_FUNCTIONS = {name: getattr(plots, name) for name in ("curves", "confusion_matrix", "bars")}
+
+
+def _leave_an_empty_file(*arguments, **named):
+    (path,) = (each for each in (*arguments, *named.values()) if isinstance(each, Path))
+    path.touch()
+
+
+def turn_off(patch):
+    """Until `patch` is undone, each plot is an empty file."""
+    for name in DRAWING_FUNCTIONS:
+        patch.setattr(plots, name, _leave_an_empty_file)
+
+
+def turn_on(patch):
+    for name, function in DRAWING_FUNCTIONS.items():
+        patch.setattr(plots, name, function)
