@@ -3,9 +3,11 @@
 import json
 import os
 import random
+import time
 from pathlib import Path
 
 import numpy as np
+import psutil
 import torch
 import torch.nn.functional as F
 from PIL import Image, ImageOps
@@ -173,6 +175,25 @@ class Fingerprint:
     def on_end(self, run, summary):
         stepped = [param.detach() for group in run.optimizer.param_groups for param in group["params"]]
         (run.folder / f"sum{run.rank}.txt").write_text(str([float(each.double().sum()) for each in stepped]))
+
+
+class ProcessIds:
+    """Notes the id of its rank's process, and then those of the loader's workers."""
+
+    def on_log(self, run, record):
+        if run.step == 1:
+            workers = [child.pid for child in psutil.Process().children()]
+            (run.folder / f"pids{run.rank}.json").write_text(json.dumps([os.getpid(), *workers]))
+
+
+class Waits:
+    """Holds rank 0 at step 3, for as long as the file `waiting` is there."""
+
+    def on_log(self, run, record):
+        if run.step == 3 and not (run.folder / "waited").exists():
+            (run.folder / "waiting").touch()
+            while (run.folder / "waiting").exists():
+                time.sleep(0.02)
 
 
 class Misspelt:

@@ -9,9 +9,8 @@ import torch.nn.functional as F
 import yaml
 from PIL import Image, ImageOps
 
-from tests import own_parts
+from tests import own_parts, processes
 from tests.support import ampclas, as_the_shell_reads, assert_identical, refusal
-from trainer.commands import cli
 from trainer.config.data import CustomData
 from trainer.config.transforms import CustomTransform
 from trainer.data.transforms.pipeline import Pipeline, Preprocessing
@@ -322,6 +321,6 @@ def test_parts_that_do_not_pickle_reach_a_spawned_worker():
 
 def test_a_sweep_runs_over_a_targets_arguments(tmp_path):
     swept = [*TINY, *own("loss", "failing_loss"), "loss._target_=examples.focal_loss.FocalLoss"]
-    cli.run("train", ["-m", *swept, "loss.args.gamma=0,2", f"output_dir={tmp_path}"])
+    processes.output_of(processes.TRAIN_SCRIPT, "-m", *swept, "loss.args.gamma=0,2", f"output_dir={tmp_path}")
     losses = [json.loads((tmp_path / f"{job}/summary.json").read_text())["val"]["loss"] for job in (0, 1)]
     assert losses[1] < 0.9 * losses[0]

@@ -4,7 +4,6 @@ import os
 import random
 import shutil
 import signal
-import subprocess
 import sys
 from pathlib import Path
 
@@ -13,6 +12,7 @@ import safetensors
 import safetensors.torch
 import torch
 
+from tests import processes
 from tests.support import ROOT, Output, ampclas, as_the_shell_reads, assert_identical, posix_only, refusal
 from trainer.commands import cli
 from trainer.config.trust import Trust
@@ -36,9 +36,7 @@ def one_thread():
     """Bits are the same only at the same thread count."""
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("OMP_NUM_THREADS", "1")
-        yield
+    yield
     torch.set_num_threads(threads)
 
 
@@ -58,16 +56,9 @@ def assert_same_run(run, straight):
 @contextlib.contextmanager
 def start(*overrides, until):
     """A run in a process group of its own, once it has printed `until`."""
-    command = [sys.executable, ROOT / "tools/train.py", *overrides]
-    process = subprocess.Popen(
-        command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, start_new_session=True
-    )
-    try:
-        next(line for line in process.stdout if until in line)
+    with processes.Process(processes.TRAIN_SCRIPT, *overrides) as process:
+        process.wait_for_text(until)
         yield process
-    finally:
-        process.kill()
-        process.wait()
 
 
 @posix_only("each attempt is a fork")
@@ -76,11 +67,9 @@ def test_a_run_killed_at_random_moments_ends_with_the_same_bits(
     tmp_path, on_colours, seed, optimizer, workers
 ):
     overrides = [*on_colours, *STATEFUL, f"optimizer={optimizer}", "train.batch_size=5", "train.epochs=6"]
-    killer = [sys.executable, "-m", "tests.commands.killer", str(seed), tmp_path / "cut"]
-    command = [*killer, *overrides, f"data.workers={workers}", "train.checkpoint_every=1"]
-    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=200)
-    assert done.returncode == 0, done.stderr
-    assert len([step for step in map(int, done.stdout.split()) if step % 5]) >= 2  # in the middle of epochs
+    killer = ["-m", "tests.commands.killer", str(seed), tmp_path / "cut"]
+    printed = processes.output_of(*killer, *overrides, f"data.workers={workers}", "train.checkpoint_every=1")
+    assert len([step for step in map(int, printed.split()) if step % 5]) >= 2  # in the middle of epochs
     assert_same_run(Output(tmp_path / "cut"), ampclas("train", tmp_path / "straight", *overrides))
     assert sorted(path.stem for path in (tmp_path / "cut/checkpoints").iterdir()) == [
         "best",
@@ -91,8 +80,9 @@ def test_a_run_killed_at_random_moments_ends_with_the_same_bits(
 
 def test_a_killed_process_leaves_a_run_that_ends_with_the_same_bits(tmp_path, on_colours):
     overrides = [*on_colours, *STATEFUL, "train.batch_size=2", "train.epochs=6", "train.checkpoint_every=5"]
-    with start(*overrides, "data.workers=1", f"output_dir={tmp_path / 'cut'}", until=" step 17/"):
-        pass
+    with start(*overrides, "data.workers=1", f"output_dir={tmp_path / 'cut'}", until=" step 17/") as process:
+        process.kill()
+        process.wait()
     assert Output(tmp_path / "cut").summary["status"] == "running"
     resumed = ampclas("train", tmp_path / "cut", *overrides, "resume=auto")
     assert "Resuming after step" in resumed.log
@@ -106,14 +96,19 @@ def test_two_ranks_that_are_killed_end_with_the_same_bits(tmp_path, on_colours):
         *STATEFUL,
         "distributed.nproc=2",
         "train.batch_size=2",
+        "train.epochs=5",
         "train.checkpoint_every=2",
     ]
     with start(*overrides, f"output_dir={tmp_path / 'cut'}", until=" step 9/") as process:
         os.kill(int((tmp_path / "cut" / folders.HOLDER_FILE).read_text().split()[1]), signal.SIGKILL)
-        assert "Rank 0 was killed by SIGKILL" in process.communicate()[1]
-    resumed = ampclas("train", tmp_path / "cut", *overrides, "resume=auto")
-    assert "Resuming after step" in resumed.log
-    assert_same_run(resumed, ampclas("train", tmp_path / "straight", *overrides))
+        assert process.wait() == 1
+        assert "Rank 0 was killed by SIGKILL" in process.stderr
+    for name in ("cut", "straight"):
+        processes.output_of(
+            processes.TRAIN_SCRIPT, *overrides, f"output_dir={tmp_path / name}", "resume=auto"
+        )
+    assert "Resuming after step" in Output(tmp_path / "cut").log
+    assert_same_run(Output(tmp_path / "cut"), Output(tmp_path / "straight"))
 
 
 @posix_only("it signals a process group")
@@ -127,7 +122,8 @@ def test_sigterm_to_every_process_saves_and_prints_a_command_that_resumes(tmp_pa
             )
         os.killpg(process.pid, signal.SIGTERM)
         os.kill(process.pid, signal.SIGCONT)
-        errors = process.communicate()[1]
+        process.wait()
+    errors = process.stderr
     assert (process.returncode, Output(folder).summary["status"]) == (130, "interrupted")
     assert f"Step {Output(folder).summary['steps']} is saved" in errors
     python, script, *arguments = as_the_shell_reads(errors.splitlines()[-1])

@@ -5,15 +5,20 @@ import sys
 
 import pytest
 
-from tests.support import ROOT, Output, ampclas, assert_identical
+from tests import processes
+from tests.processes import TRAIN_SCRIPT
+from tests.support import Output, ampclas, assert_identical
 from trainer.commands import sweep
 
 
-def run_sweep(folder, *overrides):
-    command = [sys.executable, ROOT / "tools/train.py", "-m", *overrides, f"hydra.sweep.dir={folder}"]
-    done = subprocess.run(command, cwd=folder.parent, capture_output=True, text=True)
+def rows_of(folder):
     with (folder / "sweep.csv").open() as file:
-        return done, list(csv.DictReader(file))
+        return list(csv.DictReader(file))
+
+
+def run_sweep(folder, *overrides):
+    done = processes.run(TRAIN_SCRIPT, "-m", *overrides, f"hydra.sweep.dir={folder}", cwd=folder.parent)
+    return done, rows_of(folder)
 
 
 def test_a_failed_job_is_marked_and_nothing_leaks_into_the_next(tmp_path):
@@ -28,7 +33,6 @@ def test_a_failed_job_is_marked_and_nothing_leaks_into_the_next(tmp_path):
     assert int(rows[2]["peak_memory_bytes"]) < int(rows[0]["peak_memory_bytes"])
     assert (done.returncode, "Traceback" in done.stderr) == (1, False)
     assert "job  train.batch_size  status" in done.stdout
-    assert (tmp_path / "sweep/sweep.png").read_bytes().startswith(b"\x89PNG")
     alone = ampclas("train", tmp_path / "alone", "train.batch_size=8", *shared)
     assert_identical(Output(tmp_path / "sweep/2").tensors(), alone.tensors())
     assert float(rows[2]["top1"]) == alone.summary["val"]["top1"]
@@ -38,6 +42,7 @@ def test_a_failed_job_is_marked_and_nothing_leaks_into_the_next(tmp_path):
 
 
 def test_the_joblib_launcher_works(tmp_path):
+    """Here the sweep and its jobs are new interpreters, as they are for users."""
     overrides = [
         "hydra/launcher=joblib",
         "hydra.launcher.n_jobs=2",
@@ -45,8 +50,11 @@ def test_the_joblib_launcher_works(tmp_path):
         "train.max_steps=1",
         "eval.monitor=loss",
     ]
-    done, rows = run_sweep(tmp_path / "sweep", *overrides)
+    command = [sys.executable, TRAIN_SCRIPT, "-m", *overrides, "hydra.sweep.dir=sweep"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+    rows = rows_of(tmp_path / "sweep")
+    assert (tmp_path / "sweep/sweep.png").read_bytes().startswith(b"\x89PNG")
     assert [(row["loss"], row["status"]) for row in rows] == [
         ("bce", "completed"),
         ("cross_entropy", "completed"),

@@ -22,7 +22,8 @@ from hypothesis import strategies as st
 from omegaconf import OmegaConf
 
 import ampclas as api
-from tests.support import ROOT, Output, ampclas, assert_identical, refusal
+from tests import processes
+from tests.support import Output, ampclas, assert_identical, refusal
 from trainer.commands import cli
 from trainer.data.loading import batches, workers
 from trainer.data.loading.order import TrainingOrder, in_order
@@ -136,7 +137,7 @@ except ampclas.UserError as error:
 
 def test_a_script_without_a_main_guard_trains_with_spawned_workers(tmp_path, on_colours):
     (tmp_path / "script.py").write_text(SCRIPT.replace("OVERRIDES", ascii([*on_colours, *TINY])))
-    printed = python("script.py", cwd=tmp_path).decode(errors="replace")
+    printed = processes.output_of("script.py", cwd=tmp_path)
     assert printed.count("The script runs.") == 1
     assert_identical(Output(tmp_path / "coarse1").tensors(), Output(tmp_path / "coarse0").tensors())
     assert "__main__.tied cannot be sent to a loader worker" in printed
@@ -190,8 +191,8 @@ def test_every_line_reaches_a_pipe_that_lacks_its_letters(tmp_path, with_a_cat, 
 
 
 def test_a_sweep_prints_into_such_a_pipe(tmp_path, with_a_cat):
-    arguments = [ROOT / "tools/train.py", "-m", *with_a_cat, "seed=1,2", "output_dir=sweep (猫)"]
-    printed = python(*arguments, cwd=tmp_path, PYTHONIOENCODING="cp1252").decode("cp1252")
+    arguments = [processes.TRAIN_SCRIPT, "-m", *with_a_cat, "seed=1,2", "output_dir=sweep (猫)"]
+    printed = processes.output_of(*arguments, cwd=tmp_path, PYTHONIOENCODING="cp1252")
     assert printed.count(r"\u732b: 8 + 2") == 2
     assert r"Results are in sweep (\u732b)" in printed
 

@@ -9,6 +9,7 @@ import torch
 import yaml
 from torch._dynamo.utils import counters
 
+from tests.processes import TRAIN_SCRIPT, Process
 from tests.support import EPS32, ROOT, Output, ampclas, assert_identical, posix_only, refusal
 from trainer.data.readers import public
 from trainer.models.small_cnn import small_cnn
@@ -19,7 +20,7 @@ def custom(name, *more):
 
 
 def test_the_default_job_learns_the_digits_and_leaves_a_run_folder(tmp_path):
-    command = [sys.executable, ROOT / "tools/train.py", "amp.use_promote=false"]
+    command = [sys.executable, TRAIN_SCRIPT, "amp.use_promote=false"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
     (folder,) = (tmp_path / "outputs").iterdir()
     run = Output(folder)
@@ -168,13 +169,11 @@ def test_an_interrupted_run_resumes_to_the_same_bits(tmp_path):
         "device=cpu",
     ]
     overrides += ["data.train_transforms=[{name:random_shift,pixels:1}]", "data.mix.mixup_alpha=0.2"]
-    command = [sys.executable, ROOT / "tools/train.py", *overrides, f"output_dir={tmp_path / 'cut'}"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
-        next(line for line in process.stdout if " step 5/" in line)
+    with Process(TRAIN_SCRIPT, *overrides, f"output_dir={tmp_path / 'cut'}") as process:
+        process.wait_for_text(" step 5/")
         process.send_signal(signal.SIGINT)
-        _, errors = process.communicate()
-    assert (process.returncode, Output(tmp_path / "cut").summary["status"]) == (130, "interrupted")
-    assert "resume=" in errors
+        assert (process.wait(), Output(tmp_path / "cut").summary["status"]) == (130, "interrupted")
+    assert "resume=" in process.stderr
 
     resumed = ampclas("train", tmp_path / "cut", *overrides, "resume=auto")
     straight = ampclas("train", tmp_path / "straight", *overrides)

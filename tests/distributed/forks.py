@@ -10,7 +10,6 @@ import numpy as np
 import torch
 
 from ampclas import load, train
-from trainer.engine.callbacks.progress_log import ProgressLog
 
 IMAGES = list(np.random.default_rng(0).integers(0, 256, (64, 8, 8), np.uint8))
 
@@ -36,7 +35,6 @@ def train_and_fork(run):
 
 if __name__ == "__main__":
     run = sys.argv[1]
-    ProgressLog._plot = lambda self: None
     torch.set_num_threads(2)
     in_a_child(lambda: train_and_fork(run))  # This process has then only loaded, as a server has.
     model = load(run, "cpu")

@@ -4,9 +4,7 @@ import contextlib
 import os
 import signal
 import socket
-import subprocess
 import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -16,7 +14,8 @@ import torch.distributed as dist
 from hydra import compose, initialize_config_dir
 
 import ampclas
-from tests.support import ROOT, Output, refusal
+from tests.processes import TRAIN_SCRIPT, Process
+from tests.support import Output, refusal
 from trainer.commands import cli
 from trainer.config.train import parse_train_config
 from trainer.distributed import meeting, srun
@@ -24,18 +23,8 @@ from trainer.engine import fit
 from trainer.runtime.errors import UserError
 
 TINY = ["device=cpu", "model.width=2", "amp.level=O0", "train.log_every=1"]
-TRAIN = [str(ROOT / "tools/train.py"), *TINY]
-WAITS = "callbacks=[{_target_:tests.distributed.test_clusters.Waits}]"
-
-
-class Waits:
-    """Holds rank 0 at step 3, for as long as the file `waiting` is there."""
-
-    def on_log(self, run, record):
-        if run.step == 3 and not (run.folder / "waited").exists():
-            (run.folder / "waiting").touch()
-            while (run.folder / "waiting").exists():
-                time.sleep(0.02)
+TRAIN = [TRAIN_SCRIPT, *TINY]
+WAITS = "callbacks=[{_target_:tests.own_parts.Waits}]"
 
 
 class Signals:
@@ -56,30 +45,20 @@ def srun_variables(rank, tasks):
 @pytest.fixture
 def start(tmp_path):
     """Starts Python in `tmp_path`. What is left of it is killed after the test."""
-    started = []
-
-    def start(arguments, variables):
-        environment = {**os.environ, "OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT), **variables}
-        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-        started.append(psutil.Popen([sys.executable, *arguments], cwd=tmp_path, env=environment, **pipes))
-        return started[-1]
-
-    yield start
-    for process in started:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            for each in (*process.children(recursive=True), process):
-                each.kill()
-        process.communicate()
+    with contextlib.ExitStack() as started:
+        yield lambda arguments, variables: started.enter_context(
+            Process(*arguments, cwd=tmp_path, OMP_NUM_THREADS="1", **variables)
+        )
 
 
 def folder_once_waiting(tmp_path, processes):
-    deadline = time.monotonic() + 200
-    while not (found := list(tmp_path.glob("outputs/*/waiting"))):
+    def waiting():
         for process in processes:
-            assert process.poll() is None, process.communicate()[0]
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
-    return found[0].parent
+            assert process.returncode is None, process.stderr
+        return list(tmp_path.glob("outputs/*/waiting"))
+
+    processes[0].wait_until(waiting)
+    return waiting()[0].parent
 
 
 def test_the_tasks_of_an_srun_are_one_run_which_a_warning_to_every_process_saves(tmp_path, start):
@@ -91,8 +70,8 @@ def test_the_tasks_of_an_srun_are_one_run_which_a_warning_to_every_process_saves
         process.send_signal(signal.SIGUSR1)
         process.send_signal(signal.SIGUSR2)
     (folder / "waiting").unlink()
-    printed = [task.communicate(timeout=200)[0] for task in tasks]
-    assert ([task.returncode for task in tasks], printed[1]) == ([130, 130], ""), printed
+    codes, printed = [task.wait() for task in tasks], [task.stdout + task.stderr for task in tasks]
+    assert (codes, printed[1]) == ([130, 130], ""), printed
     summary = Output(folder).summary
     assert (summary["status"], summary["ranks"]) == ("interrupted", 2)
     assert f"Step {summary['steps']} is saved. To go on, repeat the command" in printed[0]
@@ -141,15 +120,15 @@ def test_two_torchrun_nodes_resume_their_run_when_a_worker_is_killed(tmp_path, s
         port = probe.getsockname()[1]
     torchrun = ["-m", "torch.distributed.run", "--nnodes=2", "--max-restarts=1", "--rdzv-backend=c10d"]
     torchrun += [f"--rdzv-endpoint=127.0.0.1:{port}", "--local-addr=127.0.0.1"]
-    command = [*torchrun, *TRAIN, WAITS, "train.max_steps=6", "train.checkpoint_every=1"]
+    callbacks = "callbacks=[tests.own_parts.Waits,{_target_:tests.own_parts.ProcessIds,every_rank:true}]"
+    command = [*torchrun, *TRAIN, callbacks, "train.max_steps=6", "train.checkpoint_every=1"]
     nodes = [start(command, {"GLOO_SOCKET_IFNAME": "lo0" if psutil.MACOS else "lo"}) for _ in range(2)]
     folder = folder_once_waiting(tmp_path, nodes)
-    workers = {worker.environ()["RANK"]: worker for node in nodes for worker in node.children()}
+    second_rank = Output(folder).json("pids1.json")[0]
     # The node of rank 0 may then restart for the other's sake, which it does not count as a restart.
-    workers["1"].kill()
+    psutil.Process(second_rank).kill()
     (folder / "waiting").rename(folder / "waited")
-    printed = [node.communicate(timeout=200)[0] for node in nodes]
-    assert [node.returncode for node in nodes] == [0, 0], printed
+    assert [node.wait() for node in nodes] == [0, 0], [node.stderr for node in nodes]
     run = Output(folder)
     assert "Resuming after step" in run.log
     assert (run.summary["status"], run.summary["ranks"]) == ("completed", 2)

@@ -1,35 +1,37 @@
 import csv
 import json
-import os
 import socket
-import subprocess
-import sys
 import time
-import uuid
-from pathlib import Path
 
+import psutil
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from tests.support import ROOT, Output, refusal
+from tests import processes
+from tests.processes import TRAIN_SCRIPT, Process
+from tests.support import Output, refusal
 from trainer import amp
 from trainer.data.loading.order import TrainingOrder, in_order
 from trainer.runs import checkpoint
 
-TRAIN = [str(ROOT / "tools/train.py"), "device=cpu"]
+TRAIN = [TRAIN_SCRIPT, "device=cpu"]
 
 
-def processes_marked(mark):
-    found = []
-    for path in Path("/proc").glob("[0-9]*/environ"):
-        try:
-            found += [path.parent.name] * (mark.encode() in path.read_bytes())
-        except OSError:
-            continue
-    return found
+def is_alive(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def alive_after(seconds, pids):
+    deadline = time.monotonic() + seconds
+    while (alive := list(filter(is_alive, pids))) and time.monotonic() < deadline:
+        time.sleep(0.01)
+    return alive
 
 
 @pytest.mark.parametrize(
@@ -48,40 +50,33 @@ def test_a_rank_that_fails_ends_the_job_and_is_named(tmp_path, how, strategy, ex
         "+model.batches=[4]",
         f"+model.how={how}",
     ]
-    ranks = ["distributed.nproc=2", f"distributed.strategy={strategy}", "distributed.timeout=12"]
-    mark = uuid.uuid4().hex
-    command = [
-        sys.executable,
-        *TRAIN,
-        *model,
-        *ranks,
-        "train.checkpoint_every=1",
-        "data.workers=1",
-        f"output_dir={tmp_path}",
-    ]
-    done = subprocess.run(
-        command, env={**os.environ, "TEST_MARK": mark}, capture_output=True, text=True, timeout=90
-    )
+    keys = ["distributed.nproc=2", f"distributed.strategy={strategy}", "distributed.timeout=6"]
+    keys += ["train.checkpoint_every=1", "data.workers=1"]
+    keys += ["callbacks=[{_target_:tests.own_parts.ProcessIds,every_rank:true}]"]
+    done = processes.run(*TRAIN, *model, *keys, f"output_dir={tmp_path}")
+    ranks, workers = zip(*(Output(tmp_path).json(f"pids{rank}.json") for rank in (0, 1)), strict=True)
+    # The launcher waits for its ranks. Their workers are not its children, and take a moment to go.
+    assert (alive_after(0, ranks), alive_after(5, workers)) == ([], [])
     assert (done.returncode, done.stderr.count(f"Error: {expected}")) == (1, 1), done.stderr
     assert done.stderr.startswith("Error: ")
     assert Output(tmp_path).summary["status"] == "failed"
     assert expected in Output(tmp_path).summary["error"]
-    assert processes_marked(mark) == []
     assert checkpoint.load(str(tmp_path), "resume", "last").state["steps"] == 3
 
 
 def test_two_torchrun_nodes_share_one_run_folder_though_one_starts_late(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    nodes = []
-    for node in range(2):
-        torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", f"--node-rank={node}"]
+
+    def node(rank):
+        torchrun = ["-m", "torch.distributed.run", "--nnodes=2", f"--node-rank={rank}"]
         torchrun += ["--master-addr=127.0.0.1", f"--master-port={port}"]
-        command = [*torchrun, *TRAIN, "train.epochs=3", "distributed.strategy=stage1"]
-        nodes.append(subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE, text=True))
-        time.sleep(2)
-    printed = [node.communicate(timeout=120)[0] for node in nodes]
-    assert ([node.returncode for node in nodes], printed[1]) == ([0, 0], "")
+        return Process(*torchrun, *TRAIN, "train.epochs=3", "distributed.strategy=stage1", cwd=tmp_path)
+
+    with node(0) as first:
+        time.sleep(1.1)  # A new folder is named for the second in which its run starts.
+        with node(1) as second:
+            assert (first.wait(), second.wait(), second.stdout) == (0, 0, ""), first.stderr + second.stderr
     (folder,) = (tmp_path / "outputs").iterdir()
     run = Output(folder)
     assert (run.summary["ranks"], run.summary["steps"], run.summary["val"]["samples"]) == (2, 36, 359)
@@ -94,8 +89,7 @@ def test_a_sweep_of_jobs_on_two_ranks_outlives_one_that_fails(tmp_path):
     model = ["model=custom", "model._target_=tests.faults.planted", "+model.fault=conv", "amp.dtype=float16"]
     model.append("amp.on_overflow=stop")
     swept = ["amp.level=O2,O0", "distributed.strategy=stage3,ddp", "distributed.nproc=2", "train.max_steps=2"]
-    command = [sys.executable, TRAIN[0], "-m", *TRAIN[1:], *model, *swept, f"hydra.sweep.dir={tmp_path}"]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=240)
+    done = processes.run(TRAIN_SCRIPT, "-m", "device=cpu", *model, *swept, f"hydra.sweep.dir={tmp_path}")
     with (tmp_path / "sweep.csv").open() as file:
         assert [row["status"] for row in csv.DictReader(file)] == ["failed"] * 2 + ["completed"] * 2
     assert done.stderr.count("diagnose.py") == 2
@@ -115,13 +109,14 @@ def test_a_sweep_of_jobs_on_two_ranks_outlives_one_that_fails(tmp_path):
     ],
 )
 def test_what_cannot_work_is_refused_with_the_reason(tmp_path, overrides, reason):
-    assert reason in refusal(
-        "train", tmp_path / "run", "distributed.nproc=2", "device=cpu", *overrides.split()
-    )
+    done = processes.run(*TRAIN, "distributed.nproc=2", *overrides.split(), f"output_dir={tmp_path / 'run'}")
+    assert (done.returncode, done.stderr[:7]) == (1, "Error: ")
+    assert reason in done.stderr
     assert not (tmp_path / "run").exists()
 
 
 def test_a_callback_that_fails_on_the_leader_ends_the_job_with_its_steps_saved(tmp_path):
+    """Here the ranks are new interpreters, as they are for users."""
     failing = "callbacks=[{_target_:tests.own_parts.Recorder,fails_in:on_log}]"
     message = refusal("train", tmp_path, "distributed.nproc=2", "device=cpu", "model.width=2", failing)
     assert 'raise ConnectionError("the server is down")' in message
