@@ -3,7 +3,7 @@ BIN := .venv/bin
 OLDEST := .venv/oldest
 OLDEST_PYTHON ?= 3.10
 
-.PHONY: run test test-quick test-oldest lint bench zoo
+.PHONY: run test test-quick test-oldest lint bench bench-rehearsal zoo
 
 # Overrides go in ARGS, as in: make run ARGS="amp.level=O1"
 run: .venv/.runtime
@@ -28,6 +28,10 @@ lint: .venv/.dev
 
 bench: .venv/.bench
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# Shows that the benchmarks still run, at sizes too small to time.
+bench-rehearsal: .venv/.dev
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q tests/benchmark_rehearsals.py $(ARGS)
 
 zoo: .venv/.runtime
 	$(BIN)/python -m benchmarks.zoo $(ARGS)

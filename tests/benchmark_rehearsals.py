@@ -1,3 +1,5 @@
+"""The benchmarks at tiny sizes. `make bench-rehearsal` runs these, and `make test` does not."""
+
 import argparse
 
 import pytest
