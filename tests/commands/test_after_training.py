@@ -175,6 +175,7 @@ def test_a_loss_weighted_by_rarity_uses_each_splits_labels_and_eval_repeats_it(t
     scored = ampclas("eval", tmp_path / "eval", f"checkpoint={weighted}")
     plain = ampclas("train", tmp_path / "plain", *overrides[:-1], "train.max_steps=1")
     assert scored.summary["val"] == weighted.summary["val"]
-    # Shares of one half would weigh every label alike.
+    # Each weight is the exponential of 1/3, 1/2 or 2/3. Shares of one half would weigh every label alike.
     ratio = weighted.metrics("train")[0]["loss"] / plain.metrics("train")[0]["loss"]
+    assert math.exp(1 / 3) < ratio < math.exp(2 / 3)
     assert ratio != pytest.approx(math.exp(0.5), rel=1e-3)

@@ -1,5 +1,6 @@
 """What a run says and leaves when its device is not as hoped."""
 
+import functools
 import gc
 import itertools
 import logging
@@ -92,11 +93,35 @@ def test_a_device_that_stops_answering_still_leaves_a_summary(monkeypatch, tmp_p
     assert "illegal memory access" in summary["error"]
 
 
-def test_infer_follows_the_runs_tf32(monkeypatch, tmp_path, on_colours, colours):
-    run, tuned = ampclas("train", tmp_path / "run", *on_colours, "train.max_steps=1", "train.tf32=false"), []
-    monkeypatch.setattr(hardware, "tune", lambda device, autotune, tf32, keep_memory: tuned.append(tf32))
-    ampclas("infer", tmp_path / "infer", f"checkpoint={run}", f"input={colours}/val")
-    assert tuned == [False]
+@pytest.mark.parametrize(
+    ("keys", "before", "after"),
+    [
+        ("train.autotune=false train.tf32=true", (True, False, False), (False, True, True)),
+        ("train.tf32=false", (False, True, True), (True, False, False)),
+        ("", (False, True, False), (True, True, False)),
+    ],
+)
+def test_each_command_gives_torch_the_runs_autotuning_and_tf32(
+    request, monkeypatch, tmp_path, on_colours, colours, keys, before, after
+):
+    cudnn, tune = torch.backends.cudnn, hardware.tune
+    settings = [(cudnn, "benchmark"), (cudnn, "allow_tf32"), (torch.backends.cuda.matmul, "allow_tf32")]
+    for owner, name in settings:
+        request.addfinalizer(functools.partial(setattr, owner, name, getattr(owner, name)))
+    monkeypatch.setattr(
+        hardware, "tune", lambda device, *rest, **named: tune(torch.device("cuda"), *rest, **named)
+    )
+    saved = f"checkpoint={tmp_path / 'train'}"
+    for command, overrides in {
+        "train": [*on_colours, "train.max_steps=1", *keys.split()],
+        "eval": [saved],
+        "infer": [saved, f"input={colours}/val"],
+        "diagnose": [saved, "diagnose.timed_steps=0"],
+    }.items():
+        for (owner, name), value in zip(settings, before, strict=True):
+            setattr(owner, name, value)
+        ampclas(command, tmp_path / command, *overrides)
+        assert tuple(getattr(owner, name) for owner, name in settings) == after, command
 
 
 def test_the_grid_that_mps_gets_is_the_adaptive_pool():

@@ -114,47 +114,81 @@ def test_the_host_never_waits_between_log_lines(tmp_path, monkeypatch, more):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("scale", [1, 1e30])
-def test_cuda_agrees_that_it_never_waits(tmp_path, scale):
+def test_cuda_agrees_that_it_never_waits(monkeypatch, scale):
+    monkeypatch.setattr(first_use, "verdicts", {})  # Earlier tests must not spare this run its checks.
     training = training_on(
         hardware.resolve("cuda"), *EVERYTHING, "train.log_every=99", f"amp.loss_scale.init={scale}"
     )
     # The kernels' first-use checks read their results, so the watch starts after a few steps.
     report = StepCounter(lambda: torch.cuda.set_sync_debug_mode(2 * (len(report.counts) >= 4)), 12)
     training.step.scaler.scale(torch.zeros((), device="cuda"))
-    if scale > 1:  # A kernel is checked on its first finite result, so let it have one.
-        ampclas("train", tmp_path, "device=cuda", *EVERYTHING, "amp.loss_scale.init=1", "train.max_steps=9")
     try:
         with pytest.raises(EnoughError):
             make_loop(training, [report], StopRequest()).run()
+        with pytest.raises(RuntimeError, match="synchroniz"):  # The watch was on.
+            torch.ones((), device="cuda").item()
     finally:
         torch.cuda.set_sync_debug_mode(0)
     assert training.step.scaler.skipped_steps == 12 * (scale > 1)
 
 
-def test_a_batch_is_copied_on_a_side_stream_that_the_main_one_waits_for(monkeypatch):
-    events = []
+def test_kernels_are_checked_in_the_first_step_alone_even_if_every_step_overflows(tmp_path, monkeypatch):
+    """A check reads its results, so on a GPU the host would wait for each later one."""
+    checks, require_agreement, counts = [], first_use.require_agreement, []
+    monkeypatch.setattr(first_use, "require_agreement", lambda *both: checks.append(require_agreement(*both)))
+    for steps in (1, 4):
+        monkeypatch.setattr(first_use, "verdicts", {})
+        checks.clear()
+        keys = [*EVERYTHING, "loss=bce", "model.width=2", "amp.loss_scale.init=1e30", "amp.on_overflow=stop"]
+        run = ampclas(
+            "train", tmp_path / str(steps), *keys, f"train.max_steps={steps}", "eval.batch_size=400"
+        )
+        assert run.summary["skipped_steps"] == steps
+        counts.append(len(checks))
+    assert counts[0] == counts[1] > 0
+
+
+def test_each_batch_is_copied_on_a_side_stream_that_the_main_one_waits_for(monkeypatch):
+    events, gpu, sides = [], torch.device("cuda:1"), []
+    note = events.append
+
+    def new_stream(device):
+        sides.append(device)
+        return "side"
 
     @contextlib.contextmanager
     def stream(which):
-        events.append(f"enter {which}")
+        note(f"enter {which}")
         yield
-        events.append("leave")
+        note("leave")
+
+    def current_stream(device):
+        name = f"main of {device}"
+        return types.SimpleNamespace(name=name, wait_stream=lambda other: note(f"{name} waits for {other}"))
 
     def upload(tensor, device):
-        events.append(f"copy {tensor}")
-        return types.SimpleNamespace(
-            record_stream=lambda used: events.append(f"keep {tensor} for {used.name}")
-        )
+        name = f"{tensor} on {device}"
+        note(f"copy {name}")
+        return types.SimpleNamespace(name=name, record_stream=lambda by: note(f"keep {name} for {by.name}"))
 
-    main = types.SimpleNamespace(
-        name="main", wait_stream=lambda other: events.append(f"main waits for {other}")
-    )
-    streams = types.SimpleNamespace(Stream=lambda _: "side", stream=stream, current_stream=lambda _: main)
+    streams = types.SimpleNamespace(Stream=new_stream, stream=stream, current_stream=current_stream)
     monkeypatch.setattr(torch, "get_device_module", lambda device: streams)
     monkeypatch.setattr(hardware, "upload", upload)
-    next(prefetch.on_device([Batch("x", "y", None, {})], torch.device("cuda")))
-    expected = "enter side, copy x, copy y, leave, main waits for side, keep x for main, keep y for main"
-    assert ", ".join(events) == expected
+    batches = [Batch(f"x{index}", f"y{index}", index, {}) for index in range(3)]
+    for index, copied in zip(range(3), prefetch.on_device(batches, gpu), strict=True):
+        pixels, labels = f"x{index} on {gpu}", f"y{index} on {gpu}"
+        assert (copied.pixels.name, copied.labels.name, copied.request) == (pixels, labels, index)
+        assert events == [
+            "enter side",
+            f"copy {pixels}",
+            f"copy {labels}",
+            "leave",
+            f"main of {gpu} waits for side",
+            f"keep {pixels} for main of {gpu}",
+            f"keep {labels} for main of {gpu}",
+        ]
+        events.clear()
+    assert sides == [gpu]
 
 
 def test_autotuning_and_tf32_reach_torch(request):

@@ -1,4 +1,6 @@
 import json
+import os
+import platform
 from dataclasses import dataclass
 from typing import Literal
 
@@ -8,7 +10,7 @@ import torch
 import yaml
 
 import ampclas
-from tests import support
+from tests import processes, support
 from tests.support import ROOT, assert_identical, refusal
 from trainer.commands.cli import plain_values
 from trainer.config.data import Digits
@@ -16,7 +18,6 @@ from trainer.config.losses import LossTerm
 from trainer.config.optimizers import OptimizerConfig
 from trainer.config.train import parse_train_config
 from trainer.engine import checks
-from trainer.runtime import device as hardware
 
 TINY = ["model.width=2", "train.max_steps=2"]
 
@@ -103,12 +104,29 @@ def test_so_is_what_several_ranks_cannot_do(overrides, expected):
         checks.check(config, torch.device("cpu"), 2, False)
 
 
-@pytest.mark.parametrize("keep", [True, False])
-def test_a_key_turns_the_allocators_tuning_off(tmp_path, monkeypatch, keep):
-    calls = []
-    monkeypatch.setattr(hardware, "keep_freed_memory", lambda: calls.append(1))
-    ampclas.train(*TINY, f"train.keep_freed_memory={keep}", f"output_dir={tmp_path}")
-    assert len(calls) == keep
+BYTES_GIVEN_BACK = """
+import sys, ampclas, psutil
+
+ampclas.train(*sys.argv[1:])
+block = b"1" * 2**26
+before = psutil.Process().memory_info().rss
+del block
+print(before - psutil.Process().memory_info().rss)
+"""
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc's allocator is tuned")
+@pytest.mark.parametrize(
+    ("keys", "variables", "kept"),
+    [([], {}, True), (["train.keep_freed_memory=false"], {}, False), ([], {"MALLOC_ARENA_MAX": "2"}, False)],
+)
+def test_freed_memory_is_kept_unless_a_key_or_a_variable_says_otherwise(
+    tmp_path, monkeypatch, keys, variables, kept
+):
+    for name in [name for name in os.environ if name.startswith(("MALLOC_", "GLIBC_TUNABLES"))]:
+        monkeypatch.delenv(name)
+    printed = processes.output_of("-c", BYTES_GIVEN_BACK, *TINY, *keys, f"output_dir={tmp_path}", **variables)
+    assert int(printed.splitlines()[-1]) == pytest.approx(0 if kept else 2**26, abs=2**24)
 
 
 def test_one_class_adds_a_loss_or_an_optimizer(tmp_path):
