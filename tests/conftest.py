@@ -1,10 +1,12 @@
 import contextlib
+import gc
 import importlib.util
 import os
 
 import numpy as np
 import pytest
 import torch
+from hydra._internal.hydra import Hydra
 from hypothesis import settings
 from PIL import Image
 
@@ -52,6 +54,12 @@ def pytest_itemcollected(item):
         item.add_marker(pytest.mark.slow)
 
 
+def pytest_collection_finish():
+    """Every full collection of garbage would otherwise walk through all that has been imported."""
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_protocol(item):
     """Only marked tests see a GPU. The others compare results at a CPU's tolerances.
@@ -60,6 +68,9 @@ def pytest_runtest_protocol(item):
     """
     with pytest.MonkeyPatch.context() as patch:
         plotting.turn_off(patch)
+        # Hydra composes each config a first time just to see whether it sets hydra.mode, which takes a third
+        # of a tiny run. Commands that run in processes of their own still do so.
+        patch.setattr(Hydra, "get_mode", lambda self, config_name, overrides: None)
         if not item.get_closest_marker("gpu"):
             patch.setattr(hardware, "accelerator", lambda: None)
             patch.setenv("CUDA_VISIBLE_DEVICES", "")
