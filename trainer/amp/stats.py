@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import torch
+from tabulate import tabulate
 
 COLUMNS = ("float16", "bfloat16", "float32", "other")
 _COLUMN_OF = {torch.float16: "float16", torch.bfloat16: "bfloat16", torch.float32: "float32"}
@@ -50,7 +51,6 @@ class OperatorStats:
                     self.add(type(optimizer).__name__.lower(), param.dtype)
 
     def table(self) -> str:
-        width = max(map(len, ["op", *self.counts]))
-        rows: list[tuple[str, tuple[str, ...]]] = [("op", COLUMNS)]
-        rows += [(op, tuple(str(n or "-") for n in row.values())) for op, row in sorted(self.counts.items())]
-        return "\n".join(f"{op:<{width}}" + "".join(f"{cell:>10}" for cell in cells) for op, cells in rows)
+        rows = [[op, *(count or None for count in row.values())] for op, row in sorted(self.counts.items())]
+        alignment = ["left", *["right"] * len(COLUMNS)]
+        return tabulate(rows, ["op", *COLUMNS], "plain", missingval="-", colalign=alignment)
