@@ -23,6 +23,7 @@ from trainer.data.transforms.pipeline import Pipeline, Preprocessing
 
 CPU = torch.device("cpu")
 CROP = transforms.RandomResizedCrop()
+PEER = "ImageFolder, left as uint8"  # Our loader does not normalise either.
 PHOTOS = {(500, 375): 256, (1600, 1200): 64, (4000, 3000): 16}  # files of each size; the first is ImageNet's
 
 
@@ -57,7 +58,7 @@ def _images_per_second(bench: Bench, root: Path, size: int) -> dict[str, list[fl
         "ours": functools.partial(ours, Pipeline(steps, wanted, fast_decode=True)),
         "ours, data.fast_decode=false": functools.partial(ours, Pipeline(steps, wanted)),
         "ImageFolder": functools.partial(theirs, usual),
-        "ImageFolder, left as uint8": functools.partial(theirs, as_bytes),
+        PEER: functools.partial(theirs, as_bytes),
     }
     seconds = sample_seconds(contenders, bench.size(5), CPU, warmup=bench.size(1, 0))
     return {name: [count / each for each in values] for name, values in seconds.items()}
@@ -73,9 +74,9 @@ def run(bench: Bench) -> None:
                 bench.scratch / f"photos{width}", bench.size(count), shrunk, distinct=4
             )
             samples = _images_per_second(bench, root, bench.size(224, 16))
-            bench.table(f"The loader on JPEG files of {width}x{height}", samples, "img/s", "ImageFolder")
-            speed_up = ratio(samples["ours"], samples["ImageFolder"])
-            bench.target(f"loader, {width}x{height}: over ImageFolder", speed_up, at_least=1.3)
+            bench.table(f"The loader on JPEG files of {width}x{height}", samples, "img/s", PEER)
+            speed_up = ratio(samples["ours"], samples[PEER])
+            bench.target(f"loader, {width}x{height}: over {PEER}", speed_up, at_least=1.3)
         speed_up = ratio(samples["ours, data.cache=true"], samples["ours"])
         bench.target(f"loader, {width}x{height}: the cache over none", speed_up, at_least=10)
     finally:
