@@ -38,7 +38,7 @@ class Command:
 def find(name: str) -> Command | None:
     if name not in _module_names():
         return None
-    return vars(importlib.import_module(f"{__name__}.{name}")).get("COMMAND")
+    return getattr(importlib.import_module(f"{__name__}.{name}"), "COMMAND", None)
 
 
 def every() -> dict[str, Command]:

@@ -17,8 +17,7 @@ from trainer.data.transforms.device_stage import Normalize
 from trainer.data.transforms.pipeline import Preprocessing
 from trainer.models import features, fitting
 from trainer.models.factory import logits_of, place
-from trainer.runtime import device as hardware
-from trainer.runtime.errors import UserError, first_line
+from trainer.runtime.errors import UserError, first_line, is_out_of_memory
 from trainer.runtime.user_code import UserCode, own_traceback
 
 log = logging.getLogger(__name__)
@@ -202,7 +201,7 @@ class Classifier:
         except UserError:
             raise
         except Exception as error:
-            if hardware.is_out_of_memory(error) or not (own_code or isinstance(error, _SIZE_ERRORS)):
+            if is_out_of_memory(error) or not (own_code or isinstance(error, _SIZE_ERRORS)):
                 raise
             key, where = (own_code.key, own_traceback(error)) if own_code else ("model", "")
             raise UserError(

@@ -17,7 +17,6 @@ from trainer.compat.python_private import raw_environment
 from trainer.compat.torch_private import system_allows_amx
 from trainer.runtime import limits
 from trainer.runtime.errors import UserError, first_line, log_once
-from trainer.runtime.errors import is_out_of_memory as is_out_of_memory
 
 _COLLECTIVES = {"cuda": "nccl", "xpu": "xccl"}  # ROCm goes by the names of CUDA.
 _KERNELS, _INTERPRET = map(os.environ.encodekey, ("AMPCLAS_KERNELS", "TRITON_INTERPRET"))
