@@ -27,15 +27,15 @@ class LossConfig(Part):
 
     @property
     def needs_labels(self) -> bool:
-        """Whether it must be built with the labels of the whole split that the loss is for."""
+        """Whether `build` needs the labels of the whole split."""
         return False
 
     def for_classes(self, classes: list[str], counts: Callable[[], list[int]]) -> LossConfig:
-        """With a number for each class where it names classes, or asks for the `counts` of their images."""
+        """This config with `class_weights` as a number for each class. `counts` gives the classes' sizes."""
         return self
 
     def settled(self, built: list[Any], multilabel: bool) -> LossConfig:
-        """With what only its built terms know, so that a checkpoint can be used without building it."""
+        """This config with the activation of its `built` terms, so that inference need not build them."""
         return self
 
 
@@ -55,14 +55,14 @@ class _BuiltIn(LossTerm):
 
     def for_classes(self, classes: list[str], counts: Callable[[], list[int]]) -> LossConfig:
         weights = self.class_weights
-        if weights == "balanced":  # as scikit-learn's
+        if weights == "balanced":  # the formula of scikit-learn
             numbers = counts()
             mean = sum(numbers) / max(1, sum(map(bool, numbers)))
             weights = tuple(mean / number if number else 1.0 for number in numbers)
         elif isinstance(weights, dict):
-            for name in (name for name in weights if name not in classes):
-                way_out = suggest(name, classes) or f" The classes begin with {classes[:10]}."
-                raise UserError(f"loss.class_weights: there is no class {name!r}.{way_out}")
+            if unknown := [name for name in weights if name not in classes]:
+                way_out = suggest(unknown[0], classes) or f" The classes begin with {classes[:10]}."
+                raise UserError(f"loss.class_weights: there is no class {unknown[0]!r}.{way_out}")
             weights = tuple(weights.get(name, 1.0) for name in classes)
         return dataclasses.replace(self, class_weights=weights)
 

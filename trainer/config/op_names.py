@@ -1,5 +1,7 @@
 """The operators that a policy knows, by the names that lists and statistics use. Needs no torch."""
 
+import re
+
 from trainer.runtime.errors import UserError, suggest
 
 # Each word is an op. Words after a colon are other functions of torch that count as the same op.
@@ -62,16 +64,7 @@ _OPS = """
     deform_conv2d custom_op
 """
 
-
-def _function_names() -> dict[str, str]:
-    names: dict[str, str] = {}
-    for entry in _OPS.split():
-        op, _, others = entry.partition(":")
-        names |= dict.fromkeys([op, *filter(None, others.split(","))], op)
-    return names
-
-
-OP_OF_FUNCTION = _function_names()
+OP_OF_FUNCTION = {name: entry.partition(":")[0] for entry in _OPS.split() for name in re.split("[:,]", entry)}
 OPS = frozenset(OP_OF_FUNCTION.values())
 
 CONVOLUTIONS = frozenset(op for op in OPS if "conv" in op) - {"deform_conv2d"}

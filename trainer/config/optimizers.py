@@ -32,12 +32,12 @@ class OptimizerConfig(Part):
 
     @property
     def code(self) -> UserCode:
-        """What to name when it fails. A run resumes only under the same one."""
+        """The key and value that an error of this optimizer names. A resumed run must have the same."""
         return UserCode("optimizer", self.name)
 
     @property
     def can_be_tried(self) -> bool:
-        """Whether building it for a made-up parameter is harmless, and says whether its keys are right."""
+        """Whether the keys can be checked early, by building the optimizer for a made-up parameter."""
         return True
 
     def build(self, groups: Groups) -> Optimizer:
@@ -91,9 +91,10 @@ class RMSProp(OptimizerConfig):
         return optim.RMSProp(groups, self.lr, self.rho, self.eps, self.momentum, self.weight_decay)
 
 
-def _require_own_keys(args: dict[str, Any]) -> None:
-    for key in {"lr", "layer_decay"} & set(args):
-        raise UserError(f"optimizer.args.{key}: write optimizer.{key} instead.")
+def _refuse_section_keys(args: dict[str, Any], *keys: str) -> None:
+    for key in keys:
+        if key in args:
+            raise UserError(f"optimizer.args.{key}: write optimizer.{key} instead.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -102,9 +103,7 @@ class TimmOptimizer(WithArgs, OptimizerConfig):
     algorithm: str
 
     def __post_init__(self) -> None:
-        _require_own_keys(self.args)
-        if "weight_decay" in self.args:
-            raise UserError("optimizer.args.weight_decay: write optimizer.weight_decay instead.")
+        _refuse_section_keys(self.args, "lr", "layer_decay", "weight_decay")
 
     @property
     def code(self) -> UserCode:
@@ -123,7 +122,7 @@ class CustomOptimizer(Target, OptimizerConfig):
     section = "optimizer"
 
     def __post_init__(self) -> None:
-        _require_own_keys(self.args)
+        _refuse_section_keys(self.args, "lr", "layer_decay")
         if self.weight_decay is not None and "weight_decay" in self.args:
             raise UserError("optimizer.weight_decay and optimizer.args.weight_decay are both set. Keep one.")
 

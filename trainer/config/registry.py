@@ -25,7 +25,7 @@ class Part:
 
 @dataclass(frozen=True, kw_only=True)
 class WithArgs:
-    """A section that passes `args` on. By Hydra's custom, any further key beside them is one too."""
+    """A section that passes `args` on. As is usual with Hydra, an unknown key of the section joins `args`."""
 
     args: dict[str, Any] = field(default_factory=dict)
 
@@ -35,19 +35,19 @@ class Target(WithArgs):
     """A section that names the user's own code."""
 
     _target_: str
-    section: ClassVar[str] = ""  # Parsing sets it to the very place, such as callbacks[1].
+    section: ClassVar[str] = ""  # Parsing sets the exact place, such as callbacks[1].
 
     @property
     def code(self) -> UserCode:
         return UserCode(f"{self.section}._target_", self._target_)
 
     def arguments(self, **offered: Any) -> dict[str, Any]:
-        """A copy of `args`, over those of the `offered` values that the target takes."""
+        """The `offered` values that the target accepts, and a copy of `args`, which wins over them."""
         taken = {name: value for name, value in offered.items() if self.code.accepts(name)}
         return taken | copy.deepcopy(self.args)
 
     def check_target(self) -> None:
-        """That it imports and takes its arguments. It is not called."""
+        """Raise unless the target can be imported and accepts its arguments. The target is not called."""
         self.code.require_arguments(0, self.args)
 
 

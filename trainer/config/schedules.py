@@ -25,8 +25,7 @@ class ScheduleConfig(Part):
     by_epoch: bool = False
 
     def check_rate(self, lr: float) -> None:
-        if (least := getattr(self, "min_lr", 0)) > lr:
-            raise UserError(f"schedule.min_lr: {least} is above optimizer.lr, which is {lr}.")
+        """Raise if the schedule's keys contradict `optimizer.lr`."""
 
     def build(self, lr: float, total_steps: int, steps_per_epoch: int, warmup_steps: int) -> Schedule:
         from trainer.optim import Schedule
@@ -58,15 +57,22 @@ class Constant(ScheduleConfig):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Cosine(ScheduleConfig):
-    name: Literal["cosine"] = "cosine"
+class _ToMinimum(ScheduleConfig):
     min_lr: NonNegative = 0.0
+
+    def check_rate(self, lr: float) -> None:
+        if self.min_lr > lr:
+            raise UserError(f"schedule.min_lr: {self.min_lr} is above optimizer.lr, which is {lr}.")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Linear(ScheduleConfig):
+class Cosine(_ToMinimum):
+    name: Literal["cosine"] = "cosine"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Linear(_ToMinimum):
     name: Literal["linear"] = "linear"
-    min_lr: NonNegative = 0.0
     power: Positive = 1.0
 
 

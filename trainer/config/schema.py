@@ -80,6 +80,7 @@ def check_fields(instance: Any, key: str) -> None:
 
 
 def convert(hint: Any, value: Any, key: str) -> Any:
+    """The value as the type `hint`, or an error that names `key`."""
     origin, args = typing.get_origin(hint), typing.get_args(hint)
     if hint is Any:
         return value
@@ -130,8 +131,11 @@ def _convert_union(options: tuple[Any, ...], value: Any, key: str) -> Any:
                 return convert(option, value, key)
             except UserError as error:
                 errors.append(error)
-    # Unions name the scalar form first and the list form last, with any mapping between them.
-    raise errors[-1 if _is_sequence(value) else (len(errors) - 1) // 2 if isinstance(value, Mapping) else 0]
+    # A union names its scalar form first and its list form last, with any mapping between them.
+    # The error to show is that of the form which the user wrote.
+    if isinstance(value, Mapping):
+        raise errors[(len(errors) - 1) // 2]
+    raise errors[-1 if _is_sequence(value) else 0]
 
 
 def names_of(kind: type) -> tuple[str, ...]:

@@ -26,12 +26,12 @@ def serve(address: str, port: int) -> TCPStore:
 def connect(timeout: timedelta) -> TCPStore:
     """A new connection to the store that the environment names."""
     address, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
-    # Only a server uses libuv, but a torch that lacks it, as on Windows, refuses a client that asks for it.
+    # A client does not need libuv, and torch for Windows, which lacks it, refuses a client that asks for it.
     return TCPStore(address, port, timeout=timeout, use_libuv=False)
 
 
 def agree_on_attempt(store: Store, rank: int, size: int, seconds: float) -> str:
-    """A name that the ranks now alive share, and that no ranks before them had.
+    """A random name for this attempt at the run, which is the same on every rank.
 
     torchrun keeps its store when it restarts the ranks, with the addresses and the failure of the dead ones
     in it. Its count of restarts cannot tell the attempts apart, since each node counts only its own failures.

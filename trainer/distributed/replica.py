@@ -1,4 +1,4 @@
-"""This process's part of the model. `Replica` is all of it; the other strategies build on that."""
+"""What one process holds of the model, and how it updates that: alone, or as one of several ranks."""
 
 import contextlib
 import copy
@@ -28,7 +28,7 @@ from trainer.optim.masters import copy_with
 
 
 class Replica:
-    """One process that holds everything.
+    """The model in a run of one process. The distributed strategies extend this class.
 
     `forward` runs the model. `owned` is a module whose `state_dict` is what this process updates.
     """
@@ -60,10 +60,11 @@ class Replica:
         return loss
 
     def whole(self, name: str, owned: Tensor) -> Tensor:
-        """The whole of a tensor that is split as `name` is. Every rank must ask for it."""
+        """Gather a tensor that is sharded like the parameter `name`. Every rank must make this call."""
         return owned
 
     def part(self, name: str, whole: Tensor) -> Tensor:
+        """This rank's shard of a tensor, cut like the parameter `name`."""
         return whole
 
     def for_evaluation(self, weights: Callable[[], dict[str, Tensor]], current: bool) -> nn.Module:
@@ -80,7 +81,7 @@ class Replica:
             masters.release(model)
 
     def parts_to_compile(self) -> list[nn.Module]:
-        """None, where the model and its loss can be one graph."""
+        """The modules to compile one by one. An empty list lets the model and its loss be one graph."""
         return []
 
     def plain_copy(self, weights: dict[str, Tensor]) -> nn.Module:
@@ -114,7 +115,7 @@ def _set_forwards(forwards: dict[nn.Module, Any]) -> None:
 
 
 class Ranked(Replica):
-    """What every strategy does between the backward pass and the update."""
+    """One of several ranks. It averages the loss and the norm statistics over the ranks in each update."""
 
     def __init__(
         self, model: nn.Module, policy: amp.Policy, world: World, clips: tuple[float | None, float | None]
@@ -126,31 +127,31 @@ class Ranked(Replica):
         self._buffer_slots: list[tuple[dict[str, Any], str]] = []
         self._beside: list[Tensor] = []
         self._hooks: list[Any] = []
-        self._share(model)
+        self._copy_from_rank_0(model)
         # Evaluation runs on a plain copy, so that ranks need not take the same number of batches.
-        hollow = {id(p): nn.Parameter(p.new_empty(0), p.requires_grad) for p in model.parameters()}
-        self._hollow = copy.deepcopy(model, hollow)
+        empty = {id(p): nn.Parameter(p.new_empty(0), p.requires_grad) for p in model.parameters()}
+        self._without_weights = copy.deepcopy(model, empty)
 
-    def _share(self, whole: nn.Module) -> None:
+    def _copy_from_rank_0(self, whole: nn.Module) -> None:
         self._buffer_slots += [
             (buffer_table(module), name) for module in whole.modules() for name in saved_buffer_names(module)
         ]
         for tensor in whole.state_dict().values():
-            # A factory may draw from a generator that `seed` does not reach.
+            # The ranks' initial weights can differ, if the model draws from a generator that we do not seed.
             if isinstance(tensor, Tensor):
                 shared = tensor.contiguous()
                 dist.broadcast(shared, 0)
                 tensor.copy_(shared)
 
     def train_beside(self, module: nn.Module) -> None:
-        self._share(module)
+        self._copy_from_rank_0(module)
         self._beside += [param for param in module.parameters() if param.requires_grad]
 
     def for_evaluation(self, weights: Callable[[], dict[str, Tensor]], current: bool) -> nn.Module:
         return amp.decorate(self._filled(weights()).requires_grad_(False), self.policy)
 
     def _filled(self, weights: dict[str, Tensor]) -> nn.Module:
-        model = copy_with(self._hollow, weights)
+        model = copy_with(self._without_weights, weights)
         for filled, trained in zip(model.modules(), self.model.modules(), strict=True):
             # A model may count its steps, or a callback may have changed a rate in it.
             for name in vars(filled):
@@ -162,7 +163,7 @@ class Ranked(Replica):
         return [self.model]
 
     def _mark_arrivals(self) -> None:
-        """Ranks may wait for each other in any layer, so each one is a point that tells who is behind."""
+        """Report each layer to the watchdog. Any layer, such as a synced norm, may wait for other ranks."""
 
         def arrive(*_: object) -> None:
             if not torch.compiler.is_compiling():
@@ -188,20 +189,19 @@ class Ranked(Replica):
         optimizer.share_norms()
 
     def _local_gradients(self) -> list[Tensor]:
-        """Those that the backward pass has not averaged."""
+        """The gradients that the backward pass has not averaged over the ranks."""
         for param in self._beside:
-            if param.grad is None:  # It may have one on another rank.
+            if param.grad is None:  # Another rank may have a gradient for this parameter.
                 param.grad = torch.zeros_like(param)
         return [param.grad for param in self._beside if param.grad is not None]
 
     def _average(self, tensors: list[Tensor]) -> None:
-        """In place, with one all-reduce. In float64, a value that all ranks share stays as it is."""
+        """Average in place, with one all-reduce. float64 keeps a value exact if all ranks have the same."""
         if (shapes := [tensor.shape for tensor in tensors]) != self._shapes:
             sizes = [shape.numel() for shape in shapes]
             self._shapes, self._flat = shapes, tensors[0].new_empty(sum(sizes), dtype=torch.float64)
-            self._views = [
-                part.view(shape) for part, shape in zip(self._flat.split(sizes), shapes, strict=True)
-            ]
+            parts = self._flat.split(sizes)
+            self._views = [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]
         foreach_copy_(self._views, tensors)
         self.world.arrive(meeting=True)
         dist.all_reduce(self._flat)
@@ -233,10 +233,10 @@ class DataParallel(Ranked):
             attach_policy(model, policy)
         else:
             amp.decorate(model, policy)
-        # Newer versions have another name for broadcast_buffers. The strides differ only where a size is 1.
-        warnings.filterwarnings(
-            "ignore", "`broadcast_buffers` is deprecated|Grad strides do not match bucket"
-        )
+        # Older versions of torch lack the new name for this argument.
+        warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")
+        # The strides differ only in dimensions of size 1, which is harmless.
+        warnings.filterwarnings("ignore", "Grad strides do not match bucket")
         self.forward = self._engine = DistributedDataParallel(
             model, broadcast_buffers=False, find_unused_parameters=find_unused
         )
@@ -251,7 +251,7 @@ class DataParallel(Ranked):
 
     @contextlib.contextmanager
     def batch(self, ends_step: bool) -> Iterator[None]:
-        # The low copies stay in place through the backward pass, for blocks that are recomputed.
+        # The 16-bit copies stay in place through the backward pass, for blocks that are recomputed.
         with unseen_by_modes():
             copies = {id(param): param.to(self.policy.low) for _, _, param in self._cast_slots}
         for module, name, param in self._cast_slots:

@@ -35,7 +35,7 @@ def _key() -> str:
 
 
 def _store() -> "Store | None":
-    """The store of torchrun itself, which outlives the ranks. Elsewhere torch need not be loaded yet."""
+    """torchrun's own store, which outlives the ranks. Without torchrun, torch is not even loaded."""
     if "TORCHELASTIC_RUN_ID" not in os.environ or os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
         return None
     from trainer.distributed import meeting

@@ -61,9 +61,8 @@ class Sharded(Ranked):
         self._device = next(model.parameters()).device
         self._frees_parameters = config.strategy == "stage3"
         mesh = init_device_mesh(self._device.type, (world.size,))
-        offload = (
-            CPUOffloadPolicy(hardware.can_pin_memory(self._device)) if config.offload else OffloadPolicy()
-        )
+        pinned = hardware.can_pin_memory(self._device)
+        offload = CPUOffloadPolicy(pinned) if config.offload else OffloadPolicy()
         # Every rank keeps the norm layers whole. They are tiny, and at O2 each would need its own messages.
         norms = filter(is_norm_layer, model.modules())
         self._whole = list({id(p): p for norm in norms for p in norm.parameters(recurse=False)}.values())
@@ -72,9 +71,7 @@ class Sharded(Ranked):
         for param in self._whole:
             del is_low_by_id[id(param)]
         units = [] if config.strategy == "stage1" else _units(model)
-        self._units = [
-            unit for unit in units if any(id(param) in is_low_by_id for param in unit.parameters())
-        ]
+        self._units = [unit for unit in units if any(id(p) in is_low_by_id for p in unit.parameters())]
         for module, is_low in list(_groups("", model, None, is_low_by_id, set(self._units))):
             dtype = policy.low if is_low else torch.float32
             reduced = torch.float32 if policy.master_grad else dtype
@@ -91,9 +88,7 @@ class Sharded(Ranked):
         attach_policy(model, policy)
         self._mark_arrivals()
         self._params: dict[str, Any] = dict(model.named_parameters(remove_duplicate=False))
-        self._sharded: dict[str, Any] = {
-            name: param for name, param in self._params.items() if isinstance(param, DTensor)
-        }
+        self._sharded = {name: param for name, param in self._params.items() if isinstance(param, DTensor)}
         # The optimizer's kernels take plain tensors, so it gets aliases of the local shards.
         self._shards = {
             id(p): nn.Parameter(local_shard(p).detach(), p.requires_grad) for p in self._sharded.values()
@@ -129,7 +124,8 @@ class Sharded(Ranked):
                     shard.data = local_shard(param).detach()
                 shard.grad, param.grad = None if param.grad is None else local_shard(param.grad), None
         loss = super().update(optimizer, scaler, loss)
-        if not any(param.requires_grad for param in self._whole):  # The optimizer knows only the aliases.
+        if not any(param.requires_grad for param in self._whole):
+            # The optimizer holds only aliases, so it cannot restore the model's buffers after a skipped step.
             with unseen_by_modes():
                 rollback.end_step(self._params.values(), optimizer.skipped)
         return loss
@@ -143,12 +139,10 @@ class Sharded(Ranked):
     def whole(self, name: str, owned: Tensor) -> Tensor:
         if (like := self._sharded.get(name)) is None or owned.dim() == 0:
             return owned
-        layout = {"shape": like.shape, "stride": like.stride()}
-        return (
-            DTensor.from_local(owned.to(self._device), like.device_mesh, like.placements, **layout)
-            .full_tensor()
-            .cpu()
+        spread = DTensor.from_local(
+            owned.to(self._device), like.device_mesh, like.placements, shape=like.shape, stride=like.stride()
         )
+        return spread.full_tensor().cpu()
 
     def part(self, name: str, whole: Tensor) -> Tensor:
         if (like := self._sharded.get(name)) is None or whole.dim() == 0:
@@ -171,9 +165,9 @@ def _units(model: nn.Module) -> list[nn.Module]:
 def _groups(
     name: str, module: nn.Module, outer: bool | None, low: dict[int, bool], blocks: set[nn.Module]
 ) -> Iterator[tuple[nn.Module, bool]]:
-    """The modules to shard, innermost first, and whether each is low. A group has one dtype.
+    """The modules to shard as groups, innermost first, and whether each group's one dtype has 16 bits.
 
-    `low` has the id of each parameter that is to be sharded.
+    `low` tells that for the id of each parameter to shard, and `outer` for the enclosing group.
     """
     own = {low[id(param)] for param in module.parameters(recurse=False) if id(param) in low}
     below = {low[id(param)] for param in module.parameters() if id(param) in low}
@@ -191,7 +185,7 @@ def _groups(
 
 @contextlib.contextmanager
 def _new_hooks_outside_the_policy(module: nn.Module) -> Iterator[None]:
-    """An inner group's hooks run inside the model's forward, but are no part of the model."""
+    """Keep FSDP's hooks from being cast. They run inside the model's forward, but are no part of it."""
     tables = forward_hook_tables(module)
     before = {key for table in tables for key in table}
     yield

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import os
 from collections.abc import Iterator
+from unittest.mock import patch
 
 import torch
 from torch.distributed import TCPStore
@@ -30,8 +31,8 @@ def joined_tasks(config: TrainConfig) -> Iterator[tuple[World, torch.device]]:
             f"node, and each task is one rank. Give srun --ntasks-per-node={config.distributed.nproc}, or "
             "set distributed.nproc=1."
         )
-    # Rank 0 stands in for the launcher that would keep the store.
-    with _environment(slurm.rank_environment() | {"TORCHELASTIC_USE_AGENT_STORE": "True"}):
+    # There is no launcher to serve the store, so rank 0 does.
+    with patch.dict(os.environ, slurm.rank_environment(), TORCHELASTIC_USE_AGENT_STORE="True"):
         if os.environ["RANK"] == "0":
             _serve(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
         hardware.limit_threads()
@@ -43,21 +44,9 @@ def joined_tasks(config: TrainConfig) -> Iterator[tuple[World, torch.device]]:
             yield world, device
 
 
-@contextlib.contextmanager
-def _environment(variables: dict[str, str]) -> Iterator[None]:
-    before = {name: os.environ[name] for name in variables if name in os.environ}
-    os.environ.update(variables)
-    try:
-        yield
-    finally:
-        for name in variables:
-            os.environ.pop(name, None)
-        os.environ.update(before)
-
-
 @functools.cache
 def _serve(address: str, port: int) -> TCPStore:
-    """The store stays until the process ends, since another task may start a script's next run first."""
+    """Serve the store until this process ends, since another task may start a script's next run first."""
     try:
         return meeting.serve(address, port)
     except (OSError, RuntimeError) as error:

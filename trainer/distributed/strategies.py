@@ -23,7 +23,7 @@ def distribute(
     model: nn.Module, policy: amp.Policy, config: TrainConfig, world: World, example: Tensor
 ) -> Replica:
     if world.size == 1:
-        replica = Replica(model, policy)
+        replica = Replica(model, policy)  # First, so that it records the undecorated forward methods.
         amp.decorate(model, policy)
         return replica
     settings, clips = config.distributed, (config.optimizer.clip_norm, config.optimizer.clip_tensor_norm)
@@ -37,10 +37,9 @@ def distribute(
 
         place(model, example.device, channels_last=False)  # FSDP takes only contiguous weights.
         return Sharded(model, policy, world, clips, settings)
-    unused = settings.find_unused_parameters
-    return DataParallel(
-        model, policy, world, clips, _has_unused(model, example) if unused is None else unused
-    )
+    if (unused := settings.find_unused_parameters) is None:
+        unused = _has_unused(model, example)
+    return DataParallel(model, policy, world, clips, unused)
 
 
 def _has_unused(model: nn.Module, example: Tensor) -> bool:

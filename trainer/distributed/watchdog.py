@@ -13,16 +13,17 @@ from typing import Any, NoReturn
 from trainer.runtime.errors import UserError, first_line
 from trainer.runtime.files import write_json
 
-FAILURE_KEY, FOLDER_KEY = "failure", "folder"
-# Our launcher sets this to the prefix of the run's keys. It then reports a failure, and no rank does.
+FOLDER_KEY = "folder"
+_FAILURE_KEY = "failure"
+# Our launcher sets this to the prefix of the run's keys. The launcher then reports failures, not the ranks.
 SUPERVISED = "AMPCLAS_SUPERVISED"
-LONGEST_SILENCE = 60.0
+_MAX_SILENT_SECONDS = 60.0  # A rank without a pulse for this long is dead or frozen.
 _BEAT_SECONDS = 0.5
 
 
 def declare_failure(store: Any, message: str) -> str:
-    """The first failure is the cause of all the others, so it is the one that is kept and returned."""
-    return store.compare_set(FAILURE_KEY, "", message).decode()
+    """Record a failure, and return the first one that any rank recorded, since that caused the others."""
+    return store.compare_set(_FAILURE_KEY, "", message).decode()
 
 
 def mark_failed(folder: Path, message: str) -> None:
@@ -65,20 +66,20 @@ class Watchdog:
         details = "".join(traceback.format_exception(error)).rstrip()
         cause = f"Rank {self.rank} raised {type(error).__name__}: {first_line(error)}"
         if any(sign in str(error) for sign in ("gloo", "NCCL", "Connection")):
-            # This may be how another rank's end shows here. Let one who knows the cause speak first.
+            # Another rank may have died. Wait, so that a rank which knows the cause can report it first.
             time.sleep(2)
             cause += "\nThe ranks could not communicate. Another may have died, if this names no other cause."
         self._end(f"{cause}\n{details}")
 
     def _watch(self) -> None:
-        pulse, seen = 0, (-1, 0)
-        heard = level = time.monotonic()
-        silence = min(self.timeout, LONGEST_SILENCE)
+        pulse, seen = 0, (-1, 0)  # `seen` is the next rank's pulse and position.
+        last_pulse = last_progress = time.monotonic()
+        silence = min(self.timeout, _MAX_SILENT_SECONDS)
         while not self._done.wait(_BEAT_SECONDS):
             pulse, before = pulse + 1, seen
             try:
                 self.store.set(f"pulse/{self.rank}", f"{pulse} {self.position}")
-                failure = self.store.compare_set(FAILURE_KEY, "", "").decode()
+                failure = self.store.compare_set(_FAILURE_KEY, "", "").decode()
                 if self.store.check([key := f"pulse/{self._next}"]):
                     beat, position = self.store.get(key).split()
                     seen = int(beat), int(position)
@@ -87,13 +88,14 @@ class Watchdog:
             if failure and not self._done.is_set():
                 self._end(failure)
             now = time.monotonic()
-            heard = now if seen[0] != before[0] else heard
-            level = now if seen[1] >= self.position or seen[1] != before[1] else level
-            if now - heard > silence:
-                self._end(
-                    f"Rank {self._next} died or froze: it gave no sign of life for {silence:g} seconds."
-                )
-            if now - level > self.timeout + 2 * _BEAT_SECONDS:
+            if seen[0] != before[0]:
+                last_pulse = now
+            if seen[1] >= self.position or seen[1] != before[1]:
+                last_progress = now
+            if now - last_pulse > silence:
+                reason = f"it gave no sign of life for {silence:g} seconds"
+                self._end(f"Rank {self._next} died or froze: {reason}.")
+            if now - last_progress > self.timeout + 2 * _BEAT_SECONDS:
                 self._end(
                     f"Rank {self._next} hangs: the others waited {self.timeout:g} seconds for it. "
                     "If it was only slow, raise distributed.timeout."
@@ -112,6 +114,8 @@ class Watchdog:
                     if self.folder:
                         mark_failed(self.folder, message)
                     print(f"Error: {message}", file=sys.stderr, flush=True)
-                    time.sleep(2 * _BEAT_SECONDS)  # for the others to read it, if the store lives here
+                    time.sleep(
+                        2 * _BEAT_SECONDS
+                    )  # The others must read the failure, and the store may be ours.
             finally:
                 os._exit(1)

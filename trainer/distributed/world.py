@@ -20,7 +20,7 @@ from trainer.runtime.errors import UserError, first_line
 
 @dataclass(frozen=True)
 class World:
-    """By default, one process alone."""
+    """This process's place among the ranks. The default is a run of one process."""
 
     rank: int = 0
     size: int = 1
@@ -33,9 +33,10 @@ class World:
         return self.rank == 0
 
     def arrive(self, meeting: bool = False) -> None:
-        """Mark progress, so that a rank that hangs is seen to be behind.
+        """Advance this rank's position, so that the watchdog can see which rank is behind.
 
-        Between two meetings, which every rank comes to, ranks may run different numbers of layers.
+        A meeting is a collective that every rank joins. The high bits count meetings, and the low 32 count
+        layers since the last meeting, because ranks may run different numbers of layers.
         """
         if self.watchdog:
             position = self.watchdog.position
@@ -53,7 +54,7 @@ class World:
         return self.any_earlier(flag, 0)
 
     def any_earlier(self, flag: bool, lag: int) -> bool:
-        """Whether any rank's flag was set `lag` calls ago. By now that answer has come, so nobody waits."""
+        """Whether any rank's flag was set `lag` calls ago. That answer has arrived, so no rank waits."""
         if self.size == 1:
             return flag
         self.arrive(meeting=True)
@@ -74,7 +75,7 @@ ALONE = World()
 def joined(device: torch.device, timeout: float) -> Iterator[World]:
     """Join the ranks that the environment describes, as torchrun and our own launcher set it."""
     rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    # Later than the watchdog, which can name the rank at fault.
+    # torch must time out later than the watchdog, which can name the rank at fault.
     patience = timedelta(seconds=timeout + 60)
     store, prefix = _meet(rank, size, patience)
     dist.init_process_group(

@@ -15,15 +15,16 @@ from trainer.models.factory import logits_of, place
 from trainer.runtime.errors import UserError, first_line
 from trainer.runtime.files import replacing_in
 
-# Of the largest output. Another order of fp32 sums stays far below it; a wrong graph lands far above.
-FP32_TOLERANCE = 1e-3
-# In steps of the dtype. A runtime may fuse two ops and skip the rounding between them, in each layer.
-LOW_STEPS = 16
-_TRACED_BATCH, _CHECKED_BATCHES = 2, (1, 5)
+# Relative to the largest output. Another order of fp32 sums stays far below, and a wrong graph far above.
+_FP32_TOLERANCE = 1e-3
+# In units of a 16-bit dtype's epsilon. A runtime may fuse two ops in each layer, and skip a rounding.
+_LOW_TOLERANCE = 16
+_TRACED_BATCH = 2
+_CHECKED_BATCHES = (1, 5)
 
 
 class _LogitsOnly(nn.Module):
-    """fp32 in and out, whatever the policy."""
+    """Takes fp32 images and returns only the class scores, in fp32, whatever the policy."""
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
@@ -36,7 +37,7 @@ class _LogitsOnly(nn.Module):
 def export(
     model: nn.Module, policy: amp.Policy, image_shape: tuple[int, ...], path: Path
 ) -> tuple[float, amp.OperatorStats]:
-    """The suffix gives the format. Returns the largest difference from the model, and the graph's calls."""
+    """Write the format of `path`'s suffix. Returns the largest error of the file, and its operator counts."""
     amp.decorate(place(model, torch.device("cpu"), channels_last=False), policy)
     model = _LogitsOnly(model).eval()
     generator = torch.Generator().manual_seed(0)
@@ -44,13 +45,13 @@ def export(
         torch.randn(batch, *image_shape, generator=generator) for batch in (_TRACED_BATCH, *_CHECKED_BATCHES)
     )
     with torch.no_grad():
-        # First, so that the engine has met any op that lacks a 16-bit kernel.
+        # This runs before the export, so that the policy learns which ops lack a 16-bit kernel.
         expected = [model(images) for images in checks]
     if not all(output.isfinite().all() for output in expected):
         raise UserError(
             f"The model's output is not finite at amp.level={policy.level}. Run diagnose on this checkpoint."
         )
-    tolerance = FP32_TOLERANCE if policy.level == "O0" else LOW_STEPS * torch.finfo(policy.low).eps
+    tolerance = _FP32_TOLERANCE if policy.level == "O0" else _LOW_TOLERANCE * torch.finfo(policy.low).eps
     write = _write_onnx if path.suffix == ".onnx" else _write_pt2
     # A folder, because ONNX puts the weights of a model over 2 GB in a second file.
     with replacing_in(path.parent) as scratch:
@@ -69,8 +70,8 @@ def export(
     return difference, stats
 
 
-def compare(actual: Tensor, expected: Tensor, tolerance: float = FP32_TOLERANCE) -> float:
-    """The largest difference between a file's output and its model's, if it is small enough."""
+def compare(actual: Tensor, expected: Tensor, tolerance: float = _FP32_TOLERANCE) -> float:
+    """The largest difference between a file's output and its model's, or an error if it is large."""
     difference = float((actual - expected).abs().max()) if actual.shape == expected.shape else torch.inf
     if not difference <= tolerance * float(expected.abs().max()):
         raise UserError(
@@ -109,7 +110,7 @@ def _write_pt2(program: torch.export.ExportedProgram, path: Path) -> Callable[[T
 
 @contextlib.contextmanager
 def _quiet_exporters() -> Iterator[None]:
-    """They warn about their own internals. The comparison is what tells whether the file is right."""
+    """The exporters warn about their own internals. `compare` is what tells whether a file is right."""
     logging.disable(logging.WARNING)
     try:
         with warnings.catch_warnings():

@@ -9,7 +9,8 @@ import numpy as np
 import onnxruntime
 import torch
 
-_ROUNDS, _SECONDS_A_ROUND = 9, 0.1
+_ROUNDS = 9
+_SECONDS_A_ROUND = 0.1
 
 
 def open_session(model: Path | bytes) -> onnxruntime.InferenceSession:
@@ -22,13 +23,13 @@ def open_session(model: Path | bytes) -> onnxruntime.InferenceSession:
 
 
 def latencies(paths: Sequence[Path], images: np.ndarray) -> list[float]:
-    """Each file's median seconds for a batch. They take turns, so that they share the machine's noise."""
+    """Each file's median seconds for a batch. The files take turns, to share the machine's noise."""
     sessions = [open_session(path) for path in paths]
     samples: list[list[float]] = [[] for _ in paths]
     for _ in range(_ROUNDS):
         for session, seconds in zip(sessions, samples, strict=True):
             end = time.perf_counter() + _SECONDS_A_ROUND
-            session.run(None, {"images": images})  # The other file's weights fill the caches.
+            session.run(None, {"images": images})  # Untimed: the caches hold the other file's weights.
             for _ in range(50):
                 start = time.perf_counter()
                 session.run(None, {"images": images})

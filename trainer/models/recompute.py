@@ -45,16 +45,12 @@ def _is_plain_sequence(module: nn.Module) -> bool:
     return type(module).forward is nn.Sequential.forward
 
 
-def _has_inner_weights(module: nn.Module) -> bool:
-    return any(list(child.parameters()) for child in module.children())
-
-
 def repeated_blocks(module: nn.Module, listed: bool = False) -> Iterator[nn.Module]:
     """A model's blocks, such as a ResNet's residual blocks, and its flat sequences of layers.
 
     A block is an innermost member of a container that has layers inside. `listed` marks such a member.
     """
-    if not _has_inner_weights(module):
+    if not any(list(child.parameters()) for child in module.children()):
         return
     container = isinstance(module, nn.Sequential | nn.ModuleList)
     inner = [block for child in module.children() for block in repeated_blocks(child, container)]

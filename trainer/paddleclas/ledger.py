@@ -95,7 +95,7 @@ class Section:
         self.ledger.asked[self.place].add(str(key))
         value = self.values.get(key)
         if key in self and not isinstance(value, dict):
-            self.refuse_value(key, f"expected a section with keys, got {_brief(value)}")
+            self.refuse_value(key, f"expected a section with keys, got {value!r:.60}")
         elif required and not value and not self._is_reported(self.place):
             self._record(key, "refused", "this section is required", cause=f"{key} is missing")
         return Section(self.ledger, value if isinstance(value, dict) else {}, (*self.place, key))
@@ -105,7 +105,7 @@ class Section:
         self.ledger.asked[self.place].add(key)
         items = self.values[key] if key in self else []
         if not isinstance(items, list):
-            self.refuse_value(key, f"expected a list, got {_brief(items)}")
+            self.refuse_value(key, f"expected a list, got {items!r:.60}")
             return []
         listed = Section(self.ledger, dict(enumerate(items)), (*self.place, key))
         found = []
@@ -156,7 +156,3 @@ class Section:
 
     def _is_reported(self, place: Place) -> bool:
         return any(place[:length] in self.ledger.reported for length in range(1, len(place) + 1))
-
-
-def _brief(value: Any) -> str:
-    return repr(value)[:60]

@@ -30,17 +30,13 @@ def named_by(section: Section, architecture: str) -> str | None:
     return address
 
 
-def is_address(given: str) -> bool:
-    return given.startswith(("http://", "https://"))
-
-
 def file_name(address: str) -> str:
     return PurePosixPath(urlsplit(address).path).name
 
 
 def local_file(section: Section, key: str, given: str) -> str | None:
     """The file for a path, or PaddleClas's download of an address. None if there is no such download."""
-    if is_address(given):
+    if given.startswith(("http://", "https://")):
         downloaded = Path(_DOWNLOADS, file_name(given))
         if not downloaded.expanduser().is_file():
             return None

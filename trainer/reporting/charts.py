@@ -8,8 +8,12 @@ import numpy as np
 from matplotlib.ticker import MaxNLocator
 
 _COLOURS = "#3b6fb6 #d97706 #15803d #be123c #7e22ce #78350f #db2777 #475569 #65a30d #0891b2".split()
-_LEFT, _TOP, _WIDTH, _HEIGHT = 48, 8, 340, 200  # of the area inside the axes, as the template has it
-_MOST_POINTS = 400
+_MAX_POINTS = 400  # of one line
+# The area inside the axes, in the units of the `chart` macro of report.html.
+_LEFT = 48
+_TOP = 8
+_WIDTH = 340
+_HEIGHT = 200
 
 
 class Line(NamedTuple):
@@ -24,7 +28,7 @@ def usual_range(values: Sequence[float | None]) -> tuple[float, float] | None:
     finite = np.array([value for value in values if value is not None and math.isfinite(value)])
     if len(finite) < 4:
         return None
-    # The loss starts high, which is no spike, so the first value is always in view unless it stands alone.
+    # A loss starts high, and that is no spike. The first value stays in view, up to ten times the second.
     top = max(np.quantile(finite, 0.95, method="lower"), min(finite[0], 10 * finite[1]))
     low, reach = finite.min(), top - finite.min()
     return (low - 0.05 * reach, top + 0.25 * reach) if 0 < 3 * reach < finite.max() - low else None
@@ -38,10 +42,10 @@ def chart(
     x_range: tuple[float, float] | None = None,
     marks: Sequence[float] = (),
 ) -> dict[str, Any]:
-    """What the `chart` macro draws."""
+    """The values for the template's `chart` macro. `marks` are the steps at which overflow was healed."""
     points = [np.array([line.x, line.y], dtype=float).T for line in lines]
     points = [each[np.isfinite(each).all(1)] for each in points]
-    every = np.concatenate([*points, np.zeros((0 if any(map(len, points)) else 1, 2))])
+    every = np.concatenate(points) if any(map(len, points)) else np.zeros((1, 2))
     (left, right), (low, high) = (
         given or _widened(column.min(), column.max())
         for given, column in zip((x_range, y_range), every.T, strict=True)
@@ -55,7 +59,7 @@ def chart(
 
     drawn = []
     for index, (line, each) in enumerate(zip(lines, points, strict=True)):
-        kept = each[np.linspace(0, len(each) - 1, min(len(each), _MOST_POINTS)).astype(int)]
+        kept = each[np.linspace(0, len(each) - 1, min(len(each), _MAX_POINTS)).astype(int)]
         places = list(zip(across(kept[:, 0]).tolist(), down(kept[:, 1]).tolist(), strict=True))
         drawn.append({**line._asdict(), "colour": _COLOURS[index % len(_COLOURS)], "points": places})
     return {

@@ -25,7 +25,7 @@ def _save(figure: Figure, path: Path) -> None:
 
 
 def _literal(text: str, longest: int) -> str:
-    """matplotlib reads what is between two dollar signs as a formula."""
+    """The text, shortened, and escaped so that matplotlib does not read `$...$` as a formula."""
     return (text if len(text) <= longest else text[: longest - 1] + "…").replace("$", r"\$")
 
 
@@ -75,9 +75,8 @@ def confusion_matrix(counts: np.ndarray, classes: Sequence[str], path: Path) -> 
     figure = Figure(figsize=(side + 1, side), layout="constrained")
     axes = figure.subplots()
     shares = counts / counts.sum(1, keepdims=True).clip(min=1)
-    figure.colorbar(
-        axes.imshow(shares, cmap="Blues", vmin=0, vmax=1), label="Share of the true class", shrink=0.8
-    )
+    image = axes.imshow(shares, cmap="Blues", vmin=0, vmax=1)
+    figure.colorbar(image, label="Share of the true class", shrink=0.8)
     axes.set(xlabel="Predicted", ylabel="True")
     if len(classes) <= _LABELLED_CLASSES:
         names = [_literal(name, 20) for name in classes]
@@ -95,20 +94,21 @@ def bars(
     path: Path,
     histories: Sequence[Sequence[dict[str, Any]]] = (),
 ) -> None:
-    """A panel for each title, with a bar for each label. A panel is its values and their format.
+    """Draw a bar chart for each of `panels`, which maps a title to a value for each label, and their format.
 
-    With each label's records as `histories`, the curves of the loss and of the first title stand below.
+    `histories` holds each label's logged records. With those, training curves are drawn below the bars.
     """
-    heights = [min(60.0, 1.4 + 0.4 * len(labels)), *[4.0] * any(histories)]
+    heights = [min(60.0, 1.4 + 0.4 * len(labels))]
+    if any(histories):
+        heights.append(4.0)
     figure = Figure(figsize=(4 + 3 * len(panels), sum(heights)), layout="constrained")
     above, *below = figure.subfigures(len(heights), height_ratios=heights, squeeze=False).flat
     colours = [f"C{index}" for index in range(len(labels))]
     row = above.subplots(1, len(panels), sharey=True, squeeze=False)[0]
     for axes, (title, (values, style)) in zip(row, panels.items(), strict=True):
         drawn = axes.barh(range(len(labels)), [value or 0 for value in values], color=colours)
-        axes.bar_label(
-            drawn, ["no result" if value is None else format(value, style) for value in values], padding=3
-        )
+        texts = ["no result" if value is None else format(value, style) for value in values]
+        axes.bar_label(drawn, texts, padding=3)
         axes.set_title(title)
         axes.set_xlim(0, 1.4 * max(filter(None, values), default=1))
     row[0].set_yticks(range(len(labels)), [_literal(label, 70) for label in labels])

@@ -21,7 +21,7 @@ from trainer.runtime.errors import UserError, first_line, log_once
 _COLLECTIVES = {"cuda": "nccl", "xpu": "xccl"}  # ROCm goes by the names of CUDA.
 _KERNELS, _INTERPRET = map(os.environ.encodekey, ("AMPCLAS_KERNELS", "TRITON_INTERPRET"))
 _CPU_VECTORS = torch.backends.cpu.get_cpu_capability()
-# Values of ONEDNN_MAX_CPU_ISA.
+# The values of ONEDNN_MAX_CPU_ISA that turn these instructions off.
 _WITHOUT_BFLOAT16 = ("AVX", "AVX512_CORE", "AVX512_CORE_VNNI")
 _WITHOUT_AMX = ("AVX512_CORE_BF16", "AVX512_CORE_FP16", "AVX10_1_512")
 
@@ -58,11 +58,11 @@ def resolve(name: str, local_rank: int | None = None) -> torch.device:
     if present is None or device.type != present.type or index >= torch.accelerator.device_count():
         raise UserError(f"device: this machine has no {name!r}. Choose from {choices}.")
     torch.accelerator.set_device_index(index)
-    return _tried(torch.device(device.type, index))
+    return _checked(torch.device(device.type, index))
 
 
 def _why_the_gpu_is_unusable() -> str | None:
-    """For a machine with an NVIDIA card that torch does not offer, unless the user has hidden it."""
+    """Why torch cannot use this machine's NVIDIA card. None if there is no card, or the user hid it."""
     hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
     if hidden or not (torch.cuda.device_count() or any(Path("/dev").glob("nvidia[0-9]*"))):
         return None
@@ -76,8 +76,8 @@ def _why_the_gpu_is_unusable() -> str | None:
     return None
 
 
-def _tried(device: torch.device) -> torch.device:
-    """A card that is too old for this build of torch shows it only when a kernel runs."""
+def _checked(device: torch.device) -> torch.device:
+    """Run one kernel on the device. A card that is too old for this build of torch fails only then."""
     try:
         torch.ones((), device=device).item()
     except RuntimeError as error:
@@ -89,7 +89,7 @@ def _tried(device: torch.device) -> torch.device:
 
 
 def collective_backend(device: torch.device) -> str:
-    """Host tensors always go by gloo."""
+    """The backend for torch.distributed. Tensors on the CPU always use gloo."""
     return "gloo" if device.type == "cpu" else f"cpu:gloo,{device.type}:{_COLLECTIVES[device.type]}"
 
 
@@ -112,11 +112,9 @@ def describe(device: torch.device) -> str:
 def default_low_dtype(device: torch.device | None = None) -> str:
     """What `amp.dtype=auto` means: bfloat16 unless the accelerator lacks it."""
     device = device or accelerator()
-    if device is None or device.type == "cpu":
-        return "bfloat16"
-    if device.type == "mps":
+    if device and device.type == "mps":
         return "bfloat16" if torch.backends.mps.is_macos_or_newer(14, 0) else "float16"
-    if device.type in ("cuda", "xpu"):
+    if device and device.type in ("cuda", "xpu"):
         native = torch.get_device_module(device).is_bf16_supported(including_emulation=False)
         return "bfloat16" if native else "float16"
     return "bfloat16"
@@ -127,12 +125,12 @@ class Processor(NamedTuple):
 
     vectors: Literal["avx512", "avx2", "sse2", "neon"]
     bfloat16: bool = False  # It has AVX-512's bfloat16 instructions.
-    pairs: bool = False  # They multiply two values in the time that fp32 takes for one.
+    pairs: bool = False  # Those instructions multiply two values in the time that fp32 takes for one.
     amx: bool = False  # It has Intel's matrix unit, which only torch's bfloat16 kernels use.
 
 
 def _detect_processor() -> Processor:
-    """Follows the two variables with which torch and oneDNN are made to act as on an older processor."""
+    """This processor, or the older one that ATEN_CPU_CAPABILITY or ONEDNN_MAX_CPU_ISA makes it act as."""
     if platform.machine().lower() in ("aarch64", "arm64"):
         return Processor("neon")
     if _CPU_VECTORS != "AVX512":
@@ -149,8 +147,8 @@ def _detect_processor() -> Processor:
 def cpu_has_low_matmul(dtype: torch.dtype) -> bool:
     """Whether torch's own kernels multiply in this 16-bit dtype about as fast as in fp32, or faster.
 
-    A flag is no guide for float16: where AVX-512 has it, a convolution's gradient takes hundreds of times
-    as long as in bfloat16. Nor is oneDNN's own answer: it says yes on any AVX-512 processor, and emulates.
+    For float16 the answer is always no: even with AVX-512's float16 instructions, a convolution's gradient
+    takes hundreds of times as long as in bfloat16. oneDNN is not asked, since it counts emulation as support.
     """
     return dtype is torch.bfloat16 and processor.bfloat16
 
@@ -174,14 +172,9 @@ def _kernel_backend(device: torch.device, kernels: bytes | None, interpret: byte
         return "portable"
     # Triton's interpreter reads host memory, and its compiled kernels read GPU memory.
     triton_device = "cpu" if os.fsdecode(interpret or b"") == "1" else "cuda"
-    if device.type == triton_device and _has_triton():
+    if device.type == triton_device and importlib.util.find_spec("triton"):
         return "triton"
     return "cpu" if device.type == "cpu" else "portable"
-
-
-@functools.cache
-def _has_triton() -> bool:
-    return importlib.util.find_spec("triton") is not None
 
 
 def resizes_bytes_quickly() -> bool:
@@ -190,7 +183,7 @@ def resizes_bytes_quickly() -> bool:
 
 
 def tune(device: torch.device, autotune: bool, tf32: bool | None, keep_memory: bool = True) -> None:
-    """Settings of the whole process, so they are a command's to make and not a library's."""
+    """Tune torch for the device. This affects the whole process, so only commands call it."""
     if device.type == "cpu":
         limit_threads()
         if keep_memory:
@@ -204,7 +197,7 @@ def tune(device: torch.device, autotune: bool, tf32: bool | None, keep_memory: b
 
 
 def limit_threads() -> None:
-    """torch counts the machine's cores, and not the share of them that a container or a job has."""
+    """Use no more threads than the container or job has cores. torch counts the whole machine's."""
     if "OMP_NUM_THREADS" not in os.environ and torch.get_num_threads() > (cores := limits.cores_per_rank()):
         torch.set_num_threads(cores)
 
@@ -212,7 +205,7 @@ def limit_threads() -> None:
 def keep_freed_memory() -> None:
     """Have glibc reuse what this process frees, unless the user has tuned it.
 
-    It hands large blocks back to the system, so every step on a CPU would fault its tensors in anew.
+    By default glibc returns large blocks to the system, so each step on a CPU would pay for new pages.
     """
     tuned = any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ)
     if sys.platform == "linux" and not tuned and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):

@@ -31,7 +31,7 @@ def end_idle_threads() -> None:
 
 @functools.cache
 def _openmp_pause() -> Callable[[int], int] | None:
-    """The function of the OpenMP that torch is linked to. The OpenMP of other systems needs no help."""
+    """`omp_pause_resource_all` of the OpenMP that torch uses. Outside Linux it is not needed."""
     if sys.platform != "linux":
         return None
     try:

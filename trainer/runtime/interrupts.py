@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from trainer.runtime.processes import STOP_SIGNALS
 
-# The warnings that came while the caller's own handlers for them were set aside.
+# A scheduler's warning signals that arrived while our handler had replaced the caller's.
 _withheld: list[int] = []
 
 
@@ -20,7 +20,7 @@ class StopRequest:
 
 @contextlib.contextmanager
 def stop_on_signals(forward_to: Sequence[subprocess.Popen[str]] = ()) -> Iterator[StopRequest]:
-    """A second Ctrl-C interrupts at once."""
+    """Record stop signals, and pass them on to `forward_to`. A second Ctrl-C interrupts at once."""
     stop, received = StopRequest(), set()
 
     def handle(number: int, _frame: object) -> None:

@@ -9,7 +9,7 @@ ON_WINDOWS = sys.platform == "win32"
 
 
 def quote(argument: str) -> str:
-    """On Windows it is for cmd.exe. PowerShell reads it too, unless it holds `"`, `$` or two `%`."""
+    """One quoted argument. On Windows it suits cmd.exe, and PowerShell unless it has `"`, `$` or two `%`."""
     if not ON_WINDOWS:
         return shlex.quote(argument)
     if re.fullmatch(r"[\w=+:./\\-]+", argument):

@@ -1,4 +1,4 @@
-"""Reads what SLURM says about this process, and words it as torchrun would."""
+"""Reads SLURM's variables for this process, and translates them to those that torchrun would set."""
 
 import os
 import re
@@ -8,7 +8,7 @@ from pathlib import Path
 
 from trainer.runtime.processes import launched_ranks
 
-STEP = "AMPCLAS_SLURM_STEP"  # set, to the name of the step, while srun's tasks are the ranks of a run
+STEP = "AMPCLAS_SLURM_STEP"  # Holds the step's name while srun's tasks are the ranks of a run.
 LOOPBACK = "127.0.0.1"
 _PORTS = range(20000, 32768)  # Linux hands out the higher ones to outgoing connections.
 
@@ -45,7 +45,7 @@ def _typed_in_a_shell() -> bool:
 
 
 def tasks_per_node() -> list[int]:
-    """SLURM writes [2, 2, 2, 1] as `2(x3),1`."""
+    """The number of tasks on each node. SLURM writes [2, 2, 2, 1] as `2(x3),1`."""
     text = os.environ.get("SLURM_STEP_TASKS_PER_NODE") or str(tasks())
     runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", text)
     return [int(count) for count, nodes in runs for _ in range(int(nodes or 1))]

@@ -1,4 +1,4 @@
-"""Rounded weights shift the mean of a layer's output. Its bias can take that back, at no cost.
+"""Rounded weights shift the mean of a layer's output. The layer's bias can undo that, at no cost.
 
 This is the bias correction of Nagel et al., "Data-Free Quantization", 2019, with measured inputs.
 """
@@ -19,7 +19,7 @@ def mean_shifts(
     nodes: Iterable[onnx.NodeProto],
     means: Mapping[str, np.ndarray],
 ) -> dict[str, np.ndarray]:
-    """For each node's name, by how much each output channel is too high. `means` holds its mean input."""
+    """For each node's name, by how much each output channel is too high. `means` holds the mean inputs."""
     stored = {each.name: each for model in (exact, quantized) for each in model.graph.initializer}
     weight_of = {node.name: node.input[1] for node in quantized.graph.node if len(node.input) > 1}
     producers = {node.output[0]: node for node in quantized.graph.node}
@@ -48,7 +48,7 @@ def _run_alone(
 
 
 def subtract(graph: onnx.GraphProto, shifts: Mapping[str, np.ndarray]) -> None:
-    """Each of these nodes gets a bias of its own, since the exporter lets equal tensors be shared."""
+    """Subtract each node's shift from a copy of its bias, since the exporter shares equal tensors."""
     stored = {each.name: each for each in graph.initializer}
     for node in [node for node in graph.node if node.name in shifts]:
         holder, place = node, 2

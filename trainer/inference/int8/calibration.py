@@ -30,7 +30,7 @@ class Statistics:
         self._session = open_session(exposed.SerializeToString())
 
     def add(self, image: np.ndarray) -> None:
-        """A batch of one."""
+        """Measure the activations for a batch of one image."""
         self.images += 1
         tensors = self._session.run(None, {"images": image})
         for (name, counts), values in zip(self._counts.items(), tensors, strict=True):
@@ -44,7 +44,7 @@ class Statistics:
         return {name: total / np.float32(self.images) for name, total in self._sums.items()}
 
     def ranges(self, power: float) -> Ranges:
-        """Those with the least mean of |error| ** power. A higher power clips fewer outliers."""
+        """The ranges with the least mean of |error| ** power. A higher power clips fewer outliers."""
         return {
             name: _best_range(counts, *self._extremes[name], power) for name, counts in self._counts.items()
         }
@@ -55,7 +55,7 @@ def _finite(values: np.ndarray) -> np.ndarray:
 
 
 def _best_range(counts: np.ndarray, lowest: float, highest: float, power: float) -> tuple[float, float]:
-    """Never wider than the values, since the range also does the work of a ReLU6 that it follows."""
+    """One tensor's range. It is never wider than the values, since it also replaces a ReLU6 before it."""
     seen = np.flatnonzero(counts)
     seen = seen[np.abs(_MIDDLES[seen]) > np.finfo(np.float32).tiny]  # Zero is exact in any range.
     values, weights = _MIDDLES[seen].astype(np.float64).clip(lowest, highest), counts[seen]
@@ -63,7 +63,7 @@ def _best_range(counts: np.ndarray, lowest: float, highest: float, power: float)
     lows, highs = lowest * shares, highest * shares
     below = (lows[:, None] - values).clip(0) ** power @ weights
     above = (values - highs[:, None]).clip(0) ** power @ weights
-    # Rounding is off by up to half a step, evenly.
+    # The rounding error is spread evenly, up to half a step.
     rounding = weights.sum() * ((highs - lows[:, None]) / 255 / 2) ** power / (power + 1)
     low, high = np.unravel_index((below[:, None] + above + rounding).argmin(), rounding.shape)
     return float(lows[low]), float(highs[high])

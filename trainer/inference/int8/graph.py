@@ -15,9 +15,9 @@ from trainer.inference.int8 import biases
 from trainer.inference.int8.calibration import Ranges
 
 _WITH_WEIGHTS = ("Conv", "Gemm", "MatMul")
-# They stay in int8 between two layers that are, which saves converting there and back.
+# Between two int8 layers these ops run in int8 too, which saves converting to float and back.
 _BETWEEN = ("Relu", "Clip", "Add", "MaxPool", "Concat")
-# Their kernels can give floats, so the logits and a transformer's residuals are not rounded.
+# These ops' int8 kernels can give floats, so the logits and a transformer's residuals are not rounded.
 _GIVE_FLOATS = ("Gemm", "MatMul")
 # onnxruntime moves a DequantizeLinear through these, or drops them.
 _TRANSPARENT = ("MaxPool", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Slice", "Pad", "Identity")
@@ -30,9 +30,8 @@ class Graph:
         self.model = onnx.shape_inference.infer_shapes(onnx.load(path))
         graph = self.model.graph
         self._weights = {each.name: list(each.dims) for each in graph.initializer}
-        self._types = {
-            each.name: each.type.tensor_type for each in (*graph.input, *graph.value_info, *graph.output)
-        }
+        tensors = (*graph.input, *graph.value_info, *graph.output)
+        self._types = {each.name: each.type.tensor_type for each in tensors}
         self.layers: dict[str, list[onnx.NodeProto]] = defaultdict(list)
         self.always_float: list[str] = []
         self._shifts: dict[str, np.ndarray] = {}
@@ -51,9 +50,7 @@ class Graph:
 
     def costs(self) -> dict[str, float]:
         """Each layer's cost in float: the mean of its shares of the multiplications and of the weights."""
-        amounts = np.array(
-            [np.sum([self._amounts(node) for node in nodes], 0) for nodes in self.layers.values()]
-        )
+        amounts = np.array([np.sum(list(map(self._amounts, nodes)), 0) for nodes in self.layers.values()])
         return dict(zip(self.layers, (amounts / amounts.sum(0)).mean(1).tolist(), strict=True))
 
     def _amounts(self, node: onnx.NodeProto) -> tuple[int, int]:
@@ -95,9 +92,8 @@ class Graph:
         model = onnx.ModelProto()
         model.CopyFrom(self.model)
         nodes = self._nodes(layers)
-        biases.subtract(
-            model.graph, {node.name: self._shifts[node.name] for node in nodes if node.name in self._shifts}
-        )
+        names = [node.name for node in nodes]
+        biases.subtract(model.graph, {name: self._shifts[name] for name in names if name in self._shifts})
         limits = {name: tuple(np.array(end, np.float32) for end in ends) for name, ends in ranges.items()}
         quantizer = QDQQuantizer(
             model,
@@ -107,7 +103,7 @@ class Graph:
             weight_qType=QuantType.QInt8,
             activation_qType=QuantType.QUInt8,
             tensors_range=TensorsData(CalibrationMethod.MinMax, limits),
-            nodes_to_quantize=[node.name for node in nodes],
+            nodes_to_quantize=names,
             nodes_to_exclude=[],
             op_types_to_quantize=list({node.op_type for node in nodes}),
             extra_options={
@@ -118,7 +114,7 @@ class Graph:
         )
         quantizer.quantize_model()
         quantizer.model.topological_sort()
-        _shield_float_layers(quantizer.model.graph(), {node.name for node in nodes})
+        _shield_float_layers(quantizer.model.graph(), set(names))
         return quantizer.model.model
 
 
@@ -143,7 +139,7 @@ def _shield_float_layers(graph: onnx.GraphProto, quantized: set[str]) -> None:
 
 
 def _module_of(node: onnx.NodeProto) -> str:
-    """The weight's name comes first, since a convolution takes the scope of a norm that is folded into it."""
+    """A node's module, by its weight's name if possible: a convolution takes a folded norm's scope."""
     if node.input[1].endswith(".weight"):
         return node.input[1].removesuffix(".weight").removeprefix("model.")
     scopes = [

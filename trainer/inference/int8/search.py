@@ -16,8 +16,9 @@ from trainer.inference.sessions import open_session
 log = logging.getLogger(__name__)
 
 _POWERS = (2, 3, 6)  # from clipping many outliers to clipping almost none
-_SECOND_THOUGHTS = 4
-_HARM_LEFT = (1 / 2, 1 / 4, 1 / 16, 1 / 256)  # of the first choice's, in each later one
+_MAX_RETRIES = 4  # How many of the chosen float layers are tried in int8 once more.
+# Each later choice keeps at most this share of the first choice's error.
+_HARM_LEFT = (1 / 2, 1 / 4, 1 / 16, 1 / 256)
 
 
 class Search:
@@ -38,12 +39,11 @@ class Search:
         self._ranges = min(options, key=lambda ranges: self._error(graph.quantized(graph.layers, ranges)))
 
     def model(self, in_float: Collection[str]) -> onnx.ModelProto:
-        return self.graph.quantized(
-            [name for name in self.graph.layers if name not in in_float], self._ranges
-        )
+        in_int8 = [name for name in self.graph.layers if name not in in_float]
+        return self.graph.quantized(in_int8, self._ranges)
 
     def choices(self) -> Iterator[frozenset[str]]:
-        """The cheapest choice that holds the budget, and then ever more careful ones."""
+        """Sets of layers to keep in float: the cheapest that holds the budget, and then ever larger ones."""
         chosen = self._cheapest()
         yield chosen
         first = self._harm_left(chosen)
@@ -71,8 +71,8 @@ class Search:
             range(high), False, min(low, high), key=lambda n: holds(frozenset(self._ranked[:n]))
         )
         chosen = frozenset(self._ranked[:count])
-        # A layer that came early for being cheap may be needless beside those that came after it.
-        for name in sorted(self._ranked[: max(0, count - 1)], key=self._harms.__getitem__)[:_SECOND_THOUGHTS]:
+        # A layer may rank high only for being cheap, and be needless once the later layers are in float.
+        for name in sorted(self._ranked[: max(0, count - 1)], key=self._harms.__getitem__)[:_MAX_RETRIES]:
             if self._harms[name] < self._harms[self._ranked[count - 1]] and holds(chosen - {name}):
                 chosen -= {name}
         return chosen
@@ -86,7 +86,7 @@ class Search:
 
     @functools.cached_property
     def _ranked(self) -> list[str]:
-        """By the harm that is avoided for its cost. Even the smallest layer costs two conversions."""
+        """The layers, by the error that float avoids per cost. Even a tiny layer costs two conversions."""
         costs = self.graph.costs()
         return sorted(costs, key=lambda name: -self._harms[name] / (costs[name] + 0.5 / len(costs)))
 
