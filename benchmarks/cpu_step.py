@@ -14,7 +14,7 @@ from benchmarks.timing import median_seconds, print_machine, sample_seconds
 from trainer import amp, losses, optim
 from trainer.amp import fp32_convolution
 from trainer.config.model import LibraryModel
-from trainer.models.factory import build_model, place
+from trainer.models.factory import place
 from trainer.reporting.tables import text_table
 from trainer.runtime import device as hardware
 
@@ -87,7 +87,7 @@ PEER, PEAK = "torch, fp32", "a large matrix product"
 def build(name: str, size: int, classes: int = CLASSES) -> nn.Module:
     """As the trainer builds it."""
     torch.manual_seed(0)
-    return place(build_model(LibraryModel(source="timm", name=name), classes, 3, (size, size)), CPU, True)
+    return place(LibraryModel(source="timm", name=name).build(classes, 3, (size, size)), CPU, True)
 
 
 def flops(name: str, images: Tensor) -> float:

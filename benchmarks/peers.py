@@ -18,6 +18,7 @@ from torch.utils.data import DataLoader
 from torchvision import transforms
 
 from trainer.runtime import device as hardware
+from trainer.runtime import limits
 
 CLASSES = 10
 CROP_SCALE = (0.5, 1.0)
@@ -133,7 +134,7 @@ def main() -> None:
     parser.add_argument("root", type=Path)
     parser.add_argument("--model", default="resnet18")
     parser.add_argument("--size", type=int, default=32)
-    parser.add_argument("--workers", type=int, default=max(1, hardware.cpu_cores() // 4))
+    parser.add_argument("--workers", type=int, default=max(1, limits.cores() // 4))
     parser.add_argument("--batch-size", type=int, default=64)
     parser.add_argument("--steps", type=int, default=20)
     parser.add_argument("--tuned", action="store_true", help="channels_last and fused AdamW")

@@ -34,9 +34,9 @@ def measure(strategy: Any, level: Any, world: World) -> dict[str, int]:
     if strategy == ALONE:
         replica = Replica(amp.decorate(model, policy), policy)
     elif strategy == "ddp":
-        replica = DataParallel(model, policy, world, (1.0, None), find_unused=False)
+        replica = DataParallel(model, policy, world, find_unused=False)
     else:
-        replica = Sharded(model, policy, world, (1.0, None), Distributed(strategy=strategy))
+        replica = Sharded(model, policy, world, Distributed(strategy=strategy))
     owned = None if strategy == ALONE else replica.owned_parameters()
     optimizer, scaler = (
         build_optimizer(optimizers.AdamW(lr=1e-3, clip_norm=1.0), model, owned),

@@ -36,9 +36,9 @@ def measure(strategy: Any, name: str, world: World) -> list[int]:
     model = timm.create_model(name)
     replica: Replica
     if strategy == "ddp":
-        replica = DataParallel(model, POLICY, world, (None, None), find_unused=False)
+        replica = DataParallel(model, POLICY, world, find_unused=False)
     else:
-        replica = Sharded(model, POLICY, world, (None, None), Distributed(strategy=strategy))
+        replica = Sharded(model, POLICY, world, Distributed(strategy=strategy))
     owned = replica.owned_parameters()
     optimizer, scaler = build_optimizer(optimizers.AdamW(lr=1e-3), model, owned), amp.LossScaler(POLICY)
     for _ in range(2):

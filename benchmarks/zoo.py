@@ -13,7 +13,7 @@ from trainer import amp, losses, optim
 from trainer.config.model import LibraryModel
 from trainer.diagnosis.subject import Sample, Subject
 from trainer.diagnosis.trial import Bench, gradient_error, relative_error
-from trainer.models.factory import build_model, logits_of
+from trainer.models.factory import logits_of
 from trainer.runtime.errors import first_line
 
 CLASSES = 10
@@ -50,7 +50,7 @@ def check(entry: str) -> Outcome:
     source, _, rest = entry.partition("/")
     name, _, side = rest.partition("@")
     size = (int(side or 64),) * 2
-    model = build_model(LibraryModel(source=source, name=name), CLASSES, 3, size)  # type: ignore[arg-type]
+    model = LibraryModel(source=source, name=name).build(CLASSES, 3, size)  # type: ignore[arg-type]
     for param in model.parameters():
         if param.dim() == 2 and not param.any():
             nn.init.normal_(param, std=0.02)  # A head of zeros would hide every error before it.

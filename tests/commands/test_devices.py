@@ -158,9 +158,7 @@ def test_a_copy_for_evaluation_is_freed_at_once(monkeypatch, tmp_path, request, 
     ]
     training, copies = training_on(CPU, *keys), []
     if ranked:
-        training.step.replica = DataParallel(
-            small_cnn(10, 1, 2), training.policy, World(), (None, None), False
-        )
+        training.step.replica = DataParallel(small_cnn(10, 1, 2), training.policy, World(), False)
     make = type(training.step.replica).for_evaluation
 
     def watched(self, *args, **kwargs):
@@ -179,7 +177,9 @@ def test_a_copy_for_evaluation_is_freed_at_once(monkeypatch, tmp_path, request, 
 
 def test_ddp_keeps_channels_last_weights(one_rank):
     training, model = training_on(CPU, "model.width=2"), place(small_cnn(10, 1, 2), CPU, True)
-    replica = distribute(model, training.policy, training.config, World(size=2), torch.zeros(2, 1, 8, 8))
+    replica = distribute(
+        model, training.policy, training.config.distributed, World(size=2), torch.zeros(2, 1, 8, 8)
+    )
     assert replica.model.conv2.weight.stride(1) == 1
 
 

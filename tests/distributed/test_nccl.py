@@ -57,11 +57,9 @@ def test_each_strategy_gives_one_processs_weights_without_waiting(device, strate
     expected = trained(Replica(amp.decorate(copy.deepcopy(model), POLICY), POLICY), None, batches, True)
     name, _, offload = strategy.partition("+")
     if name == "ddp":
-        replica = DataParallel(model, POLICY, ALONE, (0.5, None), find_unused=False)
+        replica = DataParallel(model, POLICY, ALONE, find_unused=False)
     else:
-        replica = Sharded(
-            model, POLICY, ALONE, (0.5, None), Distributed(strategy=name, offload=bool(offload))
-        )
+        replica = Sharded(model, POLICY, ALONE, Distributed(strategy=name, offload=bool(offload)))
     actual = trained(replica, replica.owned_parameters(), batches, not offload)
     # Masters that are one fp32 step apart may round to different float16 weights.
     torch.testing.assert_close(actual, expected, rtol=0, atol=torch.finfo(torch.float16).eps)

@@ -13,7 +13,7 @@ from typing import Any
 from torch.distributed import PrefixStore
 
 from trainer.distributed import meeting, watchdog
-from trainer.runtime import device as hardware
+from trainer.runtime import limits
 from trainer.runtime.errors import UserError
 from trainer.runtime.interrupts import stop_on_signals
 from trainer.runtime.processes import CHILD_MODULE, child_environment
@@ -28,7 +28,7 @@ def launch(values: dict[str, Any], ranks: int) -> dict[str, Any]:
     # The launcher serves the store, so that it still answers when a rank dies or hangs.
     server = meeting.serve(LOOPBACK, 0)
     store = PrefixStore(_PREFIX, server)
-    defaults = {"OMP_NUM_THREADS": str(max(1, hardware.cpu_cores() // ranks))}
+    defaults = {"OMP_NUM_THREADS": str(max(1, limits.cores() // ranks))}
     defaults["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     shared = {"MASTER_ADDR": LOOPBACK, "MASTER_PORT": str(server.port), "WORLD_SIZE": str(ranks)}
     shared["LOCAL_WORLD_SIZE"] = str(ranks)

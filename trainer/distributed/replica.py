@@ -117,11 +117,9 @@ def _set_forwards(forwards: dict[nn.Module, Any]) -> None:
 class Ranked(Replica):
     """One of several ranks. It averages the loss and the norm statistics over the ranks in each update."""
 
-    def __init__(
-        self, model: nn.Module, policy: amp.Policy, world: World, clips: tuple[float | None, float | None]
-    ) -> None:
+    def __init__(self, model: nn.Module, policy: amp.Policy, world: World) -> None:
         super().__init__(model, policy)
-        self.world, self.clips = world, clips
+        self.world = world
         self._optimizer: Stepper | None = None
         self._shapes: list[torch.Size] = []
         self._buffer_slots: list[tuple[dict[str, Any], str]] = []
@@ -175,8 +173,6 @@ class Ranked(Replica):
     def update(self, optimizer: Stepper, scaler: amp.LossScaler, loss: Tensor) -> Tensor:
         if optimizer is not self._optimizer:
             self._optimizer = optimizer
-            optimizer.clip_norm = self.clips[0] or optimizer.clip_norm
-            optimizer.clip_tensor_norm = self.clips[1] or optimizer.clip_tensor_norm
             self._share_norms(optimizer)
         with unseen_by_modes(), torch.no_grad():
             buffers = [table[name] for table, name in self._buffer_slots]
@@ -212,15 +208,8 @@ class Ranked(Replica):
 class DataParallel(Ranked):
     """torch's DDP. It reduces in each parameter's dtype, so with `master_grad` it is given the masters."""
 
-    def __init__(
-        self,
-        model: nn.Module,
-        policy: amp.Policy,
-        world: World,
-        clips: tuple[float | None, float | None],
-        find_unused: bool,
-    ) -> None:
-        super().__init__(model, policy, world, clips)
+    def __init__(self, model: nn.Module, policy: amp.Policy, world: World, find_unused: bool) -> None:
+        super().__init__(model, policy, world)
         self.finds_unused = find_unused
         low = {id(param) for param in low_parameters(model, policy)} if policy.master_grad else set()
         self._cast_slots: list[tuple[Any, str, Any]] = [

@@ -44,15 +44,8 @@ class Sharded(Ranked):
 
     holds_shards = True
 
-    def __init__(
-        self,
-        model: nn.Module,
-        policy: amp.Policy,
-        world: World,
-        clips: tuple[float | None, float | None],
-        config: Distributed,
-    ) -> None:
-        super().__init__(model, policy, world, clips)
+    def __init__(self, model: nn.Module, policy: amp.Policy, world: World, config: Distributed) -> None:
+        super().__init__(model, policy, world)
         for name, param in model.named_parameters():
             if param.dim() == 0:
                 raise UserError(

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from trainer import amp
-from trainer.config.train import Distributed, TrainConfig
+from trainer.config.train import Distributed
 from trainer.distributed.replica import DataParallel, Replica
 from trainer.distributed.world import World
 from trainer.models.factory import logits_of, place
@@ -20,13 +20,12 @@ def require_supported(settings: Distributed, device: torch.device) -> None:
 
 
 def distribute(
-    model: nn.Module, policy: amp.Policy, config: TrainConfig, world: World, example: Tensor
+    model: nn.Module, policy: amp.Policy, settings: Distributed, world: World, example: Tensor
 ) -> Replica:
     if world.size == 1:
         replica = Replica(model, policy)  # First, so that it records the undecorated forward methods.
         amp.decorate(model, policy)
         return replica
-    settings, clips = config.distributed, (config.optimizer.clip_norm, config.optimizer.clip_tensor_norm)
     if settings.sync_batch_norm:
         require_supported(settings, example.device)
         from timm.layers import convert_sync_batchnorm
@@ -36,10 +35,10 @@ def distribute(
         from trainer.distributed.sharding import Sharded
 
         place(model, example.device, channels_last=False)  # FSDP takes only contiguous weights.
-        return Sharded(model, policy, world, clips, settings)
+        return Sharded(model, policy, world, settings)
     if (unused := settings.find_unused_parameters) is None:
         unused = _has_unused(model, example)
-    return DataParallel(model, policy, world, clips, unused)
+    return DataParallel(model, policy, world, unused)
 
 
 def _has_unused(model: nn.Module, example: Tensor) -> bool:

@@ -150,7 +150,7 @@ class Training:
         example = student.normalize(student.blank_pixels())
         if policy.level == "O0" and student.device.type == "cpu" and not loop.compile:
             fp32_convolution.install(student.model)
-        replica = distribute(student.model, policy, config, self.world, example)
+        replica = distribute(student.model, policy, config.distributed, self.world, example)
         replica.train_beside(parts.loss)
         student.model, owned = replica.model, replica.owned_parameters() if self.world.size > 1 else None
         optimizer = build_optimizer(config.optimizer, student.model, owned, parts.loss)

@@ -6,16 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trainer.config.model import LibraryModel, ModelConfig
+from trainer.config.model import LibraryModel
 from trainer.config.patterns import select
 from trainer.models.libraries import from_library
 from trainer.models.paddleclas import catalogue
 from trainer.runtime.errors import UserError, first_line, suggest
-
-
-def build_model(config: ModelConfig, classes: int, channels: int, size: tuple[int, int]) -> nn.Module:
-    """A model with fresh weights."""
-    return config.build(classes, channels, size)
 
 
 def require_known(config: LibraryModel, key: str = "model") -> None:

@@ -43,9 +43,8 @@ def build_optimizer(
     stepper = with_masters(optimizer)
     if isinstance(stepper, MasterWeights):
         stepper.code = config.code
-    if owned is None:
-        stepper.clip_norm = config.clip_norm or stepper.clip_norm
-        stepper.clip_tensor_norm = config.clip_tensor_norm or stepper.clip_tensor_norm
+    stepper.clip_norm = config.clip_norm or stepper.clip_norm
+    stepper.clip_tensor_norm = config.clip_tensor_norm or stepper.clip_tensor_norm
     return stepper
 
 

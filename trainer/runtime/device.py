@@ -97,10 +97,6 @@ def has_sync_batch_norm(device: torch.device) -> bool:
     return device.type in _COLLECTIVES
 
 
-def cpu_cores() -> int:
-    return limits.cores()
-
-
 def describe(device: torch.device) -> str:
     if device.type == "cpu":
         model = _cpu_capabilities().get("cpu_name") or platform.machine()
