@@ -37,9 +37,8 @@ class FileConfigSource(hydra_private.FileConfigSource):
         if not isinstance(config, DictConfig) and "/" not in config_path:
             raise UserError(f"{path}: a config holds keys and values, but this is a list.")
         if path.name == "config.yaml" and "defaults" not in config and holds_a_run(path.parent):
-            config = OmegaConf.merge(
-                {"defaults": ["_hydra", "_self_"]}, config
-            )  # A run saves only its own keys.
+            # A run saves only its own keys, and none of Hydra's.
+            config = OmegaConf.merge({"defaults": ["_hydra", "_self_"]}, config)
         return ConfigResult(self.provider, self.full_path(), config, self._get_header_dict(text[:512]))
 
 

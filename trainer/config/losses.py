@@ -43,6 +43,10 @@ class LossConfig(Part):
 class LossTerm(LossConfig):
     weight: Positive = 1.0
 
+    @property
+    def balances_classes(self) -> bool:
+        return False
+
     def build(self, classes: int, labels: Tensor | None) -> nn.Module:
         """A module of (outputs, targets) that gives the batch's mean."""
         raise NotImplementedError
@@ -52,6 +56,10 @@ class LossTerm(LossConfig):
 class _BuiltIn(LossTerm):
     label_smoothing: Fraction = 0.0
     class_weights: Literal["balanced"] | dict[str, NonNegative] | tuple[NonNegative, ...] | None = None
+
+    @property
+    def balances_classes(self) -> bool:
+        return self.class_weights == "balanced"
 
     def for_classes(self, classes: list[str], counts: Callable[[], list[int]]) -> LossConfig:
         weights = self.class_weights

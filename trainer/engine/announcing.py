@@ -74,7 +74,7 @@ def start(training: Training, given: TrainConfig) -> None:
 
 def _balancing(given: TrainConfig, settled: TrainConfig, classes: list[str]) -> None:
     for asked, term in zip(loss_terms(given.loss), loss_terms(settled.loss), strict=True):
-        if getattr(asked, "class_weights", None) == "balanced":
+        if asked.balances_classes:
             weights = sorted(zip(vars(term)["class_weights"], classes, strict=True))
             (least, commonest), (most, rarest) = weights[0], weights[-1]
             log.info(f"Class weights run from {least:.3g} for {commonest!r} to {most:.3g} for {rarest!r}.")

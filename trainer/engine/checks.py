@@ -1,4 +1,4 @@
-"""Every check of a config that needs neither its data nor its model, so that none waits for them."""
+"""The checks that need neither the data nor the model. They run first, so that a mistake shows at once."""
 
 import torch
 

@@ -35,7 +35,7 @@ class Compiler:
 
     @contextlib.contextmanager
     def batch(self, usual: bool) -> Iterator[Forward]:
-        """It encloses the backward pass too, in which blocks may be recomputed."""
+        """Yields the forward function for one batch. Run the backward pass inside too: it may recompute."""
         self.active = usual
         limits = {"recompile_limit": _MOST_GRAPHS, "accumulated_recompile_limit": _MOST_GRAPHS}
         try:

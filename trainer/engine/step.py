@@ -5,6 +5,7 @@ import random
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,6 +19,7 @@ from trainer.engine.compiling import Compiler
 from trainer.engine.objective import Objective
 from trainer.models.classifier import Classifier
 from trainer.models.factory import logits_of
+from trainer.optim.building import loss_parameters
 from trainer.optim.master_weights import Stepper
 from trainer.runtime import device as hardware
 
@@ -93,10 +95,33 @@ class TrainingStep:
         return self.objective.inputs(batch, self.classifier.normalize(batch.pixels))
 
     def rehearse(self, index: int, batches: list[Batch]) -> None:
-        """Go through a step that changes nothing: it is given a loss of NaN, and so is skipped."""
+        """Goes through a step without changing anything: its loss is made NaN, so the update is skipped."""
         state = self.scaler.state_dict()
         self(index, (batch._replace(request=batch.request._replace(weight=math.nan)) for batch in batches))
         self.scaler.load_state_dict(state)
+
+    def saved_state(self) -> tuple[dict[str, Any], dict[str, dict[str, Tensor]]]:
+        """The state of the scaler, the optimizer and the EMA: what JSON can hold, and the whole tensors."""
+        whole = self.replica.whole
+        owned, rest = self.optimizer.named_state(self._trained())
+        moments = {path: whole(path.rpartition("/")[0], value) for path, value in owned.items()}
+        averages = self.ema.state_dict() if self.ema else {}
+        ema = {key: whole(key.removeprefix("weights/"), value) for key, value in averages.items()}
+        return {"scaler": self.scaler.state_dict(), "optimizer": rest}, {"optimizer": moments, "ema": ema}
+
+    def load_state(self, state: dict[str, Any], tensors: dict[str, dict[str, Tensor]]) -> None:
+        part = self.replica.part
+        owned = {path: part(path.rpartition("/")[0], value) for path, value in tensors["optimizer"].items()}
+        self.optimizer.load_named_state(self._trained(), owned, state["optimizer"])
+        if self.ema and (averages := tensors["ema"].items()):
+            self.ema.load_state_dict(
+                {key: part(key.removeprefix("weights/"), value) for key, value in averages}
+            )
+        self.scaler.load_state_dict(state["scaler"])
+
+    def _trained(self) -> dict[str, Tensor]:
+        """What this rank's optimizer steps, by name."""
+        return self.replica.owned_parameters() | loss_parameters(self.objective.loss, self.replica.model)
 
     def _seed_ranks_alike(self, index: int) -> None:
         """An optimizer that draws random numbers would otherwise take the ranks' weights apart."""

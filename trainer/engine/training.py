@@ -45,7 +45,7 @@ from trainer.evaluation.scoring import evaluate
 from trainer.evaluation.tally import Scores
 from trainer.models.factory import frozen_norms
 from trainer.models.recompute import recompute_activations
-from trainer.optim.building import build_optimizer, loss_parameters, require_steppable
+from trainer.optim.building import build_optimizer, require_steppable
 from trainer.runs import resuming, run_data
 from trainer.runs.checkpoint import Checkpoint, on_host
 from trainer.runs.folders import checkpoint_in
@@ -184,11 +184,11 @@ class Training:
 
     def recast(self, policy: amp.Policy) -> None:
         """Go on under another policy, in just the state that a resumed run would have."""
-        state, tensors = self._learnt()
+        state, tensors = self.step.saved_state()
         tensors = {section: on_host(part) for section, part in tensors.items()}
         teacher, student = self.step.objective.teacher, self._parts.student
         student.model = self.step.replica.dissolve(self.weights)
-        # The old state must make room for the new. The rest stays, for the summary of a run that fails here.
+        # Frees the old optimizer's memory. The rest of the step stays, for the summary if this fails.
         vars(self.step).update(optimizer=None, ema=None)
         gc.collect()
         self.config = dataclasses.replace(self.config, amp=parse(AmpConfig, to_plain(policy)))
@@ -196,7 +196,7 @@ class Training:
             teacher.follow(policy)
         self._parts.policy = policy
         self.step = self._step(teacher)
-        self._load_learnt(state, tensors)
+        self.step.load_state(state, tensors)
         self.step.enter_training_mode()
 
     def remaining_batches(self) -> Generator[Batch, None, None]:
@@ -214,15 +214,10 @@ class Training:
         loaded = load_batches(self.data.train, self.pipeline, requests, 0, torch.device("cpu"), strict=False)
         yield from map(without_unreadable, loaded)
 
-    def _trained(self) -> dict[str, Tensor]:
-        """What this rank's optimizer steps, by name."""
-        replica = self.step.replica
-        return replica.owned_parameters() | loss_parameters(self._parts.loss, replica.model)
-
     def settings(self) -> dict[str, Any]:
-        """The config with every automatic choice filled in. A checkpoint leaves this machine's out."""
+        """The config with every automatic choice filled in, even those for this machine alone."""
         values, device = to_plain(self.config.spelled_out(len(self.data.classes))), self.device
-        values["resume"] = None  # It is how this process began, and no setting of the run.
+        values["resume"] = None  # That says how this process began, and is no setting of the run.
         values["device"] = device.type if self.world.size > 1 else str(device)
         if self.config.data.workers is None:
             requests = self.order.requests(0, self.total_steps)
@@ -269,7 +264,7 @@ class Training:
 
     def last_checkpoint(self) -> Checkpoint:
         """All that a run needs to resume. The fp32 masters are saved as the model, so any level can do so."""
-        state, tensors = self._learnt()
+        state, tensors = self.step.saved_state()
         state |= {
             "weights": "raw",
             "steps_per_epoch": self.steps_per_epoch,
@@ -277,25 +272,6 @@ class Training:
             **to_plain(self.progress),
         }
         return self._checkpoint(state, {"model": self.weights(), **tensors})
-
-    def _learnt(self) -> tuple[dict[str, Any], dict[str, dict[str, Tensor]]]:
-        """The state of the scaler, the optimizer and the EMA, whole."""
-        step = self.step
-        owned, rest = step.optimizer.named_state(self._trained())
-        moments = {path: step.replica.whole(path.rpartition("/")[0], value) for path, value in owned.items()}
-        averages = step.ema.state_dict().items() if step.ema else ()
-        ema = {key: step.replica.whole(key.removeprefix("weights/"), value) for key, value in averages}
-        return {"scaler": step.scaler.state_dict(), "optimizer": rest}, {"optimizer": moments, "ema": ema}
-
-    def _load_learnt(self, state: dict[str, Any], tensors: dict[str, dict[str, Tensor]]) -> None:
-        step, moments, averages = self.step, tensors["optimizer"].items(), tensors["ema"].items()
-        owned = {path: step.replica.part(path.rpartition("/")[0], value) for path, value in moments}
-        step.optimizer.load_named_state(self._trained(), owned, state["optimizer"])
-        if step.ema and averages:
-            step.ema.load_state_dict(
-                {key: step.replica.part(key.removeprefix("weights/"), value) for key, value in averages}
-            )
-        step.scaler.load_state_dict(state["scaler"])
 
     def overflow_checkpoint(self, step: int) -> Checkpoint:
         """The weights, with the batches of a step that overflowed."""
@@ -319,7 +295,7 @@ class Training:
         if recast:
             # The saved scale suited other casts, or overflow drove it down. `diagnose` verifies from `init`.
             scaler["scale"] = self.policy.loss_scale.init
-        self._load_learnt(state | {"scaler": scaler}, saved.tensors)
+        self.step.load_state(state | {"scaler": scaler}, saved.tensors)
         names = {each.name for each in dataclasses.fields(Progress)} - {"symptoms"}
         progress = Progress(**{name: state[name] for name in names})
         before = state["steps_per_epoch"] or self.steps_per_epoch

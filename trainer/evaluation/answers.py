@@ -1,4 +1,4 @@
-"""What a classifier answered for each image, without its scores for every class, and the measures of that."""
+"""A classifier's answer for each image, in far less memory than all its scores, and the metrics from that."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -23,16 +23,16 @@ class Answers:
     samples: np.ndarray  # by class
     truths: np.ndarray
     calls: np.ndarray
-    # By truth:
+    # For each row of `truths`: whether the classifier said it too, and its score.
     hits: np.ndarray
     true_scores: np.ndarray
-    # By image:
+    # For each image:
     score: np.ndarray  # of its answer; for multi-label data, of its least certain yes or no
     error_score: np.ndarray  # of its most certain wrong decision, or -1
     loss: np.ndarray
     calibration: np.ndarray  # for each tenth of the scores: their count, their sum, and how many were right
-    # By truth, if they were counted: of the images without that class, how many score at least as high and
-    # how many higher, and the next lower score.
+    # For each row of `truths`, if the scores were ranked. Among the images without that class: how many score
+    # at least as high, how many score higher, and the next lower score.
     rivals: np.ndarray
 
     def state_dict(self) -> dict[str, np.ndarray]:
@@ -48,7 +48,7 @@ class Answers:
         )
 
     def by_class(self) -> Iterator[np.ndarray]:
-        """The places of each class's truths."""
+        """For each class, its rows in `truths`."""
         yield from np.split(np.argsort(self.truths[:, 1], kind="stable"), self.samples.cumsum()[:-1])
 
     def curves(self) -> list[Curve]:
@@ -77,7 +77,7 @@ def ratio(part: np.ndarray, whole: np.ndarray, of_nothing: float = 0.0) -> np.nd
 
 
 def rates(counts: np.ndarray) -> dict[str, np.ndarray]:
-    """From each class's hits, images and calls."""
+    """Each class's precision, recall and F1, from what `Answers.counts` gives."""
     hits, samples, calls = counts
     return {
         "precision": ratio(hits, calls),

@@ -17,14 +17,17 @@ _WORST = 5  # classes that are named for their low recall
 
 
 def assess(scores: Scores, monitor: str, classes: list[str], multilabel: bool) -> dict[str, Any] | None:
-    """A loss has no scale to be judged on, so the headline metric stands in for it."""
+    """The monitored score with its interval, its baseline and the weakest classes.
+
+    A loss has no scale to be judged on, so the headline metric stands in for it.
+    """
     metric = next(iter(scores.metrics)) if monitor == "loss" else monitor
     answers, score = scores.answers, scores.metrics[metric]
     if answers is None or math.isnan(score):
         return None
     error = _standard_error(answers, metric, score, multilabel)
     present = np.flatnonzero(answers.samples)
-    # Without any spread to go by, as when all are right, the classes' sizes limit what is known.
+    # A perfect score has no standard error. Its interval then follows from the sizes of the classes.
     sizes = len(present) ** 2 / (1 / answers.samples[present]).sum() if len(present) else 1
     trials = len(answers.score) if metric.startswith("top") else sizes
     interval = wilson_interval(score, score * (1 - score) / error**2 if error and 0 < score < 1 else trials)
@@ -55,7 +58,7 @@ def _standard_error(answers: Answers, metric: str, score: float, multilabel: boo
     images = len(answers.score)
     if metric.startswith("top"):
         return math.sqrt(score * (1 - score) / images)
-    if metric == "map":  # Each class's is a mean over its images (Boyd, Eng and Page, 2013).
+    if metric == "map":  # A class's AP is a mean over its images (Boyd, Eng and Page, 2013).
         precision = answers.average_precision()
         return math.sqrt((precision * (1 - precision) / answers.samples.clip(min=1)).sum()) / len(precision)
     if metric == "auc":  # by Hanley and McNeil, 1982

@@ -17,7 +17,8 @@ from trainer.evaluation.thresholds import Thresholds
 
 THRESHOLD = 0.5  # the score from which a multi-label class counts as predicted
 _LARGEST_CONFUSION_MATRIX = 2000
-_RANKED_UNASKED = 2**26  # scores, which ImageNet's validation set stays below
+# Up to this many scores are ranked for the report's curves even if no metric needs that. ImageNet has fewer.
+_RANKED_UNASKED = 2**26
 _RANKED_AT_ONCE = 2**23  # scores that are sorted together
 _BINS = 10  # of the calibration chart
 
@@ -32,7 +33,7 @@ class Scores:
     at_thresholds: dict[str, Any] | None = None
 
     def state_dict(self) -> dict[str, Tensor]:
-        """All but the metrics. The columns are numbered, since a file sorts its tensors."""
+        """The answers and the per-class columns. The columns are numbered, since a file sorts its tensors."""
         columns = {f"{place}/{name}": each for place, (name, each) in enumerate(self.per_class.items())}
         arrays = columns | (self.answers.state_dict() if self.answers else {})
         return {name: torch.from_numpy(np.array(values)) for name, values in arrays.items()}
@@ -59,7 +60,7 @@ def probabilities(outputs: Tensor, config: TrainConfig) -> Tensor:
 
 
 class Tally:
-    """It gets every image once, in order. `spool` keeps the outputs for the measures that rank them."""
+    """Call `add` with every image once, in order. `spool` keeps the outputs for metrics that rank them."""
 
     def __init__(
         self,
@@ -188,7 +189,7 @@ class Tally:
         return accuracy | macro_averages(counts, multilabel) | {"per_class": by_class}
 
     def _rivals(self, answers: Answers) -> np.ndarray:
-        """A second pass, now that the true classes' scores are known."""
+        """`Answers.rivals`, from a second pass over the outputs, now that each true score is known."""
         rivals, most = np.zeros((len(answers.truths), 3)), max(1, _RANKED_AT_ONCE // self.classes)
         classes = [
             (index, own, answers.true_scores[own]) for index, own in enumerate(answers.by_class()) if own.size

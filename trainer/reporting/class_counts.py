@@ -1,4 +1,4 @@
-"""How many images each class has."""
+"""Counts the images of each class, and warns of a strong imbalance."""
 
 import logging
 

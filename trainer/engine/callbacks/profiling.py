@@ -25,14 +25,14 @@ DEFAULT_STEPS = 5
 
 
 class Profile:
-    """It waits for the device after each phase, which slows these steps but changes no result."""
+    """Times each phase of a step. Waiting for the device slows these steps, but changes no result."""
 
     def __init__(self, device: torch.device) -> None:
         self.device, self.steps = device, 0
         self.seconds: dict[str, float] = collections.defaultdict(float)
         kinds = torch.profiler.ProfilerActivity
         activities = dict.fromkeys([kinds.CPU, getattr(kinds, device.type.upper(), kinds.CPU)])
-        os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # It would print its own progress as errors.
+        os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # The profiler would print its progress as errors.
         self._profiler: Any = torch.profiler.profile(
             activities=activities, record_shapes=True, acc_events=True
         )
