@@ -79,7 +79,8 @@ def test_the_layer_that_int8_breaks_stays_in_float_and_the_report_is_true(
     assert "Left in float: block.wide" in printed.out
     assert "2 ms against 3 ms, 1.50x the speed" in printed.out
     assert "not faster" not in printed.err
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["model.json", "model.onnx", "predict.py"]
+    left = {path.name for path in tmp_path.iterdir()}
+    assert left == {".ampclas.json", "model.json", "model.onnx", "predict.py"}
 
     model, val = ampclas.load(run.folder, targets=[FRAGILE]), Digits().build().val
     answers = run_file(tmp_path / "model.onnx", torch.stack(list(map(model.preprocess, val.pixels)))).argmax(

@@ -37,14 +37,14 @@ def export_run(request: ExportConfig, trust: Trust) -> None:
     policy = make_policy(run.config.amp, _CPU)
     if request.format == "onnx" and policy.level != "O0" and policy.dtype == "bfloat16":
         raise UserError("amp.dtype: onnxruntime cannot run a bfloat16 graph. Use float16, or format=pt2.")
+    sections = {"amp": request.amp, "data": request.data if request.quantize else {}}
+    for idle in (*request.idle_keys(), *idle_after_training(run.config, **sections)):
+        log.info(idle)
     if request.format == "timm" and run.config.model.source != "timm":
         raise UserError(f"format=timm: this run's model is {run.config.model.source}. Use onnx or pt2.")
     name, *beside = _FILES[request.format]
     output = Results("export", request.output_dir, (name, *beside), run.saved.identity)
     output.require_room()
-    sections = {"amp": request.amp, "data": request.data if request.quantize else {}}
-    for idle in (*request.idle_keys(), *idle_after_training(run.config, **sections)):
-        log.info(idle)
     chosen = run.thresholds(request.thresholds)
     about = description.describe(run, chosen) | {"amp": to_plain(policy)}
     if request.quantize:
