@@ -21,7 +21,6 @@ from trainer.data.transforms.pipeline import Pipeline, Preprocessing
 from trainer.engine import log_window, training
 from trainer.runtime.errors import UserError, log_once
 
-pytestmark = pytest.mark.usefixtures("unrendered")
 CROP = transforms.RandomResizedCrop(scale=(0.3, 1.0))
 
 

@@ -13,8 +13,6 @@ from trainer.runs import checkpoint, run_data
 from trainer.runs.opening import open_run
 from trainer.runtime.errors import UserError
 
-pytestmark = pytest.mark.usefixtures("unrendered")
-
 TINY = ["data=folder", "data.image_size=8", "model.width=2", "train.max_steps=2", "device=cpu"]
 
 

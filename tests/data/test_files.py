@@ -17,8 +17,6 @@ from trainer.evaluation.results import Evaluated
 from trainer.evaluation.tally import Scores
 from trainer.runtime.errors import UserError
 
-pytestmark = pytest.mark.usefixtures("unrendered")
-
 
 def load(kind, root, **settings):
     return kind(root=str(root), **settings).with_absolute_paths().build()

@@ -1,11 +1,8 @@
-import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support import ampclas, assert_identical
 from trainer.data.loading.order import TrainingOrder
-
-pytestmark = pytest.mark.usefixtures("unrendered")
 
 SIZES = ((16, 16), (8, 8), (16, 32))
 

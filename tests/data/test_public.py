@@ -76,6 +76,7 @@ def test_fashion_mnist_downloads_and_keeps_only_what_checks_out(tmp_path, mirror
     sums = [(name, md5(tmp_path / "mirror" / name)) for name, _ in datasets.FashionMNIST.resources]
     monkeypatch.setattr(datasets.FashionMNIST, "resources", sums)
     assert np.array_equal(public.fashion_mnist(config).train.pixels[:, 0], PIXELS)
+    assert (tmp_path / "root" / files[0].name).stat().st_mode == files[0].stat().st_mode
 
     damaged = tmp_path / "root" / files[0].name
     damaged.write_bytes(damaged.read_bytes()[:-9])

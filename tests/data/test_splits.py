@@ -20,8 +20,6 @@ from trainer.reporting import sweep_table
 from trainer.runs import checkpoint
 from trainer.runtime.files import write_json
 
-pytestmark = pytest.mark.usefixtures("unrendered")
-
 TINY = ["data.image_size=8", "model.width=2", "train.max_steps=2", "train.batch_size=8", "device=cpu"]
 
 

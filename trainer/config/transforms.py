@@ -38,10 +38,6 @@ class Sizing(Transform):
     """A step whose result has the size that the model takes."""
 
 
-class Policy(Transform):
-    """A step that draws from a set of augmentations."""
-
-
 class Masking(Transform):
     """A step that hides parts of a normalised batch on the device. `data.transforms.masks` applies it."""
 
@@ -145,7 +141,7 @@ class ColorJitter(Transform):
 
 
 @dataclass(frozen=True)
-class AutoAugment(Policy):
+class AutoAugment(Transform):
     name: Literal["auto_augment"] = "auto_augment"
     policy: Literal["imagenet", "cifar10", "svhn"] = "imagenet"
     interpolation: Literal["nearest", "bilinear", "bicubic"] = "bilinear"
@@ -157,7 +153,7 @@ class AutoAugment(Policy):
 
 
 @dataclass(frozen=True)
-class RandAugment(Policy):
+class RandAugment(Transform):
     name: Literal["rand_augment"] = "rand_augment"
     config: str = "rand-m9-mstd0.5-inc1"
     interpolation: Literal["nearest", "bilinear", "bicubic", "random"] = "bilinear"
@@ -176,7 +172,7 @@ class RandAugment(Policy):
 
 
 @dataclass(frozen=True)
-class TrivialAugment(Policy):
+class TrivialAugment(Transform):
     name: Literal["trivial_augment"] = "trivial_augment"
     interpolation: Literal["nearest", "bilinear", "bicubic"] = "bilinear"
     p: Fraction = 1.0
@@ -187,7 +183,7 @@ class TrivialAugment(Policy):
 
 
 @dataclass(frozen=True)
-class AugMix(Policy):
+class AugMix(Transform):
     name: Literal["aug_mix"] = "aug_mix"
     severity: Annotated[int, Bound("from 1 to 10", lambda value: 1 <= value <= 10)] = 3
     width: Count = 3

@@ -44,7 +44,7 @@ def as_typed(key: str, value: str, sweeping: bool) -> str:
         return value
     if name == "input" and re.fullmatch(r"""\[[^"'\[\]$]+\]""", value):
         return f"[{_each_as_typed(key, value[1:-1])}]"
-    if re.match(r"""["']|$|\[.*\]$|{.*}$""", value):
+    if re.match(r"""["']|$|\[.*\]$|{.*}$""", value):  # It is quoted, empty, a list or a mapping.
         return value
     if sweeping and re.match(r"(choice|glob|range|sort|shuffle)\(", value):
         return value

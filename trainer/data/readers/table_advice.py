@@ -1,6 +1,5 @@
 """Works out the keys under which a refused list would load. Nothing here changes how a list is read."""
 
-import functools
 import itertools
 from collections.abc import Callable
 
@@ -20,26 +19,31 @@ def keys_to_add(
 ) -> str:
     """A sentence that ends in overrides, or an empty string for a plain list with a plain mistake."""
     lines = [line for _, line in itertools.islice(file.lines(), list_text.SAMPLED_LINES)]
-
-    def path_places(row: list[str], suffix: str) -> list[int]:
-        return [
-            at for at, cell in enumerate(row[:_MOST_COLUMNS]) if row[1:] and cell and is_file(cell + suffix)
-        ]
-
     for suffix in _SUFFIXES:
-        places = functools.partial(path_places, suffix=suffix)
-        among = config.between or list_text.DELIMITERS
-        between = list_text.guess_delimiter(lines, among, lambda row: bool(places(row)))  # noqa: B023
-        rows = [list_text.cells(line, between) for line in lines]
-        found = list(map(places, rows))
-        for place in range(_MOST_COLUMNS):
-            records = [row for row, own in zip(rows, found, strict=True) if place in own]
-            if len(records) >= max(1, (len(rows) - 1) / 2):
-                width = len(records[0])
-                header = next((row for row in rows[: rows.index(records[0])] if len(row) == width), [])
-                records = [row for row in records if len(row) == width]
-                return _advice(config, header, records, place, suffix, doubtful)
+        if found := _find_paths(lines, config.between or list_text.DELIMITERS, suffix, is_file):
+            return _advice(config, *found, suffix, doubtful)
     return ""
+
+
+def _find_paths(
+    lines: list[str], delimiters: str, suffix: str, is_file: Callable[[str], bool]
+) -> tuple[list[str], list[list[str]], int] | None:
+    """The header, the records and their column of paths, if about half of the lines name a file."""
+
+    def path_places(row: list[str]) -> list[int]:
+        cells = row[:_MOST_COLUMNS] if len(row) > 1 else []
+        return [place for place, cell in enumerate(cells) if cell and is_file(cell + suffix)]
+
+    between = list_text.guess_delimiter(lines, delimiters, lambda row: bool(path_places(row)))
+    rows = [list_text.cells(line, between) for line in lines]
+    found = list(map(path_places, rows))
+    for place in range(_MOST_COLUMNS):
+        records = [row for row, own in zip(rows, found, strict=True) if place in own]
+        if len(records) >= max(1, (len(rows) - 1) / 2):
+            width = len(records[0])
+            header = next((row for row in rows[: rows.index(records[0])] if len(row) == width), [])
+            return header, [row for row in records if len(row) == width], place
+    return None
 
 
 def _advice(
@@ -59,21 +63,15 @@ def _advice(
     elif doubtful or len(rows[0]) > 2 or path:
         columns = dict(enumerate(zip(*rows, strict=True)))
         row_numbers = tuple(map(str, range(len(rows))))  # pandas writes these before the other columns.
-        columns = {
-            at: cells for at, cells in columns.items() if at > path or (at < path and cells != row_numbers)
-        }
-        sides = [at for at, cells in columns.items() if all(cell.lower() in SIDES for cell in cells)]
-        others = [at for at in columns if at not in sides]
+        kept = [at for at, cells in columns.items() if at > path or (at < path and cells != row_numbers)]
+        sides = [at for at in kept if all(cell.lower() in SIDES for cell in columns[at])]
+        others = [at for at in kept if at not in sides]
         if not others:
             return ""
         labels = [at for at in others if config.multilabel and all(map(targets.is_target, columns[at]))]
         if len(labels) < 2:
-            labels = [
-                next(
-                    (at for at in others if header and list_text.LABEL_HEADING.fullmatch(header[at])),
-                    others[0],
-                )
-            ]
+            titled = [at for at in others if header and list_text.LABEL_HEADING.fullmatch(header[at])]
+            labels = (titled or others)[:1]
         keys["columns.path"] = name(path)
         keys["columns.label"] = name(labels[0]) if len(labels) == 1 else f"[{','.join(map(name, labels))}]"
         if sides and not (config.val_list or config.test_list):
