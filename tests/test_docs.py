@@ -32,7 +32,7 @@ def leads_somewhere(page, link):
     return anchor in anchors_of(target) if anchor else target.exists()
 
 
-def test_the_readme_gets_from_photos_to_a_prediction(tmp_path, monkeypatch, colours, unrendered):
+def test_the_readme_gets_from_photos_to_a_prediction(tmp_path, monkeypatch, colours):
     monkeypatch.chdir(tmp_path)
     shutil.copytree(colours / "train", "photos")
     Image.open(next(colours.glob("val/red/*.png"))).convert("RGB").save("new.jpg")
@@ -48,7 +48,7 @@ def test_the_readme_gets_from_photos_to_a_prediction(tmp_path, monkeypatch, colo
     assert sorted(json.loads(text_of(predictions))["labels"]) == ["blue", "green", "red"]
 
 
-def test_the_examples_of_the_python_api_run(tmp_path, monkeypatch, unrendered):
+def test_the_examples_of_the_python_api_run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {}
     for example in python_in("python-api.md"):
@@ -57,7 +57,7 @@ def test_the_examples_of_the_python_api_run(tmp_path, monkeypatch, unrendered):
     assert names["weights"].keys() == names["model"].state_dict().keys()
 
 
-def test_the_parts_on_the_extending_page_train(tmp_path, monkeypatch, unrendered):
+def test_the_parts_on_the_extending_page_train(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
     (tmp_path / "my_parts.py").write_text("\n".join(python_in("extending.md")))

@@ -16,8 +16,6 @@ from trainer.models.classifier import match_classes
 from trainer.runs.results import Results
 from trainer.runtime.errors import UserError
 
-pytestmark = pytest.mark.usefixtures("unrendered")
-
 TINY = ["data=folder", "data.image_size=8", "model.width=2", "data.workers=0", "amp.level=O0"]
 
 

@@ -77,6 +77,10 @@ def test_fashion_mnist_downloads_and_keeps_only_what_checks_out(tmp_path, mirror
     monkeypatch.setattr(datasets.FashionMNIST, "resources", sums)
     assert np.array_equal(public.fashion_mnist(config).train.pixels[:, 0], PIXELS)
     assert (tmp_path / "root" / files[0].name).stat().st_mode == files[0].stat().st_mode
+    on_disk = PublicData(
+        name="fashion_mnist", root=str(tmp_path / "other"), download_url=files[0].parent.as_uri()
+    )
+    assert np.array_equal(public.fashion_mnist(on_disk).train.pixels[:, 0], PIXELS)
 
     damaged = tmp_path / "root" / files[0].name
     damaged.write_bytes(damaged.read_bytes()[:-9])

@@ -5,6 +5,7 @@ import math
 import struct
 import zlib
 from pathlib import Path
+from urllib.request import urlretrieve
 
 import numpy as np
 import torch
@@ -45,8 +46,10 @@ def _download(config: PublicData, default_url: str, md5: str, target: Path) -> P
     import pooch
 
     url = f"{config.download_url.rstrip('/')}/{target.name}" if config.download_url else default_url
+    # pooch's own downloaders know only the network.
+    copy = (lambda source, scratch, _: urlretrieve(source, scratch)) if url.startswith("file:") else None
     try:
-        pooch.retrieve(url, f"md5:{md5}", target.name, target.parent, progressbar=True)
+        pooch.retrieve(url, f"md5:{md5}", target.name, target.parent, downloader=copy, progressbar=True)
         # pooch lets only the owner read the file, but a team may share the folder.
         target.chmod(target.parent.stat().st_mode & 0o666)
     except (OSError, ValueError) as error:
