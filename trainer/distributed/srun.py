@@ -4,7 +4,6 @@ import contextlib
 import functools
 import os
 from collections.abc import Iterator
-from unittest.mock import patch
 
 import torch
 from torch.distributed import TCPStore
@@ -32,7 +31,7 @@ def joined_tasks(config: TrainConfig) -> Iterator[tuple[World, torch.device]]:
             "set distributed.nproc=1."
         )
     # There is no launcher to serve the store, so rank 0 does.
-    with patch.dict(os.environ, slurm.rank_environment(), TORCHELASTIC_USE_AGENT_STORE="True"):
+    with _environment(slurm.rank_environment() | {"TORCHELASTIC_USE_AGENT_STORE": "True"}):
         if os.environ["RANK"] == "0":
             _serve(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
         hardware.limit_threads()
@@ -42,6 +41,18 @@ def joined_tasks(config: TrainConfig) -> Iterator[tuple[World, torch.device]]:
         with joined(device, config.distributed.timeout) as world:
             _require_one_config(world, config)
             yield world, device
+
+
+@contextlib.contextmanager
+def _environment(variables: dict[str, str]) -> Iterator[None]:
+    before = {name: os.environ[name] for name in variables if name in os.environ}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name in variables:
+            os.environ.pop(name, None)
+        os.environ.update(before)
 
 
 @functools.cache

@@ -114,8 +114,7 @@ class Watchdog:
                     if self.folder:
                         mark_failed(self.folder, message)
                     print(f"Error: {message}", file=sys.stderr, flush=True)
-                    time.sleep(
-                        2 * _BEAT_SECONDS
-                    )  # The others must read the failure, and the store may be ours.
+                    # The others must read the failure, and the store may be ours.
+                    time.sleep(2 * _BEAT_SECONDS)
             finally:
                 os._exit(1)
