@@ -55,6 +55,30 @@ def test_work_that_fails_claims_only_what_it_wrote(tmp_path):
         write(tmp_path, "export", "b", "model.pt2", "model.json")
 
 
+def test_a_users_own_file_is_renamed_only_if_a_result_takes_its_name(tmp_path):
+    for name in ("config.json", "config.original.json", "thresholds.json"):
+        (tmp_path / name).write_text(f"my {name}")
+    for _ in range(2):
+        with Results("export", str(tmp_path), ("config.json", "thresholds.json")).writing():
+            (tmp_path / "config.json").write_text("ours")
+    assert {path.name: path.read_text() for path in tmp_path.glob("[!.]*")} == {
+        "config.json": "ours",
+        "config.original.json": "my config.original.json",
+        "config.original1.json": "my config.json",
+        "thresholds.json": "my thresholds.json",
+    }
+
+
+def test_training_in_a_users_project_loses_none_of_their_files(tmp_path):
+    names = ["config.yaml", "train.log", "predictions.csv", "report.html", "summary.json", "README.md"]
+    for name in names:
+        (tmp_path / name).write_text(name)
+    for steps in (1, 2):
+        ampclas("train", tmp_path, "model.width=2", f"train.max_steps={steps}", "resume=auto")
+    kept = [*tmp_path.glob("*.original*"), tmp_path / "README.md"]
+    assert sorted(path.read_text() for path in kept) == sorted(names)
+
+
 @pytest.fixture(scope="module")
 def run(tmp_path_factory, colours):
     return ampclas(
@@ -70,6 +94,14 @@ def test_a_runs_own_tables_survive_infer_into_its_folder(run, colours):
     assert "holds a run, whose predictions.csv" in refusal("infer", run.folder, *given, "format=csv")
     assert len(ampclas("infer", run.folder, *given).lines("predictions.jsonl")) == 6
     assert (run.folder / "predictions.csv").read_bytes() == before
+
+
+def test_starting_afresh_keeps_a_best_checkpoint_that_was_left_alone(run, tmp_path):
+    best = (run.folder / "checkpoints/best.safetensors").read_bytes()
+    (tmp_path / "checkpoints").mkdir()
+    (tmp_path / "checkpoints/best.safetensors").write_bytes(best)
+    ampclas("train", tmp_path, "model.width=2", "train.max_steps=1", "resume=auto")
+    assert (tmp_path / "checkpoints/best.original.safetensors").read_bytes() == best
 
 
 def test_training_does_not_replace_an_evaluation(run, tmp_path):

@@ -49,7 +49,8 @@ def train_as(
             held.enter_context(folders.locked(existing))
             resume = folders.for_training(output_dir, config.resume)[1]
         resume = world.gather(resume)[0]
-        Results("train", output_dir, folders.RUN_FILES).require_room()
+        results = Results("train", output_dir, folders.RUN_FILES)
+        results.require_room()
         resumed, last_is_damaged = None, False
         if resume:
             trust = Trust(factory=config.model.factory)
@@ -73,6 +74,7 @@ def train_as(
                 folders.for_training(str(folder), None)  # Another run may have come and gone meanwhile.
             if world.watchdog:
                 world.watchdog.reports_to(folder)
+            results.claim(folder)
             folders.prepare(folder, resumed.path if resumed else None, last_is_damaged)
             restarts.remember(folder)
             logs.write_to(folder / "train.log")

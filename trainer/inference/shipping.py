@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 _CPU = torch.device("cpu")
 # For each format, the model's file and then those that come with it.
 _FILES = {
-    "onnx": ("model.onnx", "model.json", "predict.py"),
+    "onnx": ("model.onnx", "model.json"),
     "pt2": ("model.pt2", "model.json"),
     "timm": ("model.safetensors", "config.json", "model.json"),
 }
@@ -78,7 +78,8 @@ def export_run(request: ExportConfig, trust: Trust) -> None:
             log.info(f"The file's output is within {difference:.1e} of the model's.")
         write_json(folder / "model.json", about)
         if request.format == "onnx":
-            description.write_script(folder / "predict.py")
+            description.write_script(folder / "predict.py")  # Users edit this one, so it is never replaced.
+            beside.append("predict.py")
     log.info(f"Wrote {folder / name}, with {' and '.join(beside)}.")
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import itertools
 import logging
 import os
 import platform
@@ -31,7 +32,10 @@ _HISTORY = (
     "confusion_matrix.png",
     "environment.json",
 )
-RUN_FILES = ("summary.json", "config.yaml", "report.html", "thresholds.json", WEIGHTS_FILE, *_HISTORY)
+RUN_FILES = (
+    *("summary.json", "config.yaml", "train.log", "report.html", "curves.png", "thresholds.json"),
+    *("held_out.csv", "profile.json", "trace.json", WEIGHTS_FILE, *_HISTORY),
+)
 
 # What a save leaves when its process is killed: our scratch files, and those of safetensors.
 _SCRATCH_FILES = (".partial-*", "checkpoints/.partial-*", ".tmp??????", "checkpoints/.tmp??????")
@@ -132,6 +136,13 @@ def locked(folder: Path, key: str = "output_dir") -> Iterator[None]:
         yield
 
 
+def set_aside(path: Path) -> Path:
+    """Renames a file such as config.yaml to config.original.yaml, or to the next such name that is free."""
+    endings = (f"original{number or ''}" for number in itertools.count())
+    names = (path.with_stem(f"{path.stem}.{ending}") for ending in endings)
+    return path.rename(next(name for name in names if not name.exists()))
+
+
 def require_free(folder: Path) -> None:
     """Refuses a folder that a live run has locked."""
     if (folder / LOCK_FILE).exists():
@@ -148,10 +159,10 @@ def prepare(folder: Path, resumed: Path | None, last_is_damaged: bool) -> None:
     if resumed and last.exists() and resumed.parent.samefile(last.parent) and not resumed.samefile(last):
         # Left in place, this file would become the previous checkpoint at the next save.
         last.replace(last.with_suffix(".damaged" if last_is_damaged else ".superseded"))
-    config = folder / "config.yaml"
-    if config.exists() and not resumed and not (folder / "train.log").exists():
-        config.replace(kept := folder / "config.original.yaml")
-        log.warning(f"{config} is where a run writes its config, so the file that was there is now {kept}.")
+    if not resumed and (best := checkpoint_in(folder, "best")).exists():
+        log.warning(
+            f"There is no checkpoint to resume from. The earlier best weights are now {set_aside(best)}."
+        )
     if resumed and resumed.parent.name == "checkpoints" and not resumed.parent.parent.samefile(folder):
         _carry_over(resumed, folder)
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,6 +10,8 @@ from pathlib import Path
 from trainer.runs import folders
 from trainer.runtime.errors import UserError
 from trainer.runtime.files import write_json
+
+log = logging.getLogger(__name__)
 
 OWNERS_FILE = ".ampclas.json"
 
@@ -43,20 +46,40 @@ class Results:
         """Yields the folder, which is made only now. The files that the block writes are recorded as ours."""
         self.require_room()
         folder = folders.make(self.output_dir, self.command)
-        before = self._versions(folder)
+        kept, before = self._set_aside(folder), self._versions(folder)
         try:
             yield folder
         finally:
-            written = [
-                name for name, version in self._versions(folder).items() if version != before.get(name)
-            ]
-            if written:
-                owner = {"command": self.command, "model": self.model}
-                write_json(folder / OWNERS_FILE, _owners(folder) | dict.fromkeys(written, owner))
+            now = self._versions(folder)
+            self._record(folder, [name for name in now if now[name] != before.get(name)])
+            for name in kept.keys() - now.keys():  # Nothing took its place after all.
+                kept.pop(name).replace(folder / name)
+            _announce(folder, kept)
+
+    def claim(self, folder: Path) -> None:
+        """In place of `writing`, for a run, which writes its files over a long time and may be killed."""
+        if not folders.holds_a_run(folder):
+            _announce(folder, self._set_aside(folder))
+            self._record(folder, self.files)
+
+    def _set_aside(self, folder: Path) -> dict[str, Path]:
+        """Renames the user's own files that have the names of ours. Returns where each one went."""
+        theirs = sorted(self._versions(folder).keys() - _owners(folder).keys())
+        return {name: folders.set_aside(folder / name) for name in theirs}
 
     def _versions(self, folder: Path) -> dict[str, tuple[int, int]]:
         found = {name: (folder / name).stat() for name in self.files if (folder / name).is_file()}
         return {name: (status.st_ino, status.st_mtime_ns) for name, status in found.items()}
+
+    def _record(self, folder: Path, names: Sequence[str]) -> None:
+        if names:
+            owner = {"command": self.command, "model": self.model}
+            write_json(folder / OWNERS_FILE, _owners(folder) | dict.fromkeys(names, owner))
+
+
+def _announce(folder: Path, kept: dict[str, Path]) -> None:
+    for name, path in kept.items():
+        log.warning(f"{folder / name} is needed for the results, so the file that was there is now {path}.")
 
 
 def _refusal(reason: str) -> UserError:
