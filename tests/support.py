@@ -1,3 +1,4 @@
+import itertools
 import json
 import shlex
 import sys
@@ -18,6 +19,26 @@ EPS32 = torch.finfo(torch.float32).eps
 
 def posix_only(reason):
     return pytest.mark.skipif(sys.platform == "win32", reason=reason)
+
+
+def covering_pairs(*axes):
+    """A few rows of the product of `axes`, in which each value meets each value of every other axis."""
+    axes = [list(axis) for axis in axes]
+    pairs_of = {
+        row: set(itertools.combinations(enumerate(row), 2))
+        for row in itertools.product(*(range(len(axis)) for axis in axes))
+    }
+    rows, missing = [], set().union(*pairs_of.values())
+    while missing:
+        row = max(pairs_of, key=lambda row: len(pairs_of[row] & missing))
+        missing -= pairs_of[row]
+        rows.append(tuple(axis[index] for axis, index in zip(axes, row, strict=True)))
+    return rows
+
+
+def pairwise(**axes):
+    """Parametrizes a test by three or more arguments, with every pair of values but not every combination."""
+    return pytest.mark.parametrize(tuple(axes), covering_pairs(*axes.values()), ids=str)
 
 
 def as_the_shell_reads(command):

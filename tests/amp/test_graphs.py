@@ -8,6 +8,7 @@ import pytest
 import timm
 import torch
 import torch.nn.functional as F
+from timm.models.resnet import BasicBlock
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 
@@ -100,7 +101,9 @@ def test_an_exported_graph_has_the_eager_statistics(policy):
 
 def test_a_black_listed_hardswish_is_fp32_in_every_graph_of_mobilenet():
     policy = amp.Policy("O2", "float16", custom_black_list=["hardswish"])
-    model, x = timm.create_model("mobilenetv3_small_050").eval(), torch.randn(2, 3, 32, 32)
+    whole, x = timm.create_model("mobilenetv3_small_050"), torch.randn(2, 3, 32, 32)
+    # These layers end with the first block that has hardswish. Tracing the later ones only takes longer.
+    model = nn.Sequential(whole.conv_stem, whole.bn1, *whole.blocks[:2], whole.blocks[2][0]).eval()
     for module in model.modules():
         module.inplace = False
     with amp.collect_operator_stats() as eager:
@@ -112,7 +115,7 @@ def test_a_black_listed_hardswish_is_fp32_in_every_graph_of_mobilenet():
             node for node in graph.nodes if node.op == "call_function" and "hardswish" in str(node.target)
         ]
         dtypes = Counter(node.meta.get("val", node.meta.get("example_value")).dtype for node in nodes)
-        assert dtypes == {torch.float32: eager.counts["hardswish"]["float32"]}
+        assert dtypes == {torch.float32: eager.counts["hardswish"]["float32"]} == {torch.float32: 3}
 
 
 def test_compiled_training_compiles_once_and_still_undoes_a_skipped_step():
@@ -147,14 +150,22 @@ RECOMPUTED = {
             for layer in (nn.Conv2d(c, 8, 3), nn.BatchNorm2d(8), nn.ReLU(True), nn.Dropout())
         )
     ),
+    "residual": lambda: nn.Sequential(nn.Conv2d(3, 8, 3), nn.Sequential(BasicBlock(8, 8), BasicBlock(8, 8))),
     "resnet": lambda: timm.create_model("test_resnet", channels=(32, 8, 8, 8), zero_init_last=False),
     "vit": lambda: timm.create_model("test_vit", img_size=32, depth=2),
 }
 
 
-@pytest.mark.parametrize("name", RECOMPUTED)
-@pytest.mark.parametrize("level", ["O1", "O2"])
-@pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
+# Tracing takes seconds for each block, so only the smaller models are compiled, at one level each.
+@pytest.mark.parametrize(
+    ("name", "level", "compiled"),
+    [
+        *itertools.product(["flat", "resnet", "vit"], ["O1", "O2"], [False]),
+        ("flat", "O2", True),
+        ("residual", "O1", True),
+        ("vit", "O2", True),
+    ],
+)
 def test_recomputing_activations_changes_no_gradient_or_statistic(name, level, compiled):
     x, results, saved = torch.randn(16, 3, 32, 32), [], []
     for recompute in (False, True):

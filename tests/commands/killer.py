@@ -31,12 +31,12 @@ def main(seed, folder, overrides):
             cli.run("train", [*overrides, f"output_dir={folder}", "resume=auto"])
             os._exit(0)
         goal, during_save = step + moments.randint(2, 9), moments.random() < 0.5
-        while lines_in(folder / "metrics.jsonl") < goal or (
+        while (lines := lines_in(folder / "metrics.jsonl")) < goal or (
             during_save and not any(folder.glob("checkpoints/.*"))
         ):
             if (ended := os.waitpid(child, os.WNOHANG))[0]:
                 return os.waitstatus_to_exitcode(ended[1])
-            time.sleep(0.0002)
+            time.sleep(0.005 if lines < goal else 0.0002)  # A save is soon over.
         time.sleep(0 if during_save else moments.uniform(0, 0.03))
         os.kill(child, signal.SIGKILL)
         os.waitpid(child, 0)

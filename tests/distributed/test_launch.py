@@ -12,7 +12,7 @@ from torch import nn
 
 from tests import processes
 from tests.processes import TRAIN_SCRIPT, Process
-from tests.support import Output, refusal
+from tests.support import Output
 from trainer import amp
 from trainer.data.loading.order import TrainingOrder, in_order
 from trainer.runs import checkpoint
@@ -116,11 +116,11 @@ def test_what_cannot_work_is_refused_with_the_reason(tmp_path, overrides, reason
 
 
 def test_a_callback_that_fails_on_the_leader_ends_the_job_with_its_steps_saved(tmp_path):
-    """Here the ranks are new interpreters, as they are for users."""
     failing = "callbacks=[{_target_:tests.own_parts.Recorder,fails_in:on_log}]"
-    message = refusal("train", tmp_path, "distributed.nproc=2", "device=cpu", "model.width=2", failing)
-    assert 'raise ConnectionError("the server is down")' in message
-    assert "Step 1 is saved" in message
+    done = processes.run(*TRAIN, "distributed.nproc=2", "model.width=2", failing, f"output_dir={tmp_path}")
+    assert (done.returncode, done.stderr[:7]) == (1, "Error: ")
+    assert 'raise ConnectionError("the server is down")' in done.stderr
+    assert "Step 1 is saved" in done.stderr
     assert json.loads((tmp_path / "summary.json").read_text())["status"] == "failed"
 
 

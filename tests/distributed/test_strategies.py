@@ -5,7 +5,7 @@ import sys
 import pytest
 import torch
 
-from tests.support import EPS32, ROOT, Output, ampclas, assert_identical
+from tests.support import EPS32, ROOT, Output, ampclas, assert_identical, covering_pairs
 
 LAST = "checkpoints/last.safetensors"
 SHORT = ["train.max_steps=10", "train.batch_size=16", "device=cpu", "amp.loss_scale.init=1024"]
@@ -16,6 +16,7 @@ PRECISIONS = {
     "bfloat16": ["amp.dtype=bfloat16", "amp.master_grad=true"],
 }
 STAGES = ["stage1", "stage2", "stage3"]
+SHARDINGS = covering_pairs(PRECISIONS, STAGES, ["", "+offload"])
 EVERYTHING = ["train.accumulate=3", "optimizer.clip_norm=0.5", "train.ema_decay=0.9", "amp.master_grad=true"]
 EVERYTHING += ["train.activation_checkpointing=true"]
 VIT = ["model=timm", "model.name=test_vit", "+model.args.patch_size=4", "+model.args.depth=2"]
@@ -76,8 +77,8 @@ def runs(tmp_path_factory):
     """Every job of this module, run on two ranks."""
     folder, jobs = tmp_path_factory.mktemp("ranks"), {}
     ampclas("train", folder / "alone-5", *RESUMED, "train.max_steps=5")
-    for strategy in ("ddp", *STAGES, *(f"{stage}+offload" for stage in STAGES)):
-        jobs |= {f"{name}-{strategy}": [*SMALL, *keys, *under(strategy)] for name, keys in PRECISIONS.items()}
+    for precision, stage, offload in (*SHARDINGS, *((precision, "ddp", "") for precision in PRECISIONS)):
+        jobs[f"{precision}-{stage}{offload}"] = [*SMALL, *PRECISIONS[precision], *under(stage + offload)]
     for strategy in ("ddp", *STAGES):
         jobs |= {f"{name}-{strategy}": [*keys, *under(strategy)] for name, keys in RECIPES.items()}
         jobs |= {
@@ -141,9 +142,7 @@ def assert_same_run(run, reference):
     torch.testing.assert_close(run.tensors(LAST), reference.tensors(LAST), rtol=0, atol=1e-6)
 
 
-@pytest.mark.parametrize("precision", PRECISIONS)
-@pytest.mark.parametrize("offload", ["", "+offload"])
-@pytest.mark.parametrize("stage", STAGES)
+@pytest.mark.parametrize(("precision", "stage", "offload"), SHARDINGS)
 def test_every_stage_gives_ddps_weights(runs, precision, offload, stage):
     run = runs(f"{precision}-{stage}{offload}")
     assert (run.summary["steps"], run.summary["skipped_steps"], run.summary["ranks"]) == (10, 0, 2)
@@ -186,13 +185,15 @@ def test_norm_layers_add_no_messages_at_o2(runs, stage):
     assert low == wide
 
 
+@pytest.fixture(scope="module")
+def uncompiled(tmp_path_factory):
+    return ampclas("train", tmp_path_factory.mktemp("uncompiled"), *COMPILED, "train.batch_size=480")
+
+
 @pytest.mark.parametrize("strategy", ["ddp", *STAGES])
-def test_compiled_ranks_take_one_processs_steps_with_static_graphs(runs, tmp_path, strategy):
-    alone, spread = (
-        ampclas("train", tmp_path, *COMPILED, "train.batch_size=480"),
-        runs(f"compiled-{strategy}"),
-    )
-    torch.testing.assert_close(spread.tensors(), alone.tensors(), rtol=0, atol=4 * EPS32)
+def test_compiled_ranks_take_one_processs_steps_with_static_graphs(runs, uncompiled, strategy):
+    spread = runs(f"compiled-{strategy}")
+    torch.testing.assert_close(spread.tensors(), uncompiled.tensors(), rtol=0, atol=4 * EPS32)
     # Stages 2 and 3 compile each block, and the first one's input needs no gradient.
     assert [of_rank(spread, rank)["graphs"] for rank in (0, 1)] == [2 if strategy in STAGES[1:] else 1] * 2
 

@@ -33,31 +33,30 @@ assert first_use.verdicts and all(first_use.verdicts.values())
     subprocess.run([sys.executable, "-c", script], env=bare, cwd=ROOT, check=True)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("system", "processor"),
-    [
-        ("win32", Processor("avx512", True, pairs=True)),
-        ("darwin", Processor("neon")),
-        ("linux", Processor("neon")),
-    ],
-)
-def test_every_kernel_builds_for_other_systems_and_needs_no_library(tmp_path, system, processor):
+def build_every_kernel(folder, system, processor):
+    """The linkers refuse a name that no kernel defines."""
     for source in SOURCES:
         dtype = None if source.stem in ("losses", "update_cpu") else torch.float16
-        building.build(source, tmp_path / f"{source.stem}.library", processor, dtype, system)
-    assert len(list(tmp_path.glob("*.library"))) == len(SOURCES) > 0
+        building.build(source, folder / f"{source.stem}.library", processor, dtype, system)
+    assert len(list(folder.glob("*.library"))) == len(SOURCES) > 0
 
 
-@pytest.mark.parametrize("name", ["products", "winograd", "depthwise"])
-def test_the_convolutions_use_fused_multiply_add_on_arm(tmp_path, name):
-    building.build(
-        building.FOLDER / f"cpu/{name}.c", tmp_path / "arm.so", Processor("neon"), torch.half, "linux"
-    )
-    code = (tmp_path / "arm.o").read_bytes()
-    words = np.frombuffer(code, "<u4", len(code) // 4)
-    # FMLA on four fp32 lanes, by a vector and by one lane, whatever their registers.
-    assert ((words & 0xFFE0FC00 == 0x4E20CC00) | (words & 0xFFC0F400 == 0x4F801000)).sum() >= 24
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("system", "processor"), [("win32", Processor("avx512", True, pairs=True)), ("darwin", Processor("neon"))]
+)
+def test_every_kernel_builds_for_other_systems_and_needs_no_library(tmp_path, system, processor):
+    build_every_kernel(tmp_path, system, processor)
+
+
+@pytest.mark.slow
+def test_every_kernel_builds_for_linux_on_arm_where_convolutions_use_fused_multiply_add(tmp_path):
+    build_every_kernel(tmp_path, "linux", Processor("neon"))
+    for name in ("products", "winograd", "depthwise"):
+        code = (tmp_path / f"{name}.o").read_bytes()
+        words = np.frombuffer(code, "<u4", len(code) // 4)
+        # FMLA on four fp32 lanes, by a vector and by one lane, whatever their registers.
+        assert ((words & 0xFFE0FC00 == 0x4E20CC00) | (words & 0xFFC0F400 == 0x4F801000)).sum() >= 24, name
 
 
 def test_a_build_is_kept_until_its_source_changes(monkeypatch, tmp_path):

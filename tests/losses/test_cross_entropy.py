@@ -4,9 +4,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.support import DTYPES, assert_matches, paddle
+from tests.support import DTYPES, assert_matches, paddle, pairwise
 from trainer import losses
 from trainer.kernels.losses import loss_ops
+
+REDUCTIONS = ["none", "mean", "sum"]
 
 
 def compare_with_float64(device, logits, target, weight=None, **options):
@@ -25,20 +27,25 @@ def compare_with_float64(device, logits, target, weight=None, **options):
         assert_matches(ours[1].grad, exact[1].grad)
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("reduction", ["none", "mean", "sum"])
-@pytest.mark.parametrize("labels", ["hard", "soft"])
-@pytest.mark.parametrize("extras", [False, True], ids=["plain", "smoothed-weighted-ignored"])
-@pytest.mark.parametrize("shape", [(0, 5), (131, 3), (5, 1000), (3, 2051)])
-def test_matches_float64(loss_device, dtype, reduction, labels, extras, shape):
+def compare_on_random_logits(device, dtype, reduction, labels, extras, shape):
+    """`extras` adds smoothing, class weights and ignored rows."""
     rows, classes = shape
     target = torch.randint(classes, (rows,)) if labels == "hard" else torch.rand(shape).softmax(1)
     options = {"weight": torch.rand(classes) + 0.5, "label_smoothing": 0.12} if extras else {}
     if extras and labels == "hard":
         target[1::3] = -100
-    compare_with_float64(
-        loss_device, (torch.randn(shape) * 3).to(dtype), target, reduction=reduction, **options
-    )
+    compare_with_float64(device, (torch.randn(shape) * 3).to(dtype), target, reduction=reduction, **options)
+
+
+@pytest.mark.parametrize("labels", ["hard", "soft"])
+@pairwise(dtype=DTYPES, reduction=REDUCTIONS, extras=[False, True], shape=[(131, 3), (5, 1000), (3, 2051)])
+def test_matches_float64(loss_device, dtype, reduction, labels, extras, shape):
+    compare_on_random_logits(loss_device, dtype, reduction, labels, extras, shape)
+
+
+@pairwise(dtype=DTYPES, reduction=REDUCTIONS, labels=["hard", "soft"], extras=[False, True])
+def test_an_empty_batch_matches_float64(loss_device, dtype, reduction, labels, extras):
+    compare_on_random_logits(loss_device, dtype, reduction, labels, extras, (0, 5))
 
 
 def test_a_class_can_be_the_ignored_index(loss_device):

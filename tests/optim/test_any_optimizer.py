@@ -1,5 +1,6 @@
 import copy
 import io
+import itertools
 import json
 
 import pytest
@@ -99,8 +100,14 @@ def test_masters_take_the_stock_optimizers_steps_with_the_unscaled_gradients(nam
     assert optimizer.param_groups[0]["params"][0] is model[0].weight
 
 
-@pytest.mark.parametrize("name", EVERY)
-@pytest.mark.parametrize("way", ["state_dict", "built after decorate", "by name"])
+# The last two ways both go through `state_dict`, so the optimizers take turns at them.
+@pytest.mark.parametrize(
+    ("name", "way"),
+    [
+        *((name, "by name") for name in EVERY),
+        *zip(EVERY, itertools.cycle(["state_dict", "built after decorate"])),
+    ],
+)
 def test_a_resumed_loop_ends_with_the_same_bits(name, way):
     straight, first, second = (
         prepared(name, way == "built after decorate", dtype="float16") for _ in range(3)

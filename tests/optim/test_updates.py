@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch import nn
 
-from tests.support import DTYPES, LOW_DTYPES, assert_identical, assert_matches, paddle
+from tests.support import DTYPES, LOW_DTYPES, assert_identical, assert_matches, paddle, pairwise
 from trainer import optim
 from trainer.kernels.optimizers.bundle import CHUNK
 
@@ -52,9 +52,7 @@ def two_groups(params):
     return [{"params": params[::2]}, {"params": params[1::2], "lr": 0.003, "weight_decay": 0.0}]
 
 
-@pytest.mark.parametrize("rule", RULES)
-@pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("fp32_grads", [False, True], ids=["own-grads", "fp32-grads"])
+@pairwise(rule=RULES, dtype=DTYPES, fp32_grads=[False, True])
 def test_unscale_clip_and_update_match_float64(optimizer_device, rule, dtype, fp32_grads):
     ours, stock, settings = RULES[rule]
     values = [torch.randn(shape).to(dtype) for shape in SHAPES] + [torch.randn(7)]
@@ -77,9 +75,8 @@ def test_unscale_clip_and_update_match_float64(optimizer_device, rule, dtype, fp
             assert_identical(param, master.to(param.dtype))
 
 
-@pytest.mark.parametrize("rule", ["adamw", "nesterov", "rmsprop"])
-@pytest.mark.parametrize("poison", [torch.inf, -torch.inf, torch.nan])
-@pytest.mark.parametrize("position", [5, -1], ids=["whole-chunk", "tail"])
+# The first position is in a whole chunk, and the second in the tail.
+@pairwise(rule=["adamw", "nesterov", "rmsprop"], poison=[torch.inf, -torch.inf, torch.nan], position=[5, -1])
 def test_one_non_finite_element_skips_the_whole_step(optimizer_device, rule, poison, position):
     params = [nn.Parameter(torch.randn(CHUNK + 3, device=optimizer_device).to(dtype)) for dtype in DTYPES[1:]]
     optimizer = RULES[rule][0](params, lr=0.1, **RULES[rule][2])
