@@ -134,8 +134,12 @@ def test_cuda_agrees_that_it_never_waits(monkeypatch, scale):
 
 def test_kernels_are_checked_in_the_first_step_alone_even_if_every_step_overflows(tmp_path, monkeypatch):
     """A check reads its results, so on a GPU the host would wait for each later one."""
-    checks, require_agreement, counts = [], first_use.require_agreement, []
-    monkeypatch.setattr(first_use, "require_agreement", lambda *both: checks.append(require_agreement(*both)))
+    checks, counts, is_trusted = [], [], first_use.is_trusted
+
+    def counting(key, name, device, rehearse):
+        return is_trusted(key, name, device, lambda: checks.append(key) or rehearse())
+
+    monkeypatch.setattr(first_use, "is_trusted", counting)
     for steps in (1, 4):
         monkeypatch.setattr(first_use, "verdicts", {})
         checks.clear()
