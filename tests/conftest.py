@@ -36,11 +36,16 @@ optim/test_any_optimizer data/test_cache data/test_splits data/test_deep_images 
 commands/test_sweep commands/test_systems
 commands/test_resume commands/test_train. commands/test_recipes commands/test_diagnose
 commands/test_after_training commands/test_own_parts commands/test_run_records commands/test_devices
-commands/test_own_trainer
+commands/test_own_trainer commands/test_owners
 commands/test_gpu_path commands/test_python_api paddleclas/test_command test_examples
 data/test_tables commands/test_config commands/test_healing commands/test_results
 weights/test_checkpoints weights/test_paddleclas weights/test_transformers inference/
 """.split()
+
+
+def pytest_configure(config):
+    """xdist would hand out the files with the most tests first, which leaves the slowest for the end."""
+    config.option.loadscopereorder = False
 
 
 def pytest_ignore_collect(collection_path, config):
@@ -82,11 +87,6 @@ def pytest_runtest_protocol(item):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
-
-
-@pytest.fixture
-def unrendered():
-    """No test draws plots unless it asks for `figures`."""
 
 
 @pytest.fixture
