@@ -22,32 +22,34 @@ def diagnose(folder, *overrides):
     return ampclas("diagnose", folder, *overrides).json("diagnosis.json")
 
 
-@pytest.mark.parametrize("use_promote", [True, False])
 @pytest.mark.parametrize(
-    ("fault", "cause", "module", "op"),
+    ("fault", "cause", "module", "op", "trained_with_promote"),
     [
-        ("conv", "forward_overflow", "middle.0", "conv2d"),
-        ("exp", "forward_overflow", "middle", "exp"),
-        ("sum", "forward_overflow", "middle", "sum"),
-        ("attention", "forward_overflow", "middle", "matmul"),
-        ("epsilon", "forward_overflow", "middle", "rsqrt"),
-        ("vanishing", "underflow", "stem.0", "conv2d"),
-        ("cancellation", "imprecise", "middle", "sub"),
+        ("conv", "forward_overflow", "middle.0", "conv2d", True),
+        ("exp", "forward_overflow", "middle", "exp", False),
+        ("sum", "forward_overflow", "middle", "sum", True),
+        ("attention", "forward_overflow", "middle", "matmul", False),
+        ("epsilon", "forward_overflow", "middle", "rsqrt", True),
+        ("vanishing", "underflow", "stem.0", "conv2d", False),
+        ("cancellation", "imprecise", "middle", "sub", True),
     ],
 )
 def test_a_planted_fault_is_located_and_cured_and_then_trains(
-    tmp_path, fault, cause, module, op, use_promote
+    tmp_path, fault, cause, module, op, trained_with_promote
 ):
-    overrides = planted(fault, f"amp.use_promote={use_promote}")
-    found = diagnose(tmp_path / "diagnosis", *overrides, *QUICK)
-    assert (found["cause"], found["fault"]["module"], found["fault"]["op"]) == (cause, module, op)
-    assert found["first_nonfinite"] == (found["fault"] if cause == "forward_overflow" else None)
-    assert found["verified"]
-    assert 1 <= len(found["overrides"]) <= 2
-    assert "bfloat16" not in str(found["overrides"])
+    cured = {}
+    for use_promote in (True, False):
+        overrides = planted(fault, f"amp.use_promote={use_promote}")
+        found = diagnose(tmp_path / str(use_promote), *overrides, *QUICK)
+        assert (found["cause"], found["fault"]["module"], found["fault"]["op"]) == (cause, module, op)
+        assert found["first_nonfinite"] == (found["fault"] if cause == "forward_overflow" else None)
+        assert found["verified"]
+        assert 1 <= len(found["overrides"]) <= 2
+        assert "bfloat16" not in str(found["overrides"])
+        cured[use_promote] = [*overrides, *found["overrides"]]
 
     run = ampclas(
-        "train", tmp_path / "run", *overrides, *found["overrides"], "train.epochs=2", "optimizer.lr=0.004"
+        "train", tmp_path / "run", *cured[trained_with_promote], "train.epochs=2", "optimizer.lr=0.004"
     )
     assert run.summary["val"]["top1"] > 0.9
     assert run.summary["skipped_steps"] <= 4

@@ -104,6 +104,14 @@ class Killed(BaseException):
     pass
 
 
+RESUMABLE = late("conv", 6, "train.checkpoint_every=8", "train.ema_decay=0.9", "resume=auto")
+
+
+@pytest.fixture(scope="module")
+def straight(tmp_path_factory):
+    return ampclas("train", tmp_path_factory.mktemp("straight"), *RESUMABLE)
+
+
 @pytest.mark.parametrize(
     ("owner", "name", "call"),
     [
@@ -115,10 +123,9 @@ class Killed(BaseException):
     ],
 )
 def test_a_kill_before_during_or_after_a_heal_resumes_to_the_same_bits(
-    tmp_path, monkeypatch, owner, name, call
+    tmp_path, monkeypatch, straight, owner, name, call
 ):
-    shared = late("conv", 6, "train.checkpoint_every=8", "train.ema_decay=0.9", "resume=auto")
-    straight, calls, real = ampclas("train", tmp_path / "straight", *shared), [], getattr(owner, name)
+    calls, real = [], getattr(owner, name)
 
     def dying(*args, **named):
         calls.append(None)
@@ -128,8 +135,8 @@ def test_a_kill_before_during_or_after_a_heal_resumes_to_the_same_bits(
 
     monkeypatch.setattr(owner, name, dying)
     with pytest.raises(Killed):
-        ampclas("train", tmp_path / "killed", *shared)
-    resumed = ampclas("train", tmp_path / "killed", *shared)
+        ampclas("train", tmp_path, *RESUMABLE)
+    resumed = ampclas("train", tmp_path, *RESUMABLE)
     assert [heal["step"] for heal in straight.summary["heals"]] == [12]
     assert resumed.summary["heals"] == straight.summary["heals"]
     assert_identical(resumed.tensors(LAST), straight.tensors(LAST))

@@ -56,7 +56,7 @@ def test_a_rank_that_fails_ends_the_job_and_is_named(tmp_path, how, strategy, ex
     done = processes.run(*TRAIN, *model, *keys, f"output_dir={tmp_path}")
     ranks, workers = zip(*(Output(tmp_path).json(f"pids{rank}.json") for rank in (0, 1)), strict=True)
     # The launcher waits for its ranks. Their workers are not its children, and take a moment to go.
-    assert (alive_after(0, ranks), alive_after(5, workers)) == ([], [])
+    assert (alive_after(0, ranks), alive_after(2, workers)) == ([], [])
     assert (done.returncode, done.stderr.count(f"Error: {expected}")) == (1, 1), done.stderr
     assert done.stderr.startswith("Error: ")
     assert Output(tmp_path).summary["status"] == "failed"

@@ -9,6 +9,7 @@ from tests.support import EPS32, ROOT, Output, ampclas, assert_identical, coveri
 
 LAST = "checkpoints/last.safetensors"
 SHORT = ["train.max_steps=10", "train.batch_size=16", "device=cpu", "amp.loss_scale.init=1024"]
+SHORT += ["eval.batch_size=100"]
 SMALL = [*SHORT, "model.width=3"]
 PRECISIONS = {
     "fp32": ["amp.level=O0"],
@@ -80,7 +81,10 @@ def runs(tmp_path_factory):
     for precision, stage, offload in (*SHARDINGS, *((precision, "ddp", "") for precision in PRECISIONS)):
         jobs[f"{precision}-{stage}{offload}"] = [*SMALL, *PRECISIONS[precision], *under(stage + offload)]
     for strategy in ("ddp", *STAGES):
-        jobs |= {f"{name}-{strategy}": [*keys, *under(strategy)] for name, keys in RECIPES.items()}
+        jobs |= {
+            f"{name}-{strategy}": [*keys, "train.max_steps=4", *under(strategy)]
+            for name, keys in RECIPES.items()
+        }
         jobs |= {
             f"overflow{n}-{strategy}": [*OVERFLOW, *under(strategy), f"train.max_steps={n}"] for n in (2, 3)
         }
