@@ -1,18 +1,16 @@
 """Runs many jobs in one process group, since starting ranks takes longer than a job."""
 
 import json
+import pickle
 import sys
 from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
-from hydra import compose, initialize_config_dir
-from omegaconf import OmegaConf
 from torch._dynamo.utils import counters
 
 from tests import plotting
-from trainer.commands import cli
 from trainer.config.train import parse_train_config
 from trainer.distributed.world import joined
 from trainer.engine.rank import train_as
@@ -20,9 +18,9 @@ from trainer.engine.rank import train_as
 if __name__ == "__main__":
     folder, cpu = Path(sys.argv[1]), torch.device("cpu")
     plotting.turn_off(pytest.MonkeyPatch())
-    with initialize_config_dir(str(cli.CONFIG_DIR), version_base="1.3"), joined(cpu, 120) as world:
-        for name, overrides in json.loads((folder / "jobs.json").read_text()).items():
-            config = parse_train_config(OmegaConf.to_container(compose("train", overrides)))
+    with joined(cpu, 120) as world:
+        for name, values in pickle.loads((folder / "jobs.pickle").read_bytes()).items():
+            config = parse_train_config(values)
             before = dist.group.WORLD._get_sequence_number_for_group()
             torch.compiler.reset()
             counters.clear()

@@ -1,9 +1,12 @@
 import json
+import pickle
 import subprocess
 import sys
 
 import pytest
 import torch
+from hydra import compose, initialize_config_dir
+from omegaconf import OmegaConf
 
 from tests.support import EPS32, ROOT, Output, ampclas, assert_identical, covering_pairs
 
@@ -75,7 +78,7 @@ def under(strategy):
 
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
-    """Every job of this module, run on two ranks."""
+    """Every job of this module, run on two ranks. They are new interpreters, which hash text differently."""
     folder, jobs = tmp_path_factory.mktemp("ranks"), {}
     ampclas("train", folder / "alone-5", *RESUMED, "train.max_steps=5")
     for precision, stage, offload in (*SHARDINGS, *((precision, "ddp", "") for precision in PRECISIONS)):
@@ -88,7 +91,7 @@ def runs(tmp_path_factory):
         jobs |= {
             f"overflow{n}-{strategy}": [*OVERFLOW, *under(strategy), f"train.max_steps={n}"] for n in (2, 3)
         }
-        jobs[f"healed-{strategy}"] = [*HEALED, *under(strategy)]
+        jobs[f"healed-{strategy}"] = [*HEALED, "train.batch_size=4", *under(strategy)]
         for batches in (1, 2):
             one_step = [*SMALL, "train.max_steps=1", "optimizer=momentum", f"train.accumulate={batches}"]
             jobs[f"step{batches}-{strategy}"] = [*one_step, *under(strategy)]
@@ -127,7 +130,9 @@ def runs(tmp_path_factory):
     jobs["own-resumed"] = [*OWN, f"resume='{folder / 'own-half'}'"]
     jobs["own-random"] = [*OWN, "optimizer._target_=tests.own_parts.Langevin", "amp.master_grad=false"]
     jobs["own-stopped"] = [*OWN, "callbacks=[{_target_:tests.own_parts.Recorder,stop_at:2}]"]
-    (folder / "jobs.json").write_text(json.dumps(jobs))
+    with initialize_config_dir(str(ROOT / "configs"), version_base="1.3"):
+        configs = {name: OmegaConf.to_container(compose("train", keys)) for name, keys in jobs.items()}
+    (folder / "jobs.pickle").write_bytes(pickle.dumps(configs))
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
     torchrun += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     done = subprocess.run(

@@ -1,7 +1,10 @@
+import itertools
+
 import pytest
 import torch
 from torch import nn
 
+from tests.conftest import TRITON
 from tests.support import DTYPES, LOW_DTYPES, assert_identical, assert_matches, paddle, pairwise
 from trainer import optim
 from trainer.kernels.optimizers.bundle import CHUNK
@@ -137,11 +140,14 @@ def test_a_parameter_without_a_gradient_keeps_its_own_step_count(optimizer_devic
     assert_matches(torch.stack(params), torch.stack(exact), operations=4)
 
 
-PADDLE_CASES = [
-    pytest.param(name, case, id=f"{name}-{case.get('name') or case['dtype'] + '-' + case['grad_dtype']}")
+PADDLE_CASES = {
+    f"{name}-{case.get('name') or case['dtype'] + '-' + case['grad_dtype']}": (name, case)
     for name in ("adamw", "momentum")
     for case in paddle(name)["cases"] + paddle(name)["multi_precision"]
-]
+}
+# Triton's interpreter needs seconds for a case. These take each way of clipping, and each 16-bit dtype.
+INTERPRETED_CASES = """adamw-defaults adamw-clip_each adamw-clip_global adamw-bfloat16-float32
+momentum-defaults momentum-l2_clip_each momentum-float16-float16""".split()
 PADDLE_STATE = {"moment1": "exp_avg", "moment2": "exp_avg_sq", "velocity": "momentum_buffer"}
 
 
@@ -159,8 +165,17 @@ def like_paddle(name, params, settings):
     )
 
 
-@pytest.mark.parametrize(("name", "case"), PADDLE_CASES)
-def test_matches_paddle(optimizer_device, name, case):
+@pytest.mark.parametrize(
+    ("optimizer_device", "label"),
+    [
+        *itertools.product(["portable", "cpu"], PADDLE_CASES),
+        *(pytest.param("gpu", label, marks=pytest.mark.gpu) for label in PADDLE_CASES),
+        *(("interpreter", label) for label in INTERPRETED_CASES if "interpreter" in TRITON),
+    ],
+    indirect=["optimizer_device"],
+)
+def test_matches_paddle(optimizer_device, label):
+    name, case = PADDLE_CASES[label]
     record = {**paddle(name), **case}
     dtype, grad_dtype = (getattr(torch, case.get(key, "float32")) for key in ("dtype", "grad_dtype"))
     params = [nn.Parameter(torch.tensor(row, device=optimizer_device).to(dtype)) for row in record["initial"]]
