@@ -73,8 +73,9 @@ def held_open(monkeypatch):
 
     def guarded(change):
         def attempt(*paths, **named):
-            if refusals.get(Path(paths[-1]).name) and Path(paths[-1]).exists():
-                refusals[Path(paths[-1]).name] -= 1
+            held = [path.name for path in map(Path, paths) if refusals.get(path.name) and path.exists()]
+            if held:
+                refusals[held[0]] -= 1
                 error = PermissionError(errno.EACCES, "Access is denied")
                 error.winerror = 5
                 raise error
@@ -98,8 +99,11 @@ def test_a_run_outlasts_a_virus_scanner_and_an_open_spreadsheet(tmp_path, held_o
         assert f"{name}: it is open in another program" in run.log
 
 
-def test_a_result_that_stays_open_is_named_and_kept(tmp_path, held_open):
+@pytest.mark.parametrize("was_ours", [False, True])
+def test_a_result_that_stays_open_is_named_and_kept(tmp_path, held_open, was_ours):
     run = ampclas("train", tmp_path / "run", *TINY)
+    if was_ours:
+        ampclas("eval", tmp_path, f"checkpoint={run}")
     (tmp_path / "per_class.csv").write_text("mine")
     held_open["per_class.csv"] = 1000
     assert "per_class.csv: it is open in another program" in refusal("eval", tmp_path, f"checkpoint={run}")

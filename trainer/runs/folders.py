@@ -2,7 +2,6 @@
 
 import contextlib
 import errno
-import itertools
 import logging
 import os
 import platform
@@ -15,7 +14,7 @@ from pathlib import Path
 import filelock
 
 from trainer.runtime.errors import UserError, first_line
-from trainer.runtime.files import replacing
+from trainer.runtime.files import replacing, set_aside
 
 log = logging.getLogger(__name__)
 
@@ -134,13 +133,6 @@ def locked(folder: Path, key: str = "output_dir") -> Iterator[None]:
         with contextlib.suppress(OSError):  # A full disk is reported by whatever is written next.
             holder.write_text(f"process {os.getpid()} on {platform.node()}", encoding="utf-8")
         yield
-
-
-def set_aside(path: Path) -> Path:
-    """Renames a file such as config.yaml to config.original.yaml, or to the next such name that is free."""
-    endings = (f"original{number or ''}" for number in itertools.count())
-    names = (path.with_stem(f"{path.stem}.{ending}") for ending in endings)
-    return path.rename(next(name for name in names if not name.exists()))
 
 
 def require_free(folder: Path) -> None:

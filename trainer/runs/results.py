@@ -9,7 +9,7 @@ from pathlib import Path
 
 from trainer.runs import folders
 from trainer.runtime.errors import UserError
-from trainer.runtime.files import write_json
+from trainer.runtime.files import set_aside, write_json
 
 log = logging.getLogger(__name__)
 
@@ -46,26 +46,30 @@ class Results:
         """Yields the folder, which is made only now. The files that the block writes are recorded as ours."""
         self.require_room()
         folder = folders.make(self.output_dir, self.command)
-        kept, before = self._set_aside(folder), self._versions(folder)
+        before, kept = self._versions(folder), {}
         try:
+            for name in self._of_the_user(folder):
+                kept[name] = set_aside(folder / name)
             yield folder
         finally:
             now = self._versions(folder)
             self._record(folder, [name for name in now if now[name] != before.get(name)])
-            for name in kept.keys() - now.keys():  # Nothing took its place after all.
-                kept.pop(name).replace(folder / name)
-            _announce(folder, kept)
+            for name, place in kept.items():
+                if name in now:
+                    _say_moved(folder / name, place)
+                else:  # Nothing took its name after all.
+                    place.replace(folder / name)
 
     def claim(self, folder: Path) -> None:
         """In place of `writing`, for a run, which writes its files over a long time and may be killed."""
         if not folders.holds_a_run(folder):
-            _announce(folder, self._set_aside(folder))
+            for name in self._of_the_user(folder):
+                _say_moved(folder / name, set_aside(folder / name))
             self._record(folder, self.files)
 
-    def _set_aside(self, folder: Path) -> dict[str, Path]:
-        """Renames the user's own files that have the names of ours. Returns where each one went."""
-        theirs = sorted(self._versions(folder).keys() - _owners(folder).keys())
-        return {name: folders.set_aside(folder / name) for name in theirs}
+    def _of_the_user(self, folder: Path) -> list[str]:
+        """The files that have the names of ours, but that no command is known to have written."""
+        return sorted(self._versions(folder).keys() - _owners(folder).keys())
 
     def _versions(self, folder: Path) -> dict[str, tuple[int, int]]:
         found = {name: (folder / name).stat() for name in self.files if (folder / name).is_file()}
@@ -77,9 +81,8 @@ class Results:
             write_json(folder / OWNERS_FILE, _owners(folder) | dict.fromkeys(names, owner))
 
 
-def _announce(folder: Path, kept: dict[str, Path]) -> None:
-    for name, path in kept.items():
-        log.warning(f"{folder / name} is needed for the results, so the file that was there is now {path}.")
+def _say_moved(path: Path, place: Path) -> None:
+    log.warning(f"{path} is needed for the results, so the file that was there is now {place}.")
 
 
 def _refusal(reason: str) -> UserError:

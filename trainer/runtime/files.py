@@ -1,6 +1,7 @@
 """Writes files so that a reader never meets half of one."""
 
 import contextlib
+import itertools
 import json
 import math
 import os
@@ -66,6 +67,15 @@ def _put_in_place(scratch: Path, path: Path, previous: Path | None) -> None:
             _once_free(path, lambda: path.replace(previous))
     _once_free(path, lambda: scratch.replace(path))
     _sync_folder(path.parent)
+
+
+def set_aside(path: Path) -> Path:
+    """Renames a file such as config.yaml to config.original.yaml, or to the next such name that is free."""
+    endings = (f"original{number or ''}" for number in itertools.count())
+    names = (path.with_stem(f"{path.stem}.{ending}") for ending in endings)
+    free = next(name for name in names if not name.exists())
+    _once_free(path, lambda: path.replace(free))
+    return free
 
 
 def remove(path: Path) -> None:
