@@ -8,7 +8,8 @@ from PIL import Image
 
 from trainer.reporting import plots
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+# pyparsing's deprecations of what an old matplotlib calls are UserWarnings too, and are no fault of a plot.
+pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore::DeprecationWarning")
 
 
 def training(losses, scales=None):
