@@ -3,7 +3,10 @@
 import importlib
 import json
 import sys
+import threading
 from pathlib import Path
+
+from tqdm import tqdm
 
 from trainer.commands.cli import exit_on_user_error
 from trainer.runs.folders import FolderInUseError
@@ -12,6 +15,8 @@ from trainer.runtime.files import write_json
 
 
 def main() -> None:
+    # From Python 3.14, tqdm's own lock is a named semaphore, of which a rank that fails would warn.
+    tqdm.set_lock(threading.RLock())
     job = json.load(sys.stdin)
     run = importlib.import_module(f"trainer.commands.{job['command']}").main
     with exit_on_user_error(job["command"]):
