@@ -8,6 +8,7 @@ import pkgutil
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from types import ModuleType
 from typing import Any, NamedTuple
 
 _PACKAGE = Path(__file__).resolve().parent.parent
@@ -35,10 +36,14 @@ class Command:
     uses_hydra: bool = True  # Otherwise it has no YAML file, and `main` takes the arguments as typed.
 
 
+def module_of(name: str) -> ModuleType:
+    return importlib.import_module(f"{__name__}.{name}")
+
+
 def find(name: str) -> Command | None:
     if name not in _module_names():
         return None
-    return getattr(importlib.import_module(f"{__name__}.{name}"), "COMMAND", None)
+    return getattr(module_of(name), "COMMAND", None)
 
 
 def every() -> dict[str, Command]:

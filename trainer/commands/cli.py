@@ -1,7 +1,6 @@
 """The `ampclas` command and the scripts in tools/: Hydra composes the config, and a command takes it."""
 
 import contextlib
-import importlib
 import importlib.metadata
 import io
 import json
@@ -46,7 +45,7 @@ def run(command: str, arguments: Sequence[str] | None = None) -> None:
     ]
     if not _about(command).uses_hydra:
         with exit_on_user_error(), _as_command_line(list(arguments), arguments):
-            importlib.import_module(f"trainer.commands.{command}").main(arguments)
+            commands.module_of(command).main(arguments)
         return
     typed, arguments = arguments, all_for_hydra(command, arguments)
     config_files.install()
@@ -62,7 +61,7 @@ def run(command: str, arguments: Sequence[str] | None = None) -> None:
 
 
 def _about(command: str) -> Command:
-    return importlib.import_module(f"trainer.commands.{command}").COMMAND
+    return commands.module_of(command).COMMAND
 
 
 @contextlib.contextmanager
@@ -150,7 +149,7 @@ def _run_job(command: str, config: DictConfig) -> float | None:
         return sweep.run_job(command, values, overrides, folder, state.job.num, str(state.sweep.dir))
     if values.get("output_dir") is None and folder != Path.cwd():
         values["output_dir"] = str(folder)  # The user set hydra.run.dir.
-    importlib.import_module(f"trainer.commands.{command}").main(values)
+    commands.module_of(command).main(values)
     return None
 
 

@@ -1,6 +1,5 @@
 """Runs a rank or a sweep's job. Stdin holds the config, and a job's argument is a file for its outcome."""
 
-import importlib
 import json
 import sys
 import threading
@@ -8,6 +7,7 @@ from pathlib import Path
 
 from tqdm import tqdm
 
+from trainer import commands
 from trainer.commands.cli import exit_on_user_error
 from trainer.runs.folders import FolderInUseError
 from trainer.runtime.errors import first_line
@@ -18,7 +18,7 @@ def main() -> None:
     # From Python 3.14, tqdm's own lock is a named semaphore, of which a rank that fails would warn.
     tqdm.set_lock(threading.RLock())
     job = json.load(sys.stdin)
-    run = importlib.import_module(f"trainer.commands.{job['command']}").main
+    run = commands.module_of(job["command"]).main
     with exit_on_user_error(job["command"]):
         if len(sys.argv) == 1:
             run(job["values"])

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from trainer.data.sources import FileImages, Images, Pool, divided
-from trainer.runtime.errors import UserError
+from trainer.runtime.errors import UserError, first_few
 
 log = logging.getLogger(__name__)
 
@@ -45,8 +45,7 @@ def _base(name: str) -> str:
 
 
 def _examples(names: Iterable[str]) -> str:
-    listed = sorted(names)
-    return ", ".join(listed[:3]) + (", ..." if len(listed) > 3 else "")
+    return first_few(sorted(names), 3)
 
 
 @dataclass

@@ -13,11 +13,9 @@ from trainer.models.auxiliary import note_further_heads
 from trainer.models.classifier import Classifier, preprocessing_for, preprocessing_of
 from trainer.runs.checkpoint import is_checkpoint
 from trainer.runs.opening import open_run
-from trainer.runtime.errors import UserError
+from trainer.runtime.errors import UserError, first_few
 
 log = logging.getLogger(__name__)
-
-_LISTED_CLASSES = 10
 
 
 def student(config: TrainConfig, data: Dataset, device: torch.device) -> Classifier:
@@ -71,7 +69,6 @@ def _with_matched_head(
     if len(new_classes) == len(built.classes):
         return {name: value for name, value in weights.items() if name not in head}
     if new_classes:
-        more = ", ..." if len(new_classes) > _LISTED_CLASSES else ""
-        listed = ", ".join(map(repr, new_classes[:_LISTED_CLASSES]))
-        log.info(f"Each class that the run knew keeps its weights. These start afresh: {listed}{more}")
+        listed = first_few(list(map(repr, new_classes)))
+        log.info(f"Each class that the run knew keeps its weights. These start afresh: {listed}")
     return weights | head

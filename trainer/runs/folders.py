@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import itertools
 import logging
 import os
 import platform
@@ -14,7 +15,7 @@ from pathlib import Path
 import filelock
 
 from trainer.runtime.errors import UserError, first_line
-from trainer.runtime.files import replacing, set_aside
+from trainer.runtime.files import SCRATCH_PREFIX, replacing, set_aside
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +38,7 @@ RUN_FILES = (
 )
 
 # What a save leaves when its process is killed: our scratch files, and those of safetensors.
-_SCRATCH_FILES = (".partial-*", "checkpoints/.partial-*", ".tmp??????", "checkpoints/.tmp??????")
+_SCRATCH_FILES = (f"{SCRATCH_PREFIX}*", ".tmp??????")
 _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.ENOTSUP, errno.EINVAL)
 
 
@@ -144,10 +145,10 @@ def require_free(folder: Path) -> None:
 
 def prepare(folder: Path, resumed: Path | None, last_is_damaged: bool) -> None:
     """Readies a locked folder for the first step. `resumed` is the checkpoint that the run continues."""
-    for pattern in _SCRATCH_FILES:
-        for path in filter(Path.is_file, folder.glob(pattern)):
-            path.unlink()
     last = checkpoint_in(folder, "last")
+    for place, pattern in itertools.product((folder, last.parent), _SCRATCH_FILES):
+        for path in filter(Path.is_file, place.glob(pattern)):
+            path.unlink()
     if resumed and last.exists() and resumed.parent.samefile(last.parent) and not resumed.samefile(last):
         # Left in place, this file would become the previous checkpoint at the next save.
         last.replace(last.with_suffix(".damaged" if last_is_damaged else ".superseded"))

@@ -73,14 +73,15 @@ class UnsavedSplit:
         """What the run trained on, as far as its data still tells."""
         with contextlib.suppress(UserError):
             found = self.data.build_split(self.classes, "val")
-            sides: Any = None
+            if found is None:
+                return None
             if isinstance(found, Pool):
-                sides = self._draw(found)
-            elif found is not None:
+                train, val = self._draw(found)
+            else:
                 whole = self.data.build()
-                sides = whole.train, whole.val
-            if sides:
-                return SplitRecord.of(sides[0], sides[1], isinstance(found, Pool), None)
+                train, val = whole.train, whole.val
+            assert isinstance(train, FileImages) and isinstance(val, FileImages)
+            return SplitRecord.of(train, val, isinstance(found, Pool), None)
         return None
 
     def has_the_logged_counts(self, pool: Pool) -> bool:

@@ -9,7 +9,7 @@ from trainer.config.schema import flattened, to_plain
 from trainer.config.train import TrainConfig
 from trainer.runs import migrations
 from trainer.runs.checkpoint import Checkpoint
-from trainer.runtime.errors import UserError
+from trainer.runtime.errors import UserError, first_few
 
 log = logging.getLogger(__name__)
 
@@ -20,7 +20,6 @@ _HARMLESS = """
     train.log_every train.checkpoint_every train.tensorboard train.keep_freed_memory
 """.split()
 _MODEL_KEYS_THAT_MAY_DIFFER = ("pretrained", "freeze", "definition")
-_LISTED_CLASSES = 10
 
 
 def require_same_run(checkpoint: Checkpoint, config: TrainConfig, classes: list[str]) -> None:
@@ -91,10 +90,7 @@ def _class_difference(before: list[str], now: list[str]) -> str:
     differences = []
     for what, names in (("added", set(now) - set(before)), ("removed", set(before) - set(now))):
         if names:
-            listed = ", ".join(map(repr, sorted(names)[:_LISTED_CLASSES]))
-            differences.append(
-                f"{what} {listed}, ..." if len(names) > _LISTED_CLASSES else f"{what} {listed}"
-            )
+            differences.append(f"{what} {first_few(list(map(repr, sorted(names))))}")
     if differences:
         return "; ".join(differences)
     for index, (old, new) in enumerate(zip(before, now, strict=False)):

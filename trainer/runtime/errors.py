@@ -40,6 +40,11 @@ def listing(problems: Sequence[str], count: int | None = None) -> str:
     return "\n".join([*shown, f"... and {more} more."] if more > 0 else shown)
 
 
+def first_few(words: Sequence[str], most: int = LISTED_PROBLEMS) -> str:
+    """The first words on one line, with an ellipsis if there are more."""
+    return ", ".join([*words[:most], "..."] if len(words) > most else words)
+
+
 def first_line(error: BaseException) -> str:
     lines = str(error).strip().splitlines()
     return lines[0] if lines else type(error).__name__

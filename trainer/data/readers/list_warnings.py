@@ -8,6 +8,7 @@ import numpy as np
 
 from trainer.data.readers.list_index import ListIndex
 from trainer.data.sources import FileImages, Images
+from trainer.runtime.errors import first_few
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +45,7 @@ def warn_of_doubtful_classes(train: Images, names: list[str], source: str) -> No
     empty = (train.labels.bincount(minlength=len(names)) == 0).nonzero()[:, 0].tolist()
     if empty:
         hint = " Labels count from 0." if empty == [0] else ""
-        shown = ", ".join(names[label] for label in empty[:5]) + (", ..." if len(empty) > 5 else "")
+        shown = first_few([names[label] for label in empty], 5)
         log.warning(f"{source} has no image for {len(empty)} of the {len(names)} classes: {shown}.{hint}")
     first_spellings: dict[str, str] = {}
     for name in names:
