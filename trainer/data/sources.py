@@ -80,6 +80,8 @@ class CachedCopy(NamedTuple):
 
 class FileImages:
     intensities: Range | None = None
+    # A number for each image. Images that are no independent samples, such as a patient's, share one.
+    groups: np.ndarray | None = None
 
     def __init__(self, root: str, paths: Iterable[str] | PathBlock, labels: Tensor, channels: int) -> None:
         self.root, self.labels, self.channels = root, labels, channels
@@ -110,6 +112,7 @@ class FileImages:
         paths = (self._paths[index] for index in indices.numpy())
         part = FileImages(self.root, paths, self.labels[indices], self.channels)
         part.intensities = self.intensities
+        part.groups = None if self.groups is None else self.groups[indices.numpy()]
         return part
 
 

@@ -201,7 +201,9 @@ class ListIndex:
             labels = np.asarray(self._targets).reshape(-1, self.width or 1)
         else:
             labels = self._meanings(classes, numbers_are_indices)[np.asarray(self._text_ids)]
-        return FileImages(self._root, self._paths, torch.from_numpy(labels), self.config.channels)
+        images = FileImages(self._root, self._paths, torch.from_numpy(labels), self.config.channels)
+        images.groups = self.groups if len(self._line_numbers) else None
+        return images
 
     def _meanings(self, classes: Classes, numbers_are_indices: bool) -> np.ndarray:
         """For each distinct cell, a class's index, or for tags a row with a 1 for each of them."""
