@@ -115,7 +115,8 @@ def test_files_that_are_no_usable_checkpoint_are_named(run, tmp_path, monkeypatc
     assert "cut.safetensors is damaged" in refusal(
         "eval", tmp_path, f"checkpoint={tmp_path / 'cut.safetensors'}"
     )
-    assert "bare weights" in refusal("eval", tmp_path, f"checkpoint={run}/weights.safetensors")
+    checkpoint.save_tensors(run.tensors(), tmp_path / "bare.safetensors")
+    assert "bare weights" in refusal("eval", tmp_path, f"checkpoint={tmp_path / 'bare.safetensors'}")
     assert "holds a run" in refusal("eval", run.folder, f"checkpoint={run}")
     assert "amp.levl: unknown key" in refusal("eval", tmp_path, f"checkpoint={run}", "amp.levl=O0")
     monkeypatch.setattr(checkpoint, "FORMAT_VERSION", 0)

@@ -113,13 +113,11 @@ def test_a_run_that_is_being_extended_leaves_nothing_stale(tmp_path, monkeypatch
 
 
 @pytest.mark.parametrize("fate", ["missing", "damaged"])
-def test_a_lost_best_checkpoint_is_named_and_made_again(tmp_path, capsys, fate):
+def test_a_lost_best_checkpoint_is_named_and_made_again(tmp_path, fate):
     run = ampclas("train", tmp_path / "run", *TINY)
     best = run.folder / "checkpoints/best.safetensors"
     if fate == "missing":
         best.unlink()
-        ampclas("eval", tmp_path / "eval", f"checkpoint={run}")
-        assert "has lost its best checkpoint" in capsys.readouterr().err
     else:
         best.write_bytes(best.read_bytes()[:-9])
     assert f"best.safetensors, from step 2, is {fate}" in ampclas("train", run.folder, f"resume={run}").log

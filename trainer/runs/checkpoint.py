@@ -1,9 +1,10 @@
 """Checkpoints: one safetensors file each, with everything else as JSON in its header."""
 
+import base64
 import contextlib
 import dataclasses
 import json
-import logging
+import stat
 import zlib
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,16 +19,18 @@ from trainer.config.schema import parse, to_plain
 from trainer.config.train import TrainConfig
 from trainer.data.transforms.pipeline import Preprocessing
 from trainer.runs import migrations
-from trainer.runs.folders import checkpoint_in
+from trainer.runs.folders import WEIGHTS_FILE, checkpoint_in
 from trainer.runtime.errors import UserError, first_line
 from trainer.runtime.files import replacing
 
-log = logging.getLogger(__name__)
-
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 SECTIONS = ("model", "loss", "optimizer", "ema", "callbacks", "split", "scores", "batch")
 _HEADER_KEY = "ampclas"
 _CHECKSUMS_KEY = "ampclas_crc32"
+# A file of final weights has only the model's tensors, so its other sections are under this key, as base64.
+_PACKED_KEY = "ampclas_sections"
+_MAX_PACKED_BYTES = 60_000_000  # safetensors allows a header of 100 MB, and base64 adds a third.
+_STATE_OF_WEIGHTS = ("weights", "steps", "heals", "best")
 
 
 class DamagedCheckpointError(UserError):
@@ -49,25 +52,52 @@ class Checkpoint:
 
     @property
     def folder(self) -> Path:
-        """The run's folder, unless the file has been taken out of its checkpoints/."""
-        return self.path.parent.parent
+        """The run's folder, or the folder that the file was copied to."""
+        return self.path.parent.parent if self.path.parent.name == "checkpoints" else self.path.parent
 
     @property
     def identity(self) -> str:
         """A checksum of the weights. It tells models apart, and says nothing of where they are."""
         return f"{_checksum(self.tensors['model']):08x}"
 
+    def best_of_the_run(self) -> dict[str, Any] | None:
+        """The `step` and the `weights` of the run's best evaluation, which may be later than this file."""
+        known = (self.state.get("best"), _summary_in(self.folder).get("best"))
+        records = [each for each in known if isinstance(each, dict) and "step" in each]
+        return max(records, key=lambda best: best["step"], default=None)
+
+    def has_the_weights_of(self, best: dict[str, Any]) -> bool:
+        """`best` is a record of an evaluation. Older ones lack the `identity` of their weights."""
+        if best.get("identity") and "model" in self.tensors:
+            return best["identity"] == self.identity
+        return (best["step"], best.get("weights")) == (self.state["steps"], self.state["weights"])
+
     def save(self, path: Path, previous: Path | None = None) -> None:
         """The file that was at `path` is kept as `previous`."""
-        header = {"format_version": FORMAT_VERSION, "classes": self.classes, "state": self.state}
+        sections = {section: on_host(part) for section, part in self.tensors.items()}
+        _write(_flat(sections), path, self._metadata(self.state, sections), previous)
+
+    def save_weights(self, path: Path) -> None:
+        """Writes a file that the plain model can load, and that still opens as a run. It cannot resume."""
+        sections = {name: on_host(self.tensors.get(name, {})) for name in ("model", "split", "loss")}
+        state = {key: self.state[key] for key in _STATE_OF_WEIGHTS if key in self.state}
+        packed: dict[str, Tensor] = {}
+        for section in ("split", "loss"):
+            more = packed | _flat({section: sections[section]})
+            if sum(value.nbytes for value in more.values()) <= _MAX_PACKED_BYTES:
+                packed = more
+        text = base64.b64encode(safetensors.torch.save(packed)).decode()
+        _write(sections["model"], path, self._metadata(state, sections) | {_PACKED_KEY: text})
+
+    def _metadata(self, state: dict[str, Any], sections: dict[str, dict[str, Tensor]]) -> dict[str, str]:
+        header = {"format_version": FORMAT_VERSION, "classes": self.classes, "state": state}
         header |= {"config": to_plain(self.config), "preprocessing": to_plain(self.preprocessing)}
         text = json.dumps(header)
-        sections = {section: on_host(part) for section, part in self.tensors.items()}
-        checksums = _checksums(text, sections)
-        flat = {
-            f"{section}/{name}": value for section, part in sections.items() for name, value in part.items()
-        }
-        _write(flat, path, {_HEADER_KEY: text, _CHECKSUMS_KEY: json.dumps(checksums)}, previous)
+        return {_HEADER_KEY: text, _CHECKSUMS_KEY: json.dumps(_checksums(text, sections))}
+
+
+def _flat(sections: dict[str, dict[str, Tensor]]) -> dict[str, Tensor]:
+    return {f"{section}/{name}": value for section, part in sections.items() for name, value in part.items()}
 
 
 def save_tensors(tensors: dict[str, Tensor], path: Path, metadata: dict[str, str] | None = None) -> None:
@@ -111,9 +141,10 @@ def _write(
 
 
 def is_checkpoint(path: Path) -> bool:
+    """Whether this file opens as a run."""
     try:
         with safetensors.safe_open(path, "pt") as file:
-            return _HEADER_KEY in (file.metadata() or {})
+            return _HEADER_KEY in (file.metadata() or {}) or _checkpoint_beside(path) is not None
     except (OSError, safetensors.SafetensorError):
         return False
 
@@ -123,14 +154,25 @@ def load(given: str, key: str, preferred: str = "best", sections: tuple[str, ...
     place = Path(given).expanduser()
     path = _locate(place, key, preferred)
     try:
+        path.open("rb").close()  # safetensors reports a file that may not be read as a missing one.
         saved = _read(path, key, sections)
     except PermissionError as error:
-        raise UserError(f"{key}: cannot read {path} ({first_line(error)}).") from None
+        raise _not_allowed(key, error) from None
     except (OSError, KeyError, TypeError, json.JSONDecodeError, safetensors.SafetensorError) as error:
         raise DamagedCheckpointError(key, path, first_line(error)) from None
-    if preferred == "best" and path.stem != "best" and place.is_dir() and saved.state.get("best"):
-        log.warning(f"{key}: {given} has lost its best checkpoint, so {path.name} is used instead.")
+    stands_in = preferred == "best" and path.stem != "best" and place.is_dir()
+    if stands_in and (best := saved.best_of_the_run()) and not saved.has_the_weights_of(best):
+        raise UserError(
+            f"{key}: {given} has lost checkpoints/best.safetensors, with the best weights, from step "
+            f"{best['step']}. Put that file back. To use other weights, name their file: {path}"
+        )
     return saved
+
+
+def _not_allowed(key: str, error: PermissionError) -> UserError:
+    return UserError(
+        f"{key}: you have no permission to read {error.filename}. Ask its owner for that, or for a copy."
+    )
 
 
 def _read(path: Path, key: str, sections: tuple[str, ...]) -> Checkpoint:
@@ -138,9 +180,7 @@ def _read(path: Path, key: str, sections: tuple[str, ...]) -> Checkpoint:
     with safetensors.safe_open(path, "pt") as file:
         metadata = file.metadata() or {}
         if not {_HEADER_KEY, _CHECKSUMS_KEY} & set(metadata):
-            raise UserError(
-                f"{key}: {path} holds bare weights. Give its run folder, or a file in checkpoints/."
-            )
+            return _read_bare_weights(path, key, sections)
         header = json.loads(metadata[_HEADER_KEY])
         if header["format_version"] > FORMAT_VERSION:
             raise UserError(
@@ -148,10 +188,12 @@ def _read(path: Path, key: str, sections: tuple[str, ...]) -> Checkpoint:
                 f"{FORMAT_VERSION}. Upgrade ampclas."
             )
         for name in file.keys():  # noqa: SIM118
-            section, _, rest = name.partition("/")
+            section, rest = ("model", name) if _PACKED_KEY in metadata else name.partition("/")[::2]
             if section in tensors:
                 # Without the copy the file stays mapped, and Windows then refuses to replace it.
                 tensors[section][rest] = file.get_tensor(name).clone()
+    if _PACKED_KEY in metadata:
+        _unpack(metadata, tensors, path, key)
     if migrations.has_checksums(header["format_version"]) or _CHECKSUMS_KEY in metadata:
         stored = json.loads(metadata[_CHECKSUMS_KEY])
         for part, checksum in _checksums(metadata[_HEADER_KEY], tensors).items():
@@ -163,15 +205,67 @@ def _read(path: Path, key: str, sections: tuple[str, ...]) -> Checkpoint:
     return Checkpoint(config, header["classes"], preprocessing, state, tensors, path)
 
 
+def _unpack(metadata: dict[str, str], tensors: dict[str, dict[str, Tensor]], path: Path, key: str) -> None:
+    """Fills in the sections of `tensors` that a file of final weights has besides the model."""
+    try:
+        packed = safetensors.torch.load(base64.b64decode(metadata[_PACKED_KEY]))
+    except ValueError as error:
+        raise DamagedCheckpointError(key, path, first_line(error)) from None
+    for name, value in packed.items():
+        section, _, rest = name.partition("/")
+        if section in tensors:
+            tensors[section][rest] = value
+    checksums = json.loads(metadata[_CHECKSUMS_KEY])
+    if too_large := tuple(name for name, part in tensors.items() if checksums.get(name) and not part):
+        last = checkpoint_in(path.parent, "last")
+        if not last.is_file():
+            raise UserError(f"{key}: {path} had no room for the run's {too_large[0]}. Give a checkpoint.")
+        tensors |= _read(last, key, too_large).tensors
+
+
+def _checkpoint_beside(path: Path) -> Path | None:
+    """A checkpoint of the run whose final weights `path` is."""
+    places = (checkpoint_in(path.parent, name) for name in ("last", "previous", "best"))
+    return next(filter(Path.is_file, places), None) if path.name == WEIGHTS_FILE else None
+
+
+def _read_bare_weights(path: Path, key: str, sections: tuple[str, ...]) -> Checkpoint:
+    """Final weights that were saved without a header take that of their run's checkpoints."""
+    if (beside := _checkpoint_beside(path)) is None:
+        raise UserError(f"{key}: {path} holds bare weights. Give its run folder, or a file in checkpoints/.")
+    run = _read(beside, key, tuple({"split", "loss"}.intersection(sections)))
+    tensors = {section: run.tensors.get(section, {}) for section in sections}
+    if "model" in sections:
+        tensors["model"] = on_host(safetensors.torch.load_file(path))
+    steps = _summary_in(path.parent).get("steps", run.state["steps"])
+    state = {"weights": "raw", "steps": steps, "heals": run.state["heals"], "best": run.state.get("best")}
+    return dataclasses.replace(run, state=state, tensors=tensors, path=path)
+
+
+def _summary_in(folder: Path) -> dict[str, Any]:
+    try:
+        summary = json.loads((folder / "summary.json").read_bytes())
+    except (OSError, ValueError):
+        return {}
+    return summary if isinstance(summary, dict) else {}
+
+
 def _locate(path: Path, key: str, preferred: str) -> Path:
+    def named(*names: str) -> list[Path]:
+        return [
+            place for name in names for place in (checkpoint_in(path, name), path / f"{name}.safetensors")
+        ]
+
     # A run that stopped before its first evaluation has no best checkpoint.
-    names = dict.fromkeys((preferred, "last", "previous", "overflow"))
-    candidates = [path, Path(f"{path}.safetensors")]
-    candidates += [
-        place for name in names for place in (checkpoint_in(path, name), path / f"{name}.safetensors")
-    ]
-    for candidate in candidates:
-        if candidate.is_file():
-            return candidate
+    final = [path / WEIGHTS_FILE] if preferred == "best" else []
+    candidates = [path, Path(f"{path}.safetensors"), *named(preferred, "last"), *final]
+    for candidate in [*candidates, *named("previous", "overflow")]:
+        try:
+            if stat.S_ISREG(candidate.stat().st_mode):
+                return candidate
+        except PermissionError as error:
+            raise _not_allowed(key, error) from None
+        except OSError:
+            continue
     problem = "holds no checkpoint" if path.exists() else "does not exist"
     raise UserError(f"{key}: {path} {problem}. Give a run folder, or a file in its checkpoints/.")
