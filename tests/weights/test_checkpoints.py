@@ -8,8 +8,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import safetensors.torch
 import timm
 import torch
+import torch.utils.serialization
 import torchvision
 from omegaconf import OmegaConf
 from timm.layers import resample_abs_pos_embed
@@ -228,3 +230,96 @@ def test_auxiliary_heads_are_named_and_the_look_changes_nothing(caplog):
     model.aux_logits, model.aux1, model.aux2 = False, None, None
     note_further_heads(model, (3, 32, 32), 3)
     assert "without its auxiliary heads" in caplog.text
+
+
+def split_off_head(weights, backbone, head):
+    return {
+        head + name.removeprefix("fc.") if name.startswith("fc.") else backbone + name: value
+        for name, value in weights.items()
+    }
+
+
+@pytest.mark.parametrize(
+    ("backbone", "head"),
+    [("backbone.", "head.fc."), ("model.encoder.", "model.classifier."), ("", "fc.1."), ("net.0.", "out.")],
+)
+def test_a_head_is_found_beside_its_backbone(tmp_path, caplog, backbone, head):
+    weights = resnet().state_dict()
+    content = {
+        "state_dict_ema": split_off_head(resnet().state_dict(), backbone, head),
+        "state_dict": split_off_head(weights, backbone, head) | {"loss.weight": torch.ones(10)},
+    }
+    assert_identical(loaded(resnet(), content, tmp_path), weights)
+
+
+def test_a_deeper_head_is_not_taken_and_its_file_is_not_scored_as_it_is():
+    model = resnet()
+    weights = split_off_head(resnet().state_dict(), "backbone.", "head.2.")
+    found = Pretrained("", weights | {"head.0.weight": torch.eye(model.num_features)}, None)
+    assert load_matching(model, found, "key") == ["fc.weight", "fc.bias"]
+    with pytest.raises(UserError, match=r"head that does not fit this model's, at head\.2\.weight"):
+        load_matching(model, found, "key", as_they_are=True)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda weights: {name: weights[name] for name in weights if not name.startswith("layer")},
+        lambda weights: {name.replace(".conv2.", ".second."): value for name, value in weights.items()},
+    ],
+    ids=["absent", "renamed"],
+)
+def test_a_backbone_that_largely_fails_to_load_is_refused(tmp_path, change):
+    with pytest.raises(UserError, match="would stay random"):
+        loaded(resnet(), change(resnet().state_dict()), tmp_path)
+
+
+@pytest.mark.filterwarnings("ignore:.*(quantiz|TypedStorage)")
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda value: value.to(torch.int8), "is quantised: fc.weight is int8"),
+        (lambda value: value.to(torch.float8_e4m3fn), "is quantised: fc.weight is float8"),
+        (lambda value: torch.quantize_per_tensor(value, 0.1, 0, torch.qint8), "is quantised"),
+        (lambda value: (torch.quantize_per_tensor(value, 0.1, 0, torch.qint8), None), "is quantised"),
+        (lambda value: value.to("meta"), "no values for fc.weight"),
+        (lambda value: value * torch.nan, "fc.weight of the file holds NaN"),
+    ],
+    ids=["int8", "float8", "qint8", "packed", "meta", "NaN"],
+)
+def test_tensors_without_the_weights_values_are_refused(tmp_path, change, cause):
+    weights = resnet().state_dict()
+    with pytest.raises(UserError, match=cause):
+        loaded(resnet(), weights | {"fc.weight": change(weights["fc.weight"])}, tmp_path)
+
+
+def test_zeroed_bytes_are_noticed_if_the_file_has_checksums(tmp_path):
+    weights, path = {"weight": torch.ones(100, 100)}, tmp_path / "a.pth"
+    torch.save(weights, path)
+    content = path.read_bytes()
+    path.write_bytes(content[:10_000] + bytes(1000) + content[11_000:])
+    with pytest.raises(UserError, match="damaged: the checksum"):
+        read_tensors(path, "key")
+    with torch.utils.serialization.config.patch("save.compute_crc32", False):
+        torch.save(weights, path)
+    assert_identical(read_tensors(path, "key"), weights)
+
+
+def test_a_file_is_known_by_its_content_not_its_name(tmp_path):
+    weights = {"weight": torch.randn(3, 3)}
+    safetensors.torch.save_file(weights, tmp_path / "a.bin")
+    torch.save(weights, tmp_path / "a.safetensors")
+    for name in ("a.bin", "a.safetensors"):
+        assert_identical(read_tensors(tmp_path / name, "key"), weights)
+    (tmp_path / "b.bin").write_text("version https://git-lfs.github.com/spec/v1\n")
+    with pytest.raises(UserError, match="git lfs pull"):
+        read_tensors(tmp_path / "b.bin", "key")
+
+
+def test_a_file_that_may_not_be_read_is_not_called_damaged(tmp_path, monkeypatch):
+    def denied(path, *_):
+        raise PermissionError(13, "Permission denied", str(path))
+
+    monkeypatch.setattr(Path, "open", denied)  # A file's mode does not stop an administrator.
+    with pytest.raises(UserError, match="no permission to read"):
+        read_tensors(tmp_path / "a.safetensors", "key")

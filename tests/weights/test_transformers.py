@@ -59,7 +59,7 @@ def test_a_model_that_reads_bgr_is_given_what_its_processor_would_give(tmp_path)
     transformers.MobileViTV2Config(width_multiplier=0.25).save_pretrained(tmp_path)
     (processor := transformers.MobileViTImageProcessor()).save_pretrained(tmp_path)
     config = TransformersModel(name=str(tmp_path))
-    assert hugging_face.statistics(config) == ((0, 0, 0), (1, 1, 1))
+    assert hugging_face.statistics(processor) == ((0, 0, 0), (1, 1, 1))
     model, seen = config.build(2, 3, (64, 64)).eval(), []
     model.base_model.conv_stem.register_forward_pre_hook(lambda _, images: seen.append(images[0][0, :, 0, 0]))
     model(torch.tensor([1.0, 0, 0]).view(1, 3, 1, 1).expand(1, 3, 64, 64))

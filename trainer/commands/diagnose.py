@@ -4,10 +4,9 @@ import dataclasses
 import logging
 from typing import Any
 
-from trainer.commands import Command, Origin
+from trainer.commands import Command, Origin, open_keys
 from trainer.config import diagnose
 from trainer.config.schema import to_plain
-from trainer.config.train import parse_train_config
 from trainer.config.trust import Trust
 from trainer.reporting.diagnosis import as_html, as_text
 from trainer.reporting.logs import logging_to_console
@@ -18,7 +17,7 @@ log = logging.getLogger(__name__)
 
 
 def _with_origin(values: dict[str, Any], origin: Origin) -> dict[str, Any]:
-    return values | {"overridden": origin.overridden}
+    return open_keys.with_stated_keys(values, origin) | {"overridden": origin.overridden}
 
 
 COMMAND = Command("find what overflows in 16 bits, and the overrides that cure it", with_origin=_with_origin)
@@ -29,7 +28,7 @@ def main(values: dict[str, Any]) -> dict[str, Any]:
     request, values = diagnose.split(values)
     effort, run = request.diagnose, None
     if request.checkpoint is None:
-        config = parse_train_config(values)
+        config = open_keys.training_config(values | {"targets": request.targets}, request.stated)
 
     from trainer.diagnosis import comparison, findings
     from trainer.diagnosis.trial import Bench

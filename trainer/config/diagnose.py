@@ -1,6 +1,6 @@
 """The config of `diagnose`: that of `train`, or a checkpoint's under the given overrides."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 from trainer.config.after_training import on_top
@@ -21,12 +21,13 @@ class DiagnoseConfig:
     checkpoint: str | None = None
     diagnose: Effort = field(default_factory=Effort)
     overridden: tuple[str, ...] = ()  # the keys and groups that the command line names
+    stated: tuple[str, ...] | None = None  # those, and the keys in the user's config file
     targets: str | tuple[str, ...] = ()
 
 
 def split(values: dict[str, Any]) -> tuple[DiagnoseConfig, dict[str, Any]]:
     """The command's own keys, and the values of the training config."""
-    own = {key: values[key] for key in ("checkpoint", "diagnose", "targets", "overridden") if key in values}
+    own = {each.name: values[each.name] for each in fields(DiagnoseConfig) if each.name in values}
     return parse(DiagnoseConfig, own), {key: value for key, value in values.items() if key not in own}
 
 

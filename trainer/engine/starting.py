@@ -2,73 +2,138 @@
 
 import dataclasses
 import logging
+import re
 
 import torch
 
-from trainer.config.model import ModelConfig
+from trainer.config.data import DataConfig
+from trainer.config.model import ModelConfig, TransformersModel
 from trainer.config.train import TrainConfig
 from trainer.data.sources import Dataset
+from trainer.data.transforms.pipeline import Preprocessing
+from trainer.engine import inheriting
 from trainer.models import pretrained
 from trainer.models.auxiliary import note_further_heads
+from trainer.models.cards import Card
 from trainer.models.classifier import Classifier, preprocessing_for, preprocessing_of
-from trainer.runs.checkpoint import is_checkpoint
+from trainer.models.pretrained import Weights
 from trainer.runs.opening import open_run
 from trainer.runtime.errors import UserError, first_few
 
 log = logging.getLogger(__name__)
 
+_WORDNET_ID = re.compile(r"n\d{8}")  # as ImageNet names its folders
+_IMAGENET_CLASSES = 1000
+
 
 def student(config: TrainConfig, data: Dataset, device: torch.device) -> Classifier:
-    built = Classifier.build(config.model, data.classes, preprocessing_of(config.data, data))
+    card = inheriting.card_of(config.model, "model") if config.model.pretrained else None
+    settings, as_they_are = config.data, inheriting.takes_no_step(config)
+    # A built-in data set is trained on at its own size, unless the weights are a run's.
+    if card and (card.is_ours or as_they_are or settings.stated_channels):
+        size = settings.image_size or inheriting.size_for(config.model, card)
+        settings = dataclasses.replace(settings, image_size=size)
+    built = Classifier.build(config.model, data.classes, preprocessing_of(settings, data))
     note_further_heads(built.model, (data.channels, *built.preprocessing.size), len(data.classes))
-    if config.model.pretrained:
-        _load_pretrained(built, config.model, "model.pretrained")
-        built.preprocessing = preprocessing_for(config.data, built.preprocessing)
+    if card:
+        _load_pretrained(built, config.model, card, "model.pretrained", as_they_are)
+        built.preprocessing = _normalised(built, config.model, card, settings, "data")
+        inheriting.announce(config, card, built.preprocessing)
     return built.to(device, config.train.channels_last)
 
 
-def teacher(config: TrainConfig, model: ModelConfig, data: Dataset, device: torch.device) -> Classifier:
-    """The teacher that `distill.model` names."""
-    built = Classifier.build(model, data.classes, preprocessing_of(config.data, data))
-    if missing := _load_pretrained(built, model, "distill.model.pretrained"):
+def teacher(
+    config: TrainConfig, model: ModelConfig, card: Card, data: Dataset, device: torch.device
+) -> Classifier:
+    """The teacher that `distill.model` names, whose weights have this `card`."""
+    # data.mean and data.std are the student's, and so is the size if the teacher's is not known.
+    size = inheriting.size_for(model, card) or config.data.image_size
+    own = dataclasses.replace(config.data, image_size=size, mean=config.distill.mean, std=config.distill.std)
+    usual = Preprocessing(card.channels or data.channels, data.size, data.mean, data.std)
+    built = Classifier.build(model, data.classes, preprocessing_for(own, usual))
+    if missing := _load_pretrained(built, model, card, "distill.model.pretrained", as_they_are=False):
+        known = f" It knows {_listed(card.classes)}." if card.classes else ""
         raise UserError(
             f"distill.model: a teacher must be trained on these classes, but has no weights for {missing[0]}."
+            f"{known}"
         )
-    # data.mean and data.std are the student's.
-    own = dataclasses.replace(config.data, mean=config.distill.mean, std=config.distill.std)
-    built.preprocessing = preprocessing_for(own, built.preprocessing)
+    built.preprocessing = _normalised(built, model, card, own, "distill")
     return built.to(device, config.train.channels_last)
 
 
-def _load_pretrained(built: Classifier, config: ModelConfig, key: str) -> list[str]:
-    """Gives `built` the weights and their mean and std. Returns the tensors and classes that had none."""
+def _normalised(
+    built: Classifier, model: ModelConfig, card: Card, given: DataConfig, key: str
+) -> Preprocessing:
+    """The classifier's preprocessing with the mean and std of its weights, unless others are `given`."""
+    of_timm = getattr(built.model, "pretrained_cfg", None) or {}  # A user's factory may return timm's model.
+    if statistics := card.statistics or ("mean" in of_timm and (of_timm["mean"], of_timm["std"])):
+        mean, std = map(tuple, statistics)
+        return preprocessing_for(given, dataclasses.replace(built.preprocessing, mean=mean, std=std))
+    if isinstance(model, TransformersModel) and not (given.mean and given.std):
+        log.warning(
+            f"{model.name} has no image processor to give a normalisation. Set {key}.mean and {key}.std."
+        )
+    return built.preprocessing
+
+
+def _load_pretrained(
+    built: Classifier, config: ModelConfig, card: Card, key: str, as_they_are: bool
+) -> list[str]:
+    """Gives `built` the weights. Returns the tensors and classes that had none."""
     size, new_classes = built.preprocessing.size, list[str]()
-    if not isinstance(config.pretrained, str):
-        found = pretrained.from_hub(config, size, key)
-    elif (path := pretrained.file_of(config.pretrained)).is_dir() or is_checkpoint(path):
-        run = open_run(path, key)
-        weights, saved = run.saved.tensors["model"], run.preprocessing
-        if run.classes != built.classes:
-            new_classes = built.set_head(weights, run.classes)
-            weights = _with_matched_head(built, weights, new_classes)
-        found = pretrained.Pretrained(str(run.path), weights, (saved.mean, saved.std), saved.size)
+    if run := inheriting.run_named_by(config):
+        weights = open_run(run, key).saved.tensors["model"]
     else:
-        found = pretrained.from_file(path, config, built.model, size, key)
-    fresh = pretrained.load_matching(built.model, found, key, size, len(built.classes))
-    if found.statistics:
-        mean, std = found.statistics
-        built.preprocessing = dataclasses.replace(built.preprocessing, mean=mean, std=std)
+        weights = pretrained.read(config, card, built.model, size, key)
+
+    def match_head(saved: Weights) -> Weights:
+        head, known = built.head(), _known_classes(card, built.classes)
+        if known == built.classes:
+            return saved
+        new_classes.extend(built.set_head(saved, known))
+        if len(new_classes) < len(built.classes):
+            if new_classes:
+                log.info(f"Each known class keeps its weights. These start afresh: {_listed(new_classes)}")
+            return saved | head
+        if as_they_are and len(known) == len(built.classes) and head.keys() & saved and not card.is_ours:
+            raise UserError(
+                f"{key}: {card.origin} has the classes {_listed(known)}, and the data has "
+                f"{_listed(built.classes)}. Give them the same names, by the folders or by data.class_names, "
+                "or raise train.epochs to train a new head."
+            )
+        return {name: value for name, value in saved.items() if name not in head}
+
+    # Weights from the hub come at the model's size already.
+    trained_size = card.size if isinstance(config.pretrained, str) else None
+    found = pretrained.Pretrained(card.origin, weights, card.classes and len(card.classes), trained_size)
+    fresh = pretrained.load_matching(
+        built.model, found, key, size, len(built.classes), match_head, as_they_are
+    )
     return fresh or [f"the class {name!r}" for name in new_classes]
 
 
-def _with_matched_head(
-    built: Classifier, weights: dict[str, torch.Tensor], new_classes: list[str]
-) -> dict[str, torch.Tensor]:
-    """`weights` with the head that `set_head` has put together, or with none if every class is new."""
-    head = built.head()
-    if len(new_classes) == len(built.classes):
-        return {name: value for name, value in weights.items() if name not in head}
-    if new_classes:
-        listed = first_few(list(map(repr, new_classes)))
-        log.info(f"Each class that the run knew keeps its weights. These start afresh: {listed}")
-    return weights | head
+def _known_classes(card: Card, wanted: list[str]) -> list[str]:
+    """The class of each row of the saved head, spelled as in `wanted`. Rows without names are in order."""
+    if card.classes is None:
+        return wanted
+    spellings = {_plain(name): name for name in wanted if name not in card.classes}
+
+    def spelled(name: str) -> str:
+        # Published names may list synonyms, as in "tench, Tinca tinca".
+        return spellings.get(_plain(name)) or spellings.get(_plain(name.partition(",")[0])) or name
+
+    known = [name if name in wanted else spelled(name) for name in card.classes]
+    if card.is_ours or not len(known) == len(wanted) == _IMAGENET_CLASSES:
+        return known
+    # ImageNet's classes go by many names and by WordNet's ids, but always in one order.
+    in_place = sum(theirs == ours for theirs, ours in zip(known, wanted, strict=True))
+    by_id = all(map(_WORDNET_ID.fullmatch, wanted)) and set(known).isdisjoint(wanted)
+    return wanted if by_id or 2 * in_place > len(wanted) else known
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[\s_-]+", " ", name).casefold()
+
+
+def _listed(names: list[str]) -> str:
+    return first_few(list(map(repr, names)))

@@ -1,32 +1,46 @@
 """A frozen teacher whose scores the model in training learns from."""
 
 import dataclasses
+from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torchvision.transforms.v2.functional import rgb_to_grayscale
 
 from trainer import amp, losses
+from trainer.config.data import DataConfig
 from trainer.config.model import Distill
 from trainer.config.patterns import matching, select
+from trainer.config.registry import Target, within
 from trainer.config.train import TrainConfig
+from trainer.config.transforms import Transform
 from trainer.config.trust import Trust
+from trainer.data.images import Range
 from trainer.data.sources import Dataset
-from trainer.engine import starting
+from trainer.engine import inheriting, starting
+from trainer.models.cards import Card
 from trainer.models.classifier import Classifier, match_classes
 from trainer.models.factory import logits_of
-from trainer.runs.opening import open_run
-from trainer.runtime.errors import UserError
+from trainer.runs.opening import SavedRun, open_run
+from trainer.runtime.errors import UserError, first_few
 
 
 class Teacher:
     def __init__(self, config: TrainConfig, data: Dataset, student: Classifier, policy: amp.Policy) -> None:
         settings = config.distill
         config.check_for_training()  # A user's own loss has only now said whether it reads probabilities.
+        card, run = _source(settings)
+        if run and run.config.outputs_probabilities:
+            raise UserError(f"distill: {run.path} outputs probabilities, but a teacher needs logits.")
+        _require_own_steps(card, config.data)
         if settings.model:
-            self.classifier = starting.teacher(config, settings.model, data, student.device)
+            self.classifier = starting.teacher(config, settings.model, card, data, student.device)
         else:
-            self.classifier = _from_checkpoint(settings, data, student.device)
+            assert run
+            _require_classes(run, data.classes)
+            self.classifier = run.classifier(student.device)
+        self._ranges = _both_ranges(config.data.intensity_range, card.intensity_range)
         self._columns = None  # where the teacher has each of the student's classes, if in another order
         if self.classifier.classes != data.classes:
             columns = match_classes(self.classifier.classes, data.classes)
@@ -48,8 +62,15 @@ class Teacher:
 
     def view(self, images: Tensor) -> Tensor:
         """The student's input, as the teacher was trained to see it."""
-        own, size = self.classifier.normalize, self.classifier.preprocessing.size
-        images = (images * self.student.std + self.student.mean - own.mean) / own.std
+        own, wanted = self.classifier.normalize, self.classifier.preprocessing
+        pixels, size = images * self.student.std + self.student.mean, wanted.size
+        if self._ranges:
+            (black, white), (own_black, own_white) = self._ranges
+            values = black + pixels * (white - black)
+            pixels = ((values - own_black) / (own_white - own_black)).clamp(0, 1)
+        if pixels.shape[1] > wanted.channels:
+            pixels = rgb_to_grayscale(pixels)
+        images = (pixels - own.mean) / own.std  # A grey image becomes three channels here, if need be.
         if images.shape[2:] != size:
             images = F.interpolate(images, size, mode="bilinear", antialias=True)
         # `contiguous` would leave a one-channel batch the student's strides, which convolutions follow.
@@ -64,11 +85,40 @@ class Teacher:
         return label_loss.lerp(self.loss(logits, teacher_logits), self.weight)
 
 
-def _from_checkpoint(settings: Distill, data: Dataset, device: torch.device) -> Classifier:
+def _source(settings: Distill) -> tuple[Card, SavedRun | None]:
+    """The card of the teacher's weights, and their run if they have one."""
+    if settings.model:
+        path = inheriting.run_named_by(settings.model)
+        run = open_run(path, "distill.model.pretrained", sections=()) if path else None
+        return inheriting.card_of(settings.model, "distill.model"), run
     trust = Trust(factory=settings.target, factory_key="distill.target")
     run = open_run(str(settings.checkpoint), "distill.checkpoint", trust)
-    if sorted(run.classes) != sorted(data.classes) or run.preprocessing.channels != data.channels:
-        raise UserError(f"distill.checkpoint: {run.path} was trained on other classes or channels.")
-    if run.config.outputs_probabilities:
-        raise UserError(f"distill.checkpoint: {run.path} outputs probabilities, but a teacher needs logits.")
-    return run.classifier(device)
+    return inheriting.card_of_run(run), run
+
+
+def _require_classes(run: SavedRun, classes: list[str]) -> None:
+    if None in match_classes(run.classes, classes):
+        theirs, ours = (first_few(list(map(repr, names))) for names in (run.classes, classes))
+        raise UserError(
+            f"distill.checkpoint: {run.path} was trained on other classes. It knows {theirs}, and the data "
+            f"has {ours}."
+        )
+
+
+def _require_own_steps(card: Card, data: DataConfig) -> None:
+    """A step of the user's own that all the teacher's images passed must also be one of the student's."""
+
+    def targets(steps: Sequence[Transform] | None) -> set[str]:
+        return {step._target_ for step in within(steps, Target)}
+
+    always = targets(card.train_transforms) & targets(card.eval_transforms)
+    if lacking := sorted(always - targets(data.train_transforms)):
+        raise UserError(
+            f"data.train_transforms: the teacher {card.origin} has only seen images that passed through "
+            f"{lacking[0]}, and it is shown the student's. Add that step here and to data.eval_transforms."
+        )
+
+
+def _both_ranges(student: Range | None, teacher: Range | None) -> tuple[Range, Range] | None:
+    """The two ranges of intensities, if the models read deep images differently."""
+    return (student, teacher) if student and teacher and student != teacher else None

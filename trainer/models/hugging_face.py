@@ -1,25 +1,31 @@
 """Image models of Hugging Face's transformers, by name or folder. Code in a repository is never run."""
 
 import contextlib
+import copy
 import inspect
 import json
-import logging
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor, nn
 
 from trainer.config.model import TransformersModel
+from trainer.config.transforms import CenterCrop, Interpolation, Resize
 from trainer.runtime.errors import UserError, first_line, require_extra, suggest
-
-log = logging.getLogger(__name__)
 
 _LABELS = ("id2label", "label2id", "num_labels")
 # These settings choose how a model is loaded or run, and some would make transformers download code.
 _NOT_ARCHITECTURE = ("auto_map", "quantization_config", "dtype", "torch_dtype", "return_dict", *_LABELS)
+_INTERPOLATIONS: dict[int, Interpolation] = {
+    Image.Resampling.NEAREST: "nearest",
+    Image.Resampling.BICUBIC: "bicubic",
+    Image.Resampling.LANCZOS: "lanczos",
+}
+_PROBE_SIZE = (1536, 1024)  # the width and height of the image on which a processor's crop is measured
 
 
 def transformers_model(config: TransformersModel, classes: int) -> nn.Module:
@@ -47,6 +53,7 @@ def transformers_model(config: TransformersModel, classes: int) -> nn.Module:
         for kind in {type(module) for module in model.modules()}
     )
     model.register_forward_pre_hook(_as_it_takes_them, with_kwargs=True)
+    model.register_load_state_dict_pre_hook(_rename_on_loading)
     return model
 
 
@@ -64,22 +71,51 @@ def _as_it_takes_them(model: Any, args: tuple[Tensor, ...], options: dict[str, A
     return (images, *args[1:]), options
 
 
+def _rename_on_loading(model: nn.Module, weights: dict[str, Tensor], prefix: str, *_: Any) -> None:
+    """A hook that lets the model load what an earlier transformers saved. Pickled models name it."""
+    if not prefix:
+        renamed = under_current_names(model, dict(weights))
+        weights.clear()
+        weights.update(renamed)
+
+
+def is_its_model(model: nn.Module) -> bool:
+    """Whether transformers made the model's class. This does not import transformers."""
+    return type(model).__module__.startswith("transformers.")
+
+
+def under_current_names(model: Any, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    """`weights`, renamed and rearranged as the installed transformers does when it loads a file."""
+    own = model.state_dict()
+    if weights.keys() <= own.keys():
+        return weights
+    with _quiet(), torch.random.fork_rng(devices=[]):
+        loaded, report = type(model).from_pretrained(
+            None,
+            config=copy.deepcopy(model.config),
+            state_dict=dict(weights),
+            dtype=torch.float32,
+            ignore_mismatched_sizes=True,
+            output_loading_info=True,
+        )
+    misfits = {name for name, *_ in report["mismatched_keys"]}
+    fresh = misfits | set(report["missing_keys"])
+    renamed = {name: value for name, value in loaded.state_dict().items() if name not in fresh}
+    # What transformers could not place stays, since it may be a head or a table that can still be fitted.
+    inner = f"{model.base_model_prefix}."
+    left = {inner + name if inner + name in misfits else name: value for name, value in weights.items()}
+    return renamed | {name: left[name] for name in left if name in misfits | set(report["unexpected_keys"])}
+
+
 def definition_of(config: TransformersModel, key: str) -> dict[str, Any]:
     """The model's config.json."""
     require_extra("transformers", f"{key}.source=transformers", "transformers")
-    from transformers import AutoConfig
     from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES
 
     if (definition := config.definition.get(config.name)) is None:
-        try:
-            found = AutoConfig.from_pretrained(_location(config), trust_remote_code=False)
-        except Exception as error:  # The hub's client has errors of its own.
-            raise UserError(
-                f"{key}.name: transformers cannot read {config.name!r} ({first_line(error)}). Give a name "
-                "such as facebook/dinov2-small, or a folder that holds a config.json."
-            ) from None
-        definition = _architecture(json.loads(found.to_json_string(use_diff=False)))
-        definition["reads_bgr"] = _is_bgr(_processed_colours(config))
+        definition = _architecture(_settings(config, key))
+        processor = processor_of(config)
+        definition["reads_bgr"] = processor is not None and _is_bgr(_processed_colours(processor))
     if (kind := definition.get("model_type")) == "timm_wrapper":
         prefix = "local-dir" if Path(_location(config)).is_dir() else "hf-hub"
         raise UserError(f"{key}.name: that is a timm model. Use model=timm model.name={prefix}:{config.name}")
@@ -88,6 +124,42 @@ def definition_of(config: TransformersModel, key: str) -> dict[str, Any]:
             f"{key}.name: {config.name} is a {kind} model, which transformers has no image classifier for."
         )
     return definition
+
+
+def _settings(config: TransformersModel, key: str) -> dict[str, Any]:
+    require_extra("transformers", f"{key}.source=transformers", "transformers")
+    from transformers import AutoConfig
+
+    try:
+        found = AutoConfig.from_pretrained(_location(config), trust_remote_code=False)
+    except Exception as error:  # The hub's client has errors of its own.
+        raise UserError(
+            f"{key}.name: transformers cannot read {config.name!r} ({why_not_fetched(error)}). Give a name "
+            "such as facebook/dinov2-small, or a folder that holds a config.json."
+        ) from None
+    return json.loads(found.to_json_string(use_diff=False))
+
+
+def class_names(config: TransformersModel, key: str) -> list[str] | None:
+    """The classes of the model's head, or None if they have only transformers' stand-in names."""
+    labels = _settings(config, key).get("id2label") or {}
+    names = [str(labels[index]) for index in sorted(labels, key=int)]
+    return None if all(name.startswith("LABEL_") for name in names) else names
+
+
+def why_not_fetched(error: BaseException) -> str:
+    """The cause of a failed download, and what to do if the hub has denied access."""
+    from huggingface_hub.errors import GatedRepoError, HfHubHTTPError
+
+    log_in = "log in with `hf auth login`, or set HF_TOKEN"
+    cause: BaseException | None = error
+    while cause:  # timm and transformers wrap the hub's errors in their own.
+        if isinstance(cause, GatedRepoError):
+            return f"the model is gated: accept its terms on its page on Hugging Face, and then {log_in}"
+        if isinstance(cause, HfHubHTTPError) and cause.response.status_code in (401, 403):
+            return f"the hub denies access: check the name, and for a private or gated model {log_in}"
+        cause = cause.__cause__ or cause.__context__
+    return first_line(error)
 
 
 def _architecture(values: dict[str, Any]) -> dict[str, Any]:
@@ -105,6 +177,8 @@ def _location(config: TransformersModel) -> str:
 def published_weights(config: TransformersModel) -> dict[str, Tensor]:
     from transformers import AutoModelForImageClassification
 
+    if _settings(config, "model").get("quantization_config"):
+        raise ValueError("they are quantised, and only floating-point weights can be trained")
     with _quiet():
         model, report = AutoModelForImageClassification.from_pretrained(
             _location(config), dtype=torch.float32, output_loading_info=True, trust_remote_code=False
@@ -112,37 +186,65 @@ def published_weights(config: TransformersModel) -> dict[str, Tensor]:
     return {name: value for name, value in model.state_dict().items() if name not in report["missing_keys"]}
 
 
-def statistics(config: TransformersModel) -> tuple[tuple[float, ...], tuple[float, ...]] | None:
-    """The mean and std of the model's image processor, in RGB order."""
-    if (colours := _processed_colours(config)) is None:
-        log.warning(
-            f"{config.name} has no image processor to give a normalisation. Set data.mean and data.std."
-        )
-        return None
-    black, white, _ = colours.flip(1) if _is_bgr(colours) else colours
-    std = 1 / (white - black)
-    return _rounded(-black * std), _rounded(std)
+def processor_of(config: TransformersModel) -> Any:
+    """The model's image processor, or None.
 
-
-def _processed_colours(config: TransformersModel) -> Tensor | None:
-    """The image processor's output for a black, a white and a red image, or None if there is no processor.
-
-    Running the processor is more reliable than reading its settings, which combine in many ways.
+    What it does is found by running it. That is more reliable than its settings, which combine in many ways.
     """
     from transformers import AutoImageProcessor
 
     try:
         with _quiet():
-            processor = AutoImageProcessor.from_pretrained(_location(config), trust_remote_code=False)
+            return AutoImageProcessor.from_pretrained(_location(config), trust_remote_code=False)
     except (OSError, ValueError):
         return None
-    plain = [Image.new("RGB", (256, 256), colour) for colour in ("black", "white", "red")]
-    pixels = processor(plain, return_tensors="pt")["pixel_values"].double()
+
+
+def statistics(processor: Any) -> tuple[tuple[float, ...], tuple[float, ...]]:
+    """The mean and std of an image processor, in RGB order."""
+    colours = _processed_colours(processor)
+    black, white, _ = colours.flip(1) if _is_bgr(colours) else colours
+    std = 1 / (white - black)
+    return _rounded(-black * std), _rounded(std)
+
+
+def geometry(processor: Any) -> tuple[tuple[int, int], Resize | CenterCrop] | tuple[None, None]:
+    """The height and width of an image processor's output, and the step that crops as it does.
+
+    Both are None if the output's size depends on the image.
+    """
+    # An image that gets brighter from top to bottom shows, by its slope, how far it has been enlarged.
+    width, height = _PROBE_SIZE
+    ramp = np.broadcast_to(np.arange(height)[:, None] * 256 // height, (height, width)).astype(np.uint8)
+    downwards, across = (_processed(processor, Image.fromarray(each))[1] for each in (ramp, ramp.T))
+    if downwards.shape != across.shape:
+        return None, None
+    black, white, _ = _processed_colours(processor)[:, 1].tolist()
+    size = (downwards.shape[0], downwards.shape[1])
+    inner = downwards[2:-2, size[1] // 2].numpy()  # Filters bend the ramp at the edges.
+    slope = np.polyfit(np.arange(len(inner)), inner, 1)[0] * 255 / (white - black)
+    fraction = min(1.0, size[0] / round(256 / slope))
+    interpolation = _INTERPOLATIONS.get(processor.resample, "bilinear")
+    # A processor that keeps the proportions cuts the ends off a wide image, and one that squashes does not.
+    wide = _processed(processor, Image.fromarray(ramp.T).resize(_PROBE_SIZE))[1, size[0] // 2]
+    if fraction == 1 and wide[-1] - wide[0] > 0.8 * (white - black):
+        return size, Resize(interpolation=interpolation)
+    return size, CenterCrop(fraction=fraction, interpolation=interpolation)
+
+
+def _processed(processor: Any, image: Image.Image) -> Tensor:
+    return processor([image.convert("RGB")], return_tensors="pt")["pixel_values"][0].double()
+
+
+def _processed_colours(processor: Any) -> Tensor:
+    """An image processor's output for a black, a white and a red image."""
+    plain = (Image.new("RGB", (256, 256), colour) for colour in ("black", "white", "red"))
+    pixels = torch.stack([_processed(processor, image) for image in plain])
     return pixels[:, :, pixels.shape[2] // 2, pixels.shape[3] // 2]
 
 
-def _is_bgr(colours: Tensor | None) -> bool:
-    return colours is not None and int((colours[2] - colours[0]).argmax()) == 2
+def _is_bgr(colours: Tensor) -> bool:
+    return int((colours[2] - colours[0]).argmax()) == 2
 
 
 def _rounded(values: Tensor) -> tuple[float, ...]:
@@ -151,12 +253,15 @@ def _rounded(values: Tensor) -> tuple[float, ...]:
 
 @contextlib.contextmanager
 def _quiet() -> Iterator[None]:
-    """Silences transformers' warning about a new head. `load_matching` reports what was loaded."""
-    from transformers.utils import logging as transformers_logging
+    """Silences transformers' progress bars and warnings. `load_matching` reports what was loaded."""
+    from transformers.utils import logging
 
-    verbosity = transformers_logging.get_verbosity()
-    transformers_logging.set_verbosity_error()
+    verbosity, shows_progress = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
     try:
         yield
     finally:
-        transformers_logging.set_verbosity(verbosity)
+        logging.set_verbosity(verbosity)
+        if shows_progress:
+            logging.enable_progress_bar()

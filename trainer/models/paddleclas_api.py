@@ -7,6 +7,7 @@ from torch import nn
 
 from trainer.config.model import LibraryModel
 from trainer.models import pretrained
+from trainer.models.cards import Card
 from trainer.models.paddleclas.catalogue import require_exact
 
 
@@ -29,6 +30,8 @@ def paddleclas_model(
     pretrained.require_source(config, "weights")
     model = config.build(num_classes, 3, size)
     if weights:
-        found = pretrained.from_file(pretrained.file_of(os.fspath(weights)), config, model, size, "weights")
+        origin = str(pretrained.file_of(os.fspath(weights)))
+        tensors = pretrained.read(config, Card(origin), model, size, "weights")
+        found = pretrained.Pretrained(origin, tensors, classes=None)
         pretrained.load_matching(model.eval(), found, "weights", size, num_classes)
     return model

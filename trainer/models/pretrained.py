@@ -1,30 +1,35 @@
 """Loads pretrained weights into a model that may have a new head or other input channels."""
 
 import logging
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor, nn
 
 from trainer.config.model import LibraryModel, ModelConfig, TransformersModel
 from trainer.models import fitting, hugging_face
+from trainer.models.cards import Card
 from trainer.models.fitting import Size
 from trainer.models.libraries import timm_model
 from trainer.models.paddleclas import catalogue, pdparams
 from trainer.models.paddleclas.weights import converted
 from trainer.models.torch_files import read_tensors
-from trainer.models.wrappers import unwrapped
-from trainer.runtime.errors import UserError, first_line
+from trainer.models.wrappers import head_among, unwrapped
+from trainer.runtime.errors import UserError, first_few
 
 log = logging.getLogger(__name__)
 
-Statistics = tuple[tuple[float, ...], tuple[float, ...]]
+Weights = dict[str, Tensor]
+
+# If this share of a model's layers has no weights, while as many saved layers find no place, names differ.
+_MOST_RENAMED = 0.2
 
 
 class Pretrained(NamedTuple):
     origin: str
-    weights: dict[str, Tensor]
-    statistics: Statistics | None  # the mean and std that the weights were trained with
+    weights: Weights
+    classes: int | None  # the number of rows in their head, if their classes are known
     size: Size | None = None  # of the images that they were trained on
 
 
@@ -66,83 +71,134 @@ def file_of(given: str) -> Path:
     return with_suffix if with_suffix.is_file() and not is_usable else path
 
 
-def from_hub(config: ModelConfig, size: Size, key: str) -> Pretrained:
-    require_source(config, key)
+def read(config: ModelConfig, card: Card, model: nn.Module, size: Size, key: str) -> Weights:
+    """The weights that `pretrained` names, unless they are a run's."""
+    if not isinstance(config.pretrained, str):
+        if card.file:
+            read_tensors(card.file, key)  # The libraries would load a damaged or quantised file in silence.
+        return _from_library(config, size, key)
+    path = card.file or file_of(config.pretrained)
+    if path.is_dir() and isinstance(card.model, TransformersModel):  # Its weights are in several files.
+        return _from_library(card.model, size, key)
+    if path.is_dir():
+        raise UserError(f"{key}: {path} holds no model.safetensors. Give the file of weights itself.")
+    if config.source == "paddleclas" and (path.suffix in pdparams.SUFFIXES or pdparams.is_plain_pickle(path)):
+        return converted(pdparams.read_pdparams(path, key), model, config.title, size, str(path), key)
+    return read_tensors(path, key)
+
+
+def _from_library(config: ModelConfig, size: Size, key: str) -> Weights:
     assert isinstance(config, LibraryModel | TransformersModel)
     try:
         if isinstance(config, TransformersModel):
-            weights = hugging_face.published_weights(config)
-        elif config.source == "timm":
-            model = timm_model(config, size, pretrained=True)
-        else:
-            from torchvision import models
-
-            model = models.get_model(config.name, weights="DEFAULT")
-    except Exception as error:  # Each download library has errors of its own.
-        raise UserError(
-            f"{key}: cannot get weights for {config.name} from {config.source} ({first_line(error)}). "
-            f"To use a local file, set {key}=FILE."
-        ) from None
-    if isinstance(config, TransformersModel):
-        return Pretrained(config.name, weights, hugging_face.statistics(config))
-    return Pretrained(f"{config.source}'s {config.name}", model.state_dict(), _statistics(config, model))
-
-
-def from_file(path: Path, config: ModelConfig, model: nn.Module, size: Size, key: str) -> Pretrained:
-    if config.source == "paddleclas" and (path.suffix in pdparams.SUFFIXES or pdparams.is_plain_pickle(path)):
-        weights = converted(pdparams.read_pdparams(path, key), model, config.title, size, str(path), key)
-    else:
-        weights = read_tensors(path, key)
-    return Pretrained(str(path), weights, _statistics(config, model))
-
-
-def _statistics(config: ModelConfig, model: nn.Module) -> Statistics | None:
-    """The mean and std that the architecture's published weights were trained with, if they are known."""
-    if isinstance(config, TransformersModel):
-        return hugging_face.statistics(config)
-    if config.source == "paddleclas":
-        return catalogue.statistics(config.title)
-    card: Any = getattr(model, "pretrained_cfg", None)
-    if card and "mean" in card:
-        return tuple(card["mean"]), tuple(card["std"])
-    if config.source == "torchvision":
+            return hugging_face.published_weights(config)
+        if config.source == "timm":
+            return timm_model(config, size, pretrained=True).state_dict()
         from torchvision import models
 
-        transform = models.get_model_weights(config.title).DEFAULT.transforms()
-        if config.title in ("googlenet", "inception_v3"):
-            # These two convert their input to this normalisation only with `transform_input`, which is off.
-            return (0.5,) * 3, (0.5,) * 3
-        return tuple(transform.mean), tuple(transform.std)
-    return None
+        return models.get_model(config.name, weights="DEFAULT").state_dict()
+    except Exception as error:  # Each download library has errors of its own.
+        raise UserError(
+            f"{key}: cannot get weights for {config.name} from {config.source} "
+            f"({hugging_face.why_not_fetched(error)}). To use a local file, set {key}=FILE."
+        ) from None
 
 
 def load_matching(
-    model: nn.Module, pretrained: Pretrained, key: str, size: Size | None = None, classes: int | None = None
+    model: nn.Module,
+    pretrained: Pretrained,
+    key: str,
+    size: Size | None = None,
+    classes: int | None = None,
+    match_head: Callable[[Weights], Weights] = dict,
+    as_they_are: bool = False,
 ) -> list[str]:
     """Load each tensor that fits, report the rest, and return the names that keep their fresh values.
 
-    `size` is that of the model's images, to which position embeddings are resampled.
+    `size` is that of the model's images, to which position embeddings are resampled. `match_head` puts the
+    rows of the saved head into the order of the model's classes. `as_they_are` says that no training follows.
     """
-    own = model.state_dict()
-    given = unwrapped(pretrained.weights, own, pretrained.origin)
+    own, origin, head = model.state_dict(), pretrained.origin, fitting.head_of(model, classes)
+    given, beside = unwrapped(pretrained.weights, own, origin)
+    if hugging_face.is_its_model(model):
+        given = hugging_face.under_current_names(model, given)
+    given = match_head(_with_head(given, beside, own, head, pretrained))
     loaded = fitting.fit_all(model, given, size, pretrained.size)
-    if not any(value.dim() > 1 for value in loaded.values()):
-        raise UserError(
-            f"{key}: no weight of {pretrained.origin} fits this model. Is it another architecture?"
-        )
-    model.load_state_dict(loaded, strict=False)
     fresh = [name for name in own if name not in loaded and not name.endswith("num_batches_tracked")]
-    counted = [name for name in own if name in loaded or name in fresh]
-    log.info(f"Loaded {len(loaded)} of {len(counted)} tensors from {pretrained.origin}.")
-    head = fitting.head_of(model, classes)
+    unused = {name: value for name, value in given.items() if name not in own}
+    _require_backbone(own, loaded, [name for name in fresh if name not in head], unused, f"{key}: ", origin)
+    if damaged := [name for name, value in loaded.items() if value.isnan().any()]:
+        raise UserError(
+            f"{key}: {damaged[0]} of {origin} holds NaN. The file is damaged, or its training had diverged."
+        )
+    if as_they_are:
+        _require_whole(model, fresh, head, unused | beside, f"{key}: {origin}")
+    model.load_state_dict(loaded, strict=False)
+    log.info(f"Loaded {len(loaded)} of {len(loaded) + len(fresh)} tensors from {origin}.")
     if fresh and set(fresh) <= head:
         log.info(f"The head is new. Not loaded, so newly initialised: {', '.join(fresh)}")
     elif fresh:
         log.warning(f"Not loaded, so newly initialised: {', '.join(fresh)}")
-    if unused := [name for name in given if name not in own]:
+    if unused:
         expected = all(_is_a_head(name, bool(head & set(fresh))) for name in unused)
         log.log(logging.INFO if expected else logging.WARNING, f"Unused: {', '.join(unused)}")
     return fresh
+
+
+def _with_head(given: Weights, beside: Weights, own: Weights, head: set[str], saved: Pretrained) -> Weights:
+    """`given`, with the head under the model's names if the file has it under others."""
+    layers = [name.removesuffix("weight") for name in head if name.endswith("weight") and own[name].dim() > 1]
+    if len(layers) != 1:
+        return given
+    weight, bias = f"{layers[0]}weight", f"{layers[0]}bias"
+    rows = saved.classes or len(own[weight])
+    if weight in given and len(given[weight]) == rows:
+        return given
+    spare = beside | {name: value for name, value in given.items() if name not in own}
+    found = head_among(spare, own[weight], rows)
+    if found is None or (f"{found}bias" in spare and bias not in own):
+        return given
+    log.info(f"Took the head from {found}*")
+    moved = {weight: spare[f"{found}weight"].reshape(rows, *own[weight].shape[1:])}
+    if bias in own:
+        moved[bias] = spare.get(f"{found}bias", own[bias].new_zeros(rows))
+    return {name: given[name] for name in given if name not in (f"{found}weight", f"{found}bias")} | moved
+
+
+def _require_backbone(
+    own: Weights, loaded: Weights, fresh: list[str], unused: Weights, prefix: str, origin: str
+) -> None:
+    """Raises if so much stays `fresh` outside the head that the run would hardly be a pretrained one."""
+    loaded_layers = sum(value.dim() > 1 for value in loaded.values())
+    fresh_layers = sum(own[name].dim() > 1 for name in fresh)
+    unused_layers = sum(value.dim() > 1 for value in unused.values())
+    if not loaded_layers:
+        raise UserError(f"{prefix}no weight of {origin} fits this model. Is it another architecture?")
+    renamed = min(fresh_layers, unused_layers) > max(2, _MOST_RENAMED * (loaded_layers + fresh_layers))
+    if renamed or fresh_layers >= max(2, loaded_layers) or len(fresh) > len(loaded):
+        others = f" It has tensors that the model lacks: {first_few(list(unused), 3)}." if unused else ""
+        raise UserError(
+            f"{prefix}only {len(loaded)} tensors of {origin} fit this model, and {len(fresh)} would stay "
+            f"random: {first_few(fresh, 3)}.{others} Is it another architecture? Give the model's name and "
+            "args as they were for these weights. To load only a part, do so in a model of your own."
+        )
+
+
+def _require_whole(model: nn.Module, fresh: list[str], head: set[str], spare: Weights, subject: str) -> None:
+    """Raises if a trained classifier would be scored or exported with some of its layers left random."""
+    parameters = dict(model.named_parameters())
+    missing = [name for name in fresh if name in parameters]
+    if head.isdisjoint(missing):
+        problem = f"has no weights for {first_few(missing, 3)}" if missing else None
+    else:
+        rows = {len(parameters[name]) for name in head.intersection(missing) if parameters[name].dim() > 1}
+        heads = [name for name, value in spare.items() if value.dim() > 1 and len(value) in rows]
+        problem = f"has a head that does not fit this model's, at {heads[0]}" if heads else None
+    if problem:
+        raise UserError(
+            f"{subject} {problem}, so it cannot be used as it is. Give the model that it was saved from, or "
+            "raise train.epochs to train what is missing."
+        )
 
 
 def _is_a_head(name: str, head_is_new: bool) -> bool:

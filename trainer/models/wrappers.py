@@ -3,6 +3,7 @@
 import collections
 import logging
 import re
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -12,12 +13,18 @@ log = logging.getLogger(__name__)
 _INSERTED = re.compile(r"(?<![^.])(module|_orig_mod)\.")
 # Of two parts that fit equally, the trained model is preferred to an averaged copy or a teacher.
 _COPY = re.compile(r"(?<![a-z])(ema|swa|teacher|average)", re.IGNORECASE)
+_AUXILIARY = re.compile(r"(?<![a-z])aux", re.IGNORECASE)
 
 
-def unwrapped(given: dict[str, Tensor], own: dict[str, Tensor], origin: str) -> dict[str, Tensor]:
-    """The part of `given` that has most of the names and shapes of `own`, under the names of `own`."""
+class Unwrapped(NamedTuple):
+    part: dict[str, Tensor]  # under the model's names
+    beside: dict[str, Tensor]  # what the wrapper holds besides, such as a head of its own
+
+
+def unwrapped(given: dict[str, Tensor], own: dict[str, Tensor], origin: str) -> Unwrapped:
+    """The part of `given` that has most of the names and shapes of `own`."""
     if all(name in own for name in given):
-        return given
+        return Unwrapped(given, {})
     known = {_INSERTED.sub("", name): name for name in own}
     plain = {_INSERTED.sub("", name): value for name, value in given.items()}
     # Each tensor votes for the pairs of prefixes, in the file and in the model, under which it fits.
@@ -40,7 +47,7 @@ def unwrapped(given: dict[str, Tensor], own: dict[str, Tensor], origin: str) -> 
 
     ranked = sorted(votes, key=lambda pair: (-votes[pair], len(pair[1]), bool(_COPY.search(pair[0]))))
     if not (ranked := [pair for pair in ranked[:20] if is_plausible(*pair)]):
-        return given
+        return Unwrapped(given, {})
     prefix, outer = ranked[0]
     if prefix or outer:
         others = [name for name in plain if not name.startswith(prefix)]
@@ -53,7 +60,28 @@ def unwrapped(given: dict[str, Tensor], own: dict[str, Tensor], origin: str) -> 
     part = {
         outer + name.removeprefix(prefix): value for name, value in plain.items() if name.startswith(prefix)
     }
-    return {known.get(name, name): value for name, value in part.items()}
+    # Other networks in the file, such as an average or a teacher, have heads that are not this part's.
+    others = [name for name in plain if not name.startswith((prefix, *twins))]
+    others = [name for name in others if set(_COPY.findall(name)) == set(_COPY.findall(prefix))]
+    beside: dict[str, Tensor] = {}
+    for wrapper, _ in reversed(_splits(prefix)):  # from the innermost wrapper outwards
+        beside = {name: plain[name] for name in others if name.startswith(wrapper)}
+        if any(value.dim() > 1 for value in beside.values()):
+            break
+    return Unwrapped({known.get(name, name): value for name, value in part.items()}, beside)
+
+
+def head_among(spare: dict[str, Tensor], weight: Tensor, rows: int) -> str | None:
+    """The name of the one layer among `spare` that can take the place of a head's `weight`, with `rows` rows.
+
+    The last layer of a deeper head cannot, since it reads what the layers before it give.
+    """
+    layers = {name.removesuffix("weight"): value for name, value in spare.items() if name.endswith("weight")}
+    layers = {name: value for name, value in layers.items() if value.dim() and not _AUXILIARY.search(name)}
+    width = weight[0].numel()
+    fitting = [name for name, value in layers.items() if (len(value), value[0].numel()) == (rows, width)]
+    is_deeper = any(len(value) == width for name, value in layers.items() if name not in fitting)
+    return fitting[0] if len(fitting) == 1 and not is_deeper else None
 
 
 def _splits(name: str) -> list[tuple[str, str]]:

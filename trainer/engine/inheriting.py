@@ -1,0 +1,246 @@
+"""Gives a new run the settings that its pretrained weights were made with, where the user chose none."""
+
+import contextlib
+import dataclasses
+import logging
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from trainer.config.model import LibraryModel, ModelConfig
+from trainer.config.registry import Target, within
+from trainer.config.schema import flattened, parse, to_plain
+from trainer.config.train import TrainConfig
+from trainer.config.trust import Trust
+from trainer.data import intensities
+from trainer.data.images import Range
+from trainer.data.sources import Images
+from trainer.data.transforms.pipeline import Preprocessing
+from trainer.models import cards, pretrained
+from trainer.models.cards import Card
+from trainer.models.factory import require_known
+from trainer.runs.checkpoint import is_checkpoint
+from trainer.runs.opening import SavedRun, open_run
+from trainer.runtime import shell
+from trainer.runtime.errors import UserError
+
+log = logging.getLogger(__name__)
+
+Settings = dict[str, Any]  # plain values, by dotted key
+IsChosen = Callable[[str], bool]  # whether the user has set a key
+
+_NOT_ARCHITECTURE = ("pretrained", "freeze", "trial")
+# The data decides the first two. The others would have a file fetched or unpickled.
+_ARGS_NOT_TAKEN = ("num_classes", "in_chans", "pretrained", "checkpoint_path", "pretrained_cfg_overlay")
+_SIZE_ARGS = ("img_size", "image_size", "input_size")
+_IMAGES_SAMPLED = 32
+_FEWEST_GREY_LEVELS = 4  # Images that span fewer, of 256, are blank.
+_MOST_CLIPPED = 2 / 3  # the share of pixels that may lie above the range
+
+
+def run_named_by(model: ModelConfig) -> Path | None:
+    """The run, or the file of a run, that `pretrained` names."""
+    if not isinstance(model.pretrained, str) or not model.pretrained:
+        return None
+    path = pretrained.file_of(model.pretrained)
+    return path if (path.is_dir() and not cards.saved_folder(path)) or is_checkpoint(path) else None
+
+
+def card_of(model: ModelConfig, key: str) -> Card:
+    """The card of the weights that the model in the section `key` starts from."""
+    pretrained.require_source(model, f"{key}.pretrained")
+    if run := run_named_by(model):
+        return card_of_run(open_run(run, f"{key}.pretrained", sections=()))
+    if isinstance(model, LibraryModel):
+        require_known(model, key)
+    if not isinstance(model.pretrained, str):
+        return cards.of_published(model, key)
+    path = pretrained.file_of(model.pretrained)
+    if (folder := cards.saved_folder(path)) and (card := cards.of_folder(folder, f"{key}.pretrained")):
+        statistics = card.statistics or cards.of_bare_file(path, model, key).statistics
+        return dataclasses.replace(card, statistics=statistics)
+    return cards.of_bare_file(path, model, key)
+
+
+def card_of_run(run: SavedRun) -> Card:
+    wanted, data = run.preprocessing, run.config.data
+    return Card(
+        str(run.path),
+        (wanted.mean, wanted.std),
+        wanted.size,
+        wanted.channels,
+        data.eval_transforms,
+        run.classes,
+        run.config.model,
+        is_ours=True,
+        intensity_range=data.intensity_range,
+        train_transforms=data.train_transforms,
+    )
+
+
+def takes_no_step(config: TrainConfig) -> bool:
+    """Whether the run only scores and saves the weights as they are."""
+    return (config.train.epochs if config.train.max_steps is None else config.train.max_steps) == 0
+
+
+def completed(config: TrainConfig, is_chosen: IsChosen, trust: Trust, resumed: Card | None) -> TrainConfig:
+    """`config` with the architectures, channels and transforms that go with the pretrained weights.
+
+    The size, mean, std and range are null by default, so they are left to the parts that settle them.
+    `resumed` is the card of the run that this one continues, which has recorded what it took.
+    """
+    taken: Settings = {}
+    if config.model.pretrained and resumed:
+        taken = _taken_again(config, resumed, is_chosen)
+    elif config.model.pretrained:
+        taken = _for_the_student(config, card_of(config.model, "model"), is_chosen)
+    if teacher := config.distill.model:
+        taken |= _architecture(teacher, card_of(teacher, "distill.model"), "distill.model", is_chosen)
+    if not taken:
+        return config
+    values = to_plain(config)
+    for key, value in taken.items():
+        *path, last = key.split(".")
+        section = values
+        for name in path:
+            section = section[name]
+        section[last] = value
+    result = parse(TrainConfig, values)
+    named = trust.named | {section._target_ for section in within(config, Target)}
+    dataclasses.replace(trust, named=named).require(result, Path(str(config.model.pretrained)))
+    return result
+
+
+def _taken_again(config: TrainConfig, resumed: Card, is_chosen: IsChosen) -> Settings:
+    """The resumed run's values of the keys that it took from its first weights, which may be gone."""
+    recorded = _for_the_student(config, resumed, is_chosen)
+    try:
+        offered = _for_the_student(config, card_of(config.model, "model"), is_chosen)
+    except UserError:
+        return recorded
+    # Any other key was the user's. If it is left out now, that is a change, which the resume must see.
+    return {key: value for key, value in recorded.items() if key in offered}
+
+
+def _for_the_student(config: TrainConfig, card: Card, is_chosen: IsChosen) -> Settings:
+    taken = _architecture(config.model, card, "model", is_chosen)
+    if config.data.image_size is not None:  # Such arguments would hold the model to the size that it had.
+        size = config.data.image_size
+        if card.size != ((size, size) if isinstance(size, int) else size):
+            for name in _SIZE_ARGS:
+                taken.pop(f"model.args.{name}", None)
+                taken.get("model", {}).get("args", {}).pop(name, None)
+    offered: Settings = {}
+    reads_own_images = config.data.stated_channels is not None
+    if card.channels and reads_own_images:
+        offered["data.channels"] = card.channels
+    # Published weights that are trained on adapt to the recipe's crops, and a built-in data set has its own.
+    if card.eval_transforms is not None and (takes_no_step(config) or (card.is_ours and reads_own_images)):
+        offered["data.eval_transforms"] = to_plain(card.eval_transforms)
+        # A step of the user's own, such as a filter, must reach the training images too.
+        has_own_step = any(within(card.eval_transforms, Target)) and not is_chosen("data.eval_transforms")
+        if has_own_step and card.train_transforms is not None:
+            offered["data.train_transforms"] = to_plain(card.train_transforms)
+    return taken | {key: value for key, value in offered.items() if not is_chosen(key)}
+
+
+def _architecture(model: ModelConfig, card: Card, key: str, is_chosen: IsChosen) -> Settings:
+    """The keys of the card's model that the user has left open in the section `key`."""
+    if card.model is None:
+        return {}
+    own, saved = to_plain(model), _architecture_of(card.model)
+    if model.source != card.model.source:
+        has_chosen = any(is_chosen(f"{key}.{name}") for name in own if name not in _NOT_ARCHITECTURE)
+        kept = {name: value for name, value in own.items() if name in _NOT_ARCHITECTURE}
+        return {} if has_chosen else {key: saved | kept}
+    if not _is_the_same_network(model, card.model):
+        return {}
+    args = {name: value for name, value in saved.pop("args", {}).items() if name not in own["args"]}
+    taken = {f"{key}.args.{name}": value for name, value in args.items()}
+    if "definition" in saved:  # It is kept under the model's name, and never replaces the user's own.
+        as_saved = (
+            {model.title: saved["definition"].get(card.model.title, {})} if model.source == "timm" else {}
+        )
+        taken[f"{key}.definition"] = saved.pop("definition") | as_saved | own["definition"]
+    rest = {f"{key}.{name}": value for name, value in saved.items() if name not in ("source", "name")}
+    return taken | {name: value for name, value in rest.items() if not is_chosen(name)}
+
+
+def _architecture_of(model: ModelConfig) -> Settings:
+    values = {name: value for name, value in to_plain(model).items() if name not in _NOT_ARCHITECTURE}
+    for name in _ARGS_NOT_TAKEN:
+        values.get("args", {}).pop(name, None)
+    return values
+
+
+def _is_the_same_network(model: ModelConfig, saved: ModelConfig) -> bool:
+    """For two models of one source. timm's tags name only weights, and a folder may have been moved."""
+    if model.source == "transformers":
+        return True
+    return (model.factory, model.title.partition(".")[0]) == (saved.factory, saved.title.partition(".")[0])
+
+
+def size_for(model: ModelConfig, card: Card) -> tuple[int, int] | None:
+    """The card's image size, unless the user has built the published model for another."""
+    return card.size if card.is_ours or model == model.without_args(*_SIZE_ARGS) else None
+
+
+def intensity_range(config: TrainConfig, images: Images) -> Range | None:
+    """The range for a new run's training `images`: that of its pretrained weights, or else their own."""
+    model = config.model
+    # Only a run has a range, or its export, which timm may also load by name.
+    may_be_ours = model.pretrained and (isinstance(model.pretrained, str) or model.source == "timm")
+    card = card_of(model, "model") if may_be_ours else None
+    if card is None or card.intensity_range is None:
+        return intensities.measure(images)
+    intensities.apply(card.intensity_range, images)
+    pixels = _sample(images)
+    top = 255 if card.intensity_range[0] < card.intensity_range[1] else 0
+    is_clipped = (pixels == top).sum() > _MOST_CLIPPED * pixels.size
+    is_blank = pixels.size > 0 and np.ptp(pixels) < _FEWEST_GREY_LEVELS
+    # Only deep images have a range of their own, and a bright background need not lie above the run's.
+    own = intensities.measure(images) if is_clipped or is_blank else None
+    if own is None or not (is_blank or max(own) > max(card.intensity_range)):
+        return card.intensity_range
+    raise UserError(
+        f"data.intensity_range: {card.origin} was trained with another range, under which these images are "
+        f"{'mostly clipped' if is_clipped else 'blank'}. To read them by their own values, add "
+        f"{_range_override(own)}. To read them as that run would, add {_range_override(card.intensity_range)}"
+    )
+
+
+def _sample(images: Images) -> np.ndarray:
+    """The 8-bit values of a few of the images."""
+    values = [np.empty(0, np.uint8)]
+    for index in np.unique(np.linspace(0, len(images) - 1, _IMAGES_SAMPLED).astype(int)).tolist():
+        with contextlib.suppress(UserError):  # A file that cannot be read is reported when the run reads it.
+            values.append(np.asarray(images.image(index).resize((64, 64), Image.Resampling.NEAREST)).ravel())
+    return np.concatenate(values)
+
+
+def _range_override(pair: Range) -> str:
+    return shell.quote(f"data.intensity_range=[{pair[0]:g},{pair[1]:g}]")
+
+
+def announce(config: TrainConfig, card: Card, wanted: Preprocessing) -> None:
+    """Logs which of the card's settings the run has, and which it has not."""
+    mean, std = card.statistics or (None, None)
+    pairs = {
+        "data.image_size": (card.size, wanted.size),
+        "data.channels": (card.channels, wanted.channels),
+        "data.mean": (mean, wanted.mean),
+        "data.std": (std, wanted.std),
+        "data.intensity_range": (card.intensity_range, config.data.intensity_range),
+        "data.eval_transforms": (card.eval_transforms, config.data.eval_transforms),
+    }
+    if card.model:
+        theirs, ours = (flattened(_architecture_of(each), "model.") for each in (card.model, config.model))
+        pairs |= {key: (theirs[key], ours.get(key)) for key in theirs if ".definition." not in key}
+    known = {key: (to_plain(was), to_plain(now)) for key, (was, now) in pairs.items() if was is not None}
+    if same := [f"{key}={was}" for key, (was, now) in known.items() if was == now]:
+        log.info(f"As for {card.origin}: {', '.join(same)}")
+    if other := [f"{key} was {was} and is {now}" for key, (was, now) in known.items() if was != now]:
+        log.info(f"Otherwise than for {card.origin}: {'; '.join(other)}")
