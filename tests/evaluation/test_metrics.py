@@ -64,14 +64,14 @@ def test_single_label_metrics_are_scikit_learns(blocks, classes, present):
     )
     scores = scored(outputs, labels, ["f1", "precision", "recall", "auc", "top2", "mean_per_class"], loss)
     predicted, shares = outputs.argmax(1), outputs.double().softmax(1)
-    macro = oracle.precision_recall_fscore_support(labels, predicted, average="macro", zero_division=0)
-    each = oracle.precision_recall_fscore_support(labels, predicted, labels=range(classes), zero_division=0)
+    each = oracle.precision_recall_fscore_support(labels, predicted, labels=range(present), zero_division=0)
+    macro = np.mean(each, 1)
     expected = dict(zip(("precision", "recall", "f1"), macro, strict=False)) | {
         "auc": np.mean([oracle.roc_auc_score(labels == c, shares[:, c]) for c in range(present)]),
         "top1": oracle.accuracy_score(labels, predicted),
         "top2": (outputs.argsort(dim=1, descending=True, stable=True)[:, :2] == labels[:, None]).sum().item()
         / 300,
-        "mean_per_class": each[1][:present].mean(),
+        "mean_per_class": each[1].mean(),
         "samples": 300,
     }
     plain = F.cross_entropy(outputs.double(), labels, reduction="none")
@@ -79,7 +79,8 @@ def test_single_label_metrics_are_scikit_learns(blocks, classes, present):
     assert scores.metrics.pop("loss") == pytest.approx(float(2 * weighted + plain.mean()), rel=1e-6)
     assert scores.metrics == pytest.approx(expected, abs=1e-12)
     for name, values in zip(("precision", "recall", "f1", "samples"), each, strict=True):
-        assert scores.per_class[name] == pytest.approx(values, abs=1e-12)
+        absent = [0 if name == "samples" else np.nan] * (classes - present)
+        assert scores.per_class[name] == pytest.approx([*values, *absent], abs=1e-12, nan_ok=True)
     assert (
         scores.confusion.tolist()
         == oracle.confusion_matrix(labels, predicted, labels=range(classes)).tolist()
@@ -124,9 +125,29 @@ def test_of_two_classes_the_rarer_or_the_named_one_decides():
     assert rarer.decide(np.array([[edge, 1], [edge / 2, 0]])).tolist() == [[True, False], [False, True]]
 
 
-def test_an_output_that_overflowed_is_a_wrong_answer():
+def test_a_tag_that_no_image_has_is_left_out_of_every_mean():
+    labels = torch.tensor([[1.0, 0, 0], [0, 1, 0], [1, 1, 0], [0, 0, 0]])
+    outputs = 4 * labels - 2
+    outputs[0, 2] = 2
+    scores = scored(outputs, labels, ["f1", "precision", "recall", "auc"])
+    assert scores.metrics == dict.fromkeys(["map", "f1", "precision", "recall", "auc"], 1) | {"samples": 4}
+    verdict = assessment.assess(scores, "map", ["a", "b", "glare"], True)
+    assert (verdict["baseline"], verdict["unscored"]) == (0.5, ["glare"])
+    assert "with no image: glare." in assessment.describe(verdict)
+    untagged = scored(outputs, labels * 0, ["f1", "auc"])
+    assert assessment.assess(untagged, "map", list("abc"), True) is None
+
+
+def test_no_tag_counts_as_found_in_an_output_that_overflowed():
+    labels = torch.tensor([[1.0, 1], [1, 1], [0, 0]])
+    scores = scored(torch.tensor([[torch.inf, 3], [3, 3], [-3, -torch.inf]]), labels, ["recall"])
+    assert (scores.overflowed, scores.metrics["recall"]) == ([0], 0.5)
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_an_output_that_overflowed_is_a_wrong_answer(value):
     outputs, labels = torch.eye(3), torch.arange(3)
-    outputs[0, 0] = torch.nan
+    outputs[0, 0] = value
     scores = scored(outputs, labels, ["top3", "recall"])
     assert (scores.overflowed, list(scores.metrics.values())) == ([0], pytest.approx([2 / 3] * 3 + [3]))
 

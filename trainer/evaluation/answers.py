@@ -38,14 +38,10 @@ class Answers:
     def state_dict(self) -> dict[str, np.ndarray]:
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
 
-    def counts(self, weights: np.ndarray | None = None) -> np.ndarray:
-        """Each class's hits, images and calls. `weights` says how often each image counts."""
-        return np.stack(
-            [
-                np.bincount(pairs[:, 1], None if weights is None else weights[pairs[:, 0]], len(self.samples))
-                for pairs in (self.truths[self.hits], self.truths, self.calls)
-            ]
-        )
+    def counts(self) -> np.ndarray:
+        """Each class's hits, images and calls."""
+        marked = (self.truths[self.hits], self.truths, self.calls)
+        return np.stack([np.bincount(pairs[:, 1], minlength=len(self.samples)) for pairs in marked])
 
     def by_class(self) -> Iterator[np.ndarray]:
         """For each class, its rows in `truths`."""
@@ -63,8 +59,8 @@ class Answers:
         return Curve(found / (found + false), found / max(1, len(own)), halfway)
 
     def average_precision(self) -> np.ndarray:
-        """As in scikit-learn, a class with no image scores 0."""
-        return np.array([curve.precision.mean() if curve.precision.size else 0.0 for curve in self.curves()])
+        """It is NaN for a class with no image."""
+        return np.array([each.precision.mean() if each.precision.size else np.nan for each in self.curves()])
 
     def auc(self) -> np.ndarray:
         """Each class against the rest. It is NaN where either side has no image."""
@@ -77,18 +73,24 @@ def ratio(part: np.ndarray, whole: np.ndarray, of_nothing: float = 0.0) -> np.nd
 
 
 def rates(counts: np.ndarray) -> dict[str, np.ndarray]:
-    """Each class's precision, recall and F1, from what `Answers.counts` gives."""
+    """Each class's precision, recall and F1, from what `Answers.counts` gives.
+
+    They are NaN for a class with no image, on which even a perfect model could have no hit.
+    """
     hits, samples, calls = counts
     return {
-        "precision": ratio(hits, calls),
-        "recall": ratio(hits, samples),
-        "f1": ratio(2 * hits, samples + calls),
+        "precision": np.where(samples > 0, ratio(hits, calls), np.nan),
+        "recall": ratio(hits, samples, np.nan),
+        "f1": np.where(samples > 0, ratio(2 * hits, samples + calls), np.nan),
     }
 
 
+def macro(by_class: np.ndarray) -> float:
+    """The mean over the classes that can be scored, or NaN if none can."""
+    scored = by_class[~np.isnan(by_class)]
+    return float(scored.mean()) if scored.size else np.nan
+
+
 def macro_averages(counts: np.ndarray, multilabel: bool) -> dict[str, float]:
-    """As in scikit-learn, single-label data leaves out a class that is neither present nor ever predicted."""
-    counted = counts[1:].any(0) | multilabel
-    averages = {name: float(values[counted].mean()) for name, values in rates(counts).items()}
-    present = counts[:, counts[1] > 0]
-    return averages | ({} if multilabel else {"mean_per_class": float(rates(present)["recall"].mean())})
+    averages = {name: macro(values) for name, values in rates(counts).items()}
+    return averages | ({} if multilabel else {"mean_per_class": averages["recall"]})

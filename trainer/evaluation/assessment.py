@@ -2,79 +2,65 @@
 
 import logging
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from trainer.evaluation import divergence, intervals
 from trainer.evaluation.answers import Answers, macro_averages
 from trainer.evaluation.tally import Scores
+from trainer.runtime.errors import first_few
 
 log = logging.getLogger(__name__)
 
-_Z = 1.959964  # standard errors on each side of a 95% interval
-_RESAMPLES = 200  # of the images, for a metric whose standard error has no formula
 _WORST = 5  # classes that are named for their low recall
 
 
 def assess(scores: Scores, monitor: str, classes: list[str], multilabel: bool) -> dict[str, Any] | None:
     """The monitored score with its interval, its baseline and the weakest classes.
 
-    A loss has no scale to be judged on, so the headline metric stands in for it.
+    A loss has no scale to be judged on, so the headline metric stands in for it. `scores` must come from an
+    evaluation, since those of a checkpoint lack what intervals are made from.
     """
     metric = next(iter(scores.metrics)) if monitor == "loss" else monitor
     answers, score = scores.answers, scores.metrics[metric]
     if answers is None or math.isnan(score):
         return None
-    error = _standard_error(answers, metric, score, multilabel)
-    present = np.flatnonzero(answers.samples)
-    # A perfect score has no standard error. Its interval then follows from the sizes of the classes.
-    sizes = len(present) ** 2 / (1 / answers.samples[present]).sum() if len(present) else 1
-    trials = len(answers.score) if metric.startswith("top") else sizes
-    interval = wilson_interval(score, score * (1 - score) / error**2 if error and 0 < score < 1 else trials)
-    baseline, recall = _baseline(answers, metric, multilabel), np.array(scores.per_class["recall"])
+    numbers = np.arange(len(answers.score)) if scores.groups is None else scores.groups
+    groups = np.unique(numbers, return_inverse=True)[1]
+    ranges = {
+        name: intervals.of_score(name, scores.metrics[name], pulls, answers, groups, multilabel)
+        for name, pulls in scores.influences.items()
+        if not math.isnan(scores.metrics[name])
+    }
+    present, recall = np.flatnonzero(answers.samples), np.array(scores.per_class["recall"])
     worst = present[np.argsort(recall[present], kind="stable")][:_WORST]
+    groups_by_class = np.bincount(intervals.shares_of_groups(answers.truths, groups)[0])
+    baseline = _baseline(answers, metric, multilabel)
     small_gain = score - baseline < min((1 - baseline) / 3, baseline / 2)
     return {
         "metric": metric,
         "score": score,
-        "interval": interval,
+        "interval": ranges[metric],
+        "intervals": ranges | {"log_loss": intervals.of_loss(answers.loss, groups)},
+        "samples": len(groups),
+        "groups": int(groups.max()) + 1,
         "baseline": baseline,
         "commonest": classes[answers.samples.argmax()],
-        "barely_beats_baseline": interval[0] <= baseline or small_gain,
+        "barely_beats_baseline": ranges[metric][0] <= baseline or small_gain,
+        "overconfident": divergence.is_worse_than_guessing(answers, multilabel),
+        "unscored": [classes[c] for c in np.flatnonzero(answers.samples == 0)],
         "worst": [
-            {"class": classes[c], "recall": float(recall[c]), "samples": int(answers.samples[c])}
+            {
+                "class": classes[c],
+                "recall": float(recall[c]),
+                "samples": int(answers.samples[c]),
+                "groups": int(groups_by_class[c]),
+            }
             for c in worst
         ],
     }
-
-
-def wilson_interval(share: float, trials: float) -> list[float]:
-    pull = _Z**2 / trials
-    reach = math.sqrt(pull * share * (1 - share) + pull**2 / 4)
-    return [min(1.0, max(0.0, float(share + pull / 2 + side * reach) / float(1 + pull))) for side in (-1, 1)]
-
-
-def _standard_error(answers: Answers, metric: str, score: float, multilabel: bool) -> float:
-    images = len(answers.score)
-    if metric.startswith("top"):
-        return math.sqrt(score * (1 - score) / images)
-    if metric == "map":  # A class's AP is a mean over its images (Boyd, Eng and Page, 2013).
-        precision = answers.average_precision()
-        return math.sqrt((precision * (1 - precision) / answers.samples.clip(min=1)).sum()) / len(precision)
-    if metric == "auc":  # by Hanley and McNeil, 1982
-        areas = answers.auc()
-        area, own = areas[~np.isnan(areas)], answers.samples[~np.isnan(areas)]
-        spread = (own - 1) * (area / (2 - area) - area**2) + (images - own - 1) * (
-            2 * area**2 / (1 + area) - area**2
-        )
-        variances = (area * (1 - area) + spread).clip(min=0) / (own * (images - own))
-        one_comparison = len(area) == 2 and not multilabel
-        return math.sqrt(variances.max() if one_comparison else variances.sum() / len(area) ** 2)
-    generator = np.random.default_rng(0)
-    resampled = (
-        np.bincount(generator.integers(images, size=images), minlength=images) for _ in range(_RESAMPLES)
-    )
-    return float(np.std([macro_averages(answers.counts(each), multilabel)[metric] for each in resampled]))
 
 
 def _baseline(answers: Answers, metric: str, multilabel: bool) -> float:
@@ -83,7 +69,7 @@ def _baseline(answers: Answers, metric: str, multilabel: bool) -> float:
     if metric.startswith("top"):
         return int(np.sort(samples)[::-1][: int(metric.removeprefix("top"))].sum()) / images
     if metric in ("auc", "map"):
-        return 0.5 if metric == "auc" else float(samples.mean() / images)
+        return 0.5 if metric == "auc" else float(samples[samples > 0].mean() / images)
     commonest = np.arange(len(samples)) == samples.argmax()
     return macro_averages(np.stack([samples * commonest, samples, images * commonest]), multilabel)[metric]
 
@@ -91,28 +77,55 @@ def _baseline(answers: Answers, metric: str, multilabel: bool) -> float:
 def describe(assessment: dict[str, Any]) -> str:
     low, high = assessment["interval"]
     worst = ", ".join(
-        f"{row['class']} {row['recall']:.1%} ({round(row['recall'] * row['samples'])} of {row['samples']})"
+        f"{row['class']} {row['recall']:.1%} "
+        f"({round(row['recall'] * row['samples'])} of {row['samples']}{in_groups(row)})"
         for row in assessment["worst"]
     )
-    return (
+    basis = f", from {assessment['samples']} images{in_groups(assessment)}" if in_groups(assessment) else ""
+    text = (
         f"{assessment['metric']} is {assessment['score']:.4f}, with a 95% interval of {low:.4f} to "
-        f"{high:.4f}. Always answering {assessment['commonest']!r}, the commonest class, scores a "
+        f"{high:.4f}{basis}. Always answering {assessment['commonest']!r}, the commonest class, scores a "
         f"baseline of {assessment['baseline']:.4f}.\nLowest recall: {worst}."
     )
+    if unscored := assessment.get("unscored"):
+        text += f"\nMeans over the classes leave out those with no image: {first_few(unscored)}."
+    return text
 
 
-def warning(assessment: dict[str, Any]) -> str | None:
+def in_groups(counted: dict[str, Any]) -> str:
+    """Words to follow a count of images, as in ` in 3 groups`. Empty if each image stands alone."""
+    groups = counted.get("groups")
+    if groups == counted.get("samples") or groups is None:
+        return ""
+    return f" in {groups} groups" if groups > 1 else " in 1 group"
+
+
+def warning(assessment: dict[str, Any], records: Sequence[dict[str, Any]] = ()) -> str | None:
+    """What is wrong with the model, if anything. `records` are the lines of its run's metrics.jsonl."""
+    blow_up = divergence.blow_up(records)
     if not assessment["barely_beats_baseline"]:
+        if blow_up and blow_up.lasts:
+            return f"{blow_up.verdict} The last weights are of no use, but the best ones beat the baseline."
         return None
     how = "barely beats" if assessment["score"] > assessment["baseline"] else "does not beat"
+    if blow_up:
+        advice = blow_up.verdict
+    elif assessment.get("overconfident"):
+        advice = "Its loss is far above that of guessing: it has overfitted, or optimizer.lr is too high."
+    else:
+        advice = "Train longer, or for rare classes try data.sampler=balanced."
     return (
         f"The model {how} the baseline of always answering {assessment['commonest']!r}. "
-        "report.html shows its mistakes. Train longer, or for rare classes try data.sampler=balanced."
+        f"report.html shows its mistakes. {advice}"
     )
 
 
-def announce(assessment: dict[str, Any] | None, warning_level: int = logging.WARNING) -> None:
+def announce(
+    assessment: dict[str, Any] | None,
+    warning_level: int = logging.WARNING,
+    records: Sequence[dict[str, Any]] = (),
+) -> None:
     if assessment:
         log.info(describe(assessment))
-        if text := warning(assessment):
+        if text := warning(assessment, records):
             log.log(warning_level, text)

@@ -11,7 +11,7 @@ from trainer.config.train import TrainConfig
 from trainer.data.loading.batches import Batch, load_batches, worth_starting
 from trainer.data.loading.order import in_order
 from trainer.data.loading.prefetch import on_device
-from trainer.data.sources import Images
+from trainer.data.sources import FileImages, Images
 from trainer.data.transforms.pipeline import Pipeline
 from trainer.distributed.world import ALONE, World
 from trainer.evaluation.tally import Scores, Tally
@@ -64,7 +64,7 @@ def evaluate(
         tally = Tally(config, loss, classifier.device, len(images), spool, thresholds)
         for outputs, labels in exchange.blocks(len(images), config.eval_batch_size):
             tally.add(outputs, labels)
-        return tally.scores()
+        return tally.scores(images.groups if isinstance(images, FileImages) else None)
 
 
 class _Exchange:

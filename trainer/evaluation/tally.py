@@ -1,8 +1,8 @@
 """Scores a classifier's outputs block by block, so that memory does not grow with images times classes."""
 
 import collections
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import IO, Any
 
 import numpy as np
@@ -12,7 +12,8 @@ from torch import Tensor, nn
 
 from trainer import losses
 from trainer.config.train import TrainConfig
-from trainer.evaluation.answers import Answers, macro_averages, rates, ratio
+from trainer.evaluation import influence
+from trainer.evaluation.answers import Answers, macro, macro_averages, rates, ratio
 from trainer.evaluation.thresholds import Thresholds
 
 THRESHOLD = 0.5  # the score from which a multi-label class counts as predicted
@@ -31,6 +32,9 @@ class Scores:
     overflowed: Sequence[int] = ()  # the images whose output is not finite
     answers: Answers | None = None
     at_thresholds: dict[str, Any] | None = None
+    # Intervals are made from these two, which no checkpoint holds.
+    influences: dict[str, np.ndarray] = field(default_factory=dict)  # of each image, on each metric
+    groups: np.ndarray | None = None  # Images that are no independent samples share a number.
 
     def state_dict(self) -> dict[str, Tensor]:
         """The answers and the per-class columns. The columns are numbered, since a file sorts its tensors."""
@@ -87,7 +91,7 @@ class Tally:
         self._add_losses(outputs, labels)
         if self._ranks:
             self.spool.write(outputs.numpy().tobytes())
-        scores = probabilities(outputs, self.config).nan_to_num_(0)
+        scores = self._scores_of(outputs)
         true = (
             labels >= THRESHOLD if self.config.multilabel else labels[:, None] == torch.arange(self.classes)
         )
@@ -100,7 +104,7 @@ class Tally:
             "hits": called[true],
             "true_scores": scores[true],
             "loss": self._log_loss(outputs, labels, true),
-            "overflowed": ~outputs.amax(1).isfinite(),
+            "overflowed": _overflowed(outputs),
         }
         for name, marked in (("truths", true), ("calls", called)):
             parts[name] = (marked.nonzero() + torch.tensor([first, 0])).int()
@@ -110,6 +114,12 @@ class Tally:
         for name, values in parts.items():
             self._parts[name] += values.numpy().tobytes()
             self._kinds[name] = np.dtype((values.numpy().dtype, tuple(values.shape[1:])))
+
+    def _scores_of(self, outputs: Tensor) -> Tensor:
+        """An image whose output overflowed has no answer, so all its scores are 0."""
+        return (
+            probabilities(outputs, self.config).masked_fill_(_overflowed(outputs)[:, None], 0).clamp_(min=0)
+        )
 
     @property
     def _names(self) -> list[str]:
@@ -145,7 +155,7 @@ class Tally:
             "calibration": _binned(scores.flatten(), true.flatten()),
         }
 
-    def scores(self) -> Scores:
+    def scores(self, groups: np.ndarray | None = None) -> Scores:
         parts = {name: np.frombuffer(held, self._kinds[name]) for name, held in self._parts.items()}
         depth, overflowed, decided = (
             parts.pop(key, np.empty(0)) for key in ("depth", "overflowed", "decided")
@@ -160,14 +170,14 @@ class Tally:
         metrics, by_class = macro_averages(counts, multilabel), rates(counts)
         if multilabel:
             first = {"average_precision": answers.average_precision(), "f1": by_class["f1"]}
-            metrics["map"] = float(first["average_precision"].mean())
+            metrics["map"] = macro(first["average_precision"])
         else:
             first = {"accuracy": ratio(counts[0], counts[1], np.nan)}
             for name in (name for name in self._names if name.startswith("top")):
                 metrics[name] = int((depth < int(name.removeprefix("top"))).sum()) / self.images
         if "auc" in self._names:
             by_class["auc"] = answers.auc()
-            metrics["auc"] = float(torch.from_numpy(by_class["auc"]).nanmean())
+            metrics["auc"] = macro(by_class["auc"])
         if self._terms:
             means = ratio(self._losses[:, 0], self._losses[:, 1], np.nan)
             metrics["loss"] = float(np.dot([weight for weight, _ in self._terms], means))
@@ -180,7 +190,17 @@ class Tally:
             np.flatnonzero(overflowed).tolist(),
             answers,
             self._at_thresholds(decided.sum(0)) if self.thresholds else None,
+            {name: self._influence(name, answers, depth) for name in reported if name != "loss"},
+            groups,
         )
+
+    def _influence(self, metric: str, answers: Answers, depth: np.ndarray) -> np.ndarray:
+        if metric in influence.RATES:
+            return influence.on_rate(answers, metric)
+        if metric.startswith("top"):
+            return influence.on_mean(depth < int(metric.removeprefix("top")))
+        on_ranking = influence.on_auc if metric == "auc" else influence.on_map
+        return on_ranking(answers, self._rival_scores(answers))
 
     def _at_thresholds(self, counts: np.ndarray) -> dict[str, Any]:
         multilabel = self.config.multilabel
@@ -188,24 +208,31 @@ class Tally:
         by_class = {name: values.tolist() for name, values in rates(counts).items()}
         return accuracy | macro_averages(counts, multilabel) | {"per_class": by_class}
 
-    def _rivals(self, answers: Answers) -> np.ndarray:
-        """`Answers.rivals`, from a second pass over the outputs, now that each true score is known."""
-        rivals, most = np.zeros((len(answers.truths), 3)), max(1, _RANKED_AT_ONCE // self.classes)
-        classes = [
-            (index, own, answers.true_scores[own]) for index, own in enumerate(answers.by_class()) if own.size
-        ]
+    def _rival_scores(self, answers: Answers) -> Iterator[tuple[int, np.ndarray]]:
+        """Another pass over the outputs, which gives `influence.RivalScores`."""
+        most = max(1, _RANKED_AT_ONCE // self.classes)
         self.spool.seek(0)
         for first in range(0, self.images, most):
             rows = min(most, self.images - first)
             outputs = torch.frombuffer(
                 bytearray(self.spool.read(4 * rows * self.classes)), dtype=torch.float32
             )
-            scores = probabilities(outputs.view(rows, -1), self.config).nan_to_num_(0).T.contiguous().numpy()
+            scores = self._scores_of(outputs.view(rows, -1)).T.contiguous().numpy()
             image, label = answers.truths[
                 slice(*np.searchsorted(answers.truths[:, 0], [first, first + rows]))
             ].T
             scores[label, image - first] = -1
+            yield first, scores
+
+    def _rivals(self, answers: Answers) -> np.ndarray:
+        """`Answers.rivals`, which can be counted now that each true score is known."""
+        rivals = np.zeros((len(answers.truths), 3))
+        classes = [
+            (index, own, answers.true_scores[own]) for index, own in enumerate(answers.by_class()) if own.size
+        ]
+        for _, scores in self._rival_scores(answers):
             scores.sort(1)
+            rows = scores.shape[1]
             for index, own, true in classes:
                 below, up_to = (scores[index].searchsorted(true, side) for side in ("left", "right"))
                 lower = np.maximum(rivals[own, 2], np.where(below, scores[index, below - 1], 0))
@@ -215,9 +242,14 @@ class Tally:
         return rivals
 
 
+def _overflowed(outputs: Tensor) -> Tensor:
+    """Whether each row has NaN or +inf, or only -inf. A model may rule some classes out with -inf."""
+    return ~outputs.amax(1).isfinite()
+
+
 def _single_label(outputs: Tensor, scores: Tensor, labels: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
     # An output that overflowed is a wrong answer. Ties, which 16 bits make common, go to the lower index.
-    answered, classes = ~outputs.isnan().any(1), torch.arange(outputs.shape[1])
+    answered, classes = ~_overflowed(outputs), torch.arange(outputs.shape[1])
     best, own = outputs.argmax(1, keepdim=True), outputs.gather(1, labels[:, None])
     ahead = (outputs > own) | ((outputs == own) & (classes < labels[:, None]))
     score, right = scores.gather(1, best)[:, 0], (best[:, 0] == labels) & answered
