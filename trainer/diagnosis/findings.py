@@ -1,8 +1,10 @@
 """Puts the trials together into the contents of diagnosis.json."""
 
+import contextlib
 import copy
 import dataclasses
 import math
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,12 +14,13 @@ from trainer.diagnosis import search
 from trainer.diagnosis.layers import layer_rows
 from trainer.diagnosis.trace import Op, Trace, peak
 from trainer.diagnosis.trial import FP32, Bench, Trial
+from trainer.evaluation import divergence
 from trainer.models.factory import logits_of
 from trainer.optim.masters import release
+from trainer.runs.opening import open_run
 from trainer.runtime import shell
+from trainer.runtime.errors import UserError
 from trainer.runtime.literals import for_override
-
-_DIVERGED = 20  # Training has diverged when the loss is this many times that of guessing.
 
 
 def examine(bench: Bench, policy: amp.Policy, budget: int) -> tuple[dict[str, Any], amp.Policy | None]:
@@ -104,17 +107,26 @@ def _diverged(bench: Bench) -> dict[str, Any] | None:
         logits = logits_of((model := subject.under(FP32))(sample.images))
         release(model)
         guessing = float(copy.deepcopy(subject.loss)(torch.zeros_like(logits), sample.labels))
-    if not reference.loss > _DIVERGED * guessing > 0:
+    if not reference.loss > divergence.BLOWN_UP * guessing > 0:
         return None
     best = subject.checkpoint.with_stem("best")
-    earlier = best != subject.checkpoint and best.is_file()
+    earlier = best != subject.checkpoint and _scored_soundly(best)
     start = shell.quote(f"model.pretrained={for_override(str(best))}")
     explanation = (
-        f"Training has diverged, which no precision cures: in fp32 the loss is {reference.loss:,.1f}, where "
-        f"guessing would give {guessing:.2g}. Lower optimizer.lr, or add a warm-up or optimizer.clip_norm. "
+        f"Training has diverged, which no precision cures: in fp32 the loss is {reference.loss:,.5g}, where "
+        f"guessing would give {guessing:.2g}. {divergence.REMEDY} "
         + (f"Then start from the last good weights, with {start}" if earlier else "Then start again.")
     )
     return {"cause": "diverged", "explanation": explanation, "fp32_loss": reference.loss}
+
+
+def _scored_soundly(best: Path) -> bool:
+    """Whether a best checkpoint is from before the blow-up. In a run that diverged at once, it is not."""
+    with contextlib.suppress(UserError):
+        run = open_run(best, "best", sections=("scores",))
+        if (scores := run.validation_scores({})) and scores.answers:
+            return not divergence.is_worse_than_guessing(scores.answers, run.config.multilabel)
+    return False
 
 
 def _origin(result: Trace, direction: str) -> int:

@@ -1,5 +1,6 @@
 """The public face of a run: what a user's callback is shown, and the moments at which it is called."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +15,8 @@ from trainer.engine.training import Training
 class Run:
     """A read-only view of the run in progress."""
 
-    def __init__(self, training: Training) -> None:
-        self._training = training
+    def __init__(self, training: Training, on_stop: Callable[[], None]) -> None:
+        self._training, self._on_stop = training, on_stop
 
     @property
     def folder(self) -> Path:
@@ -66,8 +67,11 @@ class Run:
         return stepper.optimizer if isinstance(stepper, optim.MasterWeights) else stepper
 
     def stop(self) -> None:
-        """End the run as completed, on every rank, at the next log line. It is evaluated and saved first."""
-        self._training.live.stop_requested = True
+        """End the run as completed, on every rank, at the next log line. It is evaluated and saved first.
+
+        A resume leaves it ended, unless the run is given another length or no callbacks.
+        """
+        self._on_stop()
 
 
 class Callback:

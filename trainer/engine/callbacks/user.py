@@ -3,6 +3,7 @@
 import collections
 import copy
 import inspect
+import logging
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -19,6 +20,9 @@ from trainer.runs.checkpoint import Checkpoint
 from trainer.runtime.errors import suggest
 from trainer.runtime.user_code import TargetError, UserCode
 
+log = logging.getLogger(__name__)
+
+_STOP = "stop"  # Where a checkpoint keeps a stop. The callbacks' own names all hold a #.
 HOOKS = [name for name in vars(Callback) if name.startswith("on_")]
 
 Built = dict[str, tuple[Any, UserCode]]
@@ -37,13 +41,21 @@ def build_callbacks(configs: Sequence[CallbackConfig], world: World) -> Built:
 
 class UserCallbacks(Hook):
     def __init__(self, callbacks: Built, training: Training) -> None:
-        self.callbacks, self.training, self.run = callbacks, training, Run(training)
+        self.callbacks, self.training, self.run = callbacks, training, Run(training, self._stop)
         self._failed: set[str] = set()
+        self._asked_to_stop = False  # by a callback on this rank, or before the run was resumed
+
+    def _stop(self) -> None:
+        self._asked_to_stop = self.training.live.stop_requested = True
 
     def on_start(self) -> None:
+        if self.training.live.stop_requested and self._asked_to_stop:
+            log.info("A callback has stopped this run. To go on, raise train.epochs or train.max_steps.")
         self._call("on_start")
 
     def on_step(self) -> None:
+        if self._asked_to_stop:  # The run may have been saved between the wish and the next log line.
+            self._stop()
         self._call("on_step")
 
     def on_log(self, record: dict[str, Any]) -> None:
@@ -63,6 +75,9 @@ class UserCallbacks(Hook):
         tensors: dict[str, Tensor] = {}
         rest: dict[str, Any] = {}
         self._each("state_dict", lambda name, state: rest.update({name: pack(state(), f"{name}/", tensors)}))
+        training = self.training
+        if training.config.callbacks and any(training.world.gather(self._asked_to_stop)):
+            rest[_STOP] = {"total_steps": training.total_steps, "has_ended": training.live.stopped_early}
         checkpoint.tensors["callbacks"], checkpoint.state["callbacks"] = tensors, rest
 
     def load_state_from(self, checkpoint: Checkpoint) -> None:
@@ -70,6 +85,9 @@ class UserCallbacks(Hook):
         self._each("load_state_dict", lambda name, load: name in rest and load(unpack(rest[name], tensors)))
         if self.training.live.callback_failure:
             raise self.training.live.callback_failure
+        stop = rest.get(_STOP)
+        if stop and self.training.config.callbacks and stop["total_steps"] == self.training.total_steps:
+            self._asked_to_stop, self.training.live.stop_requested = True, stop["has_ended"]
 
     def _call(self, hook: str, *given: Any) -> None:
         self._each(hook, lambda _, method: method(self.run, *copy.deepcopy(given)))

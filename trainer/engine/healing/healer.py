@@ -15,8 +15,10 @@ from trainer.engine.log_window import Outcome
 from trainer.engine.step import of_one_step
 from trainer.engine.symptoms import Symptoms
 from trainer.engine.training import Training
+from trainer.evaluation import divergence
 from trainer.evaluation.tally import Scores
 from trainer.reporting.diagnosis import work_kept
+from trainer.reporting.metrics_file import thinned_records
 from trainer.runtime import shell
 
 log = logging.getLogger(__name__)
@@ -47,13 +49,13 @@ class OverflowHealer:
             lost, certain = symptoms.lost(), bool(symptoms.skipped and (symptoms.recur or fatal))
             why_not: str | None = ""
             if certain:
-                why_not = self._heal(Case([step for step, _, _ in lost]), lost)
+                why_not = self._heal(Case([step for step, _, _ in lost], fatal=bool(fatal)), lost)
             elif symptoms.suspect is not None:
                 why_not = self._heal(Case([symptoms.suspect], certain=False), lost)
             if why_not is None:
                 continue  # The steps that were taken again may have shown another fault.
             if fatal:
-                raise amp.PersistentOverflowError(f"{fatal} {why_not}".strip())
+                raise amp.PersistentOverflowError(f"{fatal} {why_not or self._cause()}".strip())
             symptoms.found_nothing()
             if why_not:
                 self._warn(f"The run goes on, but its overflow is not healed. {why_not}")
@@ -86,6 +88,13 @@ class OverflowHealer:
         except amp.PersistentOverflowError as error:
             return error
         return None
+
+    def _cause(self) -> str:
+        """What can be said of a persistent overflow without a search."""
+        if (blow_up := divergence.blow_up(thinned_records(self.training.folder))) and blow_up.lasts:
+            return blow_up.verdict
+        in_fp32 = self.training.config.amp.level == "O0"
+        return "The run is in fp32, so check optimizer.lr, the model and the data." if in_fp32 else ""
 
     def _warn(self, message: str) -> None:
         if message != self._last_warning:

@@ -37,6 +37,7 @@ class Case:
     images: Sequence[int] = ()
     weights: str = "raw"
     certain: bool = True  # False where only the loss hints at a fault
+    fatal: bool = False  # whether the run ends unless it is cured
 
 
 @dataclass(frozen=True)
@@ -186,6 +187,11 @@ class _Replay:
         bench = _PacedBench(self.subject, after_trial)
         policy = self.teacher.own_policy(self.policy) if self.teacher else self.policy
         if cause := findings.beyond_precision(bench, policy):
+            if cause["cause"] == "diverged" and not self.case.fatal:
+                return Finding(
+                    f"The loss is {cause['fp32_loss']:,.5g} in fp32 too, so precision is not the cause. "
+                    "The run may recover as it goes on. If it does not, lower optimizer.lr."
+                )
             return Finding(cause["explanation"])
         first = bench.run(policy)
         first = first if first.fault else bench.run(policy, headroom=self.headroom)
