@@ -5,7 +5,7 @@ import argparse
 import pytest
 
 from benchmarks import __main__ as suite
-from benchmarks import jpegs, peers
+from benchmarks import intervals, jpegs, peers
 from benchmarks.report import Bench, ratio
 
 
@@ -40,6 +40,11 @@ def test_each_peer_is_timed_from_its_second_step(tmp_path, peer):
     sizes = {"model": "resnet18", "size": 32, "batch_size": 2, "steps": 2, "workers": 0}
     peers.PEERS[peer](argparse.Namespace(root=root, tuned=True, autocast=False, **sizes), clock)
     assert (clock.images, clock.ended > clock.started) == (2, True)
+
+
+def test_the_simulation_of_intervals_runs(capsys):
+    intervals.main(5)
+    assert "best of 8" in capsys.readouterr().out
 
 
 def test_a_missed_target_is_called_one(tmp_path):

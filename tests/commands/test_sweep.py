@@ -1,14 +1,17 @@
 import csv
+import json
 import math
 import subprocess
 import sys
 
 import pytest
+from omegaconf import OmegaConf
 
 from tests import processes
 from tests.processes import TRAIN_SCRIPT
 from tests.support import Output, ampclas, assert_identical
 from trainer.commands import sweep
+from trainer.runs.sweeps import Sweep
 
 
 def rows_of(folder):
@@ -59,7 +62,8 @@ def test_the_joblib_launcher_works(tmp_path):
         ("bce", "completed"),
         ("cross_entropy", "completed"),
     ]
-    assert "The winner is job 0, with loss" in done.stdout
+    assert "different losses, and are not ranked" in done.stdout
+    assert "winner" not in done.stdout
     assert float(rows[0]["val_loss"]) < float(rows[1]["val_loss"])
 
 
@@ -76,3 +80,73 @@ def test_a_job_whose_config_is_incomplete_does_not_stop_the_sweep(tmp_path):
     _, rows = run_sweep(tmp_path / "sweep", "data=folder,digits", "train.max_steps=1")
     assert [row["status"] for row in rows] == ["failed", "completed"]
     assert "data.root" in rows[0]["error"]
+
+
+TINY = ["model.width=2", "train.max_steps=2", "eval.batch_size=400", "resume=auto"]
+
+
+def test_a_repeated_sweep_finds_each_job_by_its_settings_and_keeps_a_users_files(tmp_path):
+    folder = tmp_path / "sweep"
+    mine = [folder / name for name in ("sweep.csv", "multirun.yaml", "0/summary.json", "notes/job.json")]
+    for path in mine:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text("mine")
+    _, first = run_sweep(folder, "optimizer.lr=0.01,0.1", *TINY)
+    done, second = run_sweep(folder, "optimizer.lr=0.000001,1e-2", "data.workers=0", *TINY)
+    assert done.returncode == 0, done.stderr
+    assert [row["job"] for row in first + second] == ["1", "2", "3", "1"]
+    assert second[1]["loss"] == first[0]["loss"] != second[0]["loss"]
+    rates = [OmegaConf.load(folder / job / "config.yaml").optimizer.lr for job in "123"]
+    assert rates == [0.01, 0.1, 0.000001]
+    assert "1 earlier job" in done.stdout
+    kept = [*folder.glob("*.original*"), *mine[2:]]
+    assert [path.read_text() for path in kept] == ["mine"] * 4
+
+
+def claimed(folder, command_id, order, swept=(), **values):
+    """The name of the folder that a job gets."""
+    overrides = [f"{key}={value}" for key, value in values.items()]
+    job = Sweep(folder, command_id, list(swept)).claim(values, overrides, folder / str(order), order)
+    return str(job["number"])
+
+
+def test_a_folder_goes_to_one_job_of_a_command_however_often_that_job_starts(tmp_path):
+    assert [claimed(tmp_path, "first", order, lr=1) for order in (0, 1, 0)] == ["0", "1", "0"]
+    assert claimed(tmp_path, "second", 0, lr=1, epochs=2) == "2"
+    assert claimed(tmp_path, "second", 1, lr=1.0, device="cpu", resume="auto") == "0"
+    assert claimed(tmp_path, "third", 0, ["device"], lr=1, device="cuda") == "3"
+
+
+def test_the_jobs_of_a_released_sweep_are_found_by_their_overrides(tmp_path):
+    for number, rate in enumerate(("0.01", "1e-05")):
+        (tmp_path / str(number)).mkdir()
+        job = {"number": number, "overrides": {"lr": rate}, "status": "completed", "val": {}}
+        (tmp_path / f"{number}/job.json").write_text(json.dumps(job))
+    rates = ("0.000001", "0.00001", "0.01")
+    found = [claimed(tmp_path, "new", order, lr=rate, resume="auto") for order, rate in enumerate(rates)]
+    assert found == ["2", "1", "0"]
+
+
+def optimizing(folder, monitor, *overrides):
+    """A sweep's config, with the one key of Optuna's sweeper that matters here."""
+    hydra = {"sweep": {"dir": str(folder)}, "sweeper": {"direction": "minimize"}}
+    hydra["overrides"] = {"task": list(overrides)}
+    return OmegaConf.create({"hydra": hydra, "eval": {"monitor": monitor}})
+
+
+@pytest.mark.parametrize(("monitor", "direction"), [(None, "maximize"), ("loss", "minimize")])
+def test_an_optimizing_sweeper_follows_the_monitor_and_a_failed_job_is_its_worst(
+    tmp_path, monitor, direction
+):
+    config = optimizing(tmp_path, monitor, "optimizer.lr=interval(0.1,1)")
+    sweep.Report().on_multirun_start(config)
+    value = sweep.run_job("train", {}, [], tmp_path / "0", 0, str(tmp_path))
+    with pytest.raises(SystemExit, match="1 of the sweep's jobs did not complete"):
+        sweep.Report().on_multirun_end(config)
+    assert (config.hydra.sweeper.direction, value) == (direction, math.inf if monitor else -math.inf)
+
+
+@pytest.mark.parametrize("key", ["loss.label_smoothing", "data.split_seed", "eval.monitor"])
+def test_an_optimizing_sweeper_is_given_no_scores_that_do_not_compare(tmp_path, key):
+    with pytest.raises(SystemExit, match=f"{key}: the sweeper would rank"):
+        sweep.Report().on_multirun_start(optimizing(tmp_path, "loss", f"{key}=choice(0,1)"))

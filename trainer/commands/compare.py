@@ -11,12 +11,15 @@ from omegaconf import OmegaConf
 from trainer.commands import Command
 from trainer.config.schema import flattened, parse, to_plain
 from trainer.config.train import parse_train_config
-from trainer.reporting import sweep_table
+from trainer.reporting import ranking, sweep_table
 from trainer.runs.results import Results
 from trainer.runtime import shell
 from trainer.runtime.errors import UserError, first_line
 
 COMMAND = Command("set runs side by side: their settings, scores and curves", path_lists=("runs",))
+
+# A run may have worked these out from its training images, and then each fold has values of its own.
+_FITTED = ("loss.class_weights", "data.intensity_range")
 
 
 @dataclass(frozen=True)
@@ -32,17 +35,34 @@ def main(values: dict[str, Any]) -> dict[str, Any]:
         raise UserError(f"runs: give at least two run folders, as in {shell.quote('runs=[A,B]')}.")
     names = [run.name for run in runs] if len({run.name for run in runs}) == len(runs) else request.runs
     jobs = [sweep_table.job_of(*_read(run), run, name) for run, name in zip(runs, names, strict=True)]
+    _hide_fitted_values(jobs)
     keys = dict.fromkeys(key for job in jobs for key in job["overrides"])
     differing = [key for key in keys if len({job["overrides"].get(key) for job in jobs}) > 1]
     for job in jobs:
-        job["overrides"] = {key: job["overrides"].get(key) for key in differing}
+        settings = job["overrides"]
+        job["loss_settings"] = frozenset(each for each in settings.items() if each[0].startswith("loss."))
+        if "data.columns.group" in settings and "groups" not in (job["assessment"] or {}):
+            job["assessment"] = None  # An earlier release made its interval from images, not from groups.
+        job["overrides"] = {key: settings.get(key) for key in differing}
     if not differing:
         print("These runs have the same settings.")
-    with Results(
-        "compare", request.output_dir, ("compare.csv", "compare.png", "folds.csv")
-    ).writing() as folder:
+    files = ("compare.csv", "compare.png", sweep_table.FOLDS_FILE)
+    with Results("compare", request.output_dir, files).writing() as folder:
         sweep_table.side_by_side(jobs, folder / "compare", "run")
     return {"status": "completed"}
+
+
+def _hide_fitted_values(jobs: list[dict[str, Any]]) -> None:
+    """Keeps the folds of one recipe together. A value that differs within a fold was chosen by the user."""
+    splits = [[job["overrides"].get(key) for key in ranking.SPLITTING_KEYS] for job in jobs]
+    for key in _FITTED:
+        having = [
+            (str(split), job) for split, job in zip(splits, jobs, strict=True) if key in job["overrides"]
+        ]
+        values = {(split, job["overrides"][key]) for split, job in having}
+        if 1 < len({split for split, _ in values}) == len(values):
+            for _, job in having:
+                job["overrides"][key] = "of its fold"
 
 
 def _read(run: Path) -> tuple[dict[str, Any], dict[str, str]]:

@@ -1,5 +1,6 @@
 """Runs a rank or a sweep's job. Stdin holds the config, and a job's argument is a file for its outcome."""
 
+import contextlib
 import json
 import sys
 import threading
@@ -10,7 +11,8 @@ from tqdm import tqdm
 from trainer import commands
 from trainer.commands.cli import exit_on_user_error
 from trainer.runs.folders import FolderInUseError
-from trainer.runtime.errors import first_line
+from trainer.runs.results import Results
+from trainer.runtime.errors import UserError, first_line
 from trainer.runtime.files import write_json
 
 
@@ -30,8 +32,10 @@ def main() -> None:
             status = "interrupted" if isinstance(error, KeyboardInterrupt) else "failed"
             outcome = {"status": status, "error": first_line(error)}
             write_json(outcome_path, outcome)
-            summary_path = outcome_path.with_name("summary.json")
-            if not summary_path.exists() and not isinstance(error, FolderInUseError):
-                write_json(summary_path, outcome)
+            folder = outcome_path.parent
+            if not (folder / "summary.json").exists() and not isinstance(error, FolderInUseError):
+                results = Results(job["command"], str(folder), ["summary.json"])
+                with contextlib.suppress(UserError), results.writing():  # The first error says more.
+                    write_json(folder / "summary.json", outcome)
             raise
         write_json(outcome_path, summary)

@@ -1,7 +1,8 @@
 """Sets runs side by side, as a sweep and `compare` do: a printed table, a CSV file and a chart."""
 
 import collections
-import filecmp
+import contextlib
+import hashlib
 import itertools
 import json
 import statistics
@@ -9,34 +10,50 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from trainer.reporting import ranking
 from trainer.reporting.metrics_file import thinned_records
 from trainer.reporting.spreadsheets import as_text, write_csv
 from trainer.reporting.tables import text_table
+from trainer.runtime.files import remove
 from trainer.runtime.literals import TEXT_KEYS
 
 JOB_FILE = "job.json"
+FOLDS_FILE = "folds.csv"
 _FIGURES = ("skipped_steps", "train_images_per_s", "peak_memory_bytes")
 _REPORTED = ("status", "error", "monitor", "assessment", "no_effect", *_FIGURES)
-_CHOOSE_THE_IMAGES = {
-    "data",
-    *(f"data.{key}" for key in "name root val_root val_list val_fraction split_seed".split()),
-}
+_COUNTS = ("samples", "leaked")  # They stand beside the scores, but are none.
 
 
 def job_of(
     summary: dict[str, Any], settings: dict[str, Any], folder: Path, number: int | str
 ) -> dict[str, Any]:
+    """A run's row, from its summary and the `settings` that set it apart."""
     figures = {key: summary.get(key) for key in _REPORTED}
-    val = summary.get("val") or summary.get("test") or {}
-    return {"number": number, "folder": str(folder), "overrides": settings, **figures, "val": val}
+    split = "test" if summary.get("test") else "val"
+    scored = {"val": summary.get(split) or {}, "images": summary.get(f"{split}_images")}
+    return {"number": number, "folder": str(folder), "overrides": settings, **figures, **scored}
 
 
-def report(folder: Path) -> int:
-    """Returns how many jobs did not complete."""
-    jobs = [json.loads(path.read_bytes()) | {"folder": str(path.parent)} for path in folder.rglob(JOB_FILE)]
-    jobs.sort(key=lambda job: job["number"])
+def jobs_in(folder: Path) -> list[dict[str, Any]]:
+    """The record of each job below a sweep's folder. A user's own files of that name are passed over."""
+    jobs = []
+    for path in sorted(folder.rglob(JOB_FILE)):
+        with contextlib.suppress(ValueError):
+            job = json.loads(path.read_bytes())
+            if isinstance(job, dict) and {"number", "overrides", "status", "val"} <= job.keys():
+                jobs.append(job | {"folder": str(path.parent)})
+    return jobs
+
+
+def report(folder: Path, command_id: str | None = None) -> int:
+    """Reports on the jobs of one command, and returns how many of those did not complete."""
+    found = jobs_in(folder)
+    jobs = [job for job in found if job.get("command_id") == command_id]
+    jobs.sort(key=lambda job: job.get("order", job["number"]))
     if jobs:
         side_by_side(jobs, folder / "sweep", "job")
+    if others := len(found) - len(jobs):
+        print(f"The folder also holds {others} earlier job(s), which this command did not ask for.")
     return sum(job["status"] != "completed" for job in jobs)
 
 
@@ -45,7 +62,7 @@ def side_by_side(jobs: list[dict[str, Any]], stem: Path, noun: str) -> None:
 
     keys = list(dict.fromkeys(key for job in jobs for key in job["overrides"]))
     swept = [key for key in keys if len({job["overrides"].get(key) for job in jobs}) > 1]
-    metrics = list(dict.fromkeys(name for job in jobs for name in job["val"] if name != "samples"))
+    metrics = list(dict.fromkeys(name for job in jobs for name in job["val"] if name not in _COUNTS))
     rows = [{noun: job["number"], **job, **job["val"], **job["overrides"]} for job in jobs]
     # `loss` is both a config group and a metric.
     names = {name: f"val_{name}" if name in keys else name for name in metrics}
@@ -62,11 +79,13 @@ def side_by_side(jobs: list[dict[str, Any]], stem: Path, noun: str) -> None:
     done = [job for job in jobs if job["status"] == "completed" and job["val"]]
     monitors = {job.get("monitor") for job in done} - {None}
     monitor = str(next(iter(monitors))) if len(monitors) == 1 else next(iter(metrics), "top1")
-    labels = [f"{row[noun]}: " + " ".join(f"{key}={_short(row.get(key))}" for key in swept) for row in rows]
+    labels = [f"{job['number']}: {ranking.describe_settings(job, swept)}" for job in jobs]
     if "data.fold" in swept:
-        _report_folds(stem.parent, jobs, [key for key in swept if key != "data.fold"], metrics, monitor)
+        _report_folds(stem.parent, jobs, [key for key in swept if key != "data.fold"], metrics)
     else:
-        _name_the_winner(done, monitor, noun, swept)
+        remove(stem.with_name(FOLDS_FILE))  # It would be of other runs. A user's own has been set aside.
+    for verdict in ranking.verdicts(done, swept, monitor, noun):
+        print(verdict)
     for note in _differences_without_effect(done, swept, noun):
         print(note)
     panels = {
@@ -78,28 +97,6 @@ def side_by_side(jobs: list[dict[str, Any]], stem: Path, noun: str) -> None:
         labels, panels, stem.with_suffix(".png"), [thinned_records(Path(job["folder"])) for job in jobs]
     )
     print(f"Results are in {stem.with_suffix('.csv')} and {stem.name}.png.")
-
-
-def _name_the_winner(jobs: list[dict[str, Any]], monitor: str, noun: str, swept: list[str]) -> None:
-    scored = [job for job in jobs if job["val"].get(monitor) is not None]
-    if len(scored) < 2:
-        return
-    best = (min if monitor == "loss" else max)(scored, key=lambda job: job["val"][monitor])
-    settings = "".join(f" {key}={_short(best['overrides'].get(key))}" for key in swept)
-    winner = f"The winner is {noun} {best['number']}, with {monitor} {best['val'][monitor]:.4f}"
-    print(f"{winner}:{settings}" if settings else winner)
-    if len({job["val"].get("samples") for job in scored}) > 1 or {*swept} & _CHOOSE_THE_IMAGES:
-        print("They may have been scored on different images, and then their scores do not compare.")
-    if (verdict := best.get("assessment")) and verdict["metric"] == monitor:
-        close = [
-            str(job["number"])
-            for job in scored
-            if job is not best and job["val"][monitor] >= verdict["interval"][0]
-        ]
-        if close:
-            print(
-                f"Its lead may be chance: its 95% interval also holds the score of {noun} {', '.join(close)}."
-            )
 
 
 def _differences_without_effect(jobs: list[dict[str, Any]], swept: list[str], noun: str) -> Iterator[str]:
@@ -118,7 +115,17 @@ def _differences_without_effect(jobs: list[dict[str, Any]], swept: list[str], no
 def _ended_alike(first: dict[str, Any], second: dict[str, Any]) -> bool:
     one, other = (Path(job["folder"], "weights.safetensors") for job in (first, second))
     comparable = first["val"] == second["val"] and one.is_file() and other.is_file()
-    return comparable and filecmp.cmp(one, other, shallow=False)
+    return comparable and _digest_of_tensors(one) == _digest_of_tensors(other)
+
+
+def _digest_of_tensors(path: Path) -> bytes:
+    """A safetensors file starts with the length of its header, which holds the run's settings."""
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        file.seek(8 + int.from_bytes(file.read(8), "little"))
+        while block := file.read(2**20):
+            digest.update(block)
+    return digest.digest()
 
 
 def _paths_as_text(row: dict[str, Any]) -> dict[str, Any]:
@@ -132,9 +139,7 @@ def _paths_as_text(row: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _report_folds(
-    folder: Path, jobs: list[dict[str, Any]], others: list[str], metrics: list[str], monitor: str
-) -> None:
+def _report_folds(folder: Path, jobs: list[dict[str, Any]], others: list[str], metrics: list[str]) -> None:
     """For each setting of the other keys, the mean and the sample's standard deviation over its folds."""
     settings = collections.defaultdict(list)
     for job in jobs:
@@ -146,7 +151,7 @@ def _report_folds(
             if scores := [score for score in scores if score is not None]:
                 spread = statistics.stdev(scores) if scores[1:] else None
                 rows.append([*values, name, statistics.mean(scores), spread, len(scores), len(folds)])
-    write_csv(folder / "folds.csv", [*others, "metric", "mean", "std", "folds_completed", "folds"], rows)
+    write_csv(folder / FOLDS_FILE, [*others, "metric", "mean", "std", "folds_completed", "folds"], rows)
     print("Over the folds, as mean +/- standard deviation:")
     lines = [
         [
@@ -158,23 +163,13 @@ def _report_folds(
         for *values, name, mean, spread, done, count in rows
     ]
     print(text_table(lines))
-    if others and (means := [(row[-4], row[: len(others)]) for row in rows if row[-5] == monitor]):
-        mean, best = (min if monitor == "loss" else max)(means, key=lambda pair: pair[0])
-        setting = " ".join(f"{key}={value}" for key, value in zip(others, best, strict=True))
-        print(f"The winner is {setting}, with a mean {monitor} of {mean:.4f}.")
-
-
-def _short(value: Any) -> str:
-    """A long value is cut to its two ends, where paths and lists differ. The CSV file has all of it."""
-    text = "null" if value is None else str(value)
-    return text if len(text) <= 48 else f"{text[:20]}...{text[-25:]}"
 
 
 def _table(rows: list[dict[str, Any]], columns: list[str]) -> str:
     def text(value: Any) -> str:
         if isinstance(value, float):
             return f"{value:.0f}" if value >= 100 else f"{value:.4f}" if value < 10 else f"{value:.1f}"
-        return "-" if value is None else _short(value)
+        return "-" if value is None else ranking.shortened(value)
 
     cells = [columns, *([text(row.get(column)) for column in columns] for row in rows)]
     return text_table(cells)

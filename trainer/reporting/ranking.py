@@ -1,0 +1,103 @@
+"""Sorts runs into recipes, finds which of those compare, and says whether one has won."""
+
+import collections
+from collections.abc import Hashable, Iterator
+from typing import Any
+
+from trainer.reporting import leads
+
+Job = dict[str, Any]  # as `sweep_table.job_of` makes it
+
+SPLITTING_KEYS = ("data.fold", "data.split_seed")
+_REPEATING_KEYS = ("seed", *SPLITTING_KEYS)  # Runs that differ only in these repeat one recipe.
+_KEEP_THE_IMAGES = """
+    image_size multi_scale mean std workers cache train_transforms eval_transforms mix intensity_range sampler
+    channels max_unreadable fast_decode
+""".split()
+
+
+def shortened(value: Any) -> str:
+    """A long value is cut to its two ends, where paths and lists differ. The CSV file has all of it."""
+    text = "null" if value is None else str(value)
+    return text if len(text) <= 48 else f"{text[:20]}...{text[-25:]}"
+
+
+def describe_settings(job: Job, keys: list[str]) -> str:
+    return " ".join(f"{key}={shortened(job['overrides'].get(key))}" for key in keys)
+
+
+def chooses_images(key: str) -> bool:
+    """Whether another value of this setting may give other validation images, or other labels."""
+    section, _, rest = key.partition(".")
+    return section == "data" and rest.partition(".")[0] not in _KEEP_THE_IMAGES
+
+
+def verdicts(jobs: list[Job], swept: list[str], metric: str, noun: str) -> Iterator[str]:
+    """The sentences that rank completed jobs by the metric. `swept` has the keys in which they differ."""
+    jobs = [job for job in jobs if job["val"].get(metric) is not None]
+    by_content = all(job.get("images") for job in jobs)
+    keys = [key for key in swept if key not in _REPEATING_KEYS]
+    recipes: dict[Hashable, dict[Hashable, tuple[Job, leads.Score]]] = collections.defaultdict(dict)
+    for job in jobs:
+        score, settings = _score(job, metric, by_content), job["overrides"]
+        # Runs with the same settings, seed and images count once, since they are no independent repeats.
+        recipe = tuple(settings.get(key) for key in keys)
+        if not any(key in swept for key in _REPEATING_KEYS):  # Equal settings may have met other images.
+            recipe += (score.images,)
+        recipes[recipe].setdefault((score.images, settings.get("seed")), (job, score))
+    families = collections.defaultdict(list)
+    for runs in recipes.values():
+        families[frozenset(score.images for _, score in runs.values())].append(
+            _Recipe(list(runs.values()), keys, noun)
+        )
+    if len(families) > 1:
+        what = "images or with different losses" if metric == "loss" else "images"
+        parts = "; ".join(", ".join(each.numbers for each in family) for family in families.values())
+        yield f"These {noun}s were scored on different {what}, and are not ranked together: {parts}."
+    for family in families.values():
+        if len(family) > 1:
+            yield _verdict(family, metric)
+        elif len(families) == 1 and len(jobs) > 1:
+            yield f"The {noun}s repeat one recipe, with {family[0].result(metric)}."
+
+
+def _score(job: Job, metric: str, by_content: bool) -> leads.Score:
+    samples, assessment = job["val"].get("samples"), job.get("assessment") or {}
+    # Runs of earlier releases did not record their images, so there the settings and the count must agree.
+    chosen_by = frozenset(each for each in job["overrides"].items() if chooses_images(each[0]))
+    images = job["images"] if by_content else (samples, chosen_by)
+    grain = 1 / assessment.get("groups", samples) if samples else 0.0
+    intervals = assessment.get("intervals") or {assessment.get("metric"): assessment.get("interval")}
+    if metric != "loss":
+        return leads.Score(job["val"][metric], images, intervals.get(metric), grain)
+    interval = intervals.get("log_loss")
+    negated = (-interval[1], -interval[0]) if interval else None
+    return leads.Score(-job["val"]["loss"], (images, job.get("loss_settings")), negated, grain)
+
+
+class _Recipe:
+    """The runs that share all settings but those that repeat."""
+
+    def __init__(self, runs: list[tuple[Job, leads.Score]], keys: list[str], noun: str) -> None:
+        settings = describe_settings(runs[0][0], keys)
+        self.scores = [score for _, score in runs]
+        self.numbers = "+".join(str(job["number"]) for job, _ in runs)
+        self.name = settings if len(runs) > 1 else f"{noun} {self.numbers}"
+        self.settings = "" if len(runs) > 1 or not settings else f": {settings}"
+
+    def result(self, metric: str) -> str:
+        mean = leads.mean(self.scores) * (-1 if metric == "loss" else 1)
+        if len(self.scores) == 1:
+            return f"{metric} {mean:.4f}"
+        return f"a mean {metric} of {mean:.4f} over {len(self.scores)} runs"
+
+
+def _verdict(family: list[_Recipe], metric: str) -> str:
+    leader, *rivals = sorted(family, key=lambda each: leads.mean(each.scores), reverse=True)
+    close = [each.name for each in rivals if not leads.is_clear(leader.scores, each.scores)]
+    if not close:
+        return f"The winner is {leader.name}, with {leader.result(metric)}{leader.settings}"
+    return (
+        f"There is no clear lead: {leader.name} comes first, with {leader.result(metric)}, but is within "
+        f"chance of {'; '.join(close)}. More seeds, folds or validation images may tell them apart."
+    )
