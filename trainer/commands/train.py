@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from trainer.commands import Command, Origin
+from trainer.commands import Command, Origin, open_keys
 from trainer.config.after_training import on_top
 from trainer.config.train import parse_train_config
 from trainer.config.trust import Trust, teacher_of
@@ -12,6 +12,7 @@ from trainer.runs import folders
 
 
 def with_origin(values: dict[str, Any], origin: Origin) -> dict[str, Any]:
+    values = open_keys.with_stated_keys(values, origin)
     name = origin.config_name.removesuffix(".yaml")
     if name == "train":
         return values | {"overridden": origin.overridden}
@@ -27,7 +28,8 @@ COMMAND = Command("train a classifier; with -m, a sweep", run_key="resume", with
 
 
 def main(values: dict[str, Any]) -> dict[str, Any]:
-    return fit(parse_train_config(_after_a_restart(_on_top_of_the_resumed_run(dict(values)))))
+    merged = _after_a_restart(_on_top_of_the_resumed_run(dict(values)))
+    return fit(open_keys.training_config(merged, values.get("stated")))
 
 
 def _after_a_restart(values: dict[str, Any]) -> dict[str, Any]:
