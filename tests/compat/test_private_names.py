@@ -17,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 
 from tests.support import ROOT, assert_identical
 from trainer.commands import cli
-from trainer.compat import dynamo_private, hydra_private, python_private
+from trainer.compat import dynamo_private, hydra_private, python_private, timm_private
 from trainer.compat import torch_private as private
 
 
@@ -246,6 +246,26 @@ def test_a_command_starts_where_argparse_checks_help_texts_as_in_python_3_14(mon
     assert "Install or Uninstall shell completion" in capsys.readouterr().out
     with pytest.raises(ValueError, match="badly formed"):  # The user's own parsers are still checked.
         argparse.ArgumentParser().add_argument("--other", help=object())
+
+
+def test_weights_without_a_version_are_loaded_as_current_ones():
+    class Versioned(nn.Linear):
+        _version = 7
+
+        def _load_from_state_dict(self, weights, prefix, metadata, *rest):
+            self.told = metadata["version"]
+            super()._load_from_state_dict(weights, prefix, metadata, *rest)
+
+    model = nn.Sequential(Versioned(1, 1))
+    private.load_weights(model, {"0.bias": torch.ones(1)}, strict=False)
+    assert (model[0].told, model[0].bias.item()) == (7, 1)
+
+
+def test_timm_reads_the_settings_in_a_folder(tmp_path):
+    text = '{"architecture": "resnet18", "model_args": {"width": 2}, "pretrained_cfg": {"crop_pct": 0.5}}'
+    (tmp_path / "config.json").write_text(text)
+    card, architecture, args = timm_private.saved_in(str(tmp_path))
+    assert (card["crop_pct"], architecture, args) == (0.5, "resnet18", {"width": 2})
 
 
 def test_every_name_in_compat_is_tested_here_and_none_is_imported_elsewhere():

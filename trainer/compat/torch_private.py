@@ -3,9 +3,10 @@
 Most are plain aliases, because an alias costs no extra call and the compiler still recognises it.
 """
 
+import collections
 import contextlib
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -96,6 +97,18 @@ def child_table(module: nn.Module) -> dict[str, Any]:
 def saved_buffer_names(module: nn.Module) -> list[str]:
     # A scripted module's table cannot be iterated itself.
     return [name for name, _ in module._buffers.items() if name not in module._non_persistent_buffers_set]
+
+
+def load_weights(model: nn.Module, weights: Mapping[str, Tensor], strict: bool = True) -> None:
+    """`load_state_dict` for plain tensors by name, which lack the note of each layer's version.
+
+    Without that note a layer takes the weights for ones of its oldest format, and MNASNet refuses them.
+    """
+    noted: Any = collections.OrderedDict(weights)
+    noted._metadata = {
+        name: {"version": module._version} for name, module in model.named_modules(remove_duplicate=False)
+    }
+    model.load_state_dict(noted, strict)
 
 
 def forward_hook_tables(module: nn.Module) -> tuple[dict[int, Any], dict[int, Any]]:

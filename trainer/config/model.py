@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal, cast
 from trainer.config.registry import Part, Target
 from trainer.config.schema import BelowOne, Count, Fraction, Positive
 from trainer.runtime.errors import UserError
+from trainer.runtime.user_code import UserCode
 
 if TYPE_CHECKING:
     from torch import nn
@@ -18,11 +19,17 @@ class ModelConfig(Part):
     source: str
     pretrained: bool | str = False
     freeze: tuple[str, ...] = ()
+    trial: bool = True
+
+    @property
+    def own_code(self) -> UserCode | None:
+        """The user's own function that builds the model, if there is one."""
+        return None
 
     @property
     def factory(self) -> str | None:
-        """The import path of the user's own function that builds the model, if there is one."""
-        return None
+        """The import path of that function."""
+        return self.own_code.target if self.own_code else None
 
     @property
     def title(self) -> str:
@@ -32,6 +39,10 @@ class ModelConfig(Part):
     def build(self, classes: int, channels: int, size: tuple[int, int]) -> nn.Module:
         """A model with fresh weights."""
         raise NotImplementedError
+
+    def for_a_new_run(self) -> ModelConfig:
+        """With the settings that the weights in `pretrained` need. A saved run keeps those that it had."""
+        return self
 
     def settled(self, model: nn.Module) -> ModelConfig:
         """With whatever a checkpoint needs to build `model` again."""
@@ -60,6 +71,8 @@ class LibraryModel(ModelConfig):
     name: str
     args: dict[str, Any] = field(default_factory=dict)
     args_for: dict[str, dict[str, Any]] = field(default_factory=dict)
+    # Under the name of a timm model: what timm takes from its folder, the hub or `pretrained`, to build it.
+    definition: dict[str, dict[str, Any]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         # Folded into `args`, so that nothing else, and no saved config, has two places to look in.
@@ -70,10 +83,24 @@ class LibraryModel(ModelConfig):
     def title(self) -> str:
         return self.name
 
+    @property
+    def untagged(self) -> str:
+        """The name without timm's tag, which only chooses among weights."""
+        return self.name if ":" in self.name else self.name.partition(".")[0]
+
     def build(self, classes: int, channels: int, size: tuple[int, int]) -> nn.Module:
         from trainer.models.factory import library_model
 
         return library_model(self, classes, channels, size)
+
+    def for_a_new_run(self) -> ModelConfig:
+        from trainer.models.factory import library_config
+
+        return library_config(self)
+
+    def settled(self, model: nn.Module) -> ModelConfig:
+        definition = cast(dict[str, Any], model.definition) if self.source == "timm" else {}
+        return replace(self, definition={self.untagged: definition} if definition else {})
 
     def without_args(self, *names: str) -> ModelConfig:
         return replace(self, args={name: value for name, value in self.args.items() if name not in names})
@@ -107,8 +134,8 @@ class CustomModel(Target, ModelConfig):
     section = "model"
 
     @property
-    def factory(self) -> str:
-        return self._target_
+    def own_code(self) -> UserCode:
+        return self.code
 
     def check_target(self) -> None:
         self.code.require_arguments(0, {"num_classes": 2, "in_chans": 3, **self.args})

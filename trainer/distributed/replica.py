@@ -16,6 +16,7 @@ from trainer.amp.decoration import attach_policy, low_parameters
 from trainer.compat.torch_private import (
     buffer_table,
     foreach_copy_,
+    load_weights,
     parameter_table,
     saved_buffer_names,
     stop_reducing,
@@ -72,7 +73,8 @@ class Replica:
         if current:
             return self.model
         model = copy.deepcopy(self.model)
-        model.load_state_dict(weights())
+        model.train()  # LeViT then forgets what it has computed from the current weights.
+        load_weights(model, weights())
         return model
 
     def release(self, model: nn.Module) -> None:

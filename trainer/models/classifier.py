@@ -10,8 +10,9 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
+from trainer.compat.torch_private import load_weights
 from trainer.config.data import DataConfig
-from trainer.config.model import CustomModel, ModelConfig
+from trainer.config.model import ModelConfig
 from trainer.data.sources import Dataset
 from trainer.data.transforms.device_stage import Normalize
 from trainer.data.transforms.pipeline import Preprocessing
@@ -80,8 +81,8 @@ class Classifier:
     @classmethod
     def build(cls, config: ModelConfig, classes: list[str], wanted: Preprocessing) -> "Classifier":
         """With random weights, on the CPU, and tried on one batch."""
-        built = cls._untried(config, classes, wanted)
-        built.require_logits(config.code if isinstance(config, CustomModel) else None)
+        built = cls._untried(config.for_a_new_run(), classes, wanted)
+        built.require_logits(config.own_code)
         return built
 
     @classmethod
@@ -92,17 +93,20 @@ class Classifier:
         wanted: Preprocessing,
         weights: dict[str, Tensor],
         trained_size: tuple[int, int],
-        file: Path,
+        file: Path | str,
     ) -> "Classifier":
         """With the `weights` from a checkpoint `file`, on the CPU, and in evaluation mode."""
         resized = wanted.size != trained_size
         if resized:
-            restored = cls.build(config.without_args("img_size", "image_size", "input_size"), classes, wanted)
+            config = config.without_args("img_size", "image_size", "input_size")
+        restored = cls._untried(config, classes, wanted)
+        # A model may make a layer when it first sees an image, to learn that layer's size.
+        if resized or weights.keys() - restored.model.state_dict().keys():
+            restored.require_logits(config.own_code)
+        if resized:
             weights = weights | fitting.fit_all(restored.model, weights, wanted.size, trained_size)
-        else:
-            restored = cls._untried(config, classes, wanted)
         try:
-            restored.model.load_state_dict(weights)
+            load_weights(restored.model, weights)
         except RuntimeError as error:
             reason = " ".join(str(error).split())[:300]
             if resized:
@@ -145,7 +149,13 @@ class Classifier:
                     raise
                 log.info("train.channels_last has no effect: the model calls view() on an activation.")
                 return self.to(device, False)
+            moved.reset_to_evaluation()
         return moved
+
+    def reset_to_evaluation(self) -> None:
+        """Enters evaluation mode afresh. LeViT and its like keep values from old weights until they train."""
+        self.model.train()
+        self.model.eval()
 
     def head(self) -> dict[str, Tensor]:
         """The model's own tensors that have one row for each class."""
@@ -196,8 +206,9 @@ class Classifier:
     def require_logits(self, own_code: UserCode | None) -> None:
         """One forward pass, which also gives lazy layers their weights."""
         images, count = self.blank_pixels().float(), len(self.classes)
+        self.model.eval()
         try:
-            output = logits_of(self.model.eval()(images))
+            output = logits_of(self.model(images))
         except UserError:
             raise
         except Exception as error:
@@ -212,3 +223,4 @@ class Classifier:
             raise UserError(
                 f"model: expected an output of shape [batch, {count}], got {list(output.shape)} for 2 images."
             )
+        self.reset_to_evaluation()

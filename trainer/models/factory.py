@@ -1,6 +1,7 @@
 """Builds the model that a config names."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor, nn
 
 from trainer.config.model import LibraryModel
 from trainer.config.patterns import select
-from trainer.models.libraries import from_library
+from trainer.models.libraries import as_published, from_library
 from trainer.models.paddleclas import catalogue
 from trainer.runtime.errors import UserError, first_line, suggest
 
@@ -49,14 +50,25 @@ def _other_source(name: str, key: str) -> str:
 
 def library_model(config: LibraryModel, classes: int, channels: int, size: tuple[int, int]) -> nn.Module:
     require_known(config)
-    try:
+    with _building(config, f"Check model.name, model.args and data.image_size, which is {list(size)}."):
         if config.source == "paddleclas":
             from trainer.models.paddleclas.building import paddleclas_architecture
 
             return paddleclas_architecture(config.name, config.args, classes, channels, size)
         return from_library(config, classes, channels, size)
+
+
+def library_config(config: LibraryModel) -> LibraryModel:
+    """The config for a new run, with what the library would add for the weights in `pretrained`."""
+    with _building(config, "Check model.name."):
+        return as_published(config)
+
+
+@contextlib.contextmanager
+def _building(config: LibraryModel, advice: str) -> Iterator[None]:
+    try:
+        yield
     except (TypeError, ValueError, AssertionError, RuntimeError, OSError, KeyError) as error:
-        advice = f"Check model.name, model.args and data.image_size, which is {list(size)}."
         if config.name.startswith(("hf-hub:", "hf_hub:", "local-dir:")):
             advice += " A model that transformers saved needs model=transformers, and no prefix."
         raise UserError(

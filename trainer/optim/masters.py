@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trainer.compat.torch_private import version_of
+from trainer.compat.torch_private import load_weights, version_of
 
 LOW_DTYPES = (torch.float16, torch.bfloat16)
 
@@ -91,7 +91,7 @@ def copy_with(model: nn.Module, weights: Mapping[str, Tensor]) -> nn.Module:
     }
     copied = copy.deepcopy(model, held)
     buffers = {name: weights[name] for name, _ in copied.named_buffers() if name in weights}
-    copied.load_state_dict(buffers, strict=False)
+    load_weights(copied, buffers, strict=False)
     return copied
 
 
