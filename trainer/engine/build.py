@@ -18,6 +18,7 @@ from trainer.data.transforms.pipeline import Pipeline
 from trainer.engine import objective, starting
 from trainer.models.classifier import Classifier
 from trainer.models.factory import freeze
+from trainer.models.trial import try_model
 from trainer.reporting import class_counts
 from trainer.runs.opening import SavedRun
 from trainer.runtime import device as hardware
@@ -57,13 +58,16 @@ def make_policy(config: AmpConfig, device: torch.device) -> amp.Policy:
 
 
 def build_parts(
-    config: TrainConfig, data: Dataset | None, device: torch.device, run: SavedRun | None
+    config: TrainConfig, data: Dataset | None, device: torch.device, run: SavedRun | None, trial: bool = True
 ) -> Parts:
-    """New parts for the `data`, or those of a saved `run`, which can do without data."""
+    """New parts for the `data`, or those of a saved `run`, which can do without data.
+
+    A new model must pass its `trial`, unless it is only to be examined.
+    """
     if run:
         student = run.classifier(device)
     elif data:
-        student = starting.student(config, data, device)
+        student = starting.student(config, data, torch.device("cpu"))
     classes, wanted = student.classes, student.preprocessing
 
     def counts() -> list[int]:
@@ -77,13 +81,20 @@ def build_parts(
     )
     loss.to(device)
     policy = make_policy(config.amp, device)
+    model_config = config.model.settled(student.model)
+    loss_config = loss_config.settled(objective.terms_of(loss), config.multilabel)
+    if not run:
+        if trial and model_config.trial:
+            try_model(student, model_config, loss_config, config.multilabel)
+        if device.type != "cpu":
+            student = student.to(device, config.train.channels_last)
     config = dataclasses.replace(
         config,
-        model=config.model.settled(student.model),
+        model=model_config,
         amp=dataclasses.replace(config.amp, dtype=policy.dtype),
         data=dataclasses.replace(config.data, image_size=wanted.size, mean=wanted.mean, std=wanted.std),
         train=dataclasses.replace(config.train, channels_last=student.channels_last),
-        loss=loss_config.settled(objective.terms_of(loss), config.multilabel),
+        loss=loss_config,
     )
     if config.outputs_probabilities:
         student.require_probabilities()

@@ -28,7 +28,7 @@ def prepare(config: TrainConfig, run: SavedRun | None, count: int, device: torch
     data = None if stored else run_data.for_training(config.data, run.saved if run else None)[0]
     if run and data and (len(data.classes), data.channels) != (len(run.classes), run.preprocessing.channels):
         raise UserError(f"data: it has other classes or channels than {run.path}.")
-    parts = build.build_parts(config, data, device, run)
+    parts = build.build_parts(config, data, device, run, trial=False)
     student, started = parts.student, time.perf_counter()
     batches = _first_batches(parts, data, count) if data else _stored_batches(stored)
     seconds = (time.perf_counter() - started) / count if data else None
