@@ -29,6 +29,7 @@ def test_a_run_that_stops_in_fp32_says_that_it_diverged(tmp_path):
         ([2.3, 900, 2.3], True, "diverged by step 1"),
         ([2.3, 0.5, 900, None], False, "The last weights are of no use"),
         ([2.3, 900, 0.5], False, None),
+        ([2.3, 900, 0.5], True, "came down again"),
         ([0.001, 0.3, 0.3], False, None),
     ],
 )
@@ -37,6 +38,11 @@ def test_the_advice_follows_the_course_of_the_loss(losses, is_poor, advice):
     verdict = {"barely_beats_baseline": is_poor, "score": 0.1, "baseline": 0.1, "commonest": "3"}
     text = assessment.warning(verdict, records)
     assert advice in text if advice else text is None
+
+
+def test_a_good_score_on_too_few_images_asks_for_more_images():
+    verdict = {"barely_beats_baseline": True, "score": 1.0, "baseline": 0.5, "commonest": "3"}
+    assert assessment.warning(verdict).endswith("Score it on more images, or on more groups of them.")
 
 
 class Stopper:

@@ -38,7 +38,6 @@ def assess(scores: Scores, monitor: str, classes: list[str], multilabel: bool) -
     worst = present[np.argsort(recall[present], kind="stable")][:_WORST]
     groups_by_class = np.bincount(intervals.shares_of_groups(answers.truths, groups)[0])
     baseline = _baseline(answers, metric, multilabel)
-    small_gain = score - baseline < min((1 - baseline) / 3, baseline / 2)
     return {
         "metric": metric,
         "score": score,
@@ -48,7 +47,7 @@ def assess(scores: Scores, monitor: str, classes: list[str], multilabel: bool) -
         "groups": int(groups.max()) + 1,
         "baseline": baseline,
         "commonest": classes[answers.samples.argmax()],
-        "barely_beats_baseline": ranges[metric][0] <= baseline or small_gain,
+        "barely_beats_baseline": ranges[metric][0] <= baseline or _gains_little(score, baseline),
         "overconfident": divergence.is_worse_than_guessing(answers, multilabel),
         "unscored": [classes[c] for c in np.flatnonzero(answers.samples == 0)],
         "worst": [
@@ -61,6 +60,10 @@ def assess(scores: Scores, monitor: str, classes: list[str], multilabel: bool) -
             for c in worst
         ],
     }
+
+
+def _gains_little(score: float, baseline: float) -> bool:
+    return score - baseline < min((1 - baseline) / 3, baseline / 2) or score <= baseline
 
 
 def _baseline(answers: Answers, metric: str, multilabel: bool) -> float:
@@ -108,7 +111,9 @@ def warning(assessment: dict[str, Any], records: Sequence[dict[str, Any]] = ()) 
             return f"{blow_up.verdict} The last weights are of no use, but the best ones beat the baseline."
         return None
     how = "barely beats" if assessment["score"] > assessment["baseline"] else "does not beat"
-    if blow_up:
+    if not _gains_little(assessment["score"], assessment["baseline"]):
+        how, advice = "is not shown to beat", "Score it on more images, or on more groups of them."
+    elif blow_up:
         advice = blow_up.verdict
     elif assessment.get("overconfident"):
         advice = "Its loss is far above that of guessing: it has overfitted, or optimizer.lr is too high."

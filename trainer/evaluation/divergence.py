@@ -19,7 +19,9 @@ class BlowUp(NamedTuple):
 
     @property
     def verdict(self) -> str:
-        """For a run that has ended badly. One that goes on may yet recover."""
+        """For a run that has ended. One that goes on may yet recover."""
+        if not self.lasts:
+            return f"The training loss blew up to {self.loss:.3g} before it came down again. {REMEDY}"
         return f"Training diverged by step {self.step}, and its loss reached {self.loss:.3g}. {REMEDY}"
 
 

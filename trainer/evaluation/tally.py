@@ -15,6 +15,7 @@ from trainer.config.train import TrainConfig
 from trainer.evaluation import influence
 from trainer.evaluation.answers import Answers, macro, macro_averages, rates, ratio
 from trainer.evaluation.thresholds import Thresholds
+from trainer.reporting.metrics_file import COUNTS
 
 THRESHOLD = 0.5  # the score from which a multi-label class counts as predicted
 _LARGEST_CONFUSION_MATRIX = 2000
@@ -52,7 +53,7 @@ class Scores:
 
 
 def describe_metrics(metrics: dict[str, Any]) -> str:
-    return "  ".join(f"{name} {value:.4f}" for name, value in metrics.items() if name != "samples")
+    return "  ".join(f"{name} {value:.4f}" for name, value in metrics.items() if name not in COUNTS)
 
 
 def probabilities(outputs: Tensor, config: TrainConfig) -> Tensor:

@@ -9,6 +9,7 @@ from typing import Any
 from trainer.runtime.files import cannot_write, replacing, to_json
 
 FILE = "metrics.jsonl"
+COUNTS = ("samples", "leaked")  # of images. They stand beside the scores, but are no metrics.
 _PLOTTED_LINES = 4000
 
 

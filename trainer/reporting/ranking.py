@@ -35,11 +35,10 @@ def chooses_images(key: str) -> bool:
 def verdicts(jobs: list[Job], swept: list[str], metric: str, noun: str) -> Iterator[str]:
     """The sentences that rank completed jobs by the metric. `swept` has the keys in which they differ."""
     jobs = [job for job in jobs if job["val"].get(metric) is not None]
-    by_content = all(job.get("images") for job in jobs)
     keys = [key for key in swept if key not in _REPEATING_KEYS]
     recipes: dict[Hashable, dict[Hashable, tuple[Job, leads.Score]]] = collections.defaultdict(dict)
-    for job in jobs:
-        score, settings = _score(job, metric, by_content), job["overrides"]
+    for job, images in zip(jobs, _validation_sets(jobs), strict=True):
+        score, settings = _score(job, metric, images), job["overrides"]
         # Runs with the same settings, seed and images count once, since they are no independent repeats.
         recipe = tuple(settings.get(key) for key in keys)
         if not any(key in swept for key in _REPEATING_KEYS):  # Equal settings may have met other images.
@@ -61,11 +60,29 @@ def verdicts(jobs: list[Job], swept: list[str], metric: str, noun: str) -> Itera
             yield f"The {noun}s repeat one recipe, with {family[0].result(metric)}."
 
 
-def _score(job: Job, metric: str, by_content: bool) -> leads.Score:
+def _validation_sets(jobs: list[Job]) -> list[Hashable]:
+    """A value for each job, which is equal for those that were scored on the same images and labels.
+
+    Runs of earlier releases, and those on a user's own data set, do not record that. Their `data` settings
+    and their count of images stand in, unless other runs show that those met more than one set.
+    """
+    described = [
+        (
+            job["val"].get("samples"),
+            frozenset(each for each in job["overrides"].items() if chooses_images(each[0])),
+        )
+        for job in jobs
+    ]
+    known = collections.defaultdict(set)
+    for job, description in zip(jobs, described, strict=True):
+        if job.get("images"):
+            known[description].add(job["images"])
+    stand_ins = [next(iter(known[each])) if len(known[each]) == 1 else each for each in described]
+    return [job.get("images") or stand_in for job, stand_in in zip(jobs, stand_ins, strict=True)]
+
+
+def _score(job: Job, metric: str, images: Hashable) -> leads.Score:
     samples, assessment = job["val"].get("samples"), job.get("assessment") or {}
-    # Runs of earlier releases did not record their images, so there the settings and the count must agree.
-    chosen_by = frozenset(each for each in job["overrides"].items() if chooses_images(each[0]))
-    images = job["images"] if by_content else (samples, chosen_by)
     grain = 1 / assessment.get("groups", samples) if samples else 0.0
     intervals = assessment.get("intervals") or {assessment.get("metric"): assessment.get("interval")}
     if metric != "loss":

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from trainer.reporting import ranking
-from trainer.reporting.metrics_file import thinned_records
+from trainer.reporting.metrics_file import COUNTS, thinned_records
 from trainer.reporting.spreadsheets import as_text, write_csv
 from trainer.reporting.tables import text_table
 from trainer.runtime.files import remove
@@ -21,7 +21,6 @@ JOB_FILE = "job.json"
 FOLDS_FILE = "folds.csv"
 _FIGURES = ("skipped_steps", "train_images_per_s", "peak_memory_bytes")
 _REPORTED = ("status", "error", "monitor", "assessment", "no_effect", *_FIGURES)
-_COUNTS = ("samples", "leaked")  # They stand beside the scores, but are none.
 
 
 def job_of(
@@ -62,7 +61,7 @@ def side_by_side(jobs: list[dict[str, Any]], stem: Path, noun: str) -> None:
 
     keys = list(dict.fromkeys(key for job in jobs for key in job["overrides"]))
     swept = [key for key in keys if len({job["overrides"].get(key) for job in jobs}) > 1]
-    metrics = list(dict.fromkeys(name for job in jobs for name in job["val"] if name not in _COUNTS))
+    metrics = list(dict.fromkeys(name for job in jobs for name in job["val"] if name not in COUNTS))
     rows = [{noun: job["number"], **job, **job["val"], **job["overrides"]} for job in jobs]
     # `loss` is both a config group and a metric.
     names = {name: f"val_{name}" if name in keys else name for name in metrics}
@@ -71,10 +70,11 @@ def side_by_side(jobs: list[dict[str, Any]], stem: Path, noun: str) -> None:
         row["peak_MiB"] = row["peak_memory_bytes"] and row["peak_memory_bytes"] / 2**20
         row["img/s"] = row["train_images_per_s"]
 
-    header = [noun, *keys, "status", *names.values(), *_FIGURES, "folder", "error"]
+    scores = [*names.values(), "leaked"] if any("leaked" in row for row in rows) else [*names.values()]
+    header = [noun, *keys, "status", *scores, *_FIGURES, "folder", "error"]
     cells = (_paths_as_text(row) | {noun: as_text(str(row[noun]))} for row in rows)
     write_csv(stem.with_suffix(".csv"), header, ([row.get(column) for column in header] for row in cells))
-    print(_table(rows, [noun, *swept, "status", *names.values(), "img/s", "peak_MiB"]))
+    print(_table(rows, [noun, *swept, "status", *scores, "img/s", "peak_MiB"]))
 
     done = [job for job in jobs if job["status"] == "completed" and job["val"]]
     monitors = {job.get("monitor") for job in done} - {None}

@@ -101,7 +101,7 @@ class ProgressLog(Hook):
         metrics_file.append(self.folder, record)
         if self._board:
             for name, value in scalars.items():
-                if name not in ("step", "samples"):
+                if name not in ("step", *metrics_file.COUNTS):
                     self._board.add_scalar(f"{label}/{name}", value, record["step"])
 
     def _plot(self) -> None:
