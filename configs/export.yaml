@@ -13,4 +13,4 @@ quantize: null            # int8: an ONNX file for CPUs, with as few layers in f
 max_drop: 0.01            # how far int8 may worsen the run's eval.monitor; 0.01 is one point of accuracy
 calibration_images: 256   # how many training images int8 uses to measure the ranges of activations
 data: {}                  # for quantize, if the run's images have moved: data.root=...
-thresholds: false         # use a threshold for each class: true for the run's thresholds.json, or such a file
+thresholds: null          # a threshold for each class: true, false or a file; null: if the run has eval.target_recall

@@ -16,4 +16,4 @@ workers: null             # processes that load images; null: chosen for you
 top_k: null               # the most labels listed for an image; null: 5, or all for multi-label data
 threshold: null           # the lowest score that is listed; null: 0, or 0.5 for multi-label data
 amp: {}                   # empty: fp32. With any key: the checkpoint's amp settings, plus that key
-thresholds: false         # use a threshold for each class: true for the run's thresholds.json, or such a file
+thresholds: null          # a threshold for each class: true, false or a file; null: if the run has eval.target_recall

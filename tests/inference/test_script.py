@@ -110,12 +110,6 @@ def test_the_script_does_not_pass_over_a_custom_step(tmp_path):
         standalone.Model(tmp_path)
 
 
-def test_a_script_that_was_edited_is_kept(tmp_path):
-    (tmp_path / "predict.py").write_text("mine")
-    description.write_script(tmp_path / "predict.py")
-    assert (tmp_path / "predict.py").read_text() == "mine"
-
-
 def test_deep_colour_that_pillow_has_cut_is_not_classified(colour_run, awkward):
     with pytest.raises(ampclas.UserError, match="Give the path"):
         ampclas.load(colour_run.folder).scores(Image.open(awkward / "deep3.png"))

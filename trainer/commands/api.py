@@ -10,12 +10,14 @@ from typing import Any
 from hydra import compose, initialize_config_dir
 from hydra.core.global_hydra import GlobalHydra
 
-from trainer.commands import CONFIG_DIR, Origin, cli, config_files, hydra_errors
+from trainer.commands import CONFIG_DIR, Origin, cli, config_files, hydra_errors, open_keys
 from trainer.commands import train as train_command
+from trainer.runtime import environment
 from trainer.runtime.errors import UserError, exhausted
 from trainer.runtime.literals import for_override
 
 
+@environment.recording()
 def train(*overrides: str, config: str | os.PathLike[str] | None = None) -> dict[str, Any]:
     """Train as `ampclas train` does with these overrides, and return what summary.json holds.
 
@@ -52,9 +54,10 @@ def _composed(overrides: list[str], file: str | os.PathLike[str] | None) -> dict
         hydra_errors.explained("train", overrides),
     ):
         values = cli.plain_values(compose(path.name, overrides if file is None else [*overrides, ours]))
+    origin = Origin(cli.overridden_keys(overrides), path.name, [path.parent])
     if file and path.stem == "train":  # The user's own file of that name is complete, as any other is.
-        return values
-    return train_command.with_origin(values, Origin(cli.overridden_keys(overrides), path.name, [path.parent]))
+        return open_keys.with_stated_keys(values, origin)
+    return train_command.with_origin(values, origin)
 
 
 @contextlib.contextmanager

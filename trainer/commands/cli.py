@@ -20,7 +20,8 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 from trainer import commands
 from trainer.commands import CONFIG_DIR, Command, Origin, config_files, hydra_errors, sweep
 from trainer.compat import hydra_private
-from trainer.runtime import literals, shell
+from trainer.config import references
+from trainer.runtime import environment, literals, shell
 from trainer.runtime.errors import UserError, exhausted, first_line
 
 
@@ -52,7 +53,7 @@ def run(command: str, arguments: Sequence[str] | None = None) -> None:
     hydra_private.mend_argument_parser()
 
     def task(config: DictConfig) -> float | None:
-        with exit_on_user_error(command):
+        with exit_on_user_error(command), environment.recording():
             return _run_job(command, config)
 
     explained = hydra_errors.explained(command, arguments)
@@ -164,4 +165,5 @@ def plain_values(config: DictConfig) -> dict[str, Any]:
         raise UserError(f"{error.full_key}: this key is required. Add {error.full_key}=VALUE.") from None
     except OmegaConfBaseException as error:
         raise UserError(f"{error.full_key}: {first_line(error)}.") from None
+    references.record(config)
     return values

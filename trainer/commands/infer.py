@@ -27,7 +27,7 @@ def main(values: dict[str, Any]) -> dict[str, Any]:
 
     from trainer import amp
     from trainer.engine import build
-    from trainer.inference import inputs, prediction_files
+    from trainer.inference import deciding, inputs, prediction_files
     from trainer.inference.predictions import Predictor
     from trainer.runs.opening import open_run
     from trainer.runtime import device as hardware
@@ -35,7 +35,7 @@ def main(values: dict[str, Any]) -> dict[str, Any]:
     with logging_to_console():
         paths = inputs.find_inputs([request.input] if isinstance(request.input, str) else request.input)
         device = hardware.resolve(request.device)
-        run = open_run(request.checkpoint, "checkpoint", Trust.of(values))
+        run = open_run(request.checkpoint, "checkpoint", Trust.of(values), deciding.SECTIONS)
         files = [f"predictions.{request.format}", *(["embeddings.npy"] if request.embeddings else [])]
         output = Results("infer", request.output_dir, files, run.saved.identity)
         output.require_room()
@@ -50,7 +50,8 @@ def main(values: dict[str, Any]) -> dict[str, Any]:
                 log.info("top_k has no effect: format=csv names the best class, and scores them all.")
             top_k = 1
         build.tune_device(config, device)
-        predictor = Predictor.of(run, device, request.batch_size, request.workers, request.thresholds)
+        thresholds = request.thresholds if request.threshold is None else False
+        predictor = Predictor.of(run, device, request.batch_size, request.workers, thresholds)
         amp.decorate(predictor.module, build.make_policy(config.amp, device))
 
         problems: list[str] = []

@@ -48,7 +48,7 @@ class InferConfig(_FromCheckpoint):
     amp: dict[str, Any] = field(default_factory=dict)
     format: Literal["jsonl", "csv"] = "jsonl"
     embeddings: bool = False
-    thresholds: bool | str = False
+    thresholds: bool | str | None = None
 
     def __post_init__(self) -> None:
         if self.thresholds and self.threshold is not None:
@@ -63,7 +63,7 @@ class ExportConfig(_FromCheckpoint):
     max_drop: NonNegative = 0.01
     calibration_images: Count = 256
     data: dict[str, Any] = field(default_factory=dict)
-    thresholds: bool | str = False
+    thresholds: bool | str | None = None
 
     def __post_init__(self) -> None:
         if self.quantize and self.format != "onnx":

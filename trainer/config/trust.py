@@ -38,6 +38,14 @@ class Trust:
     def unnamed(self, sections: Any) -> list[Target]:
         return [section for section in within(sections, Target) if section._target_ not in self.named]
 
+    def allowed(self, sections: Any) -> list[Target]:
+        """The sections whose code may be called."""
+        return [
+            section
+            for section in within(sections, Target)
+            if section._target_ in self.named or (self.factory and section.section == "model")
+        ]
+
     def require(self, sections: Any, file: Path) -> None:
         if missing := self.unnamed(sections):
             calls = ", ".join(f"{section._target_} for {section.section}" for section in missing)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import os
 import warnings
 from collections.abc import Callable, Iterator
@@ -21,6 +22,8 @@ MAX_PIXELS = 178_956_970  # Pillow's own limit
 EXTENSIONS = tuple(".jpg .jpeg .jpe .jfif .png .bmp .gif .webp .avif .tif .tiff .ppm .pgm .pbm .pnm".split())
 _OTHER_IMAGES = tuple(".heic .heif .jxl .jp2 .dng .cr2 .cr3 .nef .arw .psd .svg .dcm .exr .tga".split())
 _DEEP_COLOUR = (";16B", ";16L", ";16N")  # how Pillow's names for the layouts of 16-bit channels end
+_FRACTIONS = 4  # Values from 0 to 1 stay below this size, also when they are normalised.
+_COUNTS = 64  # A sensor's counts reach at least this size.
 _CLUTTER = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume information", "lost+found"}
 _CLUTTER |= {"#recycle", "#snapshot", "@recycle", "@recently-snapshot", "recycler", "found.000"}
 
@@ -71,11 +74,16 @@ def opened(path: str) -> ImageFile.ImageFile:
 
 
 def read_image(
-    path: str, channels: int, spare: Spare | None = None, intensities: Range | None = None
+    path: str,
+    channels: int,
+    spare: Spare | None = None,
+    intensities: Range | None = None,
+    check_scale: bool = False,
 ) -> Image.Image:
     """The picture as a viewer shows it: upright, in 8 bits, and on white where it is transparent.
 
-    `spare` is called once for any image, but only a JPEG is decoded at a smaller size.
+    `spare` is called once for any image, but only a JPEG is decoded at a smaller size. With `check_scale`,
+    an image whose values are on another scale than the `intensities` cannot be read.
     """
     image: Image.Image
     try:
@@ -90,12 +98,17 @@ def read_image(
             if _has_deep_planes(image) and (intensities or not has_deep_colour(image)):
                 raise ValueError("its 16-bit colour is stored plane by plane, which Pillow misreads")
             if intensities and has_deep_colour(image):
-                deep, image = image, scaled(deep_values(image, path), intensities)
+                values = deep_values(image, path)
+                if check_scale:
+                    require_same_scale(values, intensities)
+                deep, image = image, scaled(values, intensities)
                 image.getexif().update(deep.getexif())
             image.load()
             _turn_upright(image)
         if spare:
             spare(*image.size)
+        if check_scale and intensities and image.mode[0] in "IF":
+            require_same_scale(np.asarray(image), intensities)
         return _in_8_bits(image, channels, intensities)
     except Image.DecompressionBombError:
         reason = f"it has more than {MAX_PIXELS:,} pixels"
@@ -110,9 +123,27 @@ def read_image(
 
 def as_shown(image: Image.Image, channels: int, intensities: Range | None = None) -> Image.Image:
     """A copy of an image that someone else opened, as `read_image` would give it."""
-    image = image.copy()
-    _turn_upright(image)
-    return _in_8_bits(image, channels, intensities)
+    copy = image.copy()
+    if not _was_turned(image):
+        _turn_upright(copy)
+    return _in_8_bits(copy, channels, intensities)
+
+
+def _was_turned(image: Image.Image) -> bool:
+    """Whether a photo has had the quarter turn that its tag asks for. Pillow's `rotate` leaves the tag on.
+
+    A camera records the size of the stored pixels too, and the turn has swapped those sides.
+    """
+    if isinstance(image, ImageFile.ImageFile) or not _lies_on_its_side(image):
+        return False
+    with contextlib.suppress(Exception):  # The size may be missing or damaged.
+        exif, tags = image.getexif(), ExifTags.Base
+        recorded = dict(exif) | exif.get_ifd(ExifTags.IFD.Exif)
+        width = recorded.get(tags.ExifImageWidth) or recorded[tags.ImageWidth]
+        height = recorded.get(tags.ExifImageHeight) or recorded[tags.ImageLength]
+        has_swapped_sides = math.isclose(image.width * width, image.height * height, rel_tol=0.02)
+        return has_swapped_sides and not math.isclose(width, height, rel_tol=0.02)
+    return False
 
 
 def from_pixels(pixels: np.ndarray) -> Image.Image:
@@ -178,6 +209,27 @@ def deep_values(image: Image.Image, path: str) -> np.ndarray:
             other.tile[index] = tile._replace(args=arguments)
         lower = np.asarray(other)[..., [1, 1, 1, 3]] if grey else np.asarray(other)
     return np.asarray(image).astype(np.uint16) << 8 | lower
+
+
+def require_same_scale(values: np.ndarray, intensities: Range) -> None:
+    """Raises a ValueError for fractions where a run read counts, and for counts where it read fractions.
+
+    A dark frame and a saturated one are pictures like any other, so only these two mix-ups are refused.
+    """
+    finite = values[np.isfinite(values)] if values.dtype.kind == "f" else values
+    if not finite.size:
+        return
+    lowest, highest = float(finite.min()), float(finite.max())
+    reach, expected = max(-lowest, highest), max(map(abs, intensities))
+    if expected >= _COUNTS and values.dtype.kind == "f" and reach < _FRACTIONS:
+        differs = 0 < reach <= 1 or bool((finite % 1).any())
+    else:
+        differs = expected < _FRACTIONS and highest >= _COUNTS and not (finite % 1).any()
+    if differs:
+        raise ValueError(
+            f"its values run from {lowest:g} to {highest:g}, but the run's intensity_range is "
+            f"[{intensities[0]:g}, {intensities[1]:g}], so it needs values on that scale"
+        )
 
 
 def scaled(values: np.ndarray, intensities: Range) -> Image.Image:

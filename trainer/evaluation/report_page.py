@@ -19,7 +19,7 @@ from trainer.evaluation.results import Evaluated, names_by_image, path_of
 from trainer.evaluation.tally import Scores
 from trainer.reporting import charts
 from trainer.reporting.charts import Line
-from trainer.reporting.pages import embedded, write_page
+from trainer.reporting.pages import below, embedded, write_page
 from trainer.runtime.errors import UserError
 
 FILE = "report.html"
@@ -58,6 +58,7 @@ def write(
         config=config,
         split=split,
         summary=summary,
+        checkpoint=Path(summary.get("checkpoint", "")).name,
         metrics=scores.metrics,
         verdict=verdict,
         warning=verdict and assessment.warning(verdict),
@@ -171,7 +172,7 @@ def _mistakes(
         with contextlib.suppress(UserError):  # The file may have gone since it was scored.
             picture = _thumbnail(images, index) if thumbnails else None
         score = float(answers.error_score[index])
-        path = path_of(images, index, split)
+        path = below(path_of(images, index, split), images.root if isinstance(images, FileImages) else "")
         mistakes.append(
             {"path": path, "label": label, "predicted": predicted, "score": score, "picture": picture}
         )

@@ -1,26 +1,25 @@
 """What an exported model comes with: model.json, which fixes its input to the pixel, and predict.py."""
 
-import logging
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from trainer.config.schema import to_plain
+from trainer.config.train import TrainConfig
 from trainer.config.transforms import CenterCrop, CustomTransform, Resize
 from trainer.data.transforms.image_steps import LONGEST_ASPECT, size_before_crop
 from trainer.data.transforms.pipeline import ending_at_size
 from trainer.evaluation.thresholds import Thresholds
 from trainer.inference.predictions import default_limits
+from trainer.runs import withheld
 from trainer.runs.opening import SavedRun
 from trainer.runtime.files import replacing
-
-log = logging.getLogger(__name__)
 
 _CENTRED = "left = round((W - width) / 2) and top = round((H - height) / 2), where a half rounds to even"
 
 
 def describe(run: SavedRun, thresholds: Thresholds | None = None) -> dict[str, Any]:
-    config, wanted = run.config, run.preprocessing
+    config, wanted = withheld.as_shipped(run.config), run.preprocessing
     top_k, threshold = default_limits(config, len(run.classes))
     deep = "round(255 * (value - black) / (white - black)), clipped to 0..255, with NaN as black"
     if config.data.intensity_range is None:
@@ -49,16 +48,15 @@ def describe(run: SavedRun, thresholds: Thresholds | None = None) -> dict[str, A
                 "grey_from_colour": "(19595 * R + 38470 * G + 7471 * B + 32768) >> 16",
                 "colour_from_grey": "repeated in each channel",
             },
-            "steps": list(_steps(run)),
+            "steps": list(_steps(config, wanted.size)),
             "normalization": "(pixel * scale - mean) / std, in float32",
         },
     }
 
 
-def _steps(run: SavedRun) -> Iterator[dict[str, Any]]:
+def _steps(config: TrainConfig, size: tuple[int, int]) -> Iterator[dict[str, Any]]:
     """Each acts on 8-bit pixels. `size` is [height, width], and H and W are those of the step's input."""
-    size = run.preprocessing.size
-    for step in ending_at_size(run.config.data.eval_transforms):
+    for step in ending_at_size(config.data.eval_transforms):
         if isinstance(step, CustomTransform):
             yield {"op": "custom", "_target_": step._target_, "args": to_plain(step.args)}
             continue
@@ -87,9 +85,5 @@ def _steps(run: SavedRun) -> Iterator[dict[str, Any]]:
 
 
 def write_script(path: Path) -> None:
-    script = Path(__file__).with_name("standalone.py").read_bytes()
-    if path.exists() and path.read_bytes() != script:
-        log.warning(f"{path} is kept, since it may hold changes of yours. For a fresh one, delete it first.")
-        return
     with replacing(path) as scratch:
-        scratch.write_bytes(script)
+        scratch.write_bytes(Path(__file__).with_name("standalone.py").read_bytes())

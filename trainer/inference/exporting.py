@@ -13,7 +13,9 @@ from torch import Tensor, nn
 from trainer import amp
 from trainer.models.factory import logits_of, place
 from trainer.runtime.errors import UserError, first_line
-from trainer.runtime.files import replacing_in
+from trainer.runtime.files import remove, replacing_in
+
+ONNX_DATA_FILE = "model.onnx.data"  # ONNX puts the weights of a model over 2 GB in a second file.
 
 # Relative to the largest output. Another order of fp32 sums stays far below, and a wrong graph far above.
 _FP32_TOLERANCE = 1e-3
@@ -53,13 +55,13 @@ def export(
         )
     tolerance = _FP32_TOLERANCE if policy.level == "O0" else _LOW_TOLERANCE * torch.finfo(policy.low).eps
     write = _write_onnx if path.suffix == ".onnx" else _write_pt2
-    # A folder, because ONNX puts the weights of a model over 2 GB in a second file.
     with replacing_in(path.parent) as scratch:
         try:
             with _quiet_exporters():
                 batch = torch.export.Dim.DYNAMIC
                 program = torch.export.export(model, (example,), dynamic_shapes=({0: batch},))
                 stats = amp.graph_operator_stats(program)
+                _forget_the_source(program)
                 run = write(program, scratch / path.name)
                 outputs = [run(images) for images in checks]
                 del run  # A runtime may keep its files mapped, and Windows would not move them.
@@ -67,6 +69,9 @@ def export(
             cause = first_line(error.__cause__ or error)
             raise UserError(f"format={path.suffix[1:]}: this model cannot be exported ({cause}).") from None
         difference = max(compare(*pair, tolerance) for pair in zip(outputs, expected, strict=True))
+        has_second_file = (scratch / ONNX_DATA_FILE).exists()
+    if path.suffix == ".onnx" and not has_second_file:
+        remove(path.with_name(ONNX_DATA_FILE))  # It held the weights of the model that was just replaced.
     return difference, stats
 
 
@@ -81,6 +86,13 @@ def compare(actual: Tensor, expected: Tensor, tolerance: float = _FP32_TOLERANCE
     return difference
 
 
+def _forget_the_source(program: torch.export.ExportedProgram) -> None:
+    """Each node quotes the lines of code that made it, with their comments and the paths of their files."""
+    for module in program.graph_module.modules():
+        for node in module.graph.nodes if isinstance(module, torch.fx.GraphModule) else ():
+            node.meta.pop("stack_trace", None)
+
+
 def _write_onnx(program: torch.export.ExportedProgram, path: Path) -> Callable[[Tensor], Tensor]:
     import onnx
 
@@ -93,6 +105,11 @@ def _write_onnx(program: torch.export.ExportedProgram, path: Path) -> Callable[[
         dynamic_shapes=({0: "batch"},),
         verbose=False,
     )
+    # The conversion traces the graph again, and notes its source anew. The modules' names are of use later.
+    for node in converted.model.graph.all_nodes():
+        node.doc_string = None
+        for key in node.metadata_props.keys() - {"pkg.torch.onnx.name_scopes"}:
+            del node.metadata_props[key]
     converted.save(path, external_data=False)
     onnx.checker.check_model(path, full_check=True)
     session = open_session(path)

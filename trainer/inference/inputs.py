@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -39,27 +39,52 @@ def find_inputs(given: Sequence[str]) -> list[str]:
 
 
 class GivenImages(FileImages):
-    """The images to classify. An image in memory has an empty path, and is read as its file would be."""
+    """The files to classify."""
 
-    def __init__(self, given: Inputs, channels: int, intensities: Range | None) -> None:
-        paths: list[str] = []
-        self._in_memory: dict[int, Image.Image] = {}
-        for item in _each(given):
-            if isinstance(item, str | os.PathLike):
-                paths += find_inputs([os.fspath(item)])
-            else:
-                self._in_memory[len(paths)] = _as_image(item, intensities, f"Image {len(paths)}")
-                paths.append("")
+    def __init__(self, paths: Sequence[str], channels: int, intensities: Range | None) -> None:
         super().__init__("", paths, torch.zeros(len(paths)), channels)
         self.intensities = intensities
 
     def image(self, index: int, spare: Spare | None = None) -> Image.Image:
-        if index not in self._in_memory:
-            return super().image(index, spare)
+        return files.read_image(self.path(index), self.channels, spare, self.intensities, check_scale=True)
+
+
+class _InMemory(GivenImages):
+    """One image, which has an empty path and is read as its file would be."""
+
+    def __init__(self, item: Any, name: str, channels: int, intensities: Range | None) -> None:
+        super().__init__([""], channels, intensities)
+        self._image, self._name = _as_image(item, intensities, name), name
+
+    def image(self, index: int, spare: Spare | None = None) -> Image.Image:
         try:
-            return files.as_shown(self._in_memory[index], self.channels, self.intensities)
+            image = files.as_shown(self._image, self.channels, self.intensities)
         except (OSError, ValueError, AssertionError) as error:  # Pillow decodes the file only now.
-            raise UserError(f"Image {index}: cannot read it ({first_line(error)}). Is it closed?") from None
+            raise UserError(f"{self._name}: cannot read it ({first_line(error)}). Is it closed?") from None
+        if self._image.mode[0] in "IF":
+            _require_same_scale(np.asarray(self._image), self.intensities, self._name)
+        return image
+
+
+def one_by_one(given: Inputs, channels: int, intensities: Range | None) -> Iterator[GivenImages]:
+    """Each image on its own. Read it before you take the next, since a camera may refill the same array."""
+    count = 0
+    for item in _each(given):
+        if isinstance(item, str | os.PathLike):
+            for path in find_inputs([os.fspath(item)]):
+                yield GivenImages([path], channels, intensities)
+                count += 1
+        else:
+            yield _InMemory(item, f"Image {count}", channels, intensities)
+            count += 1
+
+
+def _require_same_scale(values: np.ndarray, intensities: Range | None, name: str) -> None:
+    try:
+        if intensities:
+            files.require_same_scale(values, intensities)
+    except ValueError as error:
+        raise UserError(f"{name}: {error}.") from None
 
 
 def _each(given: Any) -> Iterable[Any]:
@@ -91,6 +116,7 @@ def _as_image(item: Any, intensities: Range | None, name: str) -> Image.Image:
     if values.dtype in (np.uint8, np.bool_) and (values.ndim == 2 or values.dtype == np.uint8):
         return Image.fromarray(values)
     if values.dtype.kind in "iuf" and (intensities or values.dtype == np.uint16):
+        _require_same_scale(values, intensities, name)
         return files.scaled(values, intensities or (0, 65535))
     raise UserError(
         f"{name}: this run has no data.intensity_range to say which {values.dtype} value is white. "

@@ -7,6 +7,8 @@ import torch
 
 from trainer.config.schema import Count, convert
 from trainer.config.trust import Trust
+from trainer.data.transforms.generators import global_ones_restored
+from trainer.inference import deciding
 from trainer.inference.predictions import Predictor
 from trainer.runs.opening import open_run
 from trainer.runtime import device as hardware
@@ -18,17 +20,18 @@ def load(
     device: str | torch.device = "auto",
     targets: str | Sequence[str] = (),
     batch_size: int = 64,
-    thresholds: bool | str | os.PathLike[str] = False,
+    thresholds: bool | str | os.PathLike[str] | None = None,
 ) -> Predictor:
     """A predictor in fp32, from a run folder's best weights or from one checkpoint file.
 
     `targets` names the run's own code that may be called, such as its model's factory. `thresholds` is
-    True for the run's thresholds.json, or such a file. A mistake raises `UserError`.
+    True for the run's own, False for none, or a thresholds.json. By default they are used if the run has
+    `eval.target_recall`. A mistake raises `UserError`.
     """
     batch_size = convert(Count, batch_size, "batch_size")
-    opened = open_run(run, "run", Trust.of({"targets": targets}))
+    opened = open_run(run, "run", Trust.of({"targets": targets}), deciding.SECTIONS)
     opened.require_trusted(opened.config.model, opened.config.data.eval_transforms)
-    with torch.random.fork_rng(devices=[]):  # Building a model draws weights, from the caller's generator.
+    with global_ones_restored():  # Building a model draws weights, from the caller's generator.
         predictor = Predictor.of(opened, hardware.resolve(str(device)), batch_size, 0, thresholds)
     forking.prepare_for_forks()
     forking.end_idle_threads()  # A server that is written in C may fork without telling Python.

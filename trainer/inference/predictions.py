@@ -1,9 +1,9 @@
 """Turns a model's outputs into named predictions."""
 
 import contextlib
+import itertools
 import logging
-import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -12,14 +12,17 @@ from PIL import Image
 from torch import Tensor, nn
 
 from trainer.config.after_training import for_inference
+from trainer.config.registry import Target, within
 from trainer.config.schema import Count, Fraction, convert
 from trainer.config.train import TrainConfig
 from trainer.data import intensities
+from trainer.data.transforms.generators import global_ones_restored
 from trainer.data.transforms.pipeline import Pipeline
 from trainer.evaluation.scoring import batches_for
 from trainer.evaluation.tally import THRESHOLD, probabilities
 from trainer.evaluation.thresholds import Thresholds
-from trainer.inference.inputs import GivenImages, Inputs
+from trainer.inference import deciding
+from trainer.inference.inputs import GivenImages, Inputs, one_by_one
 from trainer.models.classifier import Classifier
 from trainer.runs.opening import SavedRun
 from trainer.runtime.errors import UserError, listing
@@ -68,6 +71,14 @@ class Answer(NamedTuple):
         return {"path": self.path, "labels": names, "scores": scores, **error}
 
 
+class _Prepared(NamedTuple):
+    """A batch, with each image's path and the reason why it could not be read."""
+
+    paths: Sequence[str | None]
+    pixels: Tensor
+    errors: Sequence[str | None]
+
+
 @dataclass(repr=False, eq=False)
 class Predictor:
     """A trained model with its classes and preprocessing, as `ampclas.load` gives it.
@@ -89,11 +100,14 @@ class Predictor:
         device: torch.device,
         batch_size: int,
         workers: int | None,
-        thresholds: bool | str | os.PathLike[str],
+        thresholds: deciding.Given,
     ) -> "Predictor":
         run.require_trusted(run.config.data.eval_transforms)
         config = for_inference(run.config, {})
-        return cls(run.classifier(device), config, batch_size, workers, run.thresholds(thresholds))
+        classifier = run.classifier(device)
+        return cls(
+            classifier, config, batch_size, workers, deciding.thresholds_for(run, classifier, thresholds)
+        )
 
     @property
     def classes(self) -> list[str]:
@@ -106,14 +120,12 @@ class Predictor:
 
     def preprocess(self, image: Image.Image) -> Tensor:
         """One image as the model takes it: normalised fp32 [channels, height, width], on its device."""
-        given = self._given(image)
-        if len(given) != 1:
-            raise UserError(f"preprocess takes one image, not {len(given)}.")
-        pipeline = Pipeline(self.config.data.eval_transforms, self.classifier.preprocessing)
-        pixels, unreadable = pipeline(given, [0], [0])
-        if unreadable:
-            raise UserError(unreadable[0])
-        return self.classifier.normalize(pixels)[0].contiguous()
+        batch = next(self._batches(image, size=2), None)
+        if batch is None or len(batch.paths) != 1:
+            raise UserError("preprocess takes one image.")
+        if batch.errors[0]:
+            raise UserError(batch.errors[0])
+        return self.classifier.normalize(batch.pixels)[0].contiguous()
 
     def predict(
         self, images: Inputs, top_k: int | None = None, threshold: float | None = None
@@ -139,29 +151,61 @@ class Predictor:
     def answers(
         self, images: Inputs, top_k: int | None = None, threshold: float | None = None, embed: bool = False
     ) -> Iterator[Answer]:
-        """One at a time, so that memory does not grow. An unreadable image costs the rest nothing."""
-        given = self._given(images)
-        intensities.warn_of_pages(intensities.survey(given, len(given))[1])
+        """One at a time, so that memory does not grow, and `images` may be endless.
+
+        The model takes `batch_size` of them at once. An unreadable image costs the rest nothing.
+        """
         limit = self.thresholds if threshold is None else threshold
         self.module.eval()
-        batches = batches_for(self.classifier, given, self.config, self.batch_size, self.workers)
+        count = 0
+        batches = self._batches(images, self.batch_size) if self.workers == 0 else self._from_workers(images)
         with contextlib.closing(batches):
             for batch in batches:
                 outputs, embeddings = self._outputs(batch.pixels, embed)
-                labels, scores = (
-                    labels_of(outputs, self.config, top_k, limit),
-                    probabilities(outputs, self.config),
-                )
-                for row, index in enumerate(batch.request.indices):
-                    path, error = given.path(index) or None, batch.unreadable.get(index)
+                labels = labels_of(outputs, self.config, top_k, limit)
+                scores = probabilities(outputs, self.config)
+                for row, (path, error) in enumerate(zip(batch.paths, batch.errors, strict=True)):
                     if not error and scores[row].isnan().any():
-                        error = f"{path or f'Image {index}'}: the model's output overflowed."
+                        error = f"{path or f'Image {count + row}'}: the model's output overflowed."
                     embedding = None if embeddings is None else embeddings[row]
                     if error:
                         blank = None if embedding is None else embedding * torch.nan
                         yield Answer(path, [], scores[row] * torch.nan, blank, error)
                     else:
                         yield Answer(path, labels[row], scores[row], embedding, None)
+                count += len(batch.paths)
+
+    def _batches(self, images: Inputs, size: int) -> Generator[_Prepared, None, None]:
+        """Prepares each image as soon as it is given, in this process."""
+        steps, wanted = self.config.data.eval_transforms, self.classifier.preprocessing
+        # A transform of the user's own gets seeded generators, which are the caller's too.
+        apart = global_ones_restored if any(within(steps, Target)) else contextlib.nullcontext
+        with apart():
+            pipeline = Pipeline(steps, wanted)
+        given = one_by_one(images, wanted.channels, self.config.data.intensity_range)
+        while True:
+            paths, rows, errors, paged = [], [], [], []
+            for image in itertools.islice(given, size):
+                with apart():
+                    pixels, unreadable = pipeline(image, [0], [0])
+                paths.append(image.path(0) or None)
+                rows.append(pixels)
+                errors.append(unreadable.get(0))
+                paged += intensities.survey(image)[1] if paths[-1] else []
+            if not rows:
+                return
+            intensities.warn_of_pages(paged)
+            yield _Prepared(paths, torch.cat(rows), errors)
+
+    def _from_workers(self, paths: Any) -> Generator[_Prepared, None, None]:
+        """For `infer`, which gives the paths of files."""
+        given = GivenImages(paths, self.classifier.preprocessing.channels, self.config.data.intensity_range)
+        intensities.warn_of_pages(intensities.survey(given, len(given))[1])
+        batches = batches_for(self.classifier, given, self.config, self.batch_size, self.workers)
+        with contextlib.closing(batches):
+            for pixels, _, request, unreadable in batches:
+                indices = request.indices
+                yield _Prepared(list(map(given.path, indices)), pixels, list(map(unreadable.get, indices)))
 
     @torch.no_grad()
     def _outputs(self, pixels: Tensor, embed: bool) -> tuple[Tensor, Tensor | None]:
@@ -169,9 +213,6 @@ class Predictor:
             return self.classifier(pixels).float(), None
         logits, features = self.classifier.features(pixels)
         return logits.float(), features.float().cpu()
-
-    def _given(self, images: Inputs) -> GivenImages:
-        return GivenImages(images, self.classifier.preprocessing.channels, self.config.data.intensity_range)
 
 
 def _complete(answers: Iterator[Answer]) -> list[Answer]:

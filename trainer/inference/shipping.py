@@ -4,6 +4,7 @@ import dataclasses
 import logging
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -13,7 +14,7 @@ from trainer.config.schema import to_plain
 from trainer.config.trust import Trust
 from trainer.data.sources import Dataset
 from trainer.engine.build import make_policy
-from trainer.inference import description, exporting
+from trainer.inference import deciding, description, exporting
 from trainer.runs.opening import SavedRun, open_run
 from trainer.runs.results import Results
 from trainer.runtime.errors import UserError
@@ -24,14 +25,14 @@ log = logging.getLogger(__name__)
 _CPU = torch.device("cpu")
 # For each format, the model's file and then those that come with it.
 _FILES = {
-    "onnx": ("model.onnx", "model.json"),
+    "onnx": ("model.onnx", "model.json", "predict.py"),
     "pt2": ("model.pt2", "model.json"),
     "timm": ("model.safetensors", "config.json", "model.json"),
 }
 
 
 def export_run(request: ExportConfig, trust: Trust) -> None:
-    run = open_run(request.checkpoint, "checkpoint", trust, ("model", "loss", "split"))
+    run = open_run(request.checkpoint, "checkpoint", trust, ("loss", *deciding.SECTIONS))
     # float16 is what inference runtimes have kernels for.
     run = run.under(for_inference(run.config, request.amp, "float16"))
     policy = make_policy(run.config.amp, _CPU)
@@ -43,22 +44,22 @@ def export_run(request: ExportConfig, trust: Trust) -> None:
     if request.format == "timm" and run.config.model.source != "timm":
         raise UserError(f"format=timm: this run's model is {run.config.model.source}. Use onnx or pt2.")
     name, *beside = _FILES[request.format]
-    output = Results("export", request.output_dir, (name, *beside), run.saved.identity)
+    files = (name, *beside, *([exporting.ONNX_DATA_FILE] if request.format == "onnx" else []))
+    output = Results("export", request.output_dir, files, run.saved.identity)
     output.require_room()
-    chosen = run.thresholds(request.thresholds)
-    about = description.describe(run, chosen) | {"amp": to_plain(policy)}
     if request.quantize:
-        if chosen:
-            log.warning("The thresholds were not chosen on the int8 model, whose scores differ a little.")
         run = run.under(overridden(run.config, data=request.data))
         data = _data_to_quantize_on(run)
-    model = run.classifier(_CPU).model
+    classifier = run.classifier(_CPU)
+    model, chosen = classifier.model, deciding.thresholds_for(run, classifier, request.thresholds)
     for step in within(run.config.data.eval_transforms, Target):
         log.warning(
-            f"{step._target_} is not in the exported file. Apply it to each image, as model.json lists."
+            f"{step._target_} is not in the exported file. Apply it to each image, as model.json lists. "
+            "Any absolute path among its arguments is left out there."
         )
 
     shape = (run.preprocessing.channels, *run.preprocessing.size)
+    about: dict[str, Any] = {"amp": to_plain(policy)}
     with output.writing() as folder:
         if request.quantize:
             from trainer.inference.int8.quantizing import quantize
@@ -66,7 +67,8 @@ def export_run(request: ExportConfig, trust: Trust) -> None:
             with tempfile.TemporaryDirectory(dir=folder, ignore_cleanup_errors=True) as scratch:
                 fp32 = Path(scratch) / name
                 about["op_stats"] = exporting.export(model, policy, shape, fp32)[1].counts
-                about["quantization"] = quantize(fp32, folder / name, run, data, request)
+                about["quantization"], scores = quantize(fp32, folder / name, run, data, request)
+            chosen = chosen and deciding.for_int8(chosen, run, scores, request.thresholds)
         elif request.format == "timm":
             from trainer.inference import timm_folder
 
@@ -76,10 +78,9 @@ def export_run(request: ExportConfig, trust: Trust) -> None:
             about["op_stats"] = stats.counts
             log.info(f"Calls in the exported graph:\n{stats.table()}")
             log.info(f"The file's output is within {difference:.1e} of the model's.")
-        write_json(folder / "model.json", about)
+        write_json(folder / "model.json", description.describe(run, chosen) | about)
         if request.format == "onnx":
-            description.write_script(folder / "predict.py")  # Users edit this one, so it is never replaced.
-            beside.append("predict.py")
+            description.write_script(folder / "predict.py")
     log.info(f"Wrote {folder / name}, with {' and '.join(beside)}.")
 
 

@@ -6,6 +6,8 @@ from predict import Model; Model().predict(["a.jpg"])
 
 import contextlib
 import json
+import os
+import re
 import sys
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -77,6 +79,7 @@ def read(path: str | Path, mode: str, intensities: list[float] | None) -> Image.
         raw = str(raw[0] if isinstance(raw, tuple) else raw)
         if intensities and raw.endswith((";16B", ";16L", ";16N")):
             values = lower_bytes(path, raw) | np.asarray(image).astype(np.uint16) << 8
+            require_same_scale(values, *intensities)
             exif, image = image.getexif(), scaled(values, *intensities)
             image.getexif().update(exif)
         image.load()
@@ -84,6 +87,8 @@ def read(path: str | Path, mode: str, intensities: list[float] | None) -> Image.
             ImageOps.exif_transpose(image, in_place=True)
     if image.mode[0] in "IF":
         values = np.asarray(image)
+        if intensities:
+            require_same_scale(values, *intensities)
         tops = [top for top in (1, 255) if image.mode == "F" and np.nan_to_num(values).max() <= top]
         image = scaled(values, *(intensities or (0, min([*tops, 65535]))))
     return opaque(image, mode)
@@ -100,6 +105,21 @@ def lower_bytes(path: str | Path, raw: str) -> np.ndarray:
         return np.asarray(image)[..., [1, 1, 1, 3]] if raw.startswith("LA") else np.asarray(image)
 
 
+def require_same_scale(values: np.ndarray, black: float, white: float) -> None:
+    """Refuses fractions where the model was trained on a sensor's counts, and the reverse."""
+    finite = values[np.isfinite(values)].astype(np.float64)
+    reach, expected = np.abs(finite).max(initial=0), max(abs(black), abs(white))
+    if expected >= 64 and values.dtype.kind == "f" and reach < 4:
+        differs = 0 < reach <= 1 or (finite % 1).any()
+    else:
+        differs = expected < 4 and finite.max(initial=0) >= 64 and not (finite % 1).any()
+    if differs:
+        raise ValueError(
+            f"its values run from {finite.min():g} to {finite.max():g}, but the model needs values on the "
+            f"scale of [{black:g}, {white:g}]"
+        )
+
+
 def scaled(values: np.ndarray, black: float, white: float) -> Image.Image:
     levels = (np.nan_to_num(values.astype(np.float32), nan=black) - black) / ((white - black) / 255)
     if values.shape[2:] == (4,):
@@ -113,9 +133,20 @@ def opaque(image: Image.Image, mode: str) -> Image.Image:
     return image.convert(mode)
 
 
+def from_environment(value: Any) -> Any:
+    """A custom step's arguments, with a variable's value where model.json has <env ${oc.env:NAME}>."""
+    if isinstance(value, dict):
+        return {name: from_environment(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return list(map(from_environment, value))
+    if isinstance(value, str) and value.startswith("<env "):
+        return re.sub(r"\$\{oc\.env:(\w+)[^}]*\}", lambda found: os.environ[found[1]], value[5:-1])
+    return value
+
+
 def apply(step: dict[str, Any], image: Image.Image) -> Image.Image:
     if step["op"] == "custom":
-        result = CUSTOM_STEPS[step["_target_"]](**step["args"])(image)
+        result = CUSTOM_STEPS[step["_target_"]](**from_environment(step["args"]))(image)
         return result if result.mode == image.mode else opaque(result, image.mode)
     if step["op"] == "limit_aspect_ratio":
         height, width = (min(side, step["most"] * min(image.size)) for side in image.size[::-1])

@@ -19,6 +19,7 @@ from trainer.data.transforms.image_steps import size_before_crop
 from trainer.data.transforms.pipeline import Pipeline, ending_at_size
 from trainer.inference.exporting import compare
 from trainer.models.factory import logits_of
+from trainer.runs import withheld
 from trainer.runs.checkpoint import save_tensors
 from trainer.runs.opening import SavedRun
 from trainer.runtime.errors import UserError, first_line
@@ -35,10 +36,9 @@ _NOT_FOR_BUILDING = ("pretrained", "checkpoint_path", "cache_dir", "bn_momentum"
 def export(model: Any, run: SavedRun, folder: Path) -> None:
     """Writes config.json and model.safetensors."""
     wanted, card = run.preprocessing, model.pretrained_cfg
-    assert isinstance(run.config.model, LibraryModel)
-    given = {
-        name: value for name, value in run.config.model.args.items() if not name.startswith(_NOT_FOR_BUILDING)
-    }
+    shipped = withheld.as_shipped(run.config).model
+    assert isinstance(shipped, LibraryModel)
+    given = {name: value for name, value in shipped.args.items() if not name.startswith(_NOT_FOR_BUILDING)}
     config = {
         "architecture": card["architecture"],
         "num_classes": len(run.classes),

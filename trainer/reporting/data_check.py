@@ -1,7 +1,6 @@
 """Turns an inspection of the data into check_data.json and its page."""
 
 import itertools
-import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -16,7 +15,7 @@ from trainer.data.loading.order import TrainingOrder
 from trainer.data.sources import Dataset, FileImages, Images
 from trainer.data.transforms.pipeline import Preprocessing
 from trainer.reporting import class_counts
-from trainer.reporting.pages import embedded, write_page
+from trainer.reporting.pages import below, embedded, write_page
 
 _SETS = 24  # of each kind of duplicate that the page shows
 _MEMBERS = 6  # of a set that the page shows
@@ -62,6 +61,10 @@ class DataCheck:
         images = self.splits[place.split]
         return images.path(place.row) if isinstance(images, FileImages) else f"{place.split}[{place.row}]"
 
+    def _shown_path(self, place: Place) -> str:
+        images = self.splits[place.split]
+        return below(self._path(place), images.root if isinstance(images, FileImages) else "")
+
     def _label_text(self, place: Place) -> str:
         return str(self.splits[place.split].labels[place.row].tolist())
 
@@ -74,8 +77,9 @@ class DataCheck:
         lines = [f"{count:,} picture(s) {harm}." for count, harm in harms if count]
         if found["unreadable"]:
             lines.append(f"{len(found['unreadable']):,} file(s) cannot be read.")
-        if paged := found["several_pages"]:
-            only_the_first = f"have several pages, and only the first is read. One is {paged[0]}"
+        if paged := self.seen.paged:
+            example = self._shown_path(paged[0])
+            only_the_first = f"have several pages, and only the first is read. One is {example}"
             lines.append(f"{len(paged):,} file(s) {only_the_first}")
         for split, counts in found["counts"].items():
             if absent := [name for name, count in counts.items() if not count]:
@@ -98,7 +102,11 @@ class DataCheck:
         write_page(
             path,
             "check_data.html",
-            source=config.data.origin,
+            source=Path(config.data.origin).name,
+            unreadable=[
+                reason.replace(self._path(place), self._shown_path(place))
+                for place, reason in self.seen.unreadable.items()
+            ],
             classes=self.data.classes,
             size=wanted.size,
             found=self.found,
@@ -123,8 +131,7 @@ class DataCheck:
         members = []
         for place in list(dict.fromkeys([*sorted(varied.values(), key=group.index), *group]))[:_MEMBERS]:
             picture = embedded(self.splits[place.split].image(place.row))
-            path = self._path(place).removeprefix(self.config.data.origin + os.sep)
-            members.append((picture, place.split, self._caption(place), path))
+            members.append((picture, place.split, self._caption(place), self._shown_path(place)))
         return members
 
     def _crops(self, wanted: Preprocessing) -> list[tuple[str, str, float | None, str]]:

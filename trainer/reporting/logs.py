@@ -11,6 +11,8 @@ from typing import Any
 
 from tqdm import tqdm
 
+from trainer.runtime import environment
+
 log = logging.getLogger("trainer")
 
 
@@ -29,6 +31,9 @@ class _Console(logging.Handler):
 
 class _File(logging.FileHandler):
     """A full disk is reported once, by the save that fails, and not by a traceback for each line."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        return environment.scrubbed(super().format(record))
 
     def handleError(self, record: logging.LogRecord) -> None:
         if not isinstance(sys.exc_info()[1], OSError):

@@ -2,7 +2,7 @@
 
 import base64
 import io
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any
 
 import jinja2
@@ -25,6 +25,14 @@ def embedded(image: Image.Image, side: int = 160) -> str:
     kind = "png" if max(small.size) <= 64 else "jpeg"  # Enlarged, JPEG's blocks would show.
     small.save(file, kind, quality=80)
     return f"data:image/{kind};base64,{base64.b64encode(file.getvalue()).decode()}"
+
+
+def below(path: str, root: str) -> str:
+    """A file's path below the data's root, or else its folder and name. Users hand pages on to others."""
+    whole = PurePath(path)
+    if PurePath(root).name and whole.is_relative_to(root):
+        return str(whole.relative_to(root))
+    return str(PurePath(whole.parent.name, whole.name)) if whole.anchor else path
 
 
 def render(template: str, **values: Any) -> str:

@@ -18,7 +18,7 @@ from torch import Tensor
 from trainer.config.schema import parse, to_plain
 from trainer.config.train import TrainConfig
 from trainer.data.transforms.pipeline import Preprocessing
-from trainer.runs import migrations
+from trainer.runs import migrations, withheld
 from trainer.runs.folders import WEIGHTS_FILE, checkpoint_in
 from trainer.runtime.errors import UserError, first_line
 from trainer.runtime.files import replacing
@@ -30,7 +30,8 @@ _CHECKSUMS_KEY = "ampclas_crc32"
 # A file of final weights has only the model's tensors, so its other sections are under this key, as base64.
 _PACKED_KEY = "ampclas_sections"
 _MAX_PACKED_BYTES = 60_000_000  # safetensors allows a header of 100 MB, and base64 adds a third.
-_STATE_OF_WEIGHTS = ("weights", "steps", "heals", "best")
+_STATE_OF_WEIGHTS = ("weights", "steps", "heals", "best", "last", "thresholds")
+_STATE_OF_OWN_PARTS = ("callbacks", "optimizer")
 
 
 class DamagedCheckpointError(UserError):
@@ -53,7 +54,7 @@ class Checkpoint:
     @property
     def folder(self) -> Path:
         """The run's folder, or the folder that the file was copied to."""
-        return self.path.parent.parent if self.path.parent.name == "checkpoints" else self.path.parent
+        return _folder_of(self.path)
 
     @property
     def identity(self) -> str:
@@ -75,7 +76,7 @@ class Checkpoint:
     def save(self, path: Path, previous: Path | None = None) -> None:
         """The file that was at `path` is kept as `previous`."""
         sections = {section: on_host(part) for section, part in self.tensors.items()}
-        _write(_flat(sections), path, self._metadata(self.state, sections), previous)
+        _write(_flat(sections), path, self._metadata(self.state, sections, path), previous)
 
     def save_weights(self, path: Path) -> None:
         """Writes a file that the plain model can load, and that still opens as a run. It cannot resume."""
@@ -87,13 +88,22 @@ class Checkpoint:
             if sum(value.nbytes for value in more.values()) <= _MAX_PACKED_BYTES:
                 packed = more
         text = base64.b64encode(safetensors.torch.save(packed)).decode()
-        _write(sections["model"], path, self._metadata(state, sections) | {_PACKED_KEY: text})
+        _write(sections["model"], path, self._metadata(state, sections, path) | {_PACKED_KEY: text})
 
-    def _metadata(self, state: dict[str, Any], sections: dict[str, dict[str, Tensor]]) -> dict[str, str]:
+    def _metadata(
+        self, state: dict[str, Any], sections: dict[str, dict[str, Tensor]], path: Path
+    ) -> dict[str, str]:
+        hider = withheld.Hider()
+        state = state | {part: hider.state(state[part]) for part in _STATE_OF_OWN_PARTS if part in state}
         header = {"format_version": FORMAT_VERSION, "classes": self.classes, "state": state}
-        header |= {"config": to_plain(self.config), "preprocessing": to_plain(self.preprocessing)}
+        header |= {"config": hider.config(self.config), "preprocessing": to_plain(self.preprocessing)}
+        hider.remember(_folder_of(path))
         text = json.dumps(header)
         return {_HEADER_KEY: text, _CHECKSUMS_KEY: json.dumps(_checksums(text, sections))}
+
+
+def _folder_of(path: Path) -> Path:
+    return path.parent.parent if path.parent.name == "checkpoints" else path.parent
 
 
 def _flat(sections: dict[str, dict[str, Tensor]]) -> dict[str, Tensor]:
@@ -166,6 +176,11 @@ def load(given: str, key: str, preferred: str = "best", sections: tuple[str, ...
             f"{key}: {given} has lost checkpoints/best.safetensors, with the best weights, from step "
             f"{best['step']}. Put that file back. To use other weights, name their file: {path}"
         )
+    if stands_in and saved.state.get("last") and not saved.best_of_the_run():
+        raise UserError(
+            f"{key}: {given} has no best weights, since no evaluation gave finite outputs. "
+            f"To open its last weights all the same, name their file: {path}"
+        )
     return saved
 
 
@@ -199,9 +214,11 @@ def _read(path: Path, key: str, sections: tuple[str, ...]) -> Checkpoint:
         for part, checksum in _checksums(metadata[_HEADER_KEY], tensors).items():
             if checksum != stored.get(part, 0):
                 raise DamagedCheckpointError(key, path, f"the checksum of its {part} is wrong")
-    config = parse(TrainConfig, header["config"])
+    config = withheld.restored_config(header["config"], _folder_of(path))
     preprocessing = parse(Preprocessing, header["preprocessing"])
     state = migrations.current_state(header["state"])
+    for part in state.keys() & _STATE_OF_OWN_PARTS:
+        state[part] = withheld.restored_state(state[part], _folder_of(path))
     return Checkpoint(config, header["classes"], preprocessing, state, tensors, path)
 
 

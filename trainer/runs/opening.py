@@ -1,8 +1,10 @@
 """Opens a saved run. Whatever uses a run takes its model, classes, preprocessing and data from here."""
 
+import contextlib
 import dataclasses
 import logging
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,10 +15,9 @@ from trainer.config.train import TrainConfig
 from trainer.config.trust import Trust
 from trainer.data.sources import Dataset, Images
 from trainer.data.transforms.pipeline import Preprocessing
-from trainer.evaluation import thresholds
 from trainer.evaluation.tally import Scores
 from trainer.models.classifier import Classifier, preprocessing_for
-from trainer.runs import checkpoint, run_data
+from trainer.runs import checkpoint, run_data, withheld
 from trainer.runs.checkpoint import Checkpoint, DamagedCheckpointError
 from trainer.runtime import shell
 from trainer.runtime.errors import UserError
@@ -53,12 +54,20 @@ class SavedRun:
     def require_trusted(self, *sections: Any) -> None:
         """Refuses to go on if these parts of the config call code that the user has not named."""
         self.trust.require(sections, self.path)
+        withheld.check_arguments(sections, self.path)
+
+    def require_paths(self, config: TrainConfig) -> None:
+        """Refuses to train on with a `config` that lacks a path which the checkpoint does not hold."""
+        if advice := withheld.missing(config, "", self.path):
+            raise UserError(f"resume: {advice}")
 
     def classifier(self, device: torch.device) -> Classifier:
         """The model with its saved weights, in fp32 and in evaluation mode."""
         trained = self.saved.config
+        model = self.trust.model_config(trained.model, self.path)
+        withheld.check_arguments(trained.model, self.path)
         restored = Classifier.restore(
-            self.trust.model_config(trained.model, self.path),
+            model,
             self.classes,
             self.preprocessing,
             self.saved.tensors["model"],
@@ -69,36 +78,27 @@ class SavedRun:
 
     def images(self, split: str) -> Images:
         """The run's `val` or `test` images, labelled with its classes."""
-        self._require_trusted_data()
-        return run_data.for_evaluation(self.config.data, self.saved, split)
+        with self._reading_data():
+            return run_data.for_evaluation(self.config.data, self.saved, split)
 
     def dataset(self) -> Dataset:
         """The run's training and validation images, each on the side that it had."""
-        self._require_trusted_data()
-        return run_data.for_training(self.config.data, self.saved)[0]
+        with self._reading_data():
+            return run_data.for_training(self.config.data, self.saved)[0]
 
-    def _require_trusted_data(self) -> None:
+    @contextlib.contextmanager
+    def _reading_data(self) -> Iterator[None]:
         self.require_trusted(dataclasses.replace(self.config.data, train_transforms=(), eval_transforms=()))
+        try:
+            yield
+        except UserError as error:
+            if advice := withheld.missing(self.config.data, "data", self.path):
+                raise UserError(f"{error}\n{advice}") from None
+            raise
 
     def validation_scores(self, metrics: dict[str, Any]) -> Scores | None:
         """What the weights scored in training, given their `metrics`. Only a best checkpoint holds that."""
         return Scores.load(metrics, self.saved.tensors["scores"], self.config.multilabel)
-
-    def thresholds(self, given: bool | str | os.PathLike[str]) -> thresholds.Thresholds | None:
-        """Those in the `given` file or folder. True stands for those that training chose."""
-        if given is False:
-            return None
-        if not thresholds.applies(self.classes, self.config.multilabel):
-            raise UserError("thresholds: they are for two classes or multi-label data.")
-        if given is not True:
-            return thresholds.read(Path(given).expanduser(), self.classes)
-        path = self.saved.folder / thresholds.FILE
-        if not (self.path.stem == "best" and path.is_file()):
-            raise UserError(
-                f"thresholds: none were chosen for {self.path}. "
-                f"Run eval on it, and give its {thresholds.FILE}."
-            )
-        return thresholds.read(path, self.classes)
 
 
 def open_run(
@@ -113,6 +113,7 @@ def open_run(
     Only the tensors of the named `sections` are read.
     """
     saved = checkpoint.load(os.fspath(given), key, preferred, sections)
+    saved.config = withheld.with_environment(saved.config, trust.allowed(saved.config))
     return SavedRun(saved, saved.config, trust)
 
 

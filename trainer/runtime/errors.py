@@ -10,7 +10,7 @@ import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from trainer.runtime import shell
+from trainer.runtime import environment, shell
 
 LISTED_PROBLEMS = 10
 _OUT_OF_MEMORY = (
@@ -46,7 +46,8 @@ def first_few(words: Sequence[str], most: int = LISTED_PROBLEMS) -> str:
 
 
 def first_line(error: BaseException) -> str:
-    lines = str(error).strip().splitlines()
+    """What an error says, in short. It may end up in a file, so it holds no value of a variable."""
+    lines = environment.scrubbed(str(error)).strip().splitlines()
     return lines[0] if lines else type(error).__name__
 
 

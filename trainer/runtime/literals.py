@@ -7,7 +7,7 @@ from typing import Any
 import yaml
 from hydra.core.override_parser.types import Quote, QuotedString
 
-from trainer.runtime import shell
+from trainer.runtime import environment, shell
 
 # The keys whose values are plain text, each by the last part of its name.
 TEXT_KEYS = frozenset(
@@ -94,9 +94,13 @@ def with_text_quoted(text: str) -> str:
 
 
 def escaped(value: Any) -> Any:
-    """A resolved config, as it must be written to be read back the same."""
+    """A config, as it must be written to be read back the same. References to variables stay as they are."""
     if isinstance(value, dict):
         return {key: escaped(item) for key, item in value.items()}
     if isinstance(value, list):
         return list(map(escaped, value))
-    return without_references(value) if isinstance(value, str) else value
+    if not isinstance(value, str):
+        return value
+    texts = (each.text for each in environment.references() if value.startswith(each.text))
+    reference = max(texts, key=len, default="")
+    return reference + without_references(value.removeprefix(reference))

@@ -10,6 +10,7 @@ from torchvision.transforms import InterpolationMode, v2
 
 from trainer.config.transforms import CustomTransform, Step
 from trainer.data.images import as_shown
+from trainer.data.transforms import generators
 
 LONGEST_ASPECT = 200  # the largest ratio of an image's sides that is resized whole
 
@@ -58,12 +59,15 @@ class _UserStep:
         self.step = self.code(**config.arguments())
         if not callable(self.step):
             raise self.code.wrong_result(self.step, "a function from a PIL image to one")
+        self._generators = generators.held_by(self.step)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A spawned worker builds the user's step anew, since that may not pickle."""
         return self.code.for_a_worker(_UserStep, self.config)
 
     def __call__(self, image: Image.Image) -> Image.Image:
+        for generator in self._generators:  # They follow the global one, which is seeded for each image.
+            generators.seed_own(generator, random.getrandbits(32))
         with self.code.running():
             result = self.step(image)
         if not isinstance(result, Image.Image):

@@ -1,6 +1,5 @@
 """Turns decoded images into uint8 tensors of one size. This part runs in the loader's workers."""
 
-import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +14,7 @@ from trainer.config import transforms as steps
 from trainer.data.images import from_pixels
 from trainer.data.sources import ArrayImages, FileImages, Images
 from trainer.data.transforms.fast_crop import FastCrop
+from trainer.data.transforms.generators import seed_global
 from trainer.data.transforms.image_steps import Steps
 from trainer.runtime.errors import UserError
 from trainer.runtime.user_code import TargetError
@@ -72,9 +72,7 @@ class Pipeline:
         draws = self._random or not isinstance(images, ArrayImages | FileImages)
         for index, seed in zip(indices, seeds, strict=True):
             if draws:
-                random.seed(seed)
-                np.random.seed(seed % 2**32)
-                torch.default_generator.manual_seed(seed)
+                seed_global(seed)
             try:
                 image, remaining = self._open(images, index)
             except TargetError:

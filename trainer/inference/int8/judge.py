@@ -12,6 +12,7 @@ from tqdm import tqdm
 from trainer.data.sources import Images
 from trainer.engine.objective import loss_for
 from trainer.evaluation.scoring import evaluate
+from trainer.evaluation.tally import Scores
 from trainer.inference.predictions import labels_of
 from trainer.inference.sessions import open_session
 from trainer.models.classifier import Classifier
@@ -24,6 +25,7 @@ class Verdict(NamedTuple):
     score: float
     drop: float  # positive when the score is worse than fp32's
     agreement: float  # the share of images that get the same answer as in fp32
+    scores: Scores
 
     def holds(self, max_drop: float) -> bool:
         return self.drop <= max_drop + 1e-9  # 0.95 - 0.94 is above 0.01 in floats.
@@ -48,13 +50,13 @@ class Judge:
         self.images, self._run, self._config, self._loss = images, run, run.config, None
         if run.config.monitor == "loss":
             self._loss = loss_for(run.config.loss, len(run.classes), images, run.saved)
-        self.score_fp32, self._answers = self._score(fp32)
+        self.score_fp32, self._answers, _ = self._score(fp32)
 
     def __call__(self, model: Path | bytes) -> Verdict:
-        score, answers = self._score(model)
+        score, answers, scores = self._score(model)
         drop = score - self.score_fp32 if self._config.monitor == "loss" else self.score_fp32 - score
         same = sum(ours == theirs for ours, theirs in zip(answers, self._answers, strict=True))
-        return Verdict(score, drop, same / len(answers))
+        return Verdict(score, drop, same / len(answers), scores)
 
     def margin(self, agreement: float) -> float:
         """Roughly how far off a measured drop may be, at 95%: each changed answer could go either way."""
@@ -67,7 +69,7 @@ class Judge:
         # Where no answer changed, the rule of three bounds the share that would.
         return max(1.96 * math.sqrt((1 - agreement) / count), 3 / count)
 
-    def _score(self, model: Path | bytes) -> tuple[float, list[list[int]]]:
+    def _score(self, model: Path | bytes) -> tuple[float, list[list[int]], Scores]:
         config = self._config
         answers: list[list[int]] = []
         with tqdm(total=len(self.images), desc="scoring", unit="image", disable=None, leave=False) as bar:
@@ -77,5 +79,6 @@ class Judge:
                 bar.update(len(outputs))
 
             classifier = Classifier(_OnnxModule(model, seen), self._run.classes, self._run.preprocessing)
-            score = evaluate(classifier, self.images, self._loss, config).metrics[config.monitor]
-        return math.nan if score is None else score, answers
+            scores = evaluate(classifier, self.images, self._loss, config)
+        score = scores.metrics[config.monitor]
+        return math.nan if score is None else score, answers, scores

@@ -21,6 +21,7 @@ from trainer.data.loading.order import Request
 from trainer.data.sources import ArrayImages, Dataset, Images
 from trainer.data.transforms.device_stage import Normalize
 from trainer.data.transforms.pipeline import Pipeline
+from trainer.evaluation.tally import Scores
 from trainer.inference.int8.calibration import Statistics
 from trainer.inference.int8.graph import Graph
 from trainer.inference.int8.judge import Judge, Verdict
@@ -38,8 +39,13 @@ _READ_AT_ONCE = 16
 _CPU = torch.device("cpu")
 
 
-def quantize(fp32: Path, target: Path, run: SavedRun, data: Dataset, request: ExportConfig) -> dict[str, Any]:
-    """Writes `target`, and returns what model.json says of it. The folder of `fp32` is scratch space."""
+def quantize(
+    fp32: Path, target: Path, run: SavedRun, data: Dataset, request: ExportConfig
+) -> tuple[dict[str, Any], Scores]:
+    """Writes `target`, and returns what model.json says of it and its validation scores.
+
+    The folder of `fp32` is scratch space.
+    """
     if any(file != fp32 for file in fp32.parent.iterdir()):
         raise UserError("quantize: this model is over 2 GB, which is the most that one ONNX file holds.")
     config, graph = run.config, Graph(fp32)
@@ -115,7 +121,7 @@ def quantize(fp32: Path, target: Path, run: SavedRun, data: Dataset, request: Ex
     candidate.replace(target)
     _report(result, _compared(config, validation, verdict))
     _warn_if_too_few(config, validation, verdict, request.max_drop)
-    return result
+    return result, verdict.scores
 
 
 def _read(images: Images, indices: list[int], run: SavedRun, purpose: str) -> Iterator[tuple[Tensor, Tensor]]:

@@ -1,0 +1,73 @@
+"""Finds the thresholds that turn a run's scores into its answers, for predictions and for exports."""
+
+import dataclasses
+import logging
+import os
+from pathlib import Path
+
+from trainer.evaluation import thresholds
+from trainer.evaluation.scoring import evaluate
+from trainer.evaluation.tally import Scores
+from trainer.evaluation.thresholds import Thresholds
+from trainer.models.classifier import Classifier
+from trainer.runs.opening import SavedRun
+from trainer.runtime.errors import UserError
+
+log = logging.getLogger(__name__)
+
+SECTIONS = ("model", "scores", "split")  # what must be read of a checkpoint
+
+# A file, True for the run's own, False for none, or None for the run's own if it asked for a recall.
+Given = bool | str | os.PathLike[str] | None
+
+
+def thresholds_for(run: SavedRun, classifier: Classifier, given: Given) -> Thresholds | None:
+    """`classifier` is the run's, in fp32."""
+    applies = thresholds.applies(run.classes, run.config.multilabel)
+    if given is False or (given is None and not applies):
+        return None
+    if not applies:
+        raise UserError("thresholds: they are for two classes or multi-label data.")
+    if given is not None and given is not True:
+        return thresholds.read(Path(given).expanduser(), run.classes)
+    own = _in_the_folder(run) or _from_saved_scores(run)
+    target = own.target_recall if own else run.config.eval.target_recall
+    if given is None and target is None:
+        return None
+    return own or _chosen_now(run, classifier)
+
+
+def _in_the_folder(run: SavedRun) -> Thresholds | None:
+    path = run.saved.folder / thresholds.FILE
+    return thresholds.read(path, run.classes) if run.path.stem == "best" and path.is_file() else None
+
+
+def _from_saved_scores(run: SavedRun) -> Thresholds | None:
+    scores = run.validation_scores({})
+    return thresholds.chosen_on(scores.answers, run.config, run.classes) if scores else None
+
+
+def _chosen_now(run: SavedRun, classifier: Classifier) -> Thresholds | None:
+    """Training chooses thresholds for the best weights only, and they would not suit others."""
+    log.info(f"{run.path} has no thresholds of its own, so they are chosen on the validation images.")
+    try:
+        run.require_trusted(run.config.data.eval_transforms)
+        scores = evaluate(classifier, run.images("val"), None, run.config)
+    except UserError as error:
+        raise UserError(
+            f"{error}\nthresholds: none were chosen for {run.path}, and that needs the validation images. "
+            f"Use the best checkpoint, give a {thresholds.FILE}, or set thresholds to false."
+        ) from None
+    return thresholds.chosen_on(scores.answers, run.config, run.classes)
+
+
+def for_int8(chosen: Thresholds, run: SavedRun, scores: Scores, given: Given) -> Thresholds:
+    """The same choice, made on the int8 model's validation `scores`. A user's own numbers stay."""
+    is_the_runs = given is None or given is True
+    if not is_the_runs or chosen != (_from_saved_scores(run) or chosen) or scores.answers is None:
+        log.info("Your thresholds are kept as they are, though the int8 model's scores differ a little.")
+        return chosen
+    settings = dataclasses.replace(
+        run.config.eval, target_recall=chosen.target_recall, positive_class=chosen.positive
+    )
+    return thresholds.choose(scores.answers, settings, run.classes, run.config.multilabel)
