@@ -93,7 +93,9 @@ def test_an_exported_file_and_its_description_reproduce_infer(run, tmp_path, col
 
 def test_a_file_that_disagrees_with_its_model_is_not_kept(tmp_path):
     target = "model._target_=tests.models.Noisy"
-    noisy = ampclas("train", tmp_path / "run", "model=custom", target, "train.max_steps=1")
+    noisy = ampclas(
+        "train", tmp_path / "run", "model=custom", target, "train.max_steps=1", "model.trial=false"
+    )
     assert "differs from the model" in refusal(
         "export", tmp_path / "out", f"checkpoint={noisy}", target, "format=pt2"
     )

@@ -80,6 +80,10 @@ def test_a_run_needs_no_folder_of_timms_and_takes_other_sizes(tmp_path, short):
     torch.testing.assert_close(model_of(run)(images), theirs(images))
     larger = ampclas("eval", tmp_path / "eval", f"checkpoint={run}", "data.image_size=48")
     assert larger.summary["status"] == "completed"
+    exported = ampclas("export", tmp_path / "export", f"checkpoint={run}", "format=timm")
+    assert len(timm.create_model(f"local-dir:{exported}", pretrained=True).blocks) == 1
+    for file in (*exported.folder.iterdir(), *run.folder.rglob("*.safetensors")):
+        assert tmp_path.name.encode() not in file.read_bytes()
 
 
 def test_a_definition_cannot_have_a_file_loaded(tmp_path):

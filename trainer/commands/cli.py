@@ -134,7 +134,9 @@ def _for_hydra(command: str, argument: str, from_checkpoint: bool, sweeping: boo
 
 def _run_job(command: str, config: DictConfig) -> float | None:
     state = HydraConfig.get()
-    overrides, folder = list(state.overrides.task), Path(state.runtime.output_dir)
+    # As they were typed: read one by one, they would have the values of environment variables.
+    overrides: Any = OmegaConf.to_container(state.overrides.task)
+    folder = Path(state.runtime.output_dir)
     sweeping = state.mode is RunMode.MULTIRUN
     try:
         values = plain_values(config)

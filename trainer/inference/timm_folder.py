@@ -19,6 +19,7 @@ from trainer.data.transforms.image_steps import size_before_crop
 from trainer.data.transforms.pipeline import Pipeline, ending_at_size
 from trainer.inference.exporting import compare
 from trainer.models.factory import logits_of
+from trainer.models.libraries import args_to_save
 from trainer.runs import withheld
 from trainer.runs.checkpoint import save_tensors
 from trainer.runs.opening import SavedRun
@@ -29,7 +30,6 @@ log = logging.getLogger(__name__)
 
 # The others describe the published weights, or where to fetch them.
 _OF_THE_ARCHITECTURE = ("fixed_input_size", "first_conv", "classifier", "license")
-_NOT_FOR_BUILDING = ("pretrained", "checkpoint_path", "cache_dir", "bn_momentum")
 
 
 @torch.no_grad()
@@ -38,13 +38,12 @@ def export(model: Any, run: SavedRun, folder: Path) -> None:
     wanted, card = run.preprocessing, model.pretrained_cfg
     shipped = withheld.as_shipped(run.config).model
     assert isinstance(shipped, LibraryModel)
-    given = {name: value for name, value in shipped.args.items() if not name.startswith(_NOT_FOR_BUILDING)}
     config = {
         "architecture": card["architecture"],
         "num_classes": len(run.classes),
         "num_features": model.num_features,
         "label_names": run.classes,
-        "model_args": {"in_chans": wanted.channels, **to_plain(given)},
+        "model_args": {"in_chans": wanted.channels, **to_plain(args_to_save(shipped, model))},
         "pretrained_cfg": {key: card[key] for key in _OF_THE_ARCHITECTURE if key in card}
         | _preprocessing(run),
     }
