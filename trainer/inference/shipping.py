@@ -45,7 +45,9 @@ def export_run(request: ExportConfig, trust: Trust) -> None:
         raise UserError(f"format=timm: this run's model is {run.config.model.source}. Use onnx or pt2.")
     name, *beside = _FILES[request.format]
     files = (name, *beside, *([exporting.ONNX_DATA_FILE] if request.format == "onnx" else []))
-    output = Results("export", request.output_dir, files, run.saved.identity)
+    # An int8 model has thresholds of its own, so it cannot share a model.json with a float one.
+    identity = f"{run.saved.identity}-{request.quantize}" if request.quantize else run.saved.identity
+    output = Results("export", request.output_dir, files, identity)
     output.require_room()
     if request.quantize:
         run = run.under(overridden(run.config, data=request.data))
