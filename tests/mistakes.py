@@ -78,6 +78,24 @@ def seeded():
     return torch.randn(8, generator=torch.Generator().manual_seed(1))
 
 
+def watched(self, x):
+    self.kept = x.detach().requires_grad_()
+    return x + self.kept
+
+
+class OwnNorm(nn.Module):
+    def __init__(self, follows_mode=False, frozen=False):
+        super().__init__()
+        self.follows_mode = follows_mode
+        self.register_buffer("mean", torch.zeros(8))
+        self.register_buffer("variance", torch.ones(8))
+        self.weight = torch.ones(8) if frozen else nn.Parameter(torch.ones(8))
+
+    def forward(self, x):
+        mode = {"training": self.training} if self.follows_mode else {}
+        return F.batch_norm(x, self.mean, self.variance, self.weight, **mode)
+
+
 class WithExtraState(nn.Identity):
     def get_extra_state(self):
         return {"rate": 1}
@@ -113,6 +131,7 @@ MISTAKES = {
     "batch_norm": lambda: Part(
         lambda self, x: F.batch_norm(x[..., None].expand(-1, -1, 2), None, None, training=True)[..., 0]
     ),
+    "idle_norm": OwnNorm,
     "batch_mean": lambda: Part(lambda self, x: x - x.mean()),
     "wrong_dim": lambda: Part(lambda self, x: F.normalize(x, dim=0)),
     "recurrent": lambda: Part(lambda self, x: self.rnn(x[:, None])[0][:, 0], rnn=nn.GRU(8, 8)),
@@ -140,6 +159,10 @@ ODDITIES = {
     "idle_draw": lambda: Part(lambda self, x: x + self.training * torch.randn_like(x)),
     "detached": lambda: Part(lambda self, x: x.detach()),
     "frozen": lambda: nn.Linear(8, 8).requires_grad_(False),
+    "own_norm": lambda: OwnNorm(follows_mode=True),
+    "frozen_norm": lambda: OwnNorm(frozen=True),
+    "watched": lambda: Part(watched),
+    "scripted": lambda: torch.jit.script(nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8))),
     "spectral": lambda: nn.utils.spectral_norm(nn.Linear(8, 8)),
     "weight_norm": lambda: nn.utils.parametrizations.weight_norm(nn.Linear(8, 8)),
     "groups": lambda: Part(in_groups_of_four),

@@ -48,12 +48,13 @@ EXPECTED = {
     "coin": r"different answers.*random.random\(\)",
     "remembers": "different answers.*self.table = ",
     "batch_norm": "others in its batch, at batch_norm.*training=self.training",
+    "idle_norm": "never normalises.*layer middle.*training=self.training",
     "batch_mean": r"others in its batch.*x - x.mean\(\)",
     "wrong_dim": "others in its batch, at normalize",
-    "recurrent": "layer middle.rnn, a GRU.*batch_first",
+    "recurrent": "GRU layer middle.rnn.*batch_first",
     "positions": "others in its batch.*arange",
-    "squeeze": r"batch of one.*at squeeze in layer middle.*flatten\(1\)",
-    "squeeze_and_norm": "batch of one.*at squeeze in layer middle",
+    "squeeze": r"batch of one.*at squeeze in Part layer middle.*flatten\(1\)",
+    "squeeze_and_norm": "batch of one.*at squeeze in Part layer middle",
     "fixed_batch": r"batch of one.*x.view\(2, 8\)",
 }
 
@@ -113,6 +114,7 @@ def test_an_oddity_passes_and_the_trial_changes_nothing(middle):
         ("tanh", CROSS_ENTROPY, "come from tanh"),
         ("log_softmax", BceLoss(), "come from log_softmax"),
         ("relu", BceLoss(), "come from relu"),
+        ("plain", CustomLoss(_target_="torch.nn.NLLLoss"), "ends in log_softmax"),
         ("detached", CROSS_ENTROPY, "no gradient"),
     ],
 )
@@ -126,6 +128,7 @@ def test_outputs_that_the_loss_cannot_use_are_refused(end, loss, expected):
     [
         *((end, CROSS_ENTROPY) for end in ("log_softmax", "relu", "capped", "tiny", "beside_scores")),
         ("plain", BceLoss()),
+        ("log_softmax", CustomLoss(_target_="torch.nn.NLLLoss")),
         ("sigmoid", BceProbabilityLoss()),
         ("softmax", CustomLoss(_target_="a.b", activation="none")),
         ("tanh", CustomLoss(_target_="a.b")),

@@ -25,6 +25,8 @@ _KEEPS_RANGE = re.compile(
 # Rounding in fp32 changes a result by less than this share of its largest value.
 _ROUNDING = 1e-4
 
+Named = dict[int, tuple[Tensor, str]]  # tensors by `id`, each with where the model holds it
+
 
 @dataclass
 class Call:
@@ -49,7 +51,7 @@ class Trace(TorchFunctionMode):
         self.calls: list[Call] = []
         self.failure: str | None = None  # the call that raised an error
         self._layers = {
-            id(module): f"layer {name}, a {type(module).__name__}" if name else type(module).__name__
+            id(module): f"{type(module).__name__} layer {name}" if name else type(module).__name__
             for name, module in model.named_modules()
         }
 
@@ -133,8 +135,8 @@ def last_step(calls: list[Call], result: int) -> Call | None:
     return None
 
 
-def plain_tensors(model: nn.Module) -> dict[int, tuple[Tensor, str]]:
-    """The tensors that the model holds and its `state_dict` lacks, by `id`, each with where it is held."""
+def plain_tensors(model: nn.Module) -> Named:
+    """The tensors that the model holds and its `state_dict` lacks."""
     seen = {id(each) for each in (*model.modules(), *model.state_dict(keep_vars=True).values())}
 
     def search(name: str, value: Any) -> Iterator[tuple[Tensor, str]]:

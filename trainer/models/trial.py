@@ -109,25 +109,26 @@ class _Trial:
         """The optimizer must know each weight that the outputs depend on. Returns those of training mode."""
         model = self.twin.model
         known = {id(each): each for each in (*model.parameters(), *model.buffers())}
+        plain = tracing.plain_tensors(model)  # before the pass, from which the model may keep activations
         try:
             outputs = self._outputs(self.twin, self.pixels, training=True)
         except Exception:  # It may need more images, or other ranks. A real fault shows in the first step.
             outputs = None
         if outputs is not None:
-            self._require_known(outputs, known)
+            self._require_known(outputs, known, plain)
+            self._require_running_statistics()
         # What the twin keeps of this pass from here on, a checkpoint would lose.
         with _loading():
             load_weights(model, self._weights)
         return outputs
 
-    def _require_known(self, outputs: Tensor, known: dict[int, Tensor]) -> None:
+    def _require_known(self, outputs: Tensor, known: dict[int, Tensor], plain: tracing.Named) -> None:
         if not outputs.requires_grad and any(each.requires_grad for each in known.values()):
             raise _MistakeError(
                 "its outputs have no gradient. Does forward end in detach(), argmax() or torch.no_grad()?"
             )
         if not (strays := [each for each in tracing.leaves_of(outputs) if id(each) not in known]):
             return
-        plain = tracing.plain_tensors(self.twin.model)
         ids = {id(each) for each in strays}
         ids |= {id(each) for each, _ in plain.values() if ids & set(map(id, tracing.leaves_of(each)))}
         if names := list(dict.fromkeys(name for key, (_, name) in plain.items() if key in ids)):
@@ -143,6 +144,19 @@ class _Trial:
                 f"it uses weights that are made inside forward, or kept outside the model{_at(call)}. "
                 f"They would be neither trained nor saved. {_MAKE_IN_INIT}"
             )
+
+    def _require_running_statistics(self) -> None:
+        """After a pass in training mode, a batch norm of the model's own must have changed its variances."""
+        norms = nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d | nn.SyncBatchNorm
+        modules = [
+            each for each in self.twin.model.modules() if each.training and not isinstance(each, norms)
+        ]
+        ones = {id(each) for module in modules for each in module.buffers(recurse=False) if (each == 1).all()}
+        for call in self._calls(self.twin, self.pixels, training=True) if ones else ():
+            # A norm that is frozen on purpose has a weight and a bias, and neither is a parameter.
+            is_frozen = len(call.inputs) > 3 and not call.parameters
+            if call.name == "batch_norm" and ones.intersection(call.inputs[1:3]) and not is_frozen:
+                raise _MistakeError(f"it never normalises, at {call}. Give it training=self.training.")
 
     def require_the_same_answers(self) -> Tensor:
         """Twice, and after a checkpoint. Returns the outputs of evaluation mode."""
@@ -213,20 +227,29 @@ class _Trial:
     def require_logits(self, outputs: Tensor, loss: LossConfig, multilabel: bool, training: bool) -> None:
         """Unless the loss reads probabilities, the outputs must be free to give any score from 0 to 1."""
         activation, outputs = loss.activation_for(multilabel), outputs.detach().float()
+        own_terms = [term for term in loss_terms(loss) if isinstance(term, CustomLoss)]
+        ones = torch.ones(len(outputs))
+        is_log_softmax = not differ(outputs.exp().sum(1), ones)
+        if (
+            training
+            and not is_log_softmax
+            and any(term._target_.endswith("nn.NLLLoss") for term in own_terms)
+        ):
+            raise _MistakeError("NLLLoss needs a model that ends in log_softmax. Or set loss=cross_entropy.")
         is_bounded = outputs.abs().max() <= 1 or outputs.min() >= 0 or outputs.max() <= 0
         if activation == "none" or not is_bounded:
             return
         with tracing.Trace(self.twin.model) as trace:
             traced = self._outputs(self.twin, self.pixels, training)
         call = tracing.last_step(trace.calls, id(traced))
-        ending, ones = call.name if call else "", torch.ones(len(outputs))
+        ending = call.name if call else ""
         if outputs.min() >= 0 and not differ(outputs.sum(1), ones):
             ending = "softmax"
-        elif not differ(outputs.exp().sum(1), ones):
+        elif is_log_softmax:
             ending = "log_softmax"
         harmful = {"softmax", "sigmoid", "hardsigmoid"}
         advice = "Return the values from before that step."
-        if any(isinstance(term, CustomLoss) for term in loss_terms(loss)):
+        if own_terms:
             advice += " If your loss reads probabilities, set loss.activation=none."
         else:
             # Softmax undoes a log-softmax, and needs no negative values. A sigmoid does neither.
