@@ -4,9 +4,10 @@ import pytest
 import torch
 from torch import nn
 
-from tests.paddleclas.recipes import DISTILLATION, NORMALIZE, TRAIN, config, conversion, notes
+from tests.paddleclas.recipes import DISTILLATION, NORMALIZE, TRAIN, config, conversion, notes, saved
+from tests.support import refusal
+from trainer.commands import cli
 from trainer.config import transforms as steps
-from trainer.paddleclas.models import Replacement
 
 PUBLISHED = "https://paddle-imagenet-models-name.bj.bcebos.com/dygraph/legendary_models"
 OPS = f"{TRAIN}.dataset.transform_ops"
@@ -39,12 +40,12 @@ def built(changes):
 def test_local_weights_are_carried_over_in_paddleclas_order(changes, file):
     assert config(changes).model.pretrained == file
     assert f"there is no file {file}" in str(notes(conversion(changes), "notice"))
-    assert "random weights" not in str(notes(conversion(changes), "approximated"))
+    assert "Before you train" not in str(notes(conversion(changes), "approximated"))
 
 
 def test_an_address_is_named_with_its_key_unless_paddleclas_has_downloaded_it(tmp_path):
     changes, file = {"Arch.pretrained": True, "Arch.use_ssld": True}, "PPLCNet_x0_5_ssld_pretrained.pdparams"
-    assert config(changes).model.pretrained is False
+    assert config(changes).model.pretrained == f"{PUBLISHED}/{file}"
     note = notes(conversion(changes), "approximated")["Arch.pretrained"]
     assert f"download {PUBLISHED}/{file} and add model.pretrained={file}" in note
     (tmp_path / ".paddleclas/weights").mkdir(parents=True)
@@ -58,15 +59,28 @@ def test_an_address_is_named_with_its_key_unless_paddleclas_has_downloaded_it(tm
 )
 def test_library_weights_are_advised_only_where_they_exist_and_fit(name, advised):
     changes = {"Arch.name": name, "Arch.pretrained": "old/best"}
-    assert config(changes).model.pretrained is False
+    assert config(changes).model.pretrained == "old/best.pdparams"
+    assert config(changes | {"Arch.pretrained": True}).model.pretrained is True
     assert (
         "model.pretrained=true" in notes(conversion(changes), "approximated")["Arch.pretrained"]
     ) == advised
 
 
-def test_a_replacement_takes_no_paddle_weights():
-    ours = config({"Global.pretrained_model": "old/best"}, replacement=Replacement("timm", "resnet18"))
-    assert ours.model.pretrained is False
+@pytest.mark.parametrize(
+    ("changes", "replacement", "cause"),
+    [
+        ({"Arch.pretrained": True}, [], "is an address. Download it"),
+        ({"Global.pretrained_model": "old/best"}, ["model=timm:resnet18"], "holds Paddle weights"),
+        ({"Arch.pretrained": True}, ["model=small_cnn"], "holds Paddle weights"),
+    ],
+)
+def test_a_config_that_asked_for_weights_does_not_train_without(tmp_path, changes, replacement, cause):
+    saved(tmp_path / "theirs.yaml", changes)
+    cli.run(
+        "import_paddleclas", [f"input={tmp_path}/theirs.yaml", f"output={tmp_path}/ours.yaml", *replacement]
+    )
+    message = refusal("train", tmp_path / "run", f"--config-dir={tmp_path}", "--config-name=ours")
+    assert message.startswith("Error: model.pretrained:") and cause in message
 
 
 def test_the_configs_normalisation_wins_over_the_one_that_weights_bring():

@@ -47,19 +47,21 @@ def require_source(config: ModelConfig, key: str) -> None:
 
 
 def _require_file(config: ModelConfig, given: str, key: str) -> None:
+    path = file_of(given)
+    if path.suffix in pdparams.SUFFIXES and config.source != "paddleclas":
+        raise UserError(
+            f"{key}: {given} holds Paddle weights, which need PaddleClas's own architecture. Use "
+            f"{'model=' if key.startswith('model') else 'source: '}paddleclas, with PaddleClas's name for "
+            "it, or give other weights."
+        )
     if "://" in given:
         raise UserError(f"{key}: {given} is an address. Download it, and set {key}=FILE.")
-    if not (path := file_of(given)).exists():
+    if not path.exists():
         raise UserError(
             f"{key}: there is no file {path}. Give true, false, a file of weights or a run folder."
         )
     if path.suffix in (".pdopt", ".pdstates", ".pdiparams", ".pdmodel"):
         raise UserError(f"{key}: {path} holds no named weights. Give the .pdparams file that training saved.")
-    if path.suffix in pdparams.SUFFIXES and config.source != "paddleclas":
-        raise UserError(
-            f"{key}: {path} holds Paddle weights, which need PaddleClas's own architecture. Use "
-            f"{'model=' if key.startswith('model') else 'source: '}paddleclas, with PaddleClas's name for it."
-        )
 
 
 def file_of(given: str) -> Path:

@@ -44,7 +44,7 @@ class Model:
     args: dict[str, Any] = field(default_factory=dict)  # come from the config's Arch section
     lr_multipliers: tuple[tuple[str, float], ...] = ()
     classes: int | None = None
-    weights: str | None = None
+    weights: str | bool = False  # the value of model.pretrained
     legacy_norm: bool = False  # The config's architecture has Paddle's older kind of batch norm.
 
 
@@ -146,23 +146,26 @@ def _options(section: Section, name: str, model: Model) -> None:
                     section.refuse(key, note)
 
 
-def carried_weights(section: Section, key: str, given: str, model: Model) -> str | None:
-    """The file for `model.pretrained`. If there is none, the report says why, and what to do."""
+def carried_weights(section: Section, key: str, given: str, model: Model) -> str | bool:
+    """The value of `model.pretrained`. Without such weights at hand, it is one at which training stops."""
+    way_out = "add model.pretrained=FILE"
     if model.source != "paddleclas":
         which = f" ({given})" if given else ""
         cause = f"Paddle weights{which} do not load into {model.name}, which is not PaddleClas's own model"
-        way_out = "add model.pretrained=FILE"
         if _has_library_weights(model):
+            if literal(section.values.get(key)) is True:
+                section.approximate(key, f"{cause}, so {model.source}'s published weights are taken")
+                return True
             way_out = f"add model.pretrained=true for {model.source}'s weights, or model.pretrained=FILE"
     elif not given:
-        cause, way_out = f"PaddleClas publishes no weights for {model.name}", "add model.pretrained=FILE"
+        cause = f"PaddleClas publishes no weights for {model.name}"
     elif path := weights.local_file(section, key, given):
         return path
     else:
         cause = "weights are not fetched for you"
         way_out = f"download {given} and add model.pretrained={weights.file_name(given)}"
-    section.approximate(key, f"{cause}, so training starts from random weights. To fine-tune, {way_out}")
-    return None
+    section.approximate(key, f"{cause}. Before you train, {way_out}. For none, add model.pretrained=false")
+    return weights.with_suffix(given) if given else True
 
 
 def _has_library_weights(model: Model) -> bool:
@@ -177,8 +180,9 @@ def _has_library_weights(model: Model) -> bool:
 
 def write_model(model: Model, draft: Draft) -> None:
     draft.choose("model", model.source)
+    draft.set("model", pretrained=model.weights)
     if model.source in _NAMED:
-        draft.set("model", name=model.name, args=model.args, pretrained=model.weights or False)
+        draft.set("model", name=model.name, args=model.args)
         if matching := {key: value for key, value in model.matching_args.items() if key not in model.args}:
             draft.set("model", args_for={model.name: matching})
 

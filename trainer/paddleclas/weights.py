@@ -34,6 +34,11 @@ def file_name(address: str) -> str:
     return PurePosixPath(urlsplit(address).path).name
 
 
+def with_suffix(given: str) -> str:
+    """PaddleClas lets a path, but not an address, leave out `.pdparams`."""
+    return given if "://" in given or given.endswith(".pdparams") else f"{given}.pdparams"
+
+
 def local_file(section: Section, key: str, given: str) -> str | None:
     """The file for a path, or PaddleClas's download of an address. None if there is no such download."""
     if given.startswith(("http://", "https://")):
@@ -42,7 +47,7 @@ def local_file(section: Section, key: str, given: str) -> str | None:
             return None
         section.notice(key, f"PaddleClas has downloaded these weights to {downloaded}, which is used")
         return str(downloaded)
-    path = given if given.endswith(".pdparams") else f"{given}.pdparams"
+    path = with_suffix(given)
     if not Path(path).expanduser().is_file():
         section.notice(key, f"there is no file {path} here. Training will need it")
     return path
