@@ -95,7 +95,8 @@ def _load_pretrained(
             if new_classes:
                 log.info(f"Each known class keeps its weights. These start afresh: {_listed(new_classes)}")
             return saved | head
-        if as_they_are and len(known) == len(built.classes) and head.keys() & saved and not card.is_ours:
+        has_a_row_each = any(name in saved and saved[name].shape == head[name].shape for name in head)
+        if as_they_are and has_a_row_each and not card.is_ours:
             raise UserError(
                 f"{key}: {card.origin} has the classes {_listed(known)}, and the data has "
                 f"{_listed(built.classes)}. Give them the same names, by the folders or by data.class_names, "

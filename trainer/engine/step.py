@@ -17,6 +17,7 @@ from trainer.data.loading.batches import Batch
 from trainer.distributed.replica import Replica
 from trainer.engine.compiling import Compiler
 from trainer.engine.objective import Objective
+from trainer.engine.renamed_state import under_current_names
 from trainer.models.classifier import Classifier
 from trainer.models.factory import logits_of
 from trainer.optim.building import loss_parameters
@@ -111,8 +112,9 @@ class TrainingStep:
 
     def load_state(self, state: dict[str, Any], tensors: dict[str, dict[str, Tensor]]) -> None:
         part = self.replica.part
+        rest, tensors = under_current_names(self.replica.model, state["optimizer"], tensors)
         owned = {path: part(path.rpartition("/")[0], value) for path, value in tensors["optimizer"].items()}
-        self.optimizer.load_named_state(self._trained(), owned, state["optimizer"])
+        self.optimizer.load_named_state(self._trained(), owned, rest)
         if self.ema and (averages := tensors["ema"].items()):
             self.ema.load_state_dict(
                 {key: part(key.removeprefix("weights/"), value) for key, value in averages}

@@ -8,8 +8,8 @@ from typing import Any
 
 from trainer.config.model import LibraryModel, ModelConfig, TransformersModel
 from trainer.config.schema import convert
-from trainer.config.transforms import CenterCrop, CustomTransform, Resize, Transform
-from trainer.models import hugging_face
+from trainer.config.transforms import CenterCrop, CustomTransform, Interpolation, Resize, Transform
+from trainer.models import hugging_face, image_processors
 from trainer.models.fitting import Size
 from trainer.models.paddleclas import catalogue
 from trainer.runtime.errors import UserError, first_line
@@ -86,7 +86,7 @@ def of_bare_file(path: Path, config: ModelConfig, key: str) -> Card:
     """A file says nothing of its weights, so they are taken to be normalised as the published ones are."""
     if isinstance(config, TransformersModel):
         processor = hugging_face.processor_of(config)
-        return Card(str(path), hugging_face.statistics(processor) if processor else None)
+        return Card(str(path), image_processors.statistics(processor) if processor else None)
     published = of_published(config, key)
     # A name with a tag, such as resnet18.a1_in1k, says which published weights the file holds.
     if config.source == "timm" and "." in config.title and ":" not in config.title:
@@ -117,11 +117,9 @@ def _of_timm(origin: str, settings: Mapping[str, Any]) -> Card:
 
     settings = PretrainedCfg().to_dict() | {name: value for name, value in settings.items() if value}
     channels, height, width = settings["input_size"]
-    fraction, interpolation = min(1.0, settings["crop_pct"]), settings["interpolation"]
-    # A few cards squash or pad an image and then crop it. On square images, a centre crop does the same.
-    step: dict[str, Any] = {"name": "center_crop", "fraction": fraction}
-    if settings["crop_mode"] == "squash" and fraction == 1:
-        step = {"name": "resize"}
+    interpolation = convert(Interpolation, settings["interpolation"], f"{origin}: interpolation")
+    # A few cards pad an image to a square. No step does that, so the centre is cropped instead.
+    squashes = settings["crop_mode"] == "squash"
     names = settings.get("label_names")
     if isinstance(names, dict):
         names = [names[index] for index in sorted(names, key=int)]
@@ -130,7 +128,7 @@ def _of_timm(origin: str, settings: Mapping[str, Any]) -> Card:
         (tuple(settings["mean"]), tuple(settings["std"])),
         (height, width),
         channels,
-        convert(EvalSteps, [step | {"interpolation": interpolation}], origin),
+        image_processors.evaluation_steps(min(1.0, settings["crop_pct"]), interpolation, squashes),
         list(map(str, names)) if names else None,
     )
 
@@ -178,6 +176,5 @@ def _of_transformers(config: TransformersModel, key: str) -> Card:
     )
     if (processor := hugging_face.processor_of(config)) is None:
         return card
-    size, step = hugging_face.geometry(processor)
-    steps = (step,) if step else None
-    return replace(card, statistics=hugging_face.statistics(processor), size=size, eval_transforms=steps)
+    size, steps = image_processors.geometry(processor)
+    return replace(card, statistics=image_processors.statistics(processor), size=size, eval_transforms=steps)

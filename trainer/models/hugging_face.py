@@ -8,24 +8,16 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor, nn
 
 from trainer.config.model import TransformersModel
-from trainer.config.transforms import CenterCrop, Interpolation, Resize
+from trainer.models import image_processors
 from trainer.runtime.errors import UserError, first_line, require_extra, suggest
 
 _LABELS = ("id2label", "label2id", "num_labels")
 # These settings choose how a model is loaded or run, and some would make transformers download code.
 _NOT_ARCHITECTURE = ("auto_map", "quantization_config", "dtype", "torch_dtype", "return_dict", *_LABELS)
-_INTERPOLATIONS: dict[int, Interpolation] = {
-    Image.Resampling.NEAREST: "nearest",
-    Image.Resampling.BICUBIC: "bicubic",
-    Image.Resampling.LANCZOS: "lanczos",
-}
-_PROBE_SIZE = (1536, 1024)  # the width and height of the image on which a processor's crop is measured
 
 
 def transformers_model(config: TransformersModel, classes: int) -> nn.Module:
@@ -107,6 +99,24 @@ def under_current_names(model: Any, weights: dict[str, Tensor]) -> dict[str, Ten
     return renamed | {name: left[name] for name in left if name in misfits | set(report["unexpected_keys"])}
 
 
+def new_names(model: nn.Module, weights: dict[str, Tensor]) -> dict[str, str | None]:
+    """The model's name for each of `weights` that an earlier transformers named otherwise.
+
+    It is None for a tensor that has since been split up or joined with others.
+    """
+    if not is_its_model(model) or weights.keys() <= (own := model.state_dict()).keys():
+        return {}
+    # Each tensor is filled with its own number, which shows where it ends up.
+    names = list(weights)
+    marked = {name: torch.full_like(weights[name], number) for number, name in enumerate(names)}
+    found: dict[str, str | None] = dict.fromkeys(names)
+    for name, value in under_current_names(model, marked).items():
+        old = names[int(value.max())]
+        if name in own and value.shape == weights[old].shape:
+            found[old] = name
+    return {old: name for old, name in found.items() if old != name and old not in own}
+
+
 def definition_of(config: TransformersModel, key: str) -> dict[str, Any]:
     """The model's config.json."""
     require_extra("transformers", f"{key}.source=transformers", "transformers")
@@ -115,7 +125,7 @@ def definition_of(config: TransformersModel, key: str) -> dict[str, Any]:
     if (definition := config.definition.get(config.name)) is None:
         definition = _architecture(_settings(config, key))
         processor = processor_of(config)
-        definition["reads_bgr"] = processor is not None and _is_bgr(_processed_colours(processor))
+        definition["reads_bgr"] = processor is not None and image_processors.reads_bgr(processor)
     if (kind := definition.get("model_type")) == "timm_wrapper":
         prefix = "local-dir" if Path(_location(config)).is_dir() else "hf-hub"
         raise UserError(f"{key}.name: that is a timm model. Use model=timm model.name={prefix}:{config.name}")
@@ -187,10 +197,7 @@ def published_weights(config: TransformersModel) -> dict[str, Tensor]:
 
 
 def processor_of(config: TransformersModel) -> Any:
-    """The model's image processor, or None.
-
-    What it does is found by running it. That is more reliable than its settings, which combine in many ways.
-    """
+    """The model's image processor, or None."""
     from transformers import AutoImageProcessor
 
     try:
@@ -198,57 +205,6 @@ def processor_of(config: TransformersModel) -> Any:
             return AutoImageProcessor.from_pretrained(_location(config), trust_remote_code=False)
     except (OSError, ValueError):
         return None
-
-
-def statistics(processor: Any) -> tuple[tuple[float, ...], tuple[float, ...]]:
-    """The mean and std of an image processor, in RGB order."""
-    colours = _processed_colours(processor)
-    black, white, _ = colours.flip(1) if _is_bgr(colours) else colours
-    std = 1 / (white - black)
-    return _rounded(-black * std), _rounded(std)
-
-
-def geometry(processor: Any) -> tuple[tuple[int, int], Resize | CenterCrop] | tuple[None, None]:
-    """The height and width of an image processor's output, and the step that crops as it does.
-
-    Both are None if the output's size depends on the image.
-    """
-    # An image that gets brighter from top to bottom shows, by its slope, how far it has been enlarged.
-    width, height = _PROBE_SIZE
-    ramp = np.broadcast_to(np.arange(height)[:, None] * 256 // height, (height, width)).astype(np.uint8)
-    downwards, across = (_processed(processor, Image.fromarray(each))[1] for each in (ramp, ramp.T))
-    if downwards.shape != across.shape:
-        return None, None
-    black, white, _ = _processed_colours(processor)[:, 1].tolist()
-    size = (downwards.shape[0], downwards.shape[1])
-    inner = downwards[2:-2, size[1] // 2].numpy()  # Filters bend the ramp at the edges.
-    slope = np.polyfit(np.arange(len(inner)), inner, 1)[0] * 255 / (white - black)
-    fraction = min(1.0, size[0] / round(256 / slope))
-    interpolation = _INTERPOLATIONS.get(processor.resample, "bilinear")
-    # A processor that keeps the proportions cuts the ends off a wide image, and one that squashes does not.
-    wide = _processed(processor, Image.fromarray(ramp.T).resize(_PROBE_SIZE))[1, size[0] // 2]
-    if fraction == 1 and wide[-1] - wide[0] > 0.8 * (white - black):
-        return size, Resize(interpolation=interpolation)
-    return size, CenterCrop(fraction=fraction, interpolation=interpolation)
-
-
-def _processed(processor: Any, image: Image.Image) -> Tensor:
-    return processor([image.convert("RGB")], return_tensors="pt")["pixel_values"][0].double()
-
-
-def _processed_colours(processor: Any) -> Tensor:
-    """An image processor's output for a black, a white and a red image."""
-    plain = (Image.new("RGB", (256, 256), colour) for colour in ("black", "white", "red"))
-    pixels = torch.stack([_processed(processor, image) for image in plain])
-    return pixels[:, :, pixels.shape[2] // 2, pixels.shape[3] // 2]
-
-
-def _is_bgr(colours: Tensor) -> bool:
-    return int((colours[2] - colours[0]).argmax()) == 2
-
-
-def _rounded(values: Tensor) -> tuple[float, ...]:
-    return tuple(round(value, 6) + 0.0 for value in values.tolist())
 
 
 @contextlib.contextmanager
