@@ -181,3 +181,10 @@ def test_a_layer_that_is_made_for_the_first_image_is_trained_and_loaded(tmp_path
     run = ampclas("train", tmp_path, *TRAIN, "model.args.middle=made_once")
     loaded = open_run(run.folder, "run", Trust(factory=NET)).classifier(torch.device("cpu")).model
     assert_identical(loaded.middle.layer.weight.detach(), run.tensors()["middle.layer.weight"])
+
+
+def test_a_teacher_must_give_logits(tmp_path):
+    torch.save(mistakes.Net(10, 1).state_dict(), tmp_path / "teacher.pt")
+    teacher = f"source:custom,_target_:{NET},pretrained:'{(tmp_path / 'teacher.pt').as_posix()}'"
+    message = refusal("train", tmp_path / "run", f"distill.model={{{teacher},args:{{end:softmax}}}}")
+    assert "distill.model: its outputs come from softmax" in message

@@ -261,6 +261,12 @@ def test_a_deeper_head_is_not_taken_and_its_file_is_not_scored_as_it_is():
         load_matching(model, found, "key", as_they_are=True)
 
 
+def test_a_deeper_network_is_not_cut_short_for_scoring():
+    deeper = Pretrained("", timm.create_model("test_resnet", layers=(2, 1, 1, 1)).state_dict(), None)
+    with pytest.raises(UserError, match=r"layers that this model lacks, such as layer1\.1"):
+        load_matching(resnet(1000), deeper, "key", as_they_are=True)
+
+
 @pytest.mark.parametrize(
     "change",
     [

@@ -60,9 +60,17 @@ def test_published_weights_get_the_architecture_that_timm_gives_them(tmp_path, s
     assert epsilons(model_of(run)) == epsilons(theirs) == {1e-3}
 
 
+@pytest.mark.parametrize("name", ["torchvision/mnasnet0_5", "timm/fbnetc_100"])
+def test_a_run_that_starts_from_another_takes_its_model_as_it_is(tmp_path, short, name):
+    source, name = name.split("/")
+    first = ampclas("train", tmp_path / "first", *short, f"model={source}", f"model.name={name}")
+    second = ampclas("train", tmp_path / "second", *short, f"model.pretrained={first}")
+    assert epsilons(model_of(second)) == epsilons(model_of(first)) == {1e-5}
+
+
 def test_a_run_that_recorded_no_definition_keeps_the_architecture_that_it_had():
     config = LibraryModel(source="timm", name="fbnetc_100", pretrained=True)
-    new = Classifier.build(config, list("ab"), WANTED).model
+    new = Classifier.build(config.for_published_weights(), list("ab"), WANTED).model
     for saved, expected in ((config, 1e-5), (config.settled(new), 1e-3)):
         restored = Classifier.restore(saved, list("ab"), WANTED, new.state_dict(), WANTED.size, "a file")
         assert epsilons(restored.model) == {expected}

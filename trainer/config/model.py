@@ -40,8 +40,8 @@ class ModelConfig(Part):
         """A model with fresh weights."""
         raise NotImplementedError
 
-    def for_a_new_run(self) -> ModelConfig:
-        """With the settings that the weights in `pretrained` need. A saved run keeps those that it had."""
+    def for_published_weights(self) -> ModelConfig:
+        """With what the library adds when it loads `pretrained`. A saved run keeps what it had."""
         return self
 
     def settled(self, model: nn.Module) -> ModelConfig:
@@ -93,7 +93,7 @@ class LibraryModel(ModelConfig):
 
         return library_model(self, classes, channels, size)
 
-    def for_a_new_run(self) -> ModelConfig:
+    def for_published_weights(self) -> ModelConfig:
         from trainer.models.factory import library_config
 
         return library_config(self)

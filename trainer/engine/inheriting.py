@@ -22,6 +22,7 @@ from trainer.data.transforms.pipeline import Preprocessing
 from trainer.models import cards, pretrained
 from trainer.models.cards import Card
 from trainer.models.factory import require_known
+from trainer.runs import withheld
 from trainer.runs.checkpoint import is_checkpoint
 from trainer.runs.opening import SavedRun, open_run
 from trainer.runtime import shell
@@ -110,7 +111,10 @@ def completed(config: TrainConfig, is_chosen: IsChosen, trust: Trust, resumed: C
         section[last] = value
     result = parse(TrainConfig, values)
     named = trust.named | {section._target_ for section in within(config, Target)}
-    dataclasses.replace(trust, named=named).require(result, Path(str(config.model.pretrained)))
+    trust, file = dataclasses.replace(trust, named=named), Path(str(config.model.pretrained))
+    trust.require(result, file)
+    result = withheld.with_environment(result, trust.allowed(result))
+    withheld.check_arguments(result, file)
     return result
 
 
@@ -178,9 +182,11 @@ def _architecture_of(model: ModelConfig) -> Settings:
 
 def _is_the_same_network(model: ModelConfig, saved: ModelConfig) -> bool:
     """For two models of one source. timm's tags name only weights, and a folder may have been moved."""
-    if model.source == "transformers":
+    if model.source == "transformers" or (":" in model.title and ":" in saved.title):
         return True
-    return (model.factory, model.title.partition(".")[0]) == (saved.factory, saved.title.partition(".")[0])
+    card = to_plain(saved).get("definition", {}).get(saved.title, {}).get("card", {})
+    name = card.get("architecture", saved.title)  # A folder or a hub's name stands for an architecture.
+    return (model.factory, model.title.partition(".")[0]) == (saved.factory, name.partition(".")[0])
 
 
 def size_for(model: ModelConfig, card: Card) -> tuple[int, int] | None:

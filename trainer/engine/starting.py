@@ -17,6 +17,7 @@ from trainer.models.auxiliary import note_further_heads
 from trainer.models.cards import Card
 from trainer.models.classifier import Classifier, preprocessing_for, preprocessing_of
 from trainer.models.pretrained import Weights
+from trainer.models.trial import try_teacher
 from trainer.runs.opening import open_run
 from trainer.runtime.errors import UserError, first_few
 
@@ -33,7 +34,7 @@ def student(config: TrainConfig, data: Dataset, device: torch.device) -> Classif
     if card and (card.is_ours or as_they_are or settings.stated_channels):
         size = settings.image_size or inheriting.size_for(config.model, card)
         settings = dataclasses.replace(settings, image_size=size)
-    built = Classifier.build(config.model, data.classes, preprocessing_of(settings, data))
+    built = Classifier.build(_for_weights(config.model, card), data.classes, preprocessing_of(settings, data))
     note_further_heads(built.model, (data.channels, *built.preprocessing.size), len(data.classes))
     if card:
         _load_pretrained(built, config.model, card, "model.pretrained", as_they_are)
@@ -50,15 +51,22 @@ def teacher(
     size = inheriting.size_for(model, card) or config.data.image_size
     own = dataclasses.replace(config.data, image_size=size, mean=config.distill.mean, std=config.distill.std)
     usual = Preprocessing(card.channels or data.channels, data.size, data.mean, data.std)
-    built = Classifier.build(model, data.classes, preprocessing_for(own, usual))
-    if missing := _load_pretrained(built, model, card, "distill.model.pretrained", as_they_are=False):
+    built = Classifier.build(_for_weights(model, card), data.classes, preprocessing_for(own, usual))
+    if missing := _load_pretrained(built, model, card, "distill.model.pretrained", as_they_are=True):
         known = f" It knows {_listed(card.classes)}." if card.classes else ""
         raise UserError(
             f"distill.model: a teacher must be trained on these classes, but has no weights for {missing[0]}."
             f"{known}"
         )
-    built.preprocessing = _normalised(built, model, card, own, "distill")
+    built = dataclasses.replace(built, preprocessing=_normalised(built, model, card, own, "distill"))
+    if model.trial:
+        try_teacher(built, model.settled(built.model))
     return built.to(device, config.train.channels_last)
+
+
+def _for_weights(model: ModelConfig, card: Card | None) -> ModelConfig:
+    """A run's weights come with their own settings. Any others are taken to be the published ones."""
+    return model if card and card.is_ours else model.for_published_weights()
 
 
 def _normalised(
@@ -99,8 +107,8 @@ def _load_pretrained(
         if as_they_are and has_a_row_each and not card.is_ours:
             raise UserError(
                 f"{key}: {card.origin} has the classes {_listed(known)}, and the data has "
-                f"{_listed(built.classes)}. Give them the same names, by the folders or by data.class_names, "
-                "or raise train.epochs to train a new head."
+                f"{_listed(built.classes)}. Give them the same names, by the folders or by data.class_names. "
+                "Only training can make a head for other classes."
             )
         return {name: value for name, value in saved.items() if name not in head}
 

@@ -81,7 +81,7 @@ class Classifier:
     @classmethod
     def build(cls, config: ModelConfig, classes: list[str], wanted: Preprocessing) -> "Classifier":
         """With random weights, on the CPU, and tried on one batch."""
-        built = cls._untried(config.for_a_new_run(), classes, wanted)
+        built = cls._untried(config, classes, wanted)
         built.require_logits(config.own_code)
         return built
 

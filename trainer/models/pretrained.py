@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
+from trainer.compat.torch_private import load_weights
 from trainer.config.model import LibraryModel, ModelConfig, TransformersModel
 from trainer.models import fitting, hugging_face
 from trainer.models.cards import Card
@@ -134,8 +135,8 @@ def load_matching(
             f"{key}: {damaged[0]} of {origin} holds NaN. The file is damaged, or its training had diverged."
         )
     if as_they_are:
-        _require_whole(model, fresh, head, unused | beside, f"{key}: {origin}")
-    model.load_state_dict(loaded, strict=False)
+        _require_whole(model, fresh, head, unused, beside, f"{key}: {origin}")
+    load_weights(model, loaded, strict=False)
     log.info(f"Loaded {len(loaded)} of {len(loaded) + len(fresh)} tensors from {origin}.")
     if fresh and set(fresh) <= head:
         log.info(f"The head is new. Not loaded, so newly initialised: {', '.join(fresh)}")
@@ -186,20 +187,27 @@ def _require_backbone(
         )
 
 
-def _require_whole(model: nn.Module, fresh: list[str], head: set[str], spare: Weights, subject: str) -> None:
-    """Raises if a trained classifier would be scored or exported with some of its layers left random."""
+def _require_whole(
+    model: nn.Module, fresh: list[str], head: set[str], unused: Weights, beside: Weights, subject: str
+) -> None:
+    """Raises if a trained classifier would be used untrained, with layers left random or left out."""
     parameters = dict(model.named_parameters())
     missing = [name for name in fresh if name in parameters]
-    if head.isdisjoint(missing):
-        problem = f"has no weights for {first_few(missing, 3)}" if missing else None
-    else:
-        rows = {len(parameters[name]) for name in head.intersection(missing) if parameters[name].dim() > 1}
-        heads = [name for name, value in spare.items() if value.dim() > 1 and len(value) in rows]
+    blocks = {name.partition(".")[0] for name in parameters}
+    layers = [name for name, value in unused.items() if name.endswith("weight") and value.dim() > 1]
+    rows = {len(parameters[name]) for name in head.intersection(missing) if parameters[name].dim() > 1}
+    if rows:
+        heads = [name for name, value in (unused | beside).items() if value.dim() > 1 and len(value) in rows]
         problem = f"has a head that does not fit this model's, at {heads[0]}" if heads else None
+    elif missing:
+        problem = f"has no weights for {first_few(missing, 3)}"
+    else:
+        more = [name for name in layers if name.partition(".")[0] in blocks]
+        problem = f"has layers that this model lacks, such as {more[0]}" if more else None
     if problem:
         raise UserError(
-            f"{subject} {problem}, so it cannot be used as it is. Give the model that it was saved from, or "
-            "raise train.epochs to train what is missing."
+            f"{subject} {problem}, so it cannot be used without training. Give the model that it was saved "
+            "from."
         )
 
 
