@@ -3,13 +3,15 @@
 from pathlib import Path
 
 from trainer.reporting import plots
+from trainer.runtime.files import replacing
 
 DRAWING_FUNCTIONS = {name: getattr(plots, name) for name in ("curves", "confusion_matrix", "bars")}
 
 
 def _leave_an_empty_file(*arguments, **named):
     (path,) = (each for each in (*arguments, *named.values()) if isinstance(each, Path))
-    path.touch()
+    with replacing(path) as scratch:
+        scratch.touch()
 
 
 def turn_off(patch):

@@ -7,6 +7,7 @@ cache: false              # true, or a folder: keep decoded, reduced copies of i
 intensity_range: null     # [black, white] for images deeper than 8 bits; null: from the training images
 folds: null               # k: validate on one of k parts of the training images
 fold: 0                   # which part, from 0
+leaks: exclude            # keep: score images that the model trained on too, as a benchmark publishes them
 sampler: uniform          # balanced: each epoch draws every class equally often
 train_transforms: []
 eval_transforms: []

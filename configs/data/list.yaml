@@ -22,7 +22,7 @@ columns:                  # each by its name in the header, or by its number fro
   path: null
   label: null             # for multi-label data, a column of tags, or [a column for each class]
   group: null             # images of one group, such as a patient, stay on one side of a hold-out
-  split: null             # holds train, val or test
+  split: null             # holds train, val or test; null: such a column is found; false: none is used
 header: null              # null: there is one if a column is given by name
 suffix: ''                # added to each path, such as .jpg
 encoding: null            # such as cp1252 or gbk; null: UTF-8, or UTF-16 with its byte-order mark

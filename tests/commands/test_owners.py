@@ -4,10 +4,11 @@ import shutil
 import sys
 
 import pytest
+import safetensors.torch
 import torch
 from hydra import compose, initialize_config_dir
 
-from tests.support import ampclas, assert_identical, refusal
+from tests.support import Output, ampclas, assert_identical, refusal
 from trainer import commands
 from trainer.commands import cli, hydra_errors
 from trainer.config.train import parse_train_config
@@ -79,6 +80,36 @@ def test_training_in_a_users_project_loses_none_of_their_files(tmp_path):
     assert sorted(path.read_text() for path in kept) == sorted(names)
 
 
+def test_an_edited_result_is_the_users_own(tmp_path):
+    write(tmp_path, "export", "a", "model.json", "predict.py")
+    (tmp_path / "predict.py").write_text("my edit")
+    write(tmp_path, "export", "a", "model.json", "predict.py")
+    assert {path.name: path.read_text() for path in tmp_path.glob("*.py")} == {
+        "predict.py": "export a",
+        "predict.original.py": "my edit",
+    }
+    assert not list(tmp_path.glob("model.original*"))
+
+
+def test_no_file_of_the_earlier_model_stays_among_a_new_ones(tmp_path):
+    write(tmp_path, "eval", "a", "summary.json", "thresholds.json")
+    with Results("eval", str(tmp_path), ("summary.json", "thresholds.json"), "b").writing():
+        (tmp_path / "summary.json").write_text("of b")
+    assert [path.name for path in tmp_path.glob("[!.]*")] == ["summary.json"]
+
+
+def test_a_resume_keeps_what_the_user_changed_in_the_runs_folder(tmp_path):
+    ampclas("train", tmp_path, "model.width=2", "train.max_steps=1")
+    edits = {name: f"{(tmp_path / name).read_text('utf-8')}# mine" for name in ("config.yaml", "report.html")}
+    for name, text in edits.items():
+        (tmp_path / name).write_text(text, "utf-8")
+    ampclas("train", tmp_path, "train.max_steps=2", "resume=auto")
+    kept = {
+        path.name.replace(".original", ""): path.read_text("utf-8") for path in tmp_path.glob("*.original*")
+    }
+    assert kept == edits
+
+
 @pytest.fixture(scope="module")
 def run(tmp_path_factory, colours):
     return ampclas(
@@ -102,6 +133,11 @@ def test_starting_afresh_keeps_a_best_checkpoint_that_was_left_alone(run, tmp_pa
     (tmp_path / "checkpoints/best.safetensors").write_bytes(best)
     ampclas("train", tmp_path, "model.width=2", "train.max_steps=1", "resume=auto")
     assert (tmp_path / "checkpoints/best.original.safetensors").read_bytes() == best
+
+
+def test_a_finished_run_without_checkpoints_is_not_started_again(run, tmp_path):
+    copy = shutil.copytree(run.folder, tmp_path / "run", ignore=shutil.ignore_patterns("*.safetensors"))
+    assert "holds a finished run" in refusal("train", copy, "resume=auto")
 
 
 def test_training_does_not_replace_an_evaluation(run, tmp_path):
@@ -154,6 +190,7 @@ def test_a_teacher_with_its_classes_in_another_order_teaches_the_same(run, colou
     (tmp_path / "names.txt").write_text("red\ngreen\nblue\n")
     shared = [*TINY[1:], f"data.root={colours}"]
     listed = ["data=list", f"data.train_list={tmp_path}/list.txt", f"data.class_names={tmp_path}/names.txt"]
+    listed.append("data.leaks=keep")  # The list has only the first run's training images.
     reversed_run = ampclas(
         "train", tmp_path / "reversed", *shared, *listed, "train.epochs=0", f"model.pretrained={run}"
     )
@@ -179,7 +216,7 @@ def test_fit_gives_the_same_run_each_time_in_one_process(tmp_path):
         with initialize_config_dir(str(commands.CONFIG_DIR), version_base="1.3"):
             values = cli.plain_values(compose("train", ["model.width=2", "train.max_steps=2", *keys]))
         assert fit(parse_train_config(values | {"output_dir": str(tmp_path / name)}))["status"] == "completed"
-        return (tmp_path / name / "weights.safetensors").read_bytes()
+        return safetensors.torch.save(Output(tmp_path / name).tensors())
 
     first, other, again = trained("first"), trained("other", "amp.level=O1", "seed=1"), trained("again")
     assert first == again != other

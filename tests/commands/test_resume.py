@@ -17,6 +17,7 @@ from tests.support import ROOT, Output, ampclas, as_the_shell_reads, assert_iden
 from trainer.commands import cli
 from trainer.config.trust import Trust
 from trainer.data import sources
+from trainer.engine import norm_statistics
 from trainer.runs import checkpoint, folders
 from trainer.runs.opening import open_to_resume
 from trainer.runtime.literals import for_override
@@ -142,7 +143,8 @@ def reads(monkeypatch):
     return paths
 
 
-def test_a_resumed_run_decodes_only_what_is_left(tmp_path, on_colours, reads):
+def test_a_resumed_run_decodes_only_what_is_left(tmp_path, on_colours, reads, monkeypatch):
+    monkeypatch.setattr(norm_statistics, "_SETTLED", 0)  # as in a long run, whose norms need no images
     ampclas("train", tmp_path, *on_colours, "train.max_steps=2", "data.workers=0")
     before = {path for path in reads if "train" in Path(path).parts}
     reads.clear()
@@ -264,13 +266,13 @@ def test_a_forgotten_override_is_pointed_out(copy, capsys):
         "train",
         copy,
         *TINY,
-        "train.epochs=2",
+        "train.epochs=3",
         "train.batch_size=500",
         "seed=1",
         "amp.level=O1",
         "resume=auto",
     )
-    assert "seed was 0 and is 1; amp.level was O2 and is O1." in capsys.readouterr().err
+    assert "seed was 0 and is 1; train.epochs was 2 and is 3; amp.level was O2" in capsys.readouterr().err
 
 
 def test_a_changed_class_list_is_refused_with_the_difference(tmp_path, colours, on_colours):

@@ -86,3 +86,8 @@ def test_a_stop_that_was_not_yet_carried_out_outlasts_a_kill(tmp_path, monkeypat
         ampclas("train", tmp_path, *arguments)
     # The first step after a resume has a log line of its own.
     assert ampclas("train", tmp_path, *arguments).summary["steps"] == 3
+
+
+def test_a_run_that_diverged_in_fp32_is_not_told_to_train_longer(tmp_path):
+    log = ampclas("train", tmp_path, *SMALL, "optimizer.lr=10000", "amp.level=O0", "train.max_steps=30").log
+    assert ("Training diverged by step 20" in log, "Train longer" in log) == (True, False)

@@ -1,7 +1,6 @@
 import csv
 import os
 import shutil
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -15,7 +14,7 @@ from tests.support import Output, ampclas, refusal
 from trainer.config.data import Columns, Digits, FolderData, ListData
 from trainer.data import splits
 from trainer.data.sources import held_out_share
-from trainer.data.split_record import SplitRecord
+from trainer.data.split_record import HELD_OUT, SplitRecord
 from trainer.reporting import sweep_table
 from trainer.runs import checkpoint
 from trainer.runtime.files import write_json
@@ -80,26 +79,19 @@ def a_training_image(root, run):
     return next(path for path in sorted(root.glob("cat/*")) if f"cat/{path.name}" not in held_out(run))
 
 
-def test_each_image_keeps_its_side_when_the_data_changes(root_and_run, capsys):
+def test_each_image_keeps_its_side_when_the_data_changes(root_and_run, tmp_path):
     root, run = root_and_run
-    before, gone = held_out(run), a_training_image(root, run)
-    gone.rename(root / "dog/new.png")
+    before = held_out(run)
+    a_training_image(root, run).rename(root / "dog/renamed.png")
+    shutil.copy(noise(tmp_path / "new", seed=1) / "cat/0.png", root / "cat/new.png")
     assert scored(run)["val"] == run.summary["val"]
-    assert f"1 training image(s) are gone (cat/{gone.name}); 1 image(s) are new" in capsys.readouterr().err
     (root / before[0]).unlink()
+    (root / before[1]).rename(root / "dog/relabelled.png")
     assert scored(run)["val"]["samples"] == 5
-    assert held_out(trained(root, "resume=auto", "train.max_steps=3", "data.split_seed=4")) == before[1:]
+    resumed = trained(root, "resume=auto", "train.max_steps=3", "data.split_seed=4")
+    assert held_out(resumed) == [*before[2:], "dog/relabelled.png"]
     assert "data.split_seed has no effect" in run.log
-
-
-def test_an_image_that_is_given_another_class_keeps_its_side(root):
-    for path in root.glob("*/*"):
-        path.rename(path.with_stem(path.parent.name + path.stem))
-    data = load(FolderData, root, val_fraction=0.3)
-    record, first = SplitRecord.of(data.train, data.val, True, None), Path(data.val.path(0))
-    moved = first.rename(root / "dog" / first.name)
-    _, val = record.kept(load(FolderData, root, val_fraction=0.3).pool)
-    assert sorted(paths(val)) == sorted([str(moved), *paths(data.val)[1:]])
+    assert "1 new image(s) are for training: cat/new.png" in run.log
 
 
 def test_moved_data_is_known_and_other_data_of_the_same_names_is_not(root_and_run, tmp_path, capsys):
@@ -114,37 +106,48 @@ def test_moved_data_is_known_and_other_data_of_the_same_names_is_not(root_and_ru
     assert held_out(resumed) == held_out(run)
 
 
-def test_any_eval_warns_of_images_that_the_run_trained_on(root_and_run, tmp_path, capsys):
+def test_any_eval_leaves_out_the_images_that_the_run_trained_on(root_and_run, tmp_path, capsys):
     root, run = root_and_run
     seen, mixed = a_training_image(root, run), noise(tmp_path / "mixed", seed=1)
-    shutil.copy(seen, mixed / "cat")
-    scored(run, f"data.root={mixed}")
-    assert "1 of these 20 images are images that the run trained on" in capsys.readouterr().err
+    clean = scored(run, f"data.root={mixed}")
+    shutil.copy(seen, mixed / "cat/another name.png")
+    summary = scored(run, f"data.root={mixed}")
+    assert (summary["val"], summary["leaked"], clean["leaked"]) == (clean["val"] | {"leaked": 1}, 1, 0)
+    assert summary["val_images"] == clean["val_images"] != run.summary["val_images"]
+    assert "1 of the 21 validation images are training images" in capsys.readouterr().err
     (tmp_path / "all.txt").write_text("".join(f"{path} {path.parent.name}\n" for path in root.glob("*/*")))
-    scored(run, "data=list", f"data.root={tmp_path}", "data.val_list=all.txt")
-    assert "14 of these 20 images" in capsys.readouterr().err
+    listed = ["data=list", f"data.root={tmp_path}", "data.val_list=all.txt"]
+    assert scored(run, *listed)["val"] == pytest.approx(run.summary["val"] | {"leaked": 14})
+    kept = scored(run, *listed, "data.leaks=keep")
+    assert (kept["val"]["samples"], kept["leaked"]) == (20, 14)
 
 
 def test_a_run_that_saved_no_split_keeps_it_and_says_when_that_is_unsure(root_and_run, capsys):
     root, run = root_and_run
     best = checkpoint.load(str(run), "checkpoint")
     best.save(best.path)
-    assert "split/record" not in run.tensors("checkpoints/best.safetensors")
+    assert not any(name.startswith("split/") for name in run.tensors("checkpoints/best.safetensors"))
     capsys.readouterr()
     assert scored(run)["val"] == run.summary["val"]
     assert capsys.readouterr().err == ""
     mixed = noise(root.with_name("mixed"), count=4, seed=1)
     shutil.copy(a_training_image(root, run), mixed / "dog")
-    scored(run, f"data.root={mixed}")
-    assert "images that the run trained on" in capsys.readouterr().err
+    assert scored(run, f"data.root={mixed}")["leaked"] == 1
     assert (
         scored(run, f"data.root={shutil.copytree(root, root.with_name('copy'))}")["val"] == run.summary["val"]
     )
     assert "can't be verified" in capsys.readouterr().err
-    a_training_image(root, run).rename(root / "cat/renamed.png")
+    (first := a_training_image(root, run)).rename(root / "cat/renamed.png")
     os.utime(root / "cat", (2e9, 2e9))
     scored(run)
     assert "can't be verified" in capsys.readouterr().err
+    shutil.copy(mixed / "cat/0.png", root / "cat/0 new.png")
+    os.utime(root / "cat/0 new.png", (2e9, 2e9))
+    (root / "cat/renamed.png").rename(root / f"cat/{first.name}")
+    assert scored(run)["val"] == run.summary["val"]
+    (root / f"cat/{first.name}").unlink()
+    (root / "cat/0 new.png").unlink()
+    assert "leaves none to score" in refusal("eval", root.with_name("no"), f"checkpoint={run}")
 
 
 def test_the_hold_out_is_still_the_released_one():
@@ -205,12 +208,11 @@ def test_a_split_column_gives_the_three_splits(root):
     assert (scored(run)["val"], scored(run, "split=test")["test"]["samples"]) == (run.summary["val"], 2)
 
 
-def test_a_test_list_is_the_test_split_and_its_leaks_are_named(root, caplog):
+def test_a_test_list_is_the_test_split(root):
     (root / "all.csv").write_text("".join(f"{path},{path.parent.name}\n" for path in root.glob("*/*")))
     (root / "test.txt").write_text("cat/9.png cat\n")
     config = ListData(root=str(root), train_list="all.csv", test_list="test.txt").with_absolute_paths()
     assert len(config.build_split(config.build().classes, "test")) == 1
-    assert "1 path(s) are in both the train and the test split" in caplog.text
 
 
 def test_repeats_are_counted_and_stay_on_one_side(root, caplog):
@@ -263,10 +265,11 @@ def test_a_new_image_joins_the_side_of_its_group(root):
     rows = [f"{name}/{index}.png,{name},p{index % 5}\n" for index in range(10) for name in ("cat", "dog")]
     (root / "train_list.txt").write_text("".join(rows[:10]))
     before = load(ListData, root, columns=Columns(group=2), val_fraction=0.2)
-    record = SplitRecord.of(before.train, before.val, True, None)
+    record = SplitRecord().extended(before.train, before.val, drawn=True)
     (root / "train_list.txt").write_text("".join(rows))
     after = load(ListData, root, columns=Columns(group=2), val_fraction=0.2)
-    first, second = list(before.val.names), list(record.kept(after.pool)[1].names)
+    sides = zip(after.pool.images.names, record.sides(after.pool.images), strict=True)
+    first, second = list(before.val.names), [name for name, side in sides if side == HELD_OUT]
     assert len({int(name[4]) % 5 for name in second}) == 1
     assert (len(first), len(second), second[:2]) == (2, 4, first)
 
@@ -277,6 +280,10 @@ def test_any_data_set_has_folds_and_eval_repeats_them(tmp_path):
     assert len(first.train) + len(first.val) == len(whole.train)
     run = ampclas("train", tmp_path / "run", *TINY, "data.folds=4", "data.fold=3")
     assert scored(run)["val"] == run.summary["val"]
+    assert "data.folds=4 data.fold=3" in refusal("eval", tmp_path / "no", f"checkpoint={run}", "data.fold=0")
+    assert "trained on images of fold 0" in refusal(
+        "train", tmp_path / "no", f"model.pretrained={run}", "data.folds=4"
+    )
     assert "there are 4 folds" in refusal("train", tmp_path / "no", "data.folds=4", "data.fold=4")
 
 
@@ -301,4 +308,4 @@ def test_a_runs_folds_do_not_divide_other_data(root, tmp_path):
     (root / "train_list.txt").write_text("".join(f"{path} {path.parent.name}\n" for path in root.glob("*/*")))
     (root / "two.txt").write_text("cat/0.png cat\ndog/0.png dog\n")
     listed = ampclas("train", tmp_path / "listed", "data=list", f"data.root={root}", "data.folds=4", *TINY)
-    assert scored(listed, "data.val_list=two.txt")["val"]["samples"] == 2
+    assert scored(listed, "data.val_list=two.txt", "data.leaks=keep")["val"]["samples"] == 2

@@ -33,7 +33,7 @@ def main(values: dict[str, Any]) -> dict[str, Any]:
         log.info(
             "No model is built and no cache is used, so only the keys that shape batches have an effect."
         )
-        data, data_config = run_data.for_training(config.data, None)
+        data, data_config = run_data.for_inspection(config.data)
         config = dataclasses.replace(config, data=data_config)
         wanted = preprocessing_of(data_config, data)
         splits = {"train": data.train, "val": data.val}

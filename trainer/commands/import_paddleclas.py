@@ -9,6 +9,8 @@ from trainer.commands import CONFIG_DIR, Command
 from trainer.paddleclas import output, report, source
 from trainer.paddleclas.conversion import Conversion, convert
 from trainer.paddleclas.models import Replacement, replacement_named
+from trainer.reporting.logs import logging_to_console
+from trainer.runs.results import Results
 from trainer.runtime import shell
 from trainer.runtime.errors import UserError, command_line, suggest
 
@@ -105,7 +107,11 @@ def _write(conversion: Conversion, origin: Path, target: Path, request: _Request
         if not request.overwrite:
             raise UserError(f"output: {target} exists. Choose another name, or add overwrite=true.")
     overrides = [part for override in request.overrides for part in ("-o", override)]
-    output.write(target, output.render(conversion, shell.join([origin.name, *overrides])))
+    text = output.render(conversion, shell.join([origin.name, *overrides]))
+    if request.overwrite and not output.is_imported(target):
+        target.unlink(missing_ok=True)
+    with logging_to_console(), Results("import_paddleclas", str(target.parent), [target.name]).writing():
+        output.write(target, text)
 
 
 def _is_built_in(name: Path) -> bool:

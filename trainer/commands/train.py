@@ -64,4 +64,5 @@ def _on_top_of_the_resumed_run(values: dict[str, Any]) -> dict[str, Any]:
         merged["train"]["max_steps"] = None
     config = parse_train_config(merged)
     run.require_trusted(config, teacher_of(config.distill, values["distill"]))
+    run.require_paths(config)
     return merged

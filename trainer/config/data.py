@@ -44,6 +44,8 @@ class Mix:
 
 LIST_FILE_KEYS = ("train_list", "val_list", "test_list", "class_names")
 
+_LEAST_STD_IN_LEVELS = 8  # Pixels from 0 to 1 have a std of at most 0.5, but 1 and 2 are used to scale them.
+
 Column = Natural | str  # a number from 0, or a name in the header
 
 
@@ -60,9 +62,11 @@ class Columns:
     path: Column | None = None
     label: Column | tuple[Column, ...] | None = None
     group: Column | None = None
-    split: Column | None = None
+    split: Column | bool | None = None  # None: a new run follows a column that names splits
 
     def __post_init__(self) -> None:
+        if self.split is True:
+            raise UserError("data.columns.split: give the column's name or number, or false for none.")
         if len(set(self.given)) < len(self.given):
             raise UserError(f"data.columns: a column can have only one use, but these are {self.given}.")
 
@@ -73,8 +77,12 @@ class Columns:
         return self.label if isinstance(self.label, tuple) else (self.label,)
 
     @property
+    def split_column(self) -> Column | None:
+        return None if self.split is False else self.split
+
+    @property
     def given(self) -> list[Column]:
-        return [each for each in (self.path, *self.labels, self.group, self.split) if each is not None]
+        return [each for each in (self.path, *self.labels, self.group, self.split_column) if each is not None]
 
     @property
     def by_name(self) -> bool:
@@ -98,6 +106,7 @@ class DataConfig(Part):
     ) = None
     folds: Annotated[int, Bound("at least 2", lambda value: value >= 2)] | None = None
     fold: Natural = 0
+    leaks: Literal["exclude", "keep"] = "exclude"
     sampler: Literal["uniform", "balanced"] = "uniform"
 
     def __post_init__(self) -> None:
@@ -143,6 +152,14 @@ class DataConfig(Part):
         """A config that means the same from any working folder."""
         return self
 
+    def settled(self, resumed: DataConfig | None) -> DataConfig:
+        """With what the data itself decides. A `resumed` run keeps what was decided for it."""
+        return self
+
+    def is_same_source(self, other: DataConfig) -> bool:
+        """For data that is not in files: whether both configs give the same images."""
+        return self.name == other.name
+
     @property
     def training_sizes(self) -> tuple[tuple[int, int], ...]:
         """Each of `multi_scale` as (height, width)."""
@@ -152,7 +169,10 @@ class DataConfig(Part):
         raise NotImplementedError
 
     def build_split(self, classes: list[str], split: str) -> Images | Pool | None:
-        """`val` or `test` alone, labelled by a trained model's classes, or the pool to draw `val` from."""
+        """`val` or `test` alone, labelled by a trained model's classes, or the pool to draw `val` from.
+
+        For image files, `train` gives the pool of training images.
+        """
         if split == "test":
             return None
         dataset = self.build()
@@ -282,7 +302,7 @@ class ListData(FileData):
             raise UserError("data.delimiter: with data.columns, it must be one character.")
         if self.header is False and self.columns.by_name:
             raise UserError("data.header is false, so give data.columns by number.")
-        if self.columns.split is not None and (self.val_list or self.test_list):
+        if self.columns.split_column is not None and (self.val_list or self.test_list):
             raise UserError(
                 "data.columns.split takes the place of data.val_list and data.test_list. Keep one."
             )
@@ -312,6 +332,17 @@ class ListData(FileData):
                 is_elsewhere = given.exists() and not under_root.exists()
                 paths[key] = _absolute(name) if is_elsewhere else str(under_root)
         return replace(config, **paths)
+
+    def settled(self, resumed: DataConfig | None) -> ListData:
+        from trainer.data.readers import lists
+
+        if self.columns.split is not None or not self.columns.given or self.val_list or self.test_list:
+            return self
+        if isinstance(resumed, ListData):
+            split = resumed.columns.split
+        elif (split := lists.split_column(self)) is not None:
+            log_once(f"The column {split!r} gives each image's split. data.columns.split=false ignores it.")
+        return replace(self, columns=replace(self.columns, split=split))
 
     @property
     def between(self) -> str | None:
@@ -355,6 +386,9 @@ class CustomData(Target, DataConfig):
     def is_multilabel(self) -> bool:
         return self.multilabel
 
+    def is_same_source(self, other: DataConfig) -> bool:
+        return isinstance(other, CustomData) and (self._target_, self.args) == (other._target_, other.args)
+
     def check_target(self) -> None:
         if "split" in self.args:
             raise UserError("data.args.split: leave it out. The target is called with train and with val.")
@@ -369,6 +403,24 @@ class CustomData(Target, DataConfig):
         from trainer.data.readers import custom
 
         return custom.load_split(self, classes, split)
+
+
+Statistic = tuple[float, ...] | None
+
+
+def on_the_unit_scale(mean: Statistic, std: Statistic, section: str) -> tuple[Statistic, Statistic]:
+    """Pixels are normalised from 0 to 1, but other tools give their mean and std from 0 to 255."""
+    highest_mean, lowest_std = max(mean or [0]), min(std or [0])
+    if highest_mean <= 1 and lowest_std < _LEAST_STD_IN_LEVELS:
+        return mean, std
+    # A std of 1 beside a mean in levels is Caffe's way, which leaves the inputs in levels.
+    if highest_mean > 255 or 0 < highest_mean <= 1 or 0 < lowest_std < 1:
+        raise UserError(
+            f"{section}.mean, {section}.std: these fit neither the scale from 0 to 1 nor that from 0 to 255. "
+            "Give both from 0 to 1, as in mean=[0.485,0.456,0.406] and std=[0.229,0.224,0.225]."
+        )
+    log_once(f"{section}.mean and {section}.std are taken to be from 0 to 255, and are divided by 255.")
+    return mean and tuple(each / 255 for each in mean), std and tuple(each / 255 for each in std)
 
 
 def _absolute(path: str) -> str:

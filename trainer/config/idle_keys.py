@@ -63,6 +63,8 @@ def idle_keys(config: TrainConfig, low: str, ranks: int, on_cpu: bool) -> Iterat
             yield from _changed(getattr(config, key), key, names, reason)
     if train.max_steps is not None:
         yield IdleKey("train.epochs", "train.max_steps sets the length of the run")
+    if config.data.folds:
+        yield from _changed(train, "train", "early_stopping", "a fold is scored at its last epoch")
     if train.ema_decay is None:
         yield from _changed(train, "train", "ema_warmup", "train.ema_decay is not set")
     if not config.distill.enabled:

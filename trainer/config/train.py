@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
 from trainer.config.amp import AmpConfig
-from trainer.config.data import DataConfig, without_list_keys
+from trainer.config.data import DataConfig, on_the_unit_scale, without_list_keys
 from trainer.config.losses import Activation, LossConfig
 from trainer.config.model import Distill, ModelConfig
 from trainer.config.optimizers import OptimizerConfig
@@ -112,6 +112,22 @@ class TrainConfig:
         self.schedule.check_rate(self.optimizer.lr)
         if self.distill.enabled and self.outputs_probabilities:
             raise UserError("distill: a student must output logits. Use loss=bce instead of bce_probability.")
+
+    def on_the_unit_scale(self, earlier: "TrainConfig | None") -> "TrainConfig":
+        """With each mean and std for pixels from 0 to 1, unless an `earlier` run was trained with them."""
+        config = self
+        for key in ("data", "distill"):
+            section, before = getattr(self, key), getattr(earlier, key, None)
+            if (
+                before is None
+                or section.mean not in (None, before.mean)
+                or section.std not in (None, before.std)
+            ):
+                mean, std = on_the_unit_scale(section.mean, section.std, key)
+                config = dataclasses.replace(
+                    config, **{key: dataclasses.replace(section, mean=mean, std=std)}
+                )
+        return config
 
     @property
     def multilabel(self) -> bool:

@@ -82,6 +82,8 @@ class FileImages:
     intensities: Range | None = None
     # A number for each image. Images that are no independent samples, such as a patient's, share one.
     groups: np.ndarray | None = None
+    marks: np.ndarray | None = None  # what each image is known by; see identity.py
+    leaked: int = 0  # how many images of this split the model trained on, whether they are left out or not
 
     def __init__(self, root: str, paths: Iterable[str] | PathBlock, labels: Tensor, channels: int) -> None:
         self.root, self.labels, self.channels = root, labels, channels
@@ -113,15 +115,15 @@ class FileImages:
         part = FileImages(self.root, paths, self.labels[indices], self.channels)
         part.intensities = self.intensities
         part.groups = None if self.groups is None else self.groups[indices.numpy()]
+        part.marks = None if self.marks is None else self.marks[indices.numpy()]
         return part
 
 
 @dataclass
 class Pool:
-    """Images to draw the validation set from. Images with the same number in `groups` stay together."""
+    """Images to draw the validation set from."""
 
     images: FileImages
-    groups: np.ndarray | None = None
     flat: bool = False  # class folders that say nothing of a split
 
 
@@ -156,5 +158,8 @@ def held_out_share(labels: Tensor, fraction: float, seed: int) -> Tensor:
 
 def divided(images: Images, held_out: Tensor) -> tuple[Images, Images]:
     if not held_out.any() or held_out.all():
-        raise UserError("data: there are too few images or groups to hold some out. Give a validation set.")
+        raise UserError(
+            "data: there are too few images or groups to hold some out, where copies count as one image. "
+            "Give a validation set, or set data.leaks=keep to let copies fall on both sides."
+        )
     return images.subset((~held_out).nonzero()[:, 0]), images.subset(held_out.nonzero()[:, 0])

@@ -1,151 +1,123 @@
-"""Which images a run trained on and which it held out, by names that survive moving the data."""
+"""Which images a run trained on and which it held out. It holds hashes, and no name can be read from it."""
 
-import collections
 import contextlib
-import filecmp
-import functools
-import json
-import logging
-import os
-import unicodedata
-import zlib
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
+import dataclasses
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from trainer.data.sources import FileImages, Images, Pool, divided
-from trainer.runtime.errors import UserError, first_few
+from trainer.data import identity
+from trainer.data.content import mark
+from trainer.data.identity import BYTES, distinct, having, marks_of
+from trainer.data.images import read_image
+from trainer.data.sources import FileImages
+from trainer.runtime.errors import UserError
 
-log = logging.getLogger(__name__)
-
-_SAMPLES = 32  # images whose checksums identify the data after a move
-_NEW, _TRAIN, _VAL = range(3)
-
-
-def names_of(images: FileImages) -> Iterator[str]:
-    """Paths below the root, spelt alike on every system."""
-    root = images.root.rstrip(os.sep) + os.sep
-    for name in images.names:
-        plain = os.path.normpath(name.replace("/", os.sep).removeprefix(root)).replace(os.sep, "/")
-        yield plain if plain.isascii() else unicodedata.normalize("NFC", plain)
+NEW, TRAINED, HELD_OUT = range(3)
+_SAMPLES = 16  # images whose looks identify the data after it has been resized or saved again
+_LOOK = 8  # the side of the thumbnail that a look is taken from, so that a look has 64 bits
+_MOST_CHANGED_BITS = 8
 
 
-def _checksum(path: str | Path) -> int | None:
-    with contextlib.suppress(OSError), Path(path).open("rb") as file:
-        return zlib.crc32(file.read(2**20))
-    return None
-
-
-def _base(name: str) -> str:
-    return name.rpartition("/")[2]
-
-
-def _examples(names: Iterable[str]) -> str:
-    return first_few(sorted(names), 3)
+def _no_marks() -> np.ndarray:
+    return np.zeros(0, np.uint64)
 
 
 @dataclass
 class SplitRecord:
-    root: str
-    train: list[str]  # every image that the run has ever trained on
-    val: list[str]
-    drawn: bool  # whether the validation images were held out of the training images
-    samples: dict[str, int | None]  # the checksums of a few training images
+    """Each field is an array of 64-bit marks. The sets among them are sorted."""
 
-    @classmethod
-    def of(
-        cls, train: FileImages, val: FileImages, drawn: bool, earlier: "SplitRecord | None"
-    ) -> "SplitRecord":
-        trained, scored = list(names_of(train)), list(names_of(val))
-        some = np.linspace(0, len(train) - 1, _SAMPLES).astype(int).tolist()
-        samples = {trained[index]: _checksum(train.path(index)) for index in some}
-        if earlier:  # An image that comes back keeps its side.
-            trained = list(dict.fromkeys([*trained, *earlier.train]))
-            scored = list(dict.fromkeys([*scored, *earlier.val])) if drawn and earlier.drawn else scored
-        return cls(train.root, trained, scored, drawn, samples)
+    # Of each image that the weights have seen, also in the runs that they came from.
+    trained: np.ndarray = field(default_factory=_no_marks)
+    held_out: np.ndarray = field(default_factory=_no_marks)
+    # The rest describes a hold-out's own data. An edited file has new content, but keeps its path.
+    root: np.ndarray = field(default_factory=_no_marks)
+    trained_paths: np.ndarray = field(default_factory=_no_marks)
+    held_out_paths: np.ndarray = field(default_factory=_no_marks)
+    looks: np.ndarray = field(default_factory=_no_marks)  # pairs of a path's mark and its image's look
 
     def state_dict(self) -> dict[str, Tensor]:
-        packed = zlib.compress(json.dumps(vars(self)).encode())
-        return {"record": torch.frombuffer(bytearray(packed), dtype=torch.uint8)}
+        return {name: torch.from_numpy(marks.view(np.int64)) for name, marks in vars(self).items()}
 
     @classmethod
-    def load(cls, tensors: dict[str, Tensor] | None) -> "SplitRecord | None":
-        return cls(**json.loads(zlib.decompress(tensors["record"].numpy().data))) if tensors else None
+    def load(cls, tensors: dict[str, Tensor]) -> "SplitRecord":
+        return cls(**{name: marks.numpy().view(np.uint64) for name, marks in tensors.items()})
 
-    def knows_any(self, images: FileImages) -> bool:
-        return not {*self.train, *self.val}.isdisjoint(names_of(images))
+    @property
+    def has_a_hold_out(self) -> bool:
+        return bool(len(self.root))
 
-    def describes(self, images: FileImages) -> bool:
-        """Whether these are the run's own images, wherever they are now. Names such as 1.png prove little."""
-        if images.root == self.root:
-            return not set(self.train).isdisjoint(names_of(images))
-        places = {name: index for index, name in enumerate(names_of(images))}
-        present = self.samples.keys() & places.keys()
-        alike = [_checksum(images.path(places[name])) == self.samples[name] for name in present]
-        return sum(alike) > len(alike) / 2
+    def extended(self, train: FileImages, val: FileImages, drawn: bool) -> "SplitRecord":
+        """After training on `train` too. `drawn` says whether `val` was held out of the training images."""
+        known = self if self.is_of(train) else SplitRecord(self.trained, self.held_out)
+        known = dataclasses.replace(known, trained=distinct(known.trained, marks_of(train)))
+        # What gave a leaked image away may be out of sight when the validation set is opened alone.
+        trained = distinct(known.trained, marks_of(val)[known.leaks(val), BYTES])
+        record = SplitRecord(trained, distinct(known.held_out, marks_of(val)))
+        if drawn:
+            paths, val_paths = _path_marks(train), _path_marks(val)
+            record.root = np.array([mark(train.root)], np.uint64)
+            record.trained_paths = distinct(np.setdiff1d(known.trained_paths, val_paths), paths)
+            record.held_out_paths = distinct(known.held_out_paths, val_paths)
+            record.looks = _looks(train, paths)
+        return record
 
-    def held_out(self, pool: Pool) -> Tensor:
-        """Whether each image is one that the run holds out. Changes are logged."""
-        names = list(names_of(pool.images))
-        sides = dict.fromkeys(self.val, _VAL) | dict.fromkeys(self.train, _TRAIN)
-        gone, new = sides.keys() - set(names), set(names) - sides.keys()
-        # An image that was given another class has moved to another folder.
-        sources = collections.defaultdict(set)
-        for name in gone:
-            sources[_base(name)].add(sides[name])
-        moved = {name: min(sources[_base(name)]) for name in new if _base(name) in sources}
-        changes = {
-            "held-out image(s) are gone": [name for name in gone if sides[name] == _VAL],
-            "training image(s) are gone": [name for name in gone if sides[name] == _TRAIN],
-            "image(s) are new or have moved": new,
-        }
-        if listed := [f"{len(some)} {what} ({_examples(some)})" for what, some in changes.items() if some]:
-            log.warning(f"The data has changed: {'; '.join(listed)}. The others keep their sides.")
-        found = np.array([sides.get(name) or moved.get(name, _NEW) for name in names])
-        if pool.groups is not None:  # A new image joins its group.
-            for side in (_TRAIN, _VAL):
-                found[(found == _NEW) & np.isin(pool.groups, pool.groups[found == side])] = side
-        if _VAL not in found:
-            raise UserError("data: none of the images that this run held out is left. Give a validation set.")
-        return torch.from_numpy(found == _VAL)
+    def with_kin_among(self, images: FileImages) -> "SplitRecord":
+        """A table may put trained images into groups that the run did not know of."""
+        return dataclasses.replace(self, trained=distinct(self.trained, marks_of(images)[self.leaks(images)]))
 
-    def kept(self, pool: Pool) -> tuple[Images, Images]:
-        """The training and validation images. New images are for training, so scores stay comparable."""
-        return divided(pool.images, self.held_out(pool))
+    def is_of(self, images: FileImages) -> bool:
+        """Whether these are the hold-out's data, by their place or their looks. Their paths prove little."""
+        if not self.has_a_hold_out or mark(images.root) == int(self.root[0]):
+            return self.has_a_hold_out
+        looks, paths = dict(self.looks.reshape(-1, 2).tolist()), _path_marks(images)
+        rows = np.flatnonzero(having(paths, np.array(sorted(looks), np.uint64)))[:_SAMPLES].tolist()
+        changed = [(_look_of(images, row) ^ looks[int(paths[row])]).bit_count() for row in rows]
+        return sum(bits <= _MOST_CHANGED_BITS for bits in changed) > len(changed) / 2
 
-    def warn_of_training_images(self, images: FileImages) -> None:
-        """Warns of files with a training image's name and bytes, or its path if that image is gone."""
-        names, own = list(names_of(images)), set(self.val)
-        bases, namesakes = set(map(_base, names)), collections.defaultdict(list)
-        for name in self.train:
-            if _base(name) in bases:
-                namesakes[_base(name)].append(name)
+    def sides(self, images: FileImages) -> np.ndarray:
+        """NEW, TRAINED or HELD_OUT for each image. A new image takes the side of its group."""
+        trained, held_out = having(marks_of(images), self.trained), having(marks_of(images), self.held_out)
+        sides = np.select([trained, held_out], [TRAINED, HELD_OUT], NEW)
+        # The path decides for an edited file, and for copies that an earlier split had on both sides.
+        if (unsure := trained == held_out).any() and self.is_of(images):
+            paths = _path_marks(images)
+            sides[unsure & having(paths, self.held_out_paths)] = HELD_OUT
+            sides[unsure & having(paths, self.trained_paths)] = TRAINED
+        if images.groups is not None:
+            for side in (TRAINED, HELD_OUT):
+                sides[(sides == NEW) & np.isin(images.groups, images.groups[sides == side])] = side
+        return sides
 
-        @functools.cache
-        def originals(base: str) -> tuple[dict[int, list[Path]], set[tuple[str, ...]]]:
-            by_size, lost = collections.defaultdict(list), set()
-            for name in namesakes[base]:
-                if (path := Path(self.root, name)).is_file():
-                    by_size[path.stat().st_size].append(path)
-                else:
-                    lost.add(PurePosixPath(name).parts)
-            return by_size, lost
+    def leaks(self, images: FileImages) -> np.ndarray:
+        """Whether the weights have seen each image, a copy or a variant of it, or another of its group."""
+        marks = marks_of(images)
+        seen = having(marks, self.trained)
+        if (unknown := ~seen & ~having(marks, self.held_out)).any() and self.is_of(images):
+            seen |= unknown & having(_path_marks(images), self.trained_paths)
+        if not seen.any():
+            return seen
+        groups = identity.linked(marks)
+        return np.isin(groups, groups[seen])
 
-        sure, likely = [], []
-        for index, name in enumerate(names):
-            if _base(name) in namesakes and (path := Path(images.path(index))).is_file():
-                by_size, lost = originals(_base(name))
-                if any(filecmp.cmp(path, each, shallow=False) for each in by_size[path.stat().st_size]):
-                    sure.append(name)
-                elif name not in own and any(path.parts[start:] in lost for start in range(len(path.parts))):
-                    likely.append(name)
-        for found, how in ((sure, "are"), (likely, "have the paths of")):
-            if found:
-                log.warning(
-                    f"{len(found)} of these {len(images)} images {how} images that the run trained on "
-                    f"({_examples(found)}), so the score may be too high."
-                )
+
+def _path_marks(images: FileImages) -> np.ndarray:
+    """Of the paths below the root. The extension is left out, since converting a file changes it."""
+    stems = (name.rpartition(".")[0] or name for name in identity.names_of(images))
+    return np.fromiter(map(mark, stems), np.uint64, len(images))
+
+
+def _looks(images: FileImages, paths: np.ndarray) -> np.ndarray:
+    rows = np.unique(np.linspace(0, len(images) - 1, _SAMPLES).astype(int)).tolist()
+    return np.array([(int(paths[row]), _look_of(images, row)) for row in rows], np.uint64).ravel()
+
+
+def _look_of(images: FileImages, row: int) -> int:
+    """Which pixels of a thumbnail are brighter than their left neighbour. Resizing changes few of them."""
+    with contextlib.suppress(UserError):
+        image = read_image(images.path(row), 1, lambda width, height: min(width, height) / _LOOK**2)
+        small = np.asarray(image.resize((_LOOK + 1, _LOOK)))
+        return int.from_bytes(np.packbits(small[:, 1:] > small[:, :-1]).tobytes(), "little")
+    return 0

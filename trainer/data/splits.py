@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from trainer.config.data import DataConfig
-from trainer.data.sources import Dataset, Images, Pool, divided, held_out_share
+from trainer.data import identity
+from trainer.data.sources import Dataset, FileImages, Images, Pool, divided, held_out_share
 from trainer.runtime.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -18,6 +19,7 @@ SIDES = {
     **dict.fromkeys(("val", "valid", "validation", "dev"), "val"),
     **dict.fromkeys(("test", "testing"), "test"),
 }
+_MOST_ADDED = 1000  # classes for which a group is sought, since each search is a pass over the labels
 
 
 def held_out(labels: Tensor, groups: np.ndarray | None, config: DataConfig) -> Tensor:
@@ -34,11 +36,55 @@ def held_out(labels: Tensor, groups: np.ndarray | None, config: DataConfig) -> T
         return torch.from_numpy(sides == config.fold)
     if by_group:
         sides = _dealt(strata_of(labels.numpy()), members, np.array([1 - fraction, fraction]), seed)
-        return torch.from_numpy(sides == 1)
-    # Without a group column, a group is an image and its repeats, which count as one image.
+        return torch.from_numpy(_with_every_class(sides == 1, labels.numpy(), members, fraction))
+    # Without a group column, a group is an image with its copies and variants, which count as one image.
     order = firsts.argsort()
-    drawn = held_out_share(labels[firsts[order]], fraction, seed)
-    return drawn[order.argsort()][members]
+    if labels.dim() == 1:
+        return held_out_share(labels[firsts[order]], fraction, seed)[order.argsort()][members]
+    drawn = _evenly(strata_of(labels[firsts].numpy()), fraction, seed)[members]
+    return torch.from_numpy(_with_every_class(drawn, labels.numpy(), members, fraction))
+
+
+def _evenly(strata: np.ndarray, fraction: float, seed: int) -> np.ndarray:
+    """Draws that share at even steps from a shuffled list in which each stratum stands together."""
+    shuffled = np.random.RandomState(seed).permutation(len(strata))
+    count = min(max(1, round(fraction * len(strata))), len(strata) - 1)
+    places = ((np.arange(count) + 0.5) * len(strata) / max(1, count)).astype(int)
+    drawn = np.zeros(len(strata), bool)
+    drawn[shuffled[strata[shuffled].argsort(kind="stable")][places]] = True
+    return drawn
+
+
+def _with_every_class(
+    drawn: np.ndarray, labels: np.ndarray, members: np.ndarray, fraction: float
+) -> np.ndarray:
+    """Moves groups across, so that each class or tag is trained on and, where it can be, held out too.
+
+    The commonest classes come first, and the hold-out grows to at most twice its share.
+    """
+    rows, classes = np.nonzero(labels >= 0.5) if labels.ndim > 1 else (np.arange(len(labels)), labels)
+    totals, sizes, drawn = np.bincount(classes), np.bincount(members), drawn.copy()
+
+    def held() -> np.ndarray:
+        return np.bincount(classes[drawn[rows]], minlength=len(totals))
+
+    def groups_of(label: int) -> list[int]:
+        return sorted(set(members[rows[classes == label]].tolist()), key=lambda group: (sizes[group], group))
+
+    for label in np.flatnonzero((held() == totals) & (totals > 0)):
+        if held()[label] == totals[label] and (drawn & (members != groups_of(label)[-1])).any():
+            drawn[members == groups_of(label)[-1]] = False
+    most = 2 * max(fraction * len(drawn), drawn.sum())
+    absent = np.flatnonzero((held() == 0) & (totals > 1))
+    for label in absent[np.argsort(-totals[absent], kind="stable")][:_MOST_ADDED]:
+        counts = held()
+        for group in groups_of(label) if not counts[label] else ():
+            moved = np.bincount(classes[members[rows] == group], minlength=len(totals))
+            has_room = drawn.sum() + sizes[group] <= most
+            if has_room and (counts + moved < totals)[moved > 0].all():
+                drawn[members == group] = True
+                break
+    return drawn
 
 
 def strata_of(labels: np.ndarray) -> np.ndarray:
@@ -75,11 +121,6 @@ def _dealt(strata: np.ndarray, members: np.ndarray, shares: np.ndarray, seed: in
     return sides[members]
 
 
-def drawn(pool: Pool, config: DataConfig) -> tuple[Images, Images]:
-    """The training and the validation images."""
-    return divided(pool.images, held_out(pool.images.labels, pool.groups, config))
-
-
 def folded(images: Images, config: DataConfig) -> tuple[Images, Images]:
     return divided(images, held_out(images.labels, None, config))
 
@@ -92,10 +133,12 @@ def with_folds(data: Dataset, config: DataConfig) -> Dataset:
     return dataclasses.replace(data, train=train, val=val)
 
 
-def from_pool(pool: Pool, config: DataConfig, classes: list[str], why: str) -> Dataset:
-    train, val = drawn(pool, config)
+def of_files(train: FileImages, val: FileImages | None, config: DataConfig, classes: list[str]) -> Dataset:
+    """Without `val`, the validation images are drawn from `train`."""
+    identity.identify([train, val] if val else [train], classes, config.leaks == "exclude")
+    if val:
+        return Dataset(train, val, classes, train.channels)
     if config.folds:
         log.info(f"Validating on fold {config.fold} of {config.folds} of the training images.")
-    else:
-        log.info(f"{why}, so {len(val)} images are held out.")
-    return Dataset(train, val, classes, pool.images.channels, pool=pool)
+    parts = divided(train, held_out(train.labels, train.groups, config))
+    return Dataset(*parts, classes, train.channels, pool=Pool(train))

@@ -10,13 +10,14 @@ from trainer.config import op_names
 from trainer.config.losses import loss_terms
 from trainer.config.model import SmallCnn
 from trainer.config.train import TrainConfig
+from trainer.data.identity import names_of
 from trainer.data.readers.custom import CustomImages
 from trainer.data.sources import FileImages
-from trainer.data.split_record import names_of
 from trainer.engine.training import Training
 from trainer.evaluation import assessment
 from trainer.evaluation.tally import describe_metrics
 from trainer.reporting import class_counts, provenance
+from trainer.reporting.metrics_file import thinned_records
 from trainer.reporting.spreadsheets import as_text, write_csv
 from trainer.runtime import device as hardware
 from trainer.runtime import literals, shell
@@ -119,9 +120,9 @@ def end(training: Training, summary: dict[str, Any]) -> None:
         log.warning(
             f"{summary['skipped_images']} unreadable training image(s) were skipped. train.log names them."
         )
-    if best := summary["best"]:
+    if best := training.progress.best:
         log.info(
-            f"Best: {describe_metrics(summary['val'])} (epoch {best['epoch']}, {best['weights']} weights). "
+            f"Best: {describe_metrics(best['val'])} (epoch {best['epoch']}, {best['weights']} weights). "
             f"Results are in {training.folder}"
         )
-        assessment.announce(summary["assessment"])
+        assessment.announce(summary["assessment"], records=thinned_records(training.folder))

@@ -9,6 +9,7 @@ from trainer.config import trust
 from trainer.config.registry import Target, within
 from trainer.config.schema import to_plain
 from trainer.engine.training import Training
+from trainer.evaluation import results
 from trainer.runtime import device as hardware
 from trainer.runtime import shell
 from trainer.runtime.errors import UserError, command_line, exhausted, first_line
@@ -35,7 +36,7 @@ def summary(training: Training, status: str) -> dict[str, Any]:
         "stopped_early": live.stopped_early,
         "classes": training.data.classes,
         "monitor": training.config.monitor,
-        "val": best and best["val"],
+        **results.in_a_summary("val", best and best["val"], training.data.val, best and best["images"]),
         "assessment": best and best["assessment"],
         "best": best and {key: best[key] for key in ("step", "epoch", "weights")},
         "last": progress.last,

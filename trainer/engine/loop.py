@@ -55,6 +55,8 @@ class Loop:
                 stopping = self.advance(batches)
                 if stopping and (progress.steps < training.total_steps or progress.evaluation_due):
                     return False
+        for hook in self.hooks:
+            hook.on_finish()
         return True
 
     def advance(self, batches: Iterator[Batch]) -> bool:

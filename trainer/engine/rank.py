@@ -13,7 +13,8 @@ from trainer.data.loading.cache import CachedImages, fill
 from trainer.distributed import restarts
 from trainer.distributed.world import World
 from trainer.engine import announcing, build, checks, ending
-from trainer.engine.callbacks.best import BestWeights, EarlyStopping, ReportPage
+from trainer.engine.callbacks.best import BestWeights, EarlyStopping
+from trainer.engine.callbacks.best_files import ReportPage
 from trainer.engine.callbacks.checkpoints import Checkpoints
 from trainer.engine.callbacks.hook import Hook
 from trainer.engine.callbacks.profiling import Profiler
@@ -25,7 +26,6 @@ from trainer.engine.loop import Loop
 from trainer.engine.training import Training
 from trainer.reporting.logs import logging_to_console
 from trainer.runs import folders
-from trainer.runs.checkpoint import save_tensors
 from trainer.runs.opening import open_to_resume
 from trainer.runs.results import Results
 from trainer.runtime.errors import UserError, first_line
@@ -56,13 +56,22 @@ def train_as(
             trust = Trust(factory=config.model.factory)
             resumed, last_is_damaged = open_to_resume(resume, trust, fall_back=config.resume == "auto")
 
+        config = config.on_the_unit_scale(resumed.config if resumed else None)
         checks.check(config, device, world.size, resumed is not None)
         callbacks = build_callbacks(config.callbacks, world)
         training = Training(config, device, resumed, world)
         users = UserCallbacks(callbacks, training)
         if resumed:
             users.load_state_from(resumed.saved)
-        seen = (training.progress.steps, len(training.data.train), len(training.data.val))
+            training.follow_changes(resumed.saved, auto_dtype=config.amp.dtype == "auto")
+        data = training.data
+        seen = (
+            training.progress.steps,
+            len(data.train),
+            len(data.val),
+            training.train_images,
+            training.val_images,
+        )
         if len(set(world.gather(seen))) > 1:
             raise UserError("The ranks see different data or checkpoints. Every node needs the same files.")
 
@@ -74,7 +83,7 @@ def train_as(
                 folders.for_training(str(folder), None)  # Another run may have come and gone meanwhile.
             if world.watchdog:
                 world.watchdog.reports_to(folder)
-            results.claim(folder)
+            held.enter_context(results.claimed(folder))
             folders.prepare(folder, resumed.path if resumed else None, last_is_damaged)
             restarts.remember(folder)
             logs.write_to(folder / "train.log")
@@ -145,6 +154,6 @@ def _write_summary(training: Training, summary: dict[str, Any]) -> None:
 
 
 def _write_final_weights(training: Training) -> None:
-    weights = training.weights()
+    final = training.final_checkpoint()
     if training.world.leads:
-        save_tensors(weights, training.folder / folders.WEIGHTS_FILE)
+        final.save_weights(training.folder / folders.WEIGHTS_FILE)

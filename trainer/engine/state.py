@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from trainer.config.train import TrainConfig
 from trainer.engine.symptoms import Symptoms
 from trainer.evaluation.results import Evaluated
 from trainer.runtime.user_code import TargetError
@@ -23,6 +24,11 @@ class Progress:
     symptoms: Symptoms = field(default_factory=Symptoms)
     heals: list[dict[str, Any]] = field(default_factory=list)
     unhealed: dict[str, Any] = field(default_factory=dict)  # what the healed keys of `amp` were at first
+
+    def has_stalled(self, config: TrainConfig) -> bool:
+        """A fold's run never has, since its length may not be chosen on the fold."""
+        patience = config.train.early_stopping
+        return patience is not None and not config.data.folds and self.evaluations_since_best >= patience
 
 
 @dataclass

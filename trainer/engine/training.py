@@ -2,10 +2,11 @@
 
 import contextlib
 import dataclasses
+import functools
 import gc
 import logging
 import random
-from collections.abc import Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +16,12 @@ from torch import Tensor
 
 from trainer import amp, optim
 from trainer.amp import fp32_convolution
+from trainer.config import references
 from trainer.config.amp import AmpConfig
 from trainer.config.idle_keys import idle_keys
 from trainer.config.schema import parse, to_plain
 from trainer.config.train import TrainConfig
+from trainer.data import identity
 from trainer.data.loading.batches import (
     Batch,
     default_workers,
@@ -30,12 +33,12 @@ from trainer.data.loading.order import TrainingOrder
 from trainer.data.loading.prefetch import on_device
 from trainer.data.loading.reductions import attach_cache
 from trainer.data.loading.unreadable import SkippedImages
-from trainer.data.sources import FileImages
-from trainer.data.split_record import SplitRecord
+from trainer.data.sources import Dataset
 from trainer.distributed.replica import DataParallel
 from trainer.distributed.strategies import distribute
 from trainer.distributed.world import ALONE, World
-from trainer.engine import build, objective
+from trainer.engine import build, inheriting, objective
+from trainer.engine.norm_statistics import NormStatistics
 from trainer.engine.state import LiveState, Progress
 from trainer.engine.step import TrainingStep
 from trainer.engine.symptoms import Symptoms
@@ -43,14 +46,16 @@ from trainer.engine.teacher import Teacher
 from trainer.evaluation import thresholds
 from trainer.evaluation.scoring import evaluate
 from trainer.evaluation.tally import Scores
+from trainer.models.classifier import Classifier
 from trainer.models.factory import frozen_norms
 from trainer.models.recompute import recompute_activations
 from trainer.optim.building import build_optimizer, require_steppable
+from trainer.reporting import class_counts
 from trainer.runs import resuming, run_data
 from trainer.runs.checkpoint import Checkpoint, on_host
 from trainer.runs.folders import checkpoint_in
-from trainer.runs.opening import SavedRun
-from trainer.runtime.errors import UserError
+from trainer.runs.opening import SavedRun, open_run
+from trainer.runtime.errors import UserError, first_few
 from trainer.runtime.interrupts import StopRequest
 
 log = logging.getLogger(__name__)
@@ -70,10 +75,13 @@ class Training:
         self.device, self.world = device, world
         saved = resumed.saved if resumed else None
         _seed(config.seed)  # A user's own data set may draw its split.
-        self.data, data_config = run_data.for_training(config.data, saved)
+        self.data, data_config, record = run_data.for_training(config.data, saved, _start(config, saved))
+        self._split = record.state_dict() if record else {}
+        self.train_images = identity.fingerprint(self.data.train, self.data.classes)
+        self.val_images = identity.fingerprint(self.data.val, self.data.classes)
         config, classes = dataclasses.replace(config, data=data_config), self.data.classes
         idle_thresholds = thresholds.idle_keys(config.eval, classes, config.multilabel)
-        self._split = self._split_record(saved)
+        _require_a_score(config, self.data)
         _seed(config.seed)
         if saved:
             resuming.require_same_run(saved, config, classes)
@@ -90,6 +98,7 @@ class Training:
         self.steps_per_epoch, loop = self.order.steps_per_epoch, config.train
         self.total_steps = loop.epochs * self.steps_per_epoch if loop.max_steps is None else loop.max_steps
         self.step = self._step(teacher=None)
+        self._norms = NormStatistics(self.data.train, self.pipeline, self.order, world, loop.compile)
         self.validation_loss = objective.for_another_split(
             config.loss, parts.loss, len(classes), self.data.val
         )
@@ -117,15 +126,18 @@ class Training:
     def has_learnt(self) -> bool:
         return self.progress.steps > self.step.scaler.skipped_steps
 
+    @property
+    def is_over(self) -> bool:
+        """Whether no step is left: by the run's length, by early stopping, or by a callback's wish."""
+        progress = self.progress
+        return (
+            progress.steps >= self.total_steps
+            or progress.has_stalled(self.config)
+            or self.live.stop_requested
+        )
+
     def write_to(self, folder: Path) -> None:
         self.folder, self.config = folder, dataclasses.replace(self.config, output_dir=str(folder))
-
-    def _split_record(self, saved: Checkpoint | None) -> dict[str, Tensor]:
-        train, val = self.data.train, self.data.val
-        if not (isinstance(train, FileImages) and isinstance(val, FileImages)):
-            return {}
-        earlier = SplitRecord.load(saved.tensors["split"]) if saved else None
-        return SplitRecord.of(train, val, self.data.pool is not None, earlier).state_dict()
 
     def _order(self) -> TrainingOrder:
         data, loop, student = self.config.data, self.config.train, self._parts.student
@@ -224,7 +236,7 @@ class Training:
             values["data"]["workers"] = default_workers(self.data.train, self.pipeline, requests, device)[0]
         if isinstance(self.step.replica, DataParallel):
             values["distributed"]["find_unused_parameters"] = self.step.replica.finds_unused
-        return values
+        return references.as_written(values, self.config)
 
     def weights(self, which: str = "raw", shared: bool = False) -> dict[str, Tensor]:
         """The whole fp32 weights: the `raw` ones, or their `ema`."""
@@ -237,10 +249,30 @@ class Training:
         return {which: self._score(which, stop) for which in (("raw", "ema") if self.step.ema else ("raw",))}
 
     def _score(self, which: str, stop: StopRequest) -> Scores:
-        model = self.step.replica.for_evaluation(lambda: self.weights(which), current=which == "raw")
-        classifier = dataclasses.replace(self.step.classifier, model=model)
-        try:
+        with self._evaluating(lambda: self.weights(which), current=which == "raw") as classifier:
+            if self.has_learnt:
+                self._norms.renew(classifier, self.step, which, self.progress.steps)
             return evaluate(classifier, self.data.val, self.validation_loss, self.config, self.world, stop)
+
+    def scores_of(self, weights: dict[str, Tensor]) -> Scores:
+        """The validation scores of saved weights."""
+        with self._evaluating(lambda: self._on_device(weights), current=False) as classifier:
+            return evaluate(classifier, self.data.val, self.validation_loss, self.config, self.world)
+
+    def in_fp32(self, weights: dict[str, Tensor]) -> Classifier:
+        """A copy of the classifier with saved weights, under no policy."""
+        return dataclasses.replace(
+            self.step.classifier, model=self.step.replica.plain_copy(self._on_device(weights))
+        )
+
+    def _on_device(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+        return {name: value.to(self.device) for name, value in weights.items()}
+
+    @contextlib.contextmanager
+    def _evaluating(self, weights: Callable[[], dict[str, Tensor]], current: bool) -> Iterator[Classifier]:
+        model = self.step.replica.for_evaluation(weights, current)
+        try:
+            yield dataclasses.replace(self.step.classifier, model=model)
         finally:
             self.step.replica.release(model)
 
@@ -256,11 +288,23 @@ class Training:
         self.world.any(False)  # No rank may end the job while the leader writes.
         return path
 
-    def best_checkpoint(self, which: str, scores: Scores) -> Checkpoint:
-        """The weights with their `scores`, from which a resumed run can write the files about them."""
-        tensors = {"model": self.weights(which), "scores": scores.state_dict()}
-        state = {"weights": which, "steps": self.progress.steps, "heals": self.progress.heals}
-        return self._checkpoint(state, tensors)
+    def best_checkpoint(
+        self, weights: dict[str, Tensor], scores: Scores, chosen: thresholds.Thresholds | None
+    ) -> Checkpoint:
+        """The weights of `progress.best` with their `scores`, from which their files can be written."""
+        best = self.progress.best
+        assert best
+        state = {
+            "weights": best["weights"],
+            "steps": best["step"],
+            "heals": self.progress.heals,
+            "best": best,
+        }
+        state["thresholds"] = chosen and dataclasses.asdict(chosen)
+        return self._checkpoint(state, {"model": weights, "scores": scores.state_dict()})
+
+    def final_checkpoint(self) -> Checkpoint:
+        return self._checkpoint({"weights": "raw", **to_plain(self.progress)}, {"model": self.weights()})
 
     def last_checkpoint(self) -> Checkpoint:
         """All that a run needs to resume. The fp32 masters are saved as the model, so any level can do so."""
@@ -268,6 +312,7 @@ class Training:
         state |= {
             "weights": "raw",
             "steps_per_epoch": self.steps_per_epoch,
+            "training_images": self.train_images,
             "unreadable": list(self.skipped_images.reasons),
             **to_plain(self.progress),
         }
@@ -306,13 +351,46 @@ class Training:
             log.info(
                 f"An epoch now has {self.steps_per_epoch} steps, not {before}, so the steps are renumbered."
             )
-        resuming.warn_of_changes(saved, self.config)
         if progress.steps > self.total_steps:
             raise UserError(
                 f"resume: the run has taken {progress.steps} steps, but these settings end it after "
                 f"{self.total_steps}. Raise train.epochs or train.max_steps."
             )
         return progress
+
+    def follow_changes(self, saved: Checkpoint, auto_dtype: bool) -> None:
+        """On a resume, sees to it that no score is credited to settings that did not make it."""
+        progress = self.progress
+        if self.is_over:
+            resuming.require_a_step_left(saved, self.config, self.train_images, auto_dtype)
+        resuming.warn_of_changes(saved, self.config)
+        if progress.best and resuming.has_another_recipe(saved, self.config):
+            log.warning(
+                "The best weights so far were trained with other settings, so the best is sought anew."
+            )
+            progress.best, progress.last, progress.evaluations_since_best = None, {}, 0
+
+
+def _start(config: TrainConfig, resumed: Checkpoint | None) -> run_data.Start:
+    path = None if resumed else inheriting.run_named_by(config.model)
+    return run_data.Start(
+        open_run(path, "model.pretrained", sections=("split",)).saved if path else None,
+        functools.partial(inheriting.intensity_range, config),
+        trains=not inheriting.takes_no_step(config),
+    )
+
+
+def _require_a_score(config: TrainConfig, data: Dataset) -> None:
+    """A monitor that is NaN at every evaluation could not choose the best weights."""
+    if config.monitor not in ("auc", "map") or config.data.folds:
+        return
+    counts = np.array(list(class_counts.counted(data.val.labels, data.classes).values()))
+    if not ((counts > 0) & ((counts < len(data.val)) | (config.monitor == "map"))).any():
+        present = first_few([repr(name) for name, count in zip(data.classes, counts, strict=True) if count])
+        raise UserError(
+            f"eval.monitor: {config.monitor} needs validation images with a class and without it, but "
+            f"they all have {present or 'no class'}. Add others, or set eval.monitor=loss."
+        )
 
 
 def _seed(seed: int) -> None:

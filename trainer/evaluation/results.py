@@ -1,9 +1,9 @@
 """One evaluation, and the tables that describe it."""
 
 import dataclasses
-import zlib
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -22,12 +22,12 @@ CONFUSION_FILE = "confusion_matrix.png"
 
 @dataclass
 class Evaluated:
-    """The scores of one split. `images` is None if those that were scored are no longer known."""
+    """The scores of one split."""
 
     config: TrainConfig
     classes: list[str]
     split: str
-    images: Images | None
+    images: Images
     scores: Scores
     thresholds: thresholds.Thresholds | None
 
@@ -42,7 +42,7 @@ class Evaluated:
 
     def write_predictions(self, folder: Path) -> None:
         answers, images = self.scores.answers, self.images
-        if answers is None or images is None:
+        if answers is None:
             return
         paths = (path_of(images, index, self.split) for index in range(len(images)))
         labels = map(as_text, names_by_image(answers.truths, len(images), self.classes))
@@ -60,10 +60,13 @@ def path_of(images: Images, index: int, split: str) -> str:
     return images.path(index) if isinstance(images, FileImages) else f"{split}/{index}"
 
 
-def fingerprint(images: Images) -> list[int]:
-    """A checksum that tells whether saved answers are still those of these images, in this order."""
-    names = "\n".join(images.names) if isinstance(images, FileImages) else ""
-    return [len(images), zlib.crc32(names.encode(errors="surrogateescape"))]
+def in_a_summary(
+    split: str, metrics: dict[str, Any] | None, images: Images, fingerprint: str | None
+) -> dict[str, Any]:
+    """The scores, which images they are of, and how many of the split's images the model trained on."""
+    leaked = images.leaked if isinstance(images, FileImages) else 0
+    scores = metrics | {"leaked": leaked} if metrics and leaked else metrics
+    return {split: scores, f"{split}_images": fingerprint, "leaked": leaked}
 
 
 def names_by_image(pairs: np.ndarray, images: int, classes: list[str]) -> list[str]:

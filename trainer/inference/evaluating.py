@@ -13,14 +13,16 @@ from trainer.config import trust
 from trainer.config.after_training import EvalConfig, idle_after_training, overridden
 from trainer.config.data import ListData
 from trainer.config.schema import to_plain
+from trainer.data import identity
 from trainer.data.sources import Images
 from trainer.engine import build
 from trainer.engine.objective import loss_for
 from trainer.evaluation import assessment, report_page, results, thresholds
+from trainer.evaluation.operating_point import OperatingPoint
 from trainer.evaluation.scoring import evaluate
 from trainer.evaluation.tally import describe_metrics
-from trainer.models.classifier import Classifier
 from trainer.reporting.metrics_file import thinned_records
+from trainer.runs import run_thresholds
 from trainer.runs.opening import SavedRun, open_run
 from trainer.runs.results import Results
 from trainer.runtime import device as hardware
@@ -48,21 +50,18 @@ def evaluate_run(request: EvalConfig, trusted: trust.Trust) -> dict[str, Any]:
     output.require_room()
     build.tune_device(config, device)
     images, model = run.images(split), run.classifier(device)
+    chosen, at_thresholds = _operating_point(run, OperatingPoint(model, config), images, split)
     policy = build.make_policy(config.amp, device)
     amp.decorate(model.model, policy)
-    loss = _loss(run, images, device)
-
-    chosen = _validation_thresholds(run, model) if split == "test" else None
-    scores = evaluate(model, images, loss, config, thresholds=chosen)
-    if split == "val":
-        chosen = thresholds.chosen_on(scores.answers, config, run.classes)
+    scores = evaluate(model, images, _loss(run, images, device), config)
+    scores.at_thresholds = at_thresholds
     summary = {
         "status": "completed",
         "checkpoint": str(run.path),
         "weights": run.saved.state["weights"],
         "classes": run.classes,
         "monitor": config.monitor,
-        split: scores.metrics,
+        **results.in_a_summary(split, scores.metrics, images, identity.fingerprint(images, run.classes)),
         **({"test_at_thresholds": scores.at_thresholds} if scores.at_thresholds else {}),
         "assessment": assessment.assess(scores, config.monitor, run.classes, config.multilabel),
         "peak_memory_bytes": hardware.peak_memory_bytes(device),
@@ -82,7 +81,8 @@ def evaluate_run(request: EvalConfig, trusted: trust.Trust) -> dict[str, Any]:
         report_page.write(folder, evaluated, summary, records, stats.counts)
 
     log.info(f"{describe_metrics(scores.metrics)} on {len(images)} images. Results are in {folder}")
-    assessment.announce(summary["assessment"], logging.INFO)  # eval warns only of scores that mislead.
+    # eval warns only of scores that mislead.
+    assessment.announce(summary["assessment"], logging.INFO, records)
     if chosen and scores.at_thresholds:
         log.info(thresholds.describe(chosen, scores.at_thresholds))
     if scores.overflowed:
@@ -94,7 +94,7 @@ def _open(request: EvalConfig, trusted: trust.Trust) -> SavedRun:
     """The run under the request's overrides, of which those without an effect are named."""
     run = open_run(request.checkpoint, "checkpoint", trusted, ("model", "loss", "split", "scores"))
     sections = {"amp": request.amp, "data": request.data, "eval": request.eval}
-    config = overridden(run.config, **sections)
+    config = overridden(run.config, **sections).on_the_unit_scale(run.config)
     data = config.data.with_absolute_paths()
     run.require_trusted(dataclasses.replace(data, train_transforms=()))
     for idle in idle_after_training(config, **sections):
@@ -117,20 +117,44 @@ def _loss(run: SavedRun, images: Images, device: torch.device) -> nn.Module | No
     return loss_for(run.config.loss, len(run.classes), images, run.saved).to(device)
 
 
-def _validation_thresholds(run: SavedRun, model: Classifier) -> thresholds.Thresholds | None:
-    """The best checkpoint holds its validation scores. Any other is scored on that split first."""
-    config, trained = run.config, run.saved.config.data
-    if not thresholds.applies(run.classes, config.multilabel):
-        return None
-    scores = run.validation_scores({})
-    as_trained = (config.data.eval_transforms, config.data.image_size) == (
-        trained.eval_transforms,
-        trained.image_size,
+def _operating_point(
+    run: SavedRun, point: OperatingPoint, images: Images, split: str
+) -> tuple[thresholds.Thresholds | None, dict[str, Any] | None]:
+    """The thresholds, and for the test split its scores at them."""
+    if not thresholds.applies(run.classes, run.config.multilabel):
+        return None, None
+    if split == "val" and not run.config.data.folds:
+        return point.chosen_on(images), None
+    if (chosen := _thresholds_from_elsewhere(run, point)) is None:
+        return None, None
+    return (
+        (point.measured_on(chosen, images), None)
+        if split == "val"
+        else (chosen, point.scores_at(chosen, images))
     )
-    if scores is None or not as_trained:
-        try:
-            scores = evaluate(model, run.images("val"), None, config)
-        except UserError as error:
-            log.warning(f"No thresholds are used, since the validation set cannot be scored: {error}")
-            return None
-    return thresholds.chosen_on(scores.answers, config, run.classes)
+
+
+def _thresholds_from_elsewhere(run: SavedRun, point: OperatingPoint) -> thresholds.Thresholds | None:
+    """The run's own, unless overrides have changed the scores or the aim for which they were chosen."""
+    if edited := run_thresholds.edited(run.saved):
+        log.info(f"The run's {thresholds.FILE} has been edited, and is used as it is.")
+        return edited
+    config, trained = run.config, run.saved.config
+    same_scores = run.preprocessing == run.saved.preprocessing and all(
+        getattr(config.data, key) == getattr(trained.data, key)
+        for key in ("eval_transforms", "intensity_range")
+    )
+    same_aim = all(
+        getattr(config.eval, key) == getattr(trained.eval, key) for key in ("target_recall", "positive_class")
+    )
+    if same_scores and same_aim and (recorded := run_thresholds.recorded(run.saved)):
+        return recorded
+    try:
+        if config.data.folds:
+            return point.chosen_for_a_fold(run.dataset().train)
+        return point.chosen_on(run.images("val"))
+    except UserError as error:
+        if same_scores and not config.data.folds and (saved := run.validation_scores({})):
+            return thresholds.chosen_on(saved.answers, config, run.classes)
+        log.warning(f"No thresholds are used, since the images that choose them cannot be scored: {error}")
+        return None

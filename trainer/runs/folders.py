@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import itertools
+import json
 import logging
 import os
 import platform
@@ -31,9 +32,10 @@ _HISTORY = (
     "predictions.csv",
     "confusion_matrix.png",
     "environment.json",
+    "thresholds.json",
 )
 RUN_FILES = (
-    *("summary.json", "config.yaml", "train.log", "report.html", "curves.png", "thresholds.json"),
+    *("summary.json", "config.yaml", "train.log", "report.html", "curves.png"),
     *("held_out.csv", "profile.json", "trace.json", WEIGHTS_FILE, *_HISTORY),
 )
 
@@ -68,9 +70,17 @@ def resumable(output_dir: str | None) -> str | None:
         return None
     if any(checkpoint_in(folder, which).exists() for which in ("last", "previous")):
         return output_dir
-    if (folder / WEIGHTS_FILE).exists():
-        raise UserError(f"resume: {folder} holds a finished run, but no checkpoint. Choose a new output_dir.")
+    if (folder / WEIGHTS_FILE).exists() or (holds_a_run(folder) and _has_completed(folder)):
+        raise UserError(
+            f"resume: {folder} holds a finished run, but no checkpoint to resume. Choose a new output_dir."
+        )
     return None
+
+
+def _has_completed(folder: Path) -> bool:
+    with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
+        return bool(json.loads((folder / "summary.json").read_bytes())["status"] == "completed")
+    return False
 
 
 def for_training(output_dir: str | None, resume: str | None) -> tuple[str | None, str | None]:

@@ -1,19 +1,26 @@
-"""Writes a command's results, and records which command and which model each file came from."""
+"""Writes a command's results, and records which command and which model each file came from.
+
+A file is ours only while its content is what we wrote. Any other is set aside before its name is taken.
+"""
 
 import contextlib
+import hashlib
 import json
 import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from trainer.runs import folders
 from trainer.runtime.errors import UserError
-from trainer.runtime.files import set_aside, write_json
+from trainer.runtime.files import remove, set_aside, watched, write_json
 
 log = logging.getLogger(__name__)
 
 OWNERS_FILE = ".ampclas.json"
+_APPENDED = ("train.log", "metrics.jsonl")  # These grow line by line, so they have no one content.
+_BLOCK = 2**20
 
 
 @dataclass(frozen=True)
@@ -46,39 +53,85 @@ class Results:
         """Yields the folder, which is made only now. The files that the block writes are recorded as ours."""
         self.require_room()
         folder = folders.make(self.output_dir, self.command)
-        before, kept = self._versions(folder), {}
+        before, kept, owners = self._versions(folder), {}, _owners(folder)
+        of_another_model = {name for name in before if name in owners and owners[name]["model"] != self.model}
         try:
             for name in self._of_the_user(folder):
                 kept[name] = set_aside(folder / name)
             yield folder
+            for name, version in self._versions(folder).items():
+                if name in of_another_model and version == before[name]:
+                    remove(folder / name)
         finally:
             now = self._versions(folder)
-            self._record(folder, [name for name in now if now[name] != before.get(name)])
+            written = [name for name in now if now[name] != before.get(name)]
+            self._record(folder, {name: [_checksum(folder / name)] for name in written})
             for name, place in kept.items():
-                if name in now:
+                if name in now or name in of_another_model:
                     _say_moved(folder / name, place)
                 else:  # Nothing took its name after all.
                     place.replace(folder / name)
 
-    def claim(self, folder: Path) -> None:
+    @contextlib.contextmanager
+    def claimed(self, folder: Path) -> Iterator[None]:
         """In place of `writing`, for a run, which writes its files over a long time and may be killed."""
         if not folders.holds_a_run(folder):
             for name in self._of_the_user(folder):
                 _say_moved(folder / name, set_aside(folder / name))
-            self._record(folder, self.files)
+        elif not any(owner["command"] == self.command for owner in _owners(folder).values()):
+            found = [name for name in self._versions(folder) if not _is_an_edited_config(folder / name)]
+            self._record(folder, {name: [_checksum(folder / name)] for name in found})
+        self._record(folder, {name: [] for name in _APPENDED})
+        with watched(folder, self._before_change):
+            yield
+
+    def _before_change(self, path: Path, replacement: Path | None) -> None:
+        """Both contents are recorded, since a kill may leave either."""
+        if path.name not in self.files or path.name in _APPENDED:
+            return
+        checksums = [_checksum(path)] if path.is_file() else []
+        if checksums and checksums[0] not in _owners(path.parent).get(path.name, {}).get("checksums", []):
+            _say_moved(path, set_aside(path))
+            checksums = []
+        if replacement:
+            self._record(path.parent, {path.name: [*checksums, _checksum(replacement)]})
 
     def _of_the_user(self, folder: Path) -> list[str]:
-        """The files that have the names of ours, but that no command is known to have written."""
-        return sorted(self._versions(folder).keys() - _owners(folder).keys())
+        """The files that have the names of ours, but that no command is known to have written as they are."""
+        owners = _owners(folder)
+
+        def is_ours(name: str) -> bool:
+            return name in owners and (
+                name in _APPENDED or _checksum(folder / name) in owners[name].get("checksums", [])
+            )
+
+        return sorted(name for name in self._versions(folder) if not is_ours(name))
 
     def _versions(self, folder: Path) -> dict[str, tuple[int, int]]:
         found = {name: (folder / name).stat() for name in self.files if (folder / name).is_file()}
         return {name: (status.st_ino, status.st_mtime_ns) for name, status in found.items()}
 
-    def _record(self, folder: Path, names: Sequence[str]) -> None:
-        if names:
+    def _record(self, folder: Path, checksums: dict[str, list[str]]) -> None:
+        if checksums:
             owner = {"command": self.command, "model": self.model}
-            write_json(folder / OWNERS_FILE, _owners(folder) | dict.fromkeys(names, owner))
+            entries = {name: owner | {"checksums": each} for name, each in checksums.items()}
+            write_json(folder / OWNERS_FILE, _recorded(folder) | entries)
+
+
+def _is_an_edited_config(path: Path) -> bool:
+    """For a run without a record of its files. It wrote its config before its log's last line."""
+    log_file = path.with_name("train.log")
+    return (
+        path.name == "config.yaml" and log_file.exists() and path.stat().st_mtime > log_file.stat().st_mtime
+    )
+
+
+def _checksum(path: Path) -> str:
+    digest = hashlib.blake2b(digest_size=8)
+    with path.open("rb") as file:
+        while block := file.read(_BLOCK):
+            digest.update(block)
+    return digest.hexdigest()
 
 
 def _say_moved(path: Path, place: Path) -> None:
@@ -89,10 +142,13 @@ def _refusal(reason: str) -> UserError:
     return UserError(f"output_dir: {reason}. Choose another folder.")
 
 
-def _owners(folder: Path) -> dict[str, dict[str, str | None]]:
-    """The command and the model of each recorded file that is still in the folder."""
+def _recorded(folder: Path) -> dict[str, dict[str, Any]]:
     try:
-        recorded = json.loads((folder / OWNERS_FILE).read_bytes())
+        return dict(json.loads((folder / OWNERS_FILE).read_bytes()))
     except (FileNotFoundError, ValueError):
         return {}
-    return {name: owner for name, owner in recorded.items() if (folder / name).exists()}
+
+
+def _owners(folder: Path) -> dict[str, dict[str, Any]]:
+    """The command, the model and the checksums of each recorded file that is still in the folder."""
+    return {name: owner for name, owner in _recorded(folder).items() if (folder / name).exists()}

@@ -13,20 +13,31 @@ from trainer.runtime.errors import UserError, first_few
 
 log = logging.getLogger(__name__)
 
-# These change where and how fast a run goes, or how it began, but not what it learns from here on.
+# The lists below hold keys, or the starts of keys.
+# These change where and how fast a run goes, or how it began.
 _HARMLESS = """
     output_dir resume profile device model.pretrained distributed.timeout distributed.find_unused_parameters
     eval.thumbnails eval.target_recall eval.positive_class data.workers data.max_unreadable
-    train.log_every train.checkpoint_every train.tensorboard train.keep_freed_memory
+    train.log_every train.checkpoint_every train.tensorboard train.keep_freed_memory model.trial model.definition
 """.split()
-_MODEL_KEYS_THAT_MAY_DIFFER = ("pretrained", "freeze", "definition")
+# These say what is learnt, so weights from before a change of theirs are the result of another experiment.
+_RECIPE = """
+    seed optimizer. schedule. loss. distill.weight distill.temperature model.freeze train.ema_
+    data.train_transforms data.mix. data.sampler data.multi_scale
+""".split()
+# These adapt a run to its machine or its data. Its best weights stay, but a finished run has no use for them.
+_CIRCUMSTANCES = """
+    amp. distributed. distill. callbacks loss.class_weights data.args data._target_ data.fast_decode
+    train.batch_size train.accumulate train.drop_last train.compile train.activation_checkpointing
+""".split()
+_SCORING = "amp. loss. eval.metrics data.eval_transforms data.cache train.tf32".split()
+_MODEL_KEYS_THAT_MAY_DIFFER = ("pretrained", "freeze", "definition", "trial")
 
 
 def require_same_run(checkpoint: Checkpoint, config: TrainConfig, classes: list[str]) -> None:
     if "scaler" not in checkpoint.state:
         raise UserError(f"resume: {checkpoint.path} holds only weights. Give the run folder instead.")
-    were_numbered = migrations.were_only_numbered(checkpoint.classes, classes, config.multilabel)
-    if classes != checkpoint.classes and not were_numbered:
+    if not migrations.have_the_same_classes(checkpoint.classes, classes, config.multilabel):
         raise UserError(
             f"resume: the classes differ from those of {checkpoint.path}: "
             f"{_class_difference(checkpoint.classes, classes)}. "
@@ -67,18 +78,54 @@ def with_heals(checkpoint: Checkpoint, given: AmpConfig, dtype: str) -> AmpConfi
     return dataclasses.replace(given, **healed)
 
 
+def require_a_step_left(
+    checkpoint: Checkpoint, config: TrainConfig, images: str | None, auto_dtype: bool
+) -> None:
+    """For a run that has no step left. Its score would be credited to settings that never trained it.
+
+    `images` is the fingerprint of today's training images.
+    """
+    before, now = _settings(checkpoint, config, [*_RECIPE, *_CIRCUMSTANCES])
+    if auto_dtype:  # The command is the same, and only the machine is another.
+        now["amp.dtype"] = before["amp.dtype"]
+    changes = _changes(before, now)
+    if checkpoint.state["training_images"] not in (None, images):
+        changes = changes or "the training images or their labels have changed"
+    if changes:
+        raise UserError(
+            f"resume: this run is finished, so nothing would be trained, but {changes}. "
+            "To train on, raise what ended it: train.epochs, train.max_steps or train.early_stopping. "
+            "To start again, choose a new output_dir."
+        )
+
+
+def has_another_recipe(checkpoint: Checkpoint, config: TrainConfig) -> bool:
+    before, now = _settings(checkpoint, config, _RECIPE)
+    # Balanced class weights follow the count of images.
+    return any(before.get(key) != now.get(key) for key in before | now if key != "loss.class_weights")
+
+
+def scores_otherwise(checkpoint: Checkpoint, config: TrainConfig) -> bool:
+    """Whether the same weights could get another score on the same images."""
+    return bool(_changes(*_settings(checkpoint, config, _SCORING)))
+
+
 def warn_of_changes(checkpoint: Checkpoint, config: TrainConfig) -> None:
     """An override that was forgotten would otherwise change the run unnoticed."""
-    before, now = (
+    if changes := _changes(*_settings(checkpoint, config, [""])):
+        log.warning(f"Settings differ from the checkpoint's: {changes}.")
+
+
+def _settings(checkpoint: Checkpoint, config: TrainConfig, keys: list[str]) -> list[dict[str, Any]]:
+    """The checkpoint's values of these keys, and then the config's."""
+    return [
         {
             key: value
             for key, value in flattened(to_plain(run.spelled_out(len(checkpoint.classes)))).items()
-            if key not in _HARMLESS
+            if key.startswith(tuple(keys)) and not key.startswith(tuple(_HARMLESS))
         }
         for run in (checkpoint.config, config)
-    )
-    if changes := _changes(before, now):
-        log.warning(f"Settings differ from the checkpoint's: {changes}.")
+    ]
 
 
 def _changes(before: dict[str, Any], now: dict[str, Any]) -> str:

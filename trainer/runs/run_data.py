@@ -1,33 +1,193 @@
-"""Opens a run's data again, so that each image is read as it was and stays on its side."""
+"""Opens a run's data, so that each image is read as it was, stays on its side, and is scored only unseen."""
 
+import contextlib
 import dataclasses
 import logging
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import torch
 
 from trainer.config.data import DataConfig, FileData
-from trainer.data import intensities, splits
-from trainer.data.sources import Dataset, FileImages, Images, Pool
-from trainer.data.split_record import SplitRecord
+from trainer.data import identity, intensities, splits
+from trainer.data.images import Range
+from trainer.data.sources import Dataset, FileImages, Images, Pool, divided
+from trainer.data.split_record import HELD_OUT, NEW, TRAINED, SplitRecord
+from trainer.runs import migrations
 from trainer.runs.checkpoint import Checkpoint
-from trainer.runs.migrations import UnsavedSplit
-from trainer.runtime.errors import UserError
+from trainer.runtime.errors import UserError, first_few
 
 log = logging.getLogger(__name__)
 
+_TO_KEEP = "To score them all the same, set data.leaks=keep."
 
-def for_training(config: DataConfig, run: Checkpoint | None) -> tuple[Dataset, DataConfig]:
-    """The data, and its config with the range of intensities that it is read with."""
-    config = config.with_absolute_paths()
+
+class RunData(NamedTuple):
+    data: Dataset
+    config: DataConfig  # with what the data decided, such as the range of intensities
+    record: SplitRecord | None  # for image files
+
+
+class Start(NamedTuple):
+    """What a new run's weights bring with them."""
+
+    parent: Checkpoint | None = None  # the run that they come from
+    choose_range: Callable[[Images], Range | None] = intensities.measure  # for the training images
+    trains: bool = True  # False if the run only scores them
+
+
+_FROM_SCRATCH = Start()
+
+
+def for_training(config: DataConfig, run: Checkpoint | None, start: Start = _FROM_SCRATCH) -> RunData:
+    """`run` is the one that is resumed."""
+    config = config.with_absolute_paths().settled(run.config.data if run else None)
     if run and (changed := _redrawn(config, run)):
         log.warning(f"data.{changed[0]} has no effect: a run keeps its split. Start a new run for another.")
         config = dataclasses.replace(config, **{key: getattr(run.config.data, key) for key in changed})
+    data, record = config.build(), None
+    if isinstance(data.train, FileImages):
+        record = _keep_sides(data, config, run, start)
+    elif start.parent:
+        _require_unseen_fold(config, start.parent, "model.pretrained")
+    return RunData(data, _with_intensities(data, config, run, start), record)
+
+
+def for_inspection(config: DataConfig) -> tuple[Dataset, DataConfig]:
+    """The data of a new run, with the leaked images still in it."""
+    config = config.with_absolute_paths().settled(None)
     data = config.build()
-    if run and data.pool:
-        data.train, data.val = _own_split(data.pool, run) or (data.train, data.val)
+    return data, _with_intensities(data, config, None, _FROM_SCRATCH)
+
+
+def _with_intensities(data: Dataset, config: DataConfig, run: Checkpoint | None, start: Start) -> DataConfig:
     if config.intensity_range is None:
-        scale = run.config.data.intensity_range if run else intensities.measure(data.train)
+        scale = run.config.data.intensity_range if run else start.choose_range(data.train)
         config = dataclasses.replace(config, intensity_range=scale)
     intensities.apply(config.intensity_range, data.train, data.val)
-    return data, config
+    return config
+
+
+def _keep_sides(data: Dataset, config: DataConfig, run: Checkpoint | None, start: Start) -> SplitRecord:
+    """Gives `data` the splits that its history allows, and returns the record of them."""
+    assert isinstance(data.train, FileImages)
+    if run and not migrations.have_the_same_classes(run.classes, data.classes, config.is_multilabel):
+        return SplitRecord()  # The caller refuses such data, with a better message than any about its sides.
+    known = _record_of(run or start.parent, config, data.pool.images if data.pool else data.train)
+    inherits = run or not (config.folds or config.leaks == "keep")
+    if data.pool and inherits and (sides := known.sides(data.pool.images)).any():
+        data.train, data.val = divided(
+            data.pool.images, _held_out(data.pool, sides, config, resumed=bool(run))
+        )
+    assert isinstance(data.train, FileImages) and isinstance(data.val, FileImages)
+    if data.pool and not config.folds:
+        log.info(f"There is no validation set, so {len(data.val)} images are held out.")
+    seen = data.train if start.trains or data.pool else data.train.subset(torch.zeros(0, dtype=torch.long))
+    record = known.extended(seen, data.val, drawn=data.pool is not None)
+    data.val = _unseen(data.val, record, config, "validation")
+    return record
+
+
+def _held_out(pool: Pool, sides: np.ndarray, config: DataConfig, resumed: bool) -> torch.Tensor:
+    """Whether each image is for validation, where some have a side already."""
+    held_out, new = sides == HELD_OUT, sides == NEW
+    if not resumed:
+        held_out |= new & splits.held_out(pool.images.labels, pool.images.groups, config).numpy()
+        log.info(
+            f"{(~new).sum()} images keep the sides that they had in the run of model.pretrained. "
+            f"data.val_fraction and data.split_seed divide only the {new.sum()} new ones."
+        )
+    elif new.any():
+        log.info(f"{new.sum()} new image(s) are for training: {_some_names(pool.images, new)}")
+    if not held_out.any():
+        way_out = "Give a validation set" + (
+            "." if resumed else ", or set data.leaks=keep to draw one anyway."
+        )
+        raise UserError(f"data: none of the images that the earlier training held out is left. {way_out}")
+    return torch.from_numpy(held_out)
+
+
+def for_evaluation(config: DataConfig, run: Checkpoint, which: str) -> Images:
+    """The images of the split `which`, val or test, without those that the run trained on."""
+    found = config.build_split(run.classes, which)
+    if found is None:
+        raise UserError(
+            "split=test: this data has no test split. It comes from a test folder, from data.test_list, or "
+            "from a column named in data.columns.split."
+        )
+    images = found.images if isinstance(found, Pool) else found
+    if isinstance(images, FileImages):
+        identity.identify([images], run.classes, config.leaks == "exclude")
+        record = _record_of(run, config, images)
+        if isinstance(found, Pool):
+            sides = record.sides(images)
+            if config.folds and not _redrawn(config, run) and not _is_the_runs(sides):
+                # The run's folds say nothing of other data.
+                return for_evaluation(dataclasses.replace(config, folds=None, fold=0), run, which)
+            record, images = record.with_kin_among(images), _part_to_score(found, sides, config, run)
+        elif config.hold_out.by_group:
+            with contextlib.suppress(UserError):  # An evaluation does not need the training list.
+                if isinstance(train := config.build_split(run.classes, "train"), Pool):
+                    identity.identify([train.images], run.classes, join_copies=False)
+                    record = record.with_kin_among(train.images)
+        images = _unseen(images, record, config, "validation" if which == "val" else which)
+    elif which == "val":
+        _require_unseen_fold(config, run, "checkpoint")
+    intensities.apply(config.intensity_range, images)
+    return images
+
+
+def _is_the_runs(sides: np.ndarray) -> bool:
+    """Whether these are the images that a run divided, though some may have come or gone since."""
+    return HELD_OUT in sides and TRAINED in sides and (sides == NEW).mean() < 0.75
+
+
+def _part_to_score(pool: Pool, sides: np.ndarray, config: DataConfig, run: Checkpoint) -> FileImages:
+    """For data without a validation set."""
+    images = pool.images
+    if _is_the_runs(sides) and not _redrawn(config, run):
+        if (new := sides == NEW).any():
+            log.info(f"{new.sum()} image(s) are new, and are not in the hold-out: {_some_names(images, new)}")
+        return images.subset(torch.from_numpy(np.flatnonzero(sides == HELD_OUT)))
+    draws = config.folds or _is_the_runs(sides) or not (pool.flat or sides.any())
+    if draws:
+        return images.subset(splits.held_out(images.labels, images.groups, config).nonzero()[:, 0])
+    log.info(f"These are not the images that the run divided, so none of the {len(images)} is held back.")
+    return images
+
+
+def _unseen(images: FileImages, record: SplitRecord, config: DataConfig, split: str) -> FileImages:
+    """The images to score, with the count of those that the model trained on in `leaked`."""
+    leaks = record.leaks(images)
+    if not leaks.any():
+        return images
+    grouped = bool(identity.marks_of(images)[leaks, identity.GROUP].any())
+    problem = (
+        f"{leaks.sum()} of the {len(images)} {split} images are training images of this model, or copies or "
+        f"variants of those{', or share their data.columns.group' if grouped else ''} "
+        f"({_some_names(images, leaks)})."
+    )
+    if config.leaks == "keep":
+        log.warning(f"{problem} data.leaks=keep scores them too, so the score may be too high.")
+    elif leaks.all():
+        raise UserError(f"data: {problem} That leaves none to score. Give other images. {_TO_KEEP}")
+    else:
+        log.warning(f"{problem} The score leaves them out. {_TO_KEEP}")
+        images = images.subset(torch.from_numpy(np.flatnonzero(~leaks)))
+    images.leaked = int(leaks.sum())
+    return images
+
+
+def _require_unseen_fold(config: DataConfig, run: Checkpoint, key: str) -> None:
+    """For images that are not in files. Any fold but the run's own holds images that it trained on."""
+    before = run.config.data
+    if config.folds and _redrawn(config, run) and config.is_same_source(before):
+        own = f"data.folds={before.folds} data.fold={before.fold}" if before.folds else "data.folds=null"
+        problem = f"the run of {key} trained on images of fold {config.fold} of {config.folds}."
+        if config.leaks == "exclude":
+            raise UserError(f"data.fold: {problem} Its own split is {own}. {_TO_KEEP}")
+        log.warning(f"The score may be too high: {problem}")
 
 
 def _redrawn(config: DataConfig, run: Checkpoint) -> list[str]:
@@ -38,69 +198,13 @@ def _redrawn(config: DataConfig, run: Checkpoint) -> list[str]:
     return [key for key in keys if getattr(config, key) != getattr(before, key)]
 
 
-def _split_of(run: Checkpoint) -> tuple[SplitRecord | None, UnsavedSplit | None]:
-    """A run on image files has one of the two, and a run on other data has neither."""
-    record, data = SplitRecord.load(run.tensors.get("split")), run.config.data
-    if record is None and isinstance(data, FileData):
-        return None, UnsavedSplit(data, run.classes, run.folder)
-    return record, None
+def _record_of(run: Checkpoint | None, config: DataConfig, present: FileImages) -> SplitRecord:
+    """What the run has seen. `present` are the images at hand, among which an old run's may be found."""
+    if run is None or not isinstance(run.config.data, FileData):
+        return SplitRecord()
+    earlier = migrations.EarlierSplit(run.config.data, run.classes, run.folder, config.leaks == "keep")
+    return earlier.record(run.tensors["split"], present)
 
 
-def _own_split(pool: Pool, run: Checkpoint) -> tuple[Images, Images] | None:
-    record, unsaved = _split_of(run)
-    if record is None:
-        return unsaved.drawn_again(pool) if unsaved else None
-    if record.drawn and record.knows_any(pool.images):
-        return record.kept(pool)
-    log.warning("These are not the images that the run held some out from, so its split is drawn anew.")
-    return None
-
-
-def for_evaluation(config: DataConfig, run: Checkpoint, which: str) -> Images:
-    """The images of the split `which`, val or test, with a warning if the run trained on any of them."""
-    found = config.build_split(run.classes, which)
-    record, unsaved = _split_of(run)
-    is_other = isinstance(found, Pool) and record is not None and not record.describes(found.images)
-    if is_other and config.folds and not _redrawn(config, run):  # The run's folds say nothing of other data.
-        config = dataclasses.replace(config, folds=None, fold=0)
-        found = config.build_split(run.classes, which)
-    if found is None:
-        raise UserError(
-            "split=test: this data has no test split. It comes from a test folder, from data.test_list, or "
-            "from a column named in data.columns.split."
-        )
-    images = _held_out(found, config, run, record, unsaved) if isinstance(found, Pool) else found
-    if unsaved and (config != run.config.data or which == "test"):
-        record = unsaved.inferred_record()
-    if record and isinstance(images, FileImages):
-        record.warn_of_training_images(images)
-    elif changed := _redrawn(config, run):
-        log.warning(
-            f"data.{changed[0]} differs from the run's, so the score includes images that it trained on."
-        )
-    intensities.apply(config.intensity_range, images)
-    return images
-
-
-def _held_out(
-    pool: Pool, config: DataConfig, run: Checkpoint, record: SplitRecord | None, unsaved: UnsavedSplit | None
-) -> Images:
-    """The images of the pool that are to be scored."""
-    is_own = record is not None and record.drawn and record.describes(pool.images)
-    if _redrawn(config, run) and (is_own or record is None or config.folds):
-        return splits.drawn(pool, config)[1]
-    if record and is_own:
-        return pool.images.subset(record.held_out(pool).nonzero()[:, 0])
-    before = run.config.data
-    same_place = isinstance(config, FileData) and isinstance(before, FileData) and config.root == before.root
-    if unsaved and not same_place and len(pool.images) > len(run.classes):
-        # Only the counts can tell such a run's moved data from other data.
-        same_place = unsaved.has_the_logged_counts(pool)
-    if pool.flat and not same_place:
-        log.info(f"These are not known as the run's own images, so all {len(pool.images)} are scored.")
-        if unsaved:
-            log.warning(
-                "This run did not save its split, so it can't be verified that it trained on none of them."
-            )
-        return pool.images
-    return (unsaved.drawn_again(pool) if unsaved else splits.drawn(pool, config))[1]
+def _some_names(images: FileImages, which: np.ndarray) -> str:
+    return first_few([images.names[row] for row in np.flatnonzero(which)[:4].tolist()], 3)

@@ -19,6 +19,11 @@ _PAUSES = (0.01, 0.1, 0.4, 1.5, 3, 5)  # in seconds, between the tries at a file
 _IN_USE = (5, 32, 1224)  # Windows's codes for denied access, for a sharing violation and for a mapped file
 
 
+# Called with a file that is about to be replaced or removed, and with its replacement if it has one.
+Watcher = Callable[[Path, Path | None], None]
+_watchers: dict[Path, Watcher] = {}
+
+
 class FileInUseError(UserError):
     """Windows does not replace or remove a file while another program has it open."""
 
@@ -56,7 +61,19 @@ def replacing_in(folder: Path) -> Iterator[Path]:
                 written.replace(folder / written.name)
 
 
+@contextlib.contextmanager
+def watched(folder: Path, watcher: Watcher) -> Iterator[None]:
+    """The watcher is asked before this module changes any file of the folder."""
+    _watchers[folder] = watcher
+    try:
+        yield
+    finally:
+        del _watchers[folder]
+
+
 def _put_in_place(scratch: Path, path: Path, previous: Path | None) -> None:
+    if watcher := _watchers.get(path.parent):
+        watcher(path, scratch)
     with scratch.open("rb+") as file:
         os.fsync(file.fileno())
     if previous and path.exists():
@@ -79,6 +96,8 @@ def set_aside(path: Path) -> Path:
 
 
 def remove(path: Path) -> None:
+    if watcher := _watchers.get(path.parent):
+        watcher(path, None)
     _once_free(path, lambda: path.unlink(missing_ok=True))
 
 

@@ -60,7 +60,7 @@ class CachedImages(FileImages):
     def __init__(self, images: FileImages, folder: Path, reduction: Reduction) -> None:
         super().__init__(images.root, images.names, images.labels, images.channels)
         self.reduction, self.intensities = reduction, images.intensities
-        self.groups = images.groups
+        self.groups, self.marks, self.leaked = images.groups, images.marks, images.leaked
         self.folder = folder / _digest(f"{_VERSION} {PIL.__version__} {reduction!r}")[:16]
 
     def _place(self, index: int) -> Path:

@@ -106,7 +106,19 @@ class CustomImages:
 def load(config: CustomData) -> Dataset:
     train = CustomImages(config, "train")
     parts = folded(train, config) if config.folds else (train, load_split(config, train.classes, "val"))
+    if not config.folds and config.leaks == "exclude" and _are_the_same(*parts):
+        raise UserError(
+            f"{config.code.key}: it gives the same images for split=train and split=val, so the score would "
+            "be of training images. Make it follow split, or set data.folds. To score them all the same, set "
+            "data.leaks=keep."
+        )
     return Dataset(*parts, train.classes, config.channels)
+
+
+def _are_the_same(train: Images, val: Images) -> bool:
+    """By their lengths and a few images, since reading them all may take as long as an epoch."""
+    rows = {0, len(train) // 2, len(train) - 1}
+    return len(train) == len(val) and all(train.image(row) == val.image(row) for row in rows)
 
 
 def load_split(config: CustomData, classes: list[str], split: str) -> Images:

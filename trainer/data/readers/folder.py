@@ -46,15 +46,15 @@ def load(config: FolderData) -> Dataset:
     if not val_folder or config.folds:
         if val_folder:
             log.info(f"{val_folder} is not used: data.folds divides the training images.")
-        return splits.from_pool(Pool(train), config, classes, "There is no val folder")
+        return splits.of_files(train, None, config, classes)
     if (config.val_fraction, config.split_seed) != (FolderData.val_fraction, FolderData.split_seed):
         log.info(f"data.val_fraction and data.split_seed have no effect: {val_folder} exists.")
-    return Dataset(train, _index(val_folder, classes, config), classes, config.channels)
+    return splits.of_files(train, _index(val_folder, classes, config), config, classes)
 
 
 def load_split(config: FolderData, classes: list[str], split: str) -> Images | Pool | None:
     folders = _split_folders(config)
-    if split in folders and (split == "test" or not config.folds):
+    if split in folders and (split == "test" or (split == "val" and not config.folds)):
         return _index(folders[split], classes, config)
     if split == "test":
         return None

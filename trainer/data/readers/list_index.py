@@ -16,6 +16,8 @@ import numpy as np
 import torch
 
 from trainer.config.data import ListData
+from trainer.data import identity
+from trainer.data.content import NO_MARK, mark
 from trainer.data.readers import targets
 from trainer.data.readers.labels import Classes, as_number
 from trainer.data.readers.list_text import DoubtError, ListFile, quoted, unquoted
@@ -47,7 +49,7 @@ class ListIndex:
         self._text_ids = array("q")
         self._targets = array("f")
         self._identities = array("q")
-        self._groups = array("q")
+        self._groups = array("Q")  # the mark of each row's group
         self._sides = array("b")
         self._first_problems: list[tuple[int, ValueError]] = []
         self._problem_count = 0
@@ -65,7 +67,6 @@ class ListIndex:
 
     def _read(self, reader: Any) -> None:
         hashes, folders = array("q"), collections.Counter[str]()
-        groups = {"": -1}
         root = os.path.normpath(self._root) + os.sep
         for number, row in reader.rows:
             try:
@@ -84,7 +85,7 @@ class ListIndex:
             hashes.append(hash(path))
             folders[path[: path.rfind("/") + 1]] += 1
             if self.declared:
-                self._groups.append(groups.setdefault(record.group, len(groups)))
+                self._groups.append(mark(f"group {record.group}") if record.group else NO_MARK)
                 self._sides.append(_SIDES.index(record.side))
         # On a network drive, asking for each of a million files would take many minutes.
         listed = np.fromiter(itertools.chain(map(hash, self._files_in(folders)), [sys.maxsize]), np.int64)
@@ -172,20 +173,6 @@ class ListIndex:
         codes = np.asarray(self._sides) if self.declared else np.zeros(len(self._line_numbers))
         return {side: rows for code, side in enumerate(_SIDES) if len(rows := np.flatnonzero(codes == code))}
 
-    @property
-    def groups(self) -> np.ndarray:
-        """A number for each row's group. Rows that name one file are in one group, and join their groups."""
-        _, files = np.unique(self.identities, return_inverse=True)
-        if self.config.columns.group is None:
-            return _by_first_row(files)
-        import scipy.sparse.csgraph
-
-        named = np.asarray(self._groups)
-        ends = (files[named >= 0], named[named >= 0] + len(files))
-        size = len(files) + named.max() + 2
-        links = scipy.sparse.coo_array((np.ones(len(ends[0])), ends), shape=(size, size))
-        return _by_first_row(scipy.sparse.csgraph.connected_components(links, directed=False)[1][files])
-
     def counts(self) -> dict[str, int]:
         """How many rows have each label. A tag counts once."""
         if self._tags is not None or not self.texts:
@@ -202,7 +189,8 @@ class ListIndex:
         else:
             labels = self._meanings(classes, numbers_are_indices)[np.asarray(self._text_ids)]
         images = FileImages(self._root, self._paths, torch.from_numpy(labels), self.config.channels)
-        images.groups = self.groups if len(self._line_numbers) else None
+        if self.config.columns.group is not None and len(self._groups) == len(images):
+            identity.declare_groups(images, np.asarray(self._groups))
         return images
 
     def _meanings(self, classes: Classes, numbers_are_indices: bool) -> np.ndarray:
@@ -241,12 +229,6 @@ def _identity(root: str, path: str) -> int:
     whole = path if path[0] == "/" or path[1:3] == ":/" else root + path
     whole = os.path.normpath(whole) if "./" in whole or "//" in whole else whole
     return hash(os.path.normcase(whole))
-
-
-def _by_first_row(groups: np.ndarray) -> np.ndarray:
-    """Numbers each group by its first row, since hashes differ from one process to the next."""
-    _, firsts, members = np.unique(groups, return_index=True, return_inverse=True)
-    return firsts[members]
 
 
 def _spellings(path: str) -> dict[str, None]:

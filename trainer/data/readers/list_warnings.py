@@ -1,12 +1,10 @@
 """Warnings about lists that can be read, but may spoil a run's score."""
 
-import itertools
 import logging
 import unicodedata
 
 import numpy as np
 
-from trainer.data.readers.list_index import ListIndex
 from trainer.data.sources import FileImages, Images
 from trainer.runtime.errors import first_few
 
@@ -15,12 +13,6 @@ log = logging.getLogger(__name__)
 
 def warn_of_repeats(parts: dict[str, FileImages], files: dict[str, np.ndarray]) -> None:
     """`files` has a number for the file of each image in `parts`."""
-    for first, second in itertools.combinations(parts, 2):
-        if len(shared := np.intersect1d(files[first], files[second], return_indices=True)[1]):
-            log.warning(
-                f"{len(shared)} path(s) are in both the {first} and the {second} split, which makes the "
-                f"score too high. One is {parts[first].path(int(shared.min()))}"
-            )
     for side, images in parts.items():
         _, firsts, members = np.unique(files[side], return_index=True, return_inverse=True)
         if len(repeats := np.flatnonzero(firsts[members] != np.arange(len(members)))):
@@ -30,15 +22,6 @@ def warn_of_repeats(parts: dict[str, FileImages], files: dict[str, np.ndarray]) 
                 f"{int(differs.reshape(len(repeats), -1).any(1).sum())} of them with another label. "
                 f"One is {images.path(int(repeats[0]))}"
             )
-
-
-def warn_of_divided_groups(index: ListIndex, rows: dict[str, np.ndarray]) -> None:
-    if index.config.columns.group is None:
-        return
-    if "val" not in rows:
-        log.info("data.columns.group has no effect: data.val_list is set.")
-    elif len(shared := np.intersect1d(index.groups[rows["train"]], index.groups[rows["val"]])):
-        log.warning(f"The split column puts {len(shared)} group(s) in both the train and the val split.")
 
 
 def warn_of_doubtful_classes(train: Images, names: list[str], source: str) -> None:

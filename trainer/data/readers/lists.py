@@ -7,12 +7,14 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from trainer.config.data import ListData
+from trainer.config.data import Column, ListData
 from trainer.data import splits
 from trainer.data.readers import list_warnings
 from trainer.data.readers.class_names import read_class_names
 from trainer.data.readers.labels import MAX_CLASSES, Classes, as_name, as_number, is_number, is_one_name
 from trainer.data.readers.list_index import ListIndex
+from trainer.data.readers.list_text import ListFile
+from trainer.data.readers.table import Table
 from trainer.data.sources import Dataset, FileImages, Images, Pool
 from trainer.runtime.errors import UserError
 
@@ -42,27 +44,31 @@ def load(config: ListData) -> Dataset:
     if not config.multilabel:
         list_warnings.warn_of_doubtful_classes(parts["train"], classes.names, config.train_list)
     if "val" in parts and not config.folds:
-        list_warnings.warn_of_divided_groups(index, rows)
-        return Dataset(parts["train"], parts["val"], classes.names, config.channels)
+        return splits.of_files(parts["train"], parts["val"], config, classes.names)
     if "val" in parts:
         log.info("The validation list or rows are not used: data.folds divides the training images.")
-    pool = Pool(parts["train"], index.groups[rows["train"]])
-    return splits.from_pool(pool, config, classes.names, "data.val_list is not set")
+    return splits.of_files(parts["train"], None, config, classes.names)
 
 
 def load_split(config: ListData, classes: list[str], split: str) -> Images | Pool | None:
-    in_folds = split == "val" and bool(config.folds)
-    if split in config.lists and not in_folds:
+    wants_the_pool = split == "train" or (split == "val" and bool(config.folds))
+    if split in config.lists and not wants_the_pool:
         return _by_trained_classes(ListIndex(config, split), classes)
-    if split == "test" and config.columns.split is None:
+    if split == "test" and config.columns.split_column is None:
         return None
     index = ListIndex(config, "train")
     images, rows = _by_trained_classes(index, classes), index.sides
-    if split in rows and not in_folds:
+    if split in rows and not wants_the_pool:
         return _part(images, rows[split])
     if split == "test" or "train" not in rows:
         return None
-    return Pool(_part(images, rows["train"]), index.groups[rows["train"]])
+    return Pool(_part(images, rows["train"]))
+
+
+def split_column(config: ListData) -> Column | None:
+    """The column of a declared table that names each row's split, if it has one that is not declared."""
+    file = ListFile(Path(config.train_list), "train_list", config.encoding)
+    return Table(file, config, lambda path: Path(config.root, path + config.suffix).is_file()).split_column()
 
 
 def _part(images: FileImages, rows: np.ndarray) -> FileImages:

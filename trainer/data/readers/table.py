@@ -1,5 +1,6 @@
 """Reads a list whose columns are declared in `data.columns`, as CSV."""
 
+import collections
 import csv
 import itertools
 import logging
@@ -30,9 +31,9 @@ class Table:
     def __init__(self, file: list_text.ListFile, config: ListData, exists: Callable[[str], bool]) -> None:
         self.file, self.config, self.exists = file, config, exists
         columns = config.columns
-        # Only the list that is divided needs its groups.
+        # A validation or test list may lack the column of groups.
         group = columns.group if file.key == "train_list" else None
-        given = (columns.path, *columns.labels, group, columns.split)
+        given = (columns.path, *columns.labels, group, columns.split_column)
         self._names = [_plain(column) for column in given if isinstance(column, str)]
         start = itertools.islice(file.lines(), list_text.SAMPLED_LINES)
         sample = {number: line for number, line in start if not _EXCELS_DELIMITER_LINE.fullmatch(line)}
@@ -50,12 +51,16 @@ class Table:
         self._path = self._place("path", columns.path)
         self._labels = [self._place("label", column) for column in columns.labels or [None]]
         self._group = None if group is None else self._place("group", group)
-        self._split = None if columns.split is None else self._place("split", columns.split)
+        self._split = None if columns.split_column is None else self._place("split", columns.split_column)
         self._used = [at for at in (self._path, *self._labels, self._group, self._split) if at is not None]
         if len(set(self._used)) < len(self._used):
             raise UserError(
                 f"data.columns: one column of {file.path} would have two uses. Give both path and label."
             )
+        if group is None and columns.group is not None:
+            named = isinstance(columns.group, str) and _plain(columns.group) in self.header
+            place = self._place("group", columns.group) if named else columns.group
+            self._group = place if isinstance(place, int) and place not in self._used else None
         names_classes = self.header and len(self._labels) > 1
         self.column_names = [self.header[place] for place in self._labels] if names_classes else []
 
@@ -134,6 +139,26 @@ class Table:
             problem = f"its quotes do not pair up ({first_line(error)})"
             raise UserError(f"{self.file.path}, line {number}: {problem}.") from None
 
+    def split_column(self) -> Column | None:
+        """The unused column that puts most rows in a split, and some in another split than train."""
+        sides: dict[int, collections.Counter[str]] = collections.defaultdict(collections.Counter)
+        count = 0
+        for count, (_, row) in enumerate(self.rows, start=1):
+            for place, cell in enumerate(row):
+                if cell.lower() in SIDES and place not in self._used:
+                    sides[place][SIDES[cell.lower()]] += 1
+            if count == list_text.SAMPLED_LINES and not sides:
+                return None
+        places = [at for at, own in sides.items() if own.total() > count / 2 and 0 < own["train"] < count]
+        names = dict(enumerate(self.header))
+        found = [names[at] if names.get(at) and self.header.count(names[at]) == 1 else at for at in places]
+        if len(found) > 1:
+            raise UserError(
+                f"data.columns.split: the columns {found} of {self.file.path} each name splits. "
+                "Say which one to follow, or set it to false."
+            )
+        return found[0] if found else None
+
     def record(self, row: list[str]) -> Record:
         """The record in a row of `rows`. A ValueError says what is wrong with the row."""
         width = self._width = self._width or len(row)
@@ -146,9 +171,12 @@ class Table:
             raise ValueError("a quote that is not closed on this line takes in the records after it")
         side = "train" if self._split is None else row[self._split]
         if side.lower() not in SIDES:
-            raise ValueError(f"its split is {side[:80]!r}, not train, val or test")
+            raise ValueError(
+                f"its split is {side[:80]!r}, not train, val or test. "
+                "data.columns.split=false ignores the column"
+            )
         path, labels = row[self._path], [row[place] for place in self._labels]
         if not path or not (self.config.multilabel or labels[0]):
             raise ValueError(f"its {'label' if path else 'path'} is blank")
-        group = "" if self._group is None else row[self._group]
+        group = row[self._group] if self._group is not None and self._group < width else ""
         return Record(path.replace("\\", "/"), labels, group, SIDES[side.lower()])

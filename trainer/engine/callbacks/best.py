@@ -1,115 +1,167 @@
-"""Keeps the best weights and the files that describe them, and stops a run whose score has stalled."""
+"""Keeps the best weights, with a score that is theirs, and stops a run whose score has stalled."""
 
 import contextlib
 import dataclasses
-import json
 import logging
 import math
-from collections.abc import Iterator
 from typing import Any
 
+from torch import Tensor
+
+from trainer.engine.callbacks.best_files import BestFiles
 from trainer.engine.callbacks.hook import Hook
 from trainer.engine.training import Training
-from trainer.evaluation import report_page, results, thresholds
+from trainer.evaluation import thresholds
 from trainer.evaluation.assessment import assess
-from trainer.evaluation.tally import Scores
-from trainer.reporting.metrics_file import thinned_records
-from trainer.runs.checkpoint import SECTIONS
+from trainer.evaluation.operating_point import OperatingPoint
+from trainer.evaluation.tally import Scores, describe_metrics
+from trainer.reporting import metrics_file
+from trainer.runs import resuming
+from trainer.runs.checkpoint import SECTIONS, Checkpoint
 from trainer.runs.folders import checkpoint_in
 from trainer.runs.opening import open_run
 from trainer.runtime.errors import UserError
-from trainer.runtime.files import FileInUseError, remove
+from trainer.runtime.files import set_aside
 
 log = logging.getLogger(__name__)
 
 
 class BestWeights(Hook):
+    """A fold's run keeps its latest weights as the best, since nothing may be chosen on the fold."""
+
     def __init__(self, training: Training) -> None:
         self.training, self.progress, self.leads = training, training.progress, training.world.leads
-        self.path = checkpoint_in(training.folder, "best")
-        self._fingerprint = results.fingerprint(training.data.val)
+        self.path, self.files = checkpoint_in(training.folder, "best"), BestFiles(training)
+        self._is_a_fold = bool(training.config.data.folds)
+        self._stray_step: int | None = None  # that of a best file which is not this run's best
 
     def on_start(self) -> None:
-        """Writes the best checkpoint's files again, since a run that was killed may have left them out."""
-        best, is_lost = self.progress.best, False
-        if best is None:
-            return
+        """Sees to it that the best file, its score and its tables belong together, whatever came before."""
+        training, progress, saved = self.training, self.progress, self._saved()
+        best, was_due = progress.best, progress.evaluation_due
+        found = (saved.state["steps"], self._is_current(saved)) if saved else (None, False)
+        step, is_current = self._from_leader(found)
         if self.leads:
-            try:
-                run = open_run(self.path, "best", sections=("model", "scores"))
-            except UserError:
-                is_lost, problem = True, "is damaged" if self.path.exists() else "is missing"
-                log.warning(f"{self.path}, from step {best['step']}, {problem}. The best is now sought anew.")
-            else:
-                self._describe(best, run.validation_scores(best["val"]) or Scores(best["val"], {}))
-        if self.training.world.any(is_lost):
-            self.progress.best, self.progress.evaluation_due = None, True
+            self.files.take_over(saved)
+        if best and step is None:
+            problem = "is damaged" if self.path.exists() else "is missing"
+            log.warning(f"{self.path}, from step {best['step']}, {problem}. The best is now sought anew.")
+            progress.best, progress.evaluation_due = None, True
+        elif (
+            not best
+            or step != best["step"]
+            or (self._is_a_fold and training.is_over and step != progress.steps)
+        ):
+            # A run that was killed between saving its best and its last checkpoint comes here too.
+            self._stray_step = step
+            progress.evaluation_due |= training.is_over
+        elif not is_current:
+            self._score_again(best)
+        else:
+            progress.best = record = self._from_leader(saved and saved.state["best"])
+            if saved:
+                scores = Scores.load(record["val"], saved.tensors["scores"], saved.config.multilabel)
+                self.files.write(scores or Scores(record["val"], {}), self.files.chosen)
+        if self.leads and progress.evaluation_due and not was_due:
+            metrics_file.rewind(training.folder, progress.steps, progress.steps, evaluation_due=True)
+
+    def _is_current(self, saved: Checkpoint) -> bool:
+        """Whether the file's score is what today's images and settings would give."""
+        images = (saved.state.get("best") or {}).get("images")
+        same_images = images is not None and images == self.training.val_images
+        return same_images and not resuming.scores_otherwise(saved, self.training.config)
+
+    def _score_again(self, best: dict[str, Any]) -> None:
+        weights = self._weights()
+        scores = self.training.scores_of(weights)
+        if scores.metrics != best["val"]:
+            log.info(f"On today's images and settings, the best has {describe_metrics(scores.metrics)}")
+            self.progress.evaluation_due |= self.training.is_over  # The last weights may now be better.
+        self._keep({key: best[key] for key in ("step", "epoch", "weights")}, weights, scores)
 
     def on_evaluation(self, scores: dict[str, Scores]) -> None:
         training, progress, monitor = self.training, self.progress, self.training.config.monitor
-        which = max(scores, key=lambda name: _merit(scores[name].metrics, monitor))
+        usable = [
+            name for name, each in scores.items() if len(each.overflowed) <= each.metrics["samples"] / 2
+        ]
+        if not usable:
+            progress.evaluations_since_best += 1
+            return
+        highest = max(usable, key=lambda name: _merit(scores[name].metrics, monitor))
+        which = usable[-1] if self._is_a_fold else highest  # The last is the EMA, if there is one.
         merit = _merit(scores[which].metrics, monitor)
-        to_beat = _merit(progress.best["val"], monitor) if progress.best else None
+        to_beat = _merit(progress.best["val"], monitor) if progress.best and not self._is_a_fold else None
         # A tie that the loss breaks is worth keeping, but is no reason to train on.
         improved = to_beat is None or merit[0] > to_beat[0]
         progress.evaluations_since_best = 0 if improved else progress.evaluations_since_best + 1
-        if to_beat is not None and merit <= to_beat:
+        if to_beat is not None and merit <= to_beat and self._stray_step is None:
             return
-        progress.best = {
-            "step": progress.steps,
-            "epoch": training.epoch,
-            "weights": which,
-            "val": scores[which].metrics,
-            "assessment": assess(scores[which], monitor, training.data.classes, training.config.multilabel),
-            "images": self._fingerprint,
+        if self.leads and self._stray_step not in (None, progress.steps):
+            log.info(f"The weights of step {self._stray_step} are kept as {set_aside(self.path)}.")
+        self._stray_step = None
+        position = {"step": progress.steps, "epoch": training.epoch, "weights": which}
+        self._keep(position, training.weights(which), scores[which])
+
+    def _keep(self, position: dict[str, Any], weights: dict[str, Tensor], scores: Scores) -> None:
+        training, config, classes = self.training, self.training.config, self.training.data.classes
+        self.progress.best = position | {
+            "val": scores.metrics,
+            "assessment": assess(scores, config.monitor, classes, config.multilabel),
+            "images": training.val_images,
         }
-        if self.leads:  # A kill may now leave the predictions missing, but never those of other weights.
-            with _unless_in_use():
-                remove(training.folder / results.PREDICTIONS_FILE)
-        training.save(training.best_checkpoint(which, scores[which]), "best")
+        chosen = None if self._is_a_fold else thresholds.chosen_on(scores.answers, config, classes)
         if self.leads:
-            self._describe(progress.best, scores[which])
+            self.files.remove_outdated()
+        training.save(training.best_checkpoint(weights, scores, chosen), "best")
+        if self.leads:
+            self.files.write(scores, chosen)
+
+    def on_finish(self) -> None:
+        """Chooses the thresholds for good."""
+        training, config, data = self.training, self.training.config, self.training.data
+        if self.progress.best is None:
+            raise UserError(
+                "No evaluation gave finite outputs, so there are no best weights. Lower optimizer.lr."
+            )
+        if not thresholds.applies(data.classes, config.multilabel):
+            return
+        point = OperatingPoint(training.in_fp32(self._weights()), config, training.world)
+        chosen = point.chosen_for_a_fold(data.train) if self._is_a_fold else point.chosen_on(data.val)
+        assert chosen
+        chosen = shown = point.measured_on(chosen, data.val) if self._is_a_fold else chosen
+        if edited := self._from_leader(self.leads and self.files.edited_thresholds()):
+            log.info(f"{thresholds.FILE} has been edited, so it stays. Delete it for the run's own choice.")
+            shown = point.measured_on(edited, data.val)
+        if (saved := self._saved()) and (evaluated := training.live.best):
+            self.files.remove_thresholds()
+            saved.config = dataclasses.replace(saved.config, eval=config.eval)
+            saved.state["thresholds"] = dataclasses.asdict(chosen)
+            saved.save(self.path)
+            self.files.write(evaluated.scores, chosen)
+            training.live.best = dataclasses.replace(evaluated, thresholds=shown)
 
     def on_heal(self) -> None:
         """The best checkpoint gets the cure too, so that it does not overflow when it is used."""
-        if self.progress.best and self.leads:
-            with contextlib.suppress(UserError):  # A missing or damaged file is named when it is needed.
-                best = open_run(self.path, "best", sections=SECTIONS).saved
-                best.config = dataclasses.replace(best.config, amp=self.training.config.amp)
-                best.state["heals"] = self.progress.heals
-                best.save(self.path)
+        if self.progress.best and (best := self._saved()):
+            best.config = dataclasses.replace(best.config, amp=self.training.config.amp)
+            best.state["heals"] = self.progress.heals
+            best.save(self.path)
 
-    def _describe(self, best: dict[str, Any], scores: Scores) -> None:
-        config, data, folder = self.training.config, self.training.data, self.training.folder
-        images = data.val if best["images"] == self._fingerprint else None
-        chosen = thresholds.chosen_on(scores.answers, config, data.classes)
-        evaluated = self.training.live.best = results.Evaluated(
-            config, data.classes, "val", images, scores, chosen
-        )
-        if scores.answers:
-            with _unless_in_use():
-                evaluated.write_per_class(folder)
-                remove(folder / results.CONFUSION_FILE)  # It is drawn again with the curves.
-            evaluated.write_thresholds(folder)
-            if not (folder / results.PREDICTIONS_FILE).exists():
-                evaluated.write_predictions(folder)
+    def _saved(self) -> Checkpoint | None:
+        """The best file, for the leader, unless it is missing or damaged. Other nodes may not see it."""
+        if self.leads:
+            with contextlib.suppress(UserError):
+                return open_run(self.path, "best", sections=SECTIONS).saved
+        return None
 
+    def _weights(self) -> dict[str, Tensor]:
+        saved = self._saved()
+        if (weights := self._from_leader(saved and saved.tensors["model"])) is None:
+            raise UserError(f"{self.path} has gone. A resume seeks the best anew.")
+        return dict(weights)
 
-class ReportPage(Hook):
-    """For the leading rank alone."""
-
-    def __init__(self, training: Training) -> None:
-        self.training, self.folder = training, training.folder
-
-    def on_start(self) -> None:
-        remove(self.folder / report_page.FILE)  # A resumed run's old page would describe fewer steps.
-
-    def on_end(self, summary: dict[str, Any]) -> None:
-        if summary["best"] and (best := self.training.live.best):
-            counted = self.folder / "op_stats.json"
-            operators = json.loads(counted.read_bytes()) if counted.exists() else {}
-            best.config = self.training.config  # A heal may have changed it since.
-            report_page.write(self.folder, best, summary, thinned_records(self.folder), operators)
+    def _from_leader(self, value: Any) -> Any:
+        return self.training.world.gather(value)[0]
 
 
 class EarlyStopping(Hook):
@@ -118,23 +170,13 @@ class EarlyStopping(Hook):
 
     def on_start(self) -> None:
         config, progress = self.training.config, self.training.progress
-        patience = config.train.early_stopping
-        has_stalled = patience is not None and progress.evaluations_since_best >= patience
-        if has_stalled and progress.steps < self.training.total_steps:
+        if progress.has_stalled(config) and progress.steps < self.training.total_steps:
+            patience = config.train.early_stopping
             log.info(f"Stopping early: {config.monitor} has not improved in {patience} evaluations.")
             self.training.live.stop_requested = True
 
     def on_evaluation(self, scores: dict[str, Scores]) -> None:
         self.on_start()
-
-
-@contextlib.contextmanager
-def _unless_in_use() -> Iterator[None]:
-    """A table that is open in a spreadsheet is no reason to end a run."""
-    try:
-        yield
-    except FileInUseError as error:
-        log.warning(f"{error} It describes an earlier epoch until the next best one. eval writes it too.")
 
 
 def _merit(metrics: dict[str, Any], monitor: str) -> tuple[float, ...]:

@@ -30,5 +30,8 @@ class Hook:
     def on_pause(self) -> None:
         """After a log line, and after any evaluation that follows it."""
 
+    def on_finish(self) -> None:
+        """After the last step and its evaluation, unless the run was interrupted or has failed."""
+
     def on_end(self, summary: dict[str, Any]) -> None:
         """However the run ended."""
