@@ -16,6 +16,7 @@ from tests.support import ampclas, assert_identical, refusal
 from trainer.config.model import TransformersModel
 from trainer.config.transforms import CenterCrop, Resize
 from trainer.models import hugging_face, image_processors
+from trainer.models.pretrained import Pretrained, load_matching
 
 SMALL = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
 MEAN, STD = (0.1, 0.2, 0.3), (0.4, 0.5, 0.6)
@@ -121,6 +122,14 @@ def test_a_file_that_transformers_saved_loads_whole(tmp_path, vit):
     keys = ["model=transformers", f"model.name={tmp_path}/vit", f"model.pretrained={file}", "train.epochs=0"]
     weights = ampclas("train", tmp_path / "run", *keys).tensors()
     assert_identical({name: weights[f"vit.{name}"] for name in vit.vit.state_dict()}, vit.vit.state_dict())
+
+
+def test_so_does_one_for_a_model_that_wraps_it(tmp_path, vit):
+    saved = safetensors.torch.load_file(tmp_path / "vit" / "model.safetensors")
+    model = torch.nn.ModuleDict({"body": type(vit)(vit.config), "more": torch.nn.Linear(3, 3)})
+    fresh = load_matching(model, Pretrained("", {f"body.{name}": saved[name] for name in saved}, None), "key")
+    assert fresh == ["more.weight", "more.bias"]
+    assert_identical(model.body.state_dict(), vit.state_dict())
 
 
 @pytest.mark.parametrize("optimizer", [["optimizer=adamw"], ["optimizer=timm", "optimizer.algorithm=nadamw"]])

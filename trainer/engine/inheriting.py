@@ -60,10 +60,17 @@ def card_of(model: ModelConfig, key: str) -> Card:
     if not isinstance(model.pretrained, str):
         return cards.of_published(model, key)
     path = pretrained.file_of(model.pretrained)
-    if (folder := cards.saved_folder(path)) and (card := cards.of_folder(folder, f"{key}.pretrained")):
-        statistics = card.statistics or cards.of_bare_file(path, model, key).statistics
-        return dataclasses.replace(card, statistics=statistics)
-    return cards.of_bare_file(path, model, key)
+    try:
+        folder = cards.saved_folder(path)
+        card = cards.of_folder(folder, f"{key}.pretrained") if folder else None
+    except UserError:
+        if not model.factory:  # A user's own model may be one that its library cannot read.
+            raise
+        card = None
+    if card and card.statistics:
+        return card
+    bare = cards.of_bare_file(path, model, key)
+    return dataclasses.replace(card, statistics=bare.statistics) if card else bare
 
 
 def card_of_run(run: SavedRun) -> Card:

@@ -114,7 +114,8 @@ def _load_pretrained(
 
     # Weights from the hub come at the model's size already.
     trained_size = card.size if isinstance(config.pretrained, str) else None
-    found = pretrained.Pretrained(card.origin, weights, card.classes and len(card.classes), trained_size)
+    rows = len(card.classes) if card.classes else None
+    found = pretrained.Pretrained(card.origin, weights, rows, trained_size)
     fresh = pretrained.load_matching(
         built.model, found, key, size, len(built.classes), match_head, as_they_are
     )

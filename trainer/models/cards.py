@@ -102,8 +102,8 @@ def _timm_settings(config: LibraryModel, key: str) -> dict[str, Any]:
         if source == "hf-hub":
             settings = models.load_model_config_from_hf(name, config.args.get("cache_dir"))[0]
         else:
-            name = models.get_deprecated_models().get(name, name)
-            settings = (models.get_pretrained_cfg(name) or models.PretrainedCfg()).to_dict()
+            current = models.get_deprecated_models().get(name) or name
+            settings = (models.get_pretrained_cfg(current) or models.PretrainedCfg()).to_dict()
     except Exception as error:  # The hub's client has errors of its own.
         raise UserError(
             f"{key}.name: timm cannot read {config.name} ({hugging_face.why_not_fetched(error)}). A model "

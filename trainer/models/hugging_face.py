@@ -71,15 +71,31 @@ def _rename_on_loading(model: nn.Module, weights: dict[str, Tensor], prefix: str
         weights.update(renamed)
 
 
-def is_its_model(model: nn.Module) -> bool:
-    """Whether transformers made the model's class. This does not import transformers."""
-    return type(model).__module__.startswith("transformers.")
+def under_current_names(model: nn.Module, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    """`weights` for any model, with those of its transformers models named as the installed version does."""
+    for prefix, part in _models_within(model, ""):
+        inner = {name.removeprefix(prefix): weights[name] for name in weights if name.startswith(prefix)}
+        outer = {name: value for name, value in weights.items() if not name.startswith(prefix)}
+        weights = outer | {prefix + name: value for name, value in _as_loaded(part, inner).items()}
+    return weights
 
 
-def under_current_names(model: Any, weights: dict[str, Tensor]) -> dict[str, Tensor]:
-    """`weights`, renamed and rearranged as the installed transformers does when it loads a file."""
+def _models_within(module: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:
+    """The outermost models of transformers, with their prefixes. A model without one does not import it."""
+    if type(module).__module__.startswith("transformers."):
+        from transformers import PreTrainedModel
+
+        if isinstance(module, PreTrainedModel):
+            yield prefix, module
+            return
+    for name, child in module.named_children():
+        yield from _models_within(child, f"{prefix}{name}.")
+
+
+def _as_loaded(model: Any, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    """`weights`, renamed and rearranged as transformers does when it loads a file into this model."""
     own = model.state_dict()
-    if weights.keys() <= own.keys():
+    if weights.keys() <= own.keys() or own.keys() <= weights.keys():
         return weights
     with _quiet(), torch.random.fork_rng(devices=[]):
         loaded, report = type(model).from_pretrained(
@@ -104,7 +120,7 @@ def new_names(model: nn.Module, weights: dict[str, Tensor]) -> dict[str, str | N
 
     It is None for a tensor that has since been split up or joined with others.
     """
-    if not is_its_model(model) or weights.keys() <= (own := model.state_dict()).keys():
+    if not any(_models_within(model, "")) or weights.keys() <= (own := model.state_dict()).keys():
         return {}
     # Each tensor is filled with its own number, which shows where it ends up.
     names = list(weights)

@@ -123,8 +123,7 @@ def load_matching(
     """
     own, origin, head = model.state_dict(), pretrained.origin, fitting.head_of(model, classes)
     given, beside = unwrapped(pretrained.weights, own, origin)
-    if hugging_face.is_its_model(model):
-        given = hugging_face.under_current_names(model, given)
+    given = hugging_face.under_current_names(model, given)
     given = match_head(_with_head(given, beside, own, head, pretrained))
     loaded = fitting.fit_all(model, given, size, pretrained.size)
     fresh = [name for name in own if name not in loaded and not name.endswith("num_batches_tracked")]
