@@ -96,6 +96,23 @@ def test_edited_numbers_are_used_as_they_are(run, tmp_path):
     assert exported.json("model.json")["thresholds"][1] == 0.75
 
 
+def test_each_tag_keeps_it(train, colours):
+    keys = [
+        "data=list",
+        f"data.root={colours}",
+        "data.multilabel=true",
+        "data.image_size=12",
+        "model.width=4",
+    ]
+    keys += ["data.train_list=train_multi.txt", "data.val_list=val_multi.txt", "train.max_steps=2"]
+    run = train(*keys, "amp.level=O2", "eval.target_recall=1")
+    rows = [line.split("\t") for line in (colours / "val_multi.txt").read_text().splitlines()]
+    for checkpoint in (run.folder, run.folder / "weights.safetensors"):
+        records = ampclas.load(checkpoint).predict(colours / path for path, _ in rows)
+        for record, (_, tags) in zip(records, rows, strict=True):
+            assert {str(tag) for tag, has in enumerate(tags.split(",")) if has == "1"} <= {*record["labels"]}
+
+
 def test_a_run_that_asked_for_nothing_has_none(tagging_run):
     assert ampclas.load(tagging_run.folder).thresholds is None
     assert len(ampclas.load(tagging_run.folder, thresholds=True).thresholds.values) == 3

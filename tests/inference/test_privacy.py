@@ -105,7 +105,7 @@ def test_an_export_names_no_place_no_secret_and_no_source(run, tmp_path, form):
     assert_shippable(tmp_path.iterdir())
 
 
-def test_weights_in_a_second_file_are_the_exports_own(run, tmp_path, monkeypatch):
+def test_the_second_file_of_weights_and_the_script_are_the_exports_own(run, tmp_path, monkeypatch):
     def as_if_large(self, path, **_):
         onnx_ir.save(self.model, path, external_data=f"{path.name}.data", size_threshold_bytes=200)
 
@@ -115,7 +115,9 @@ def test_weights_in_a_second_file_are_the_exports_own(run, tmp_path, monkeypatch
         support.ampclas("export", tmp_path, f"checkpoint={run}", TARGETS)
     assert (tmp_path / "model.onnx.original.data").read_text() == "mine"
     assert_shippable(tmp_path.iterdir())
+    (tmp_path / "predict.py").write_text("edited")
     support.ampclas("export", tmp_path, f"checkpoint={run}", TARGETS)
+    assert (tmp_path / "predict.original.py").read_text() == "edited"
     assert not (tmp_path / "model.onnx.data").exists()
 
 

@@ -10,6 +10,7 @@ from trainer.evaluation.scoring import evaluate
 from trainer.evaluation.tally import Scores
 from trainer.evaluation.thresholds import Thresholds
 from trainer.models.classifier import Classifier
+from trainer.runs import run_thresholds
 from trainer.runs.opening import SavedRun
 from trainer.runtime.errors import UserError
 
@@ -30,21 +31,11 @@ def thresholds_for(run: SavedRun, classifier: Classifier, given: Given) -> Thres
         raise UserError("thresholds: they are for two classes or multi-label data.")
     if given is not None and given is not True:
         return thresholds.read(Path(given).expanduser(), run.classes)
-    own = _in_the_folder(run) or _from_saved_scores(run)
-    target = own.target_recall if own else run.config.eval.target_recall
+    recorded = run_thresholds.recorded(run.saved)
+    target = recorded.target_recall if recorded else run.config.eval.target_recall
     if given is None and target is None:
         return None
-    return own or _chosen_now(run, classifier)
-
-
-def _in_the_folder(run: SavedRun) -> Thresholds | None:
-    path = run.saved.folder / thresholds.FILE
-    return thresholds.read(path, run.classes) if run.path.stem == "best" and path.is_file() else None
-
-
-def _from_saved_scores(run: SavedRun) -> Thresholds | None:
-    scores = run.validation_scores({})
-    return thresholds.chosen_on(scores.answers, run.config, run.classes) if scores else None
+    return run_thresholds.of_run(run.saved) or _chosen_now(run, classifier)
 
 
 def _chosen_now(run: SavedRun, classifier: Classifier) -> Thresholds | None:
@@ -64,7 +55,7 @@ def _chosen_now(run: SavedRun, classifier: Classifier) -> Thresholds | None:
 def for_int8(chosen: Thresholds, run: SavedRun, scores: Scores, given: Given) -> Thresholds:
     """The same choice, made on the int8 model's validation `scores`. A user's own numbers stay."""
     is_the_runs = given is None or given is True
-    if not is_the_runs or chosen != (_from_saved_scores(run) or chosen) or scores.answers is None:
+    if not is_the_runs or run_thresholds.edited(run.saved) or scores.answers is None:
         log.info("Your thresholds are kept as they are, though the int8 model's scores differ a little.")
         return chosen
     settings = dataclasses.replace(
