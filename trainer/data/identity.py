@@ -129,6 +129,11 @@ def distinct(*marks: np.ndarray) -> np.ndarray:
     return every[every != NO_MARK]
 
 
+def listing(images: Images) -> int:
+    """A mark of the images' paths, in their order."""
+    return mark("\n".join([images.root, *images.names])) if isinstance(images, FileImages) else NO_MARK
+
+
 def fingerprint(images: Images, classes: Sequence[str]) -> str | None:
     """Equal for the same images with the same labels, in any order and at any place.
 

@@ -300,6 +300,7 @@ class Training:
             "heals": self.progress.heals,
             "best": best,
         }
+        state["paths"] = identity.listing(self.data.val)
         state["thresholds"] = chosen and dataclasses.asdict(chosen)
         return self._checkpoint(state, {"model": weights, "scores": scores.state_dict()})
 

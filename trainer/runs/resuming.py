@@ -18,7 +18,8 @@ log = logging.getLogger(__name__)
 _HARMLESS = """
     output_dir resume profile device model.pretrained distributed.timeout distributed.find_unused_parameters
     eval.thumbnails eval.target_recall eval.positive_class data.workers data.max_unreadable
-    train.log_every train.checkpoint_every train.tensorboard train.keep_freed_memory model.trial model.definition
+    train.log_every train.checkpoint_every train.tensorboard train.keep_freed_memory
+    model.trial model.definition
 """.split()
 # These say what is learnt, so weights from before a change of theirs are the result of another experiment.
 _RECIPE = """

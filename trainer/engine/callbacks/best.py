@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
+from trainer.data import identity
 from trainer.engine.callbacks.best_files import BestFiles
 from trainer.engine.callbacks.hook import Hook
 from trainer.engine.training import Training
@@ -66,10 +67,11 @@ class BestWeights(Hook):
             metrics_file.rewind(training.folder, progress.steps, progress.steps, evaluation_due=True)
 
     def _is_current(self, saved: Checkpoint) -> bool:
-        """Whether the file's score is what today's images and settings would give."""
+        """Whether the file's answers are what today's images, in today's order, and settings would give."""
         images = (saved.state.get("best") or {}).get("images")
         same_images = images is not None and images == self.training.val_images
-        return same_images and not resuming.scores_otherwise(saved, self.training.config)
+        same_paths = saved.state.get("paths") == identity.listing(self.training.data.val)
+        return same_images and same_paths and not resuming.scores_otherwise(saved, self.training.config)
 
     def _score_again(self, best: dict[str, Any]) -> None:
         weights = self._weights()
