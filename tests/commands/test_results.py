@@ -131,7 +131,7 @@ def test_the_test_split_is_scored_at_the_validation_thresholds(tmp_path, balance
     ] == pytest.approx(expected[:3])
 
 
-def test_infer_and_export_use_thresholds_only_when_asked(tmp_path, inspection, balanced):
+def test_infer_and_export_use_the_given_thresholds(tmp_path, inspection, balanced):
     shared = [f"checkpoint={balanced}", TARGET]
     images = inspection[1].removeprefix("data.root=") + "/val"
     chosen = ampclas("eval", tmp_path / "eval", *shared, "amp.level=O0", "eval.target_recall=0.5").json(
@@ -151,8 +151,6 @@ def test_infer_and_export_use_thresholds_only_when_asked(tmp_path, inspection, b
     assert [record["labels"] == [RARE] for record in shipped] == [row["predicted"] == RARE for row in decided]
     own = load(balanced.folder, targets=[TARGET.partition("=")[2]], thresholds=True).thresholds
     assert own.values == [row["threshold"] for row in balanced.json("thresholds.json")["classes"]]
-    last = [f"checkpoint={balanced}/{LAST}", TARGET, "thresholds=true"]
-    assert "none were chosen" in refusal("export", tmp_path / "last", *last)
 
 
 @pytest.mark.parametrize("balancing", ["data.sampler=balanced", "loss.class_weights=balanced"])

@@ -40,6 +40,10 @@ def test_a_lucky_seed_is_no_winner_and_a_repeat_of_a_seed_is_no_evidence():
     assert "no clear lead" in said(repeats)
 
 
+def test_runs_with_the_same_settings_are_rivals():
+    assert said([job(0, 0.5), job(1, 0.9)]) == "The winner is job 1, with top1 0.9000"
+
+
 def test_only_jobs_on_the_same_images_are_ranked():
     text = said([job(0, 0.5, "a", lr=1), job(1, 0.7, "a", lr=2), job(2, 0.99, "b", lr=3)])
     assert "not ranked together: 0, 1; 2. The winner is job 1, with top1 0.7000: lr=2" in text

@@ -72,7 +72,7 @@ def _read(run: Path) -> tuple[dict[str, Any], dict[str, str]]:
             raise UserError(f"runs: {run} has no {name}. Give folders that train wrote.")
     try:
         summary = json.loads((run / "summary.json").read_bytes())
-        written: Any = OmegaConf.to_container(OmegaConf.load(run / "config.yaml"), resolve=True)
+        written: Any = OmegaConf.to_container(OmegaConf.load(run / "config.yaml"))
         config = parse_train_config(written).spelled_out(len(summary.get("classes", ())))
     except Exception as error:  # JSON, YAML and OmegaConf each have errors of their own.
         raise UserError(f"runs: cannot read {run} ({first_line(error)}).") from None

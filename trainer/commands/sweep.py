@@ -66,7 +66,7 @@ def _start(config: DictConfig) -> None:
     direction = _direct_the_sweeper(config, swept) if "direction" in settings.sweeper else None
     folder = folders.make(str(settings.sweep.dir), "sweep")
     _held.enter_context(folders.locked(folder, "hydra.sweep.dir"))
-    resuming = any(override.startswith("resume=") for override in settings.overrides.task)
+    resuming = any(override.startswith("resume=") for override in _as_typed(settings.overrides.task))
     if not resuming and sweep_table.jobs_in(folder):
         way_out = "Choose another, or add resume=auto." if "resume" in config else "Choose another."
         raise UserError(f"hydra.sweep.dir: {folder} holds a sweep. {way_out}")
@@ -79,9 +79,15 @@ def _start(config: DictConfig) -> None:
     Sweep(folder, uuid.uuid4().hex, swept, direction).save()
 
 
+def _as_typed(section: Any) -> Any:
+    """Read one by one, its entries would have the values of environment variables."""
+    return OmegaConf.to_container(section)
+
+
 def _swept_keys(config: DictConfig) -> list[str]:
-    in_file = [f"{key}={value}" for key, value in (config.hydra.sweeper.get("params") or {}).items()]
-    overrides = OverridesParser.create().parse_overrides([*in_file, *config.hydra.overrides.task])
+    params = config.hydra.sweeper.get("params")
+    in_file = [f"{key}={value}" for key, value in _as_typed(params).items()] if params else []
+    overrides = OverridesParser.create().parse_overrides([*in_file, *_as_typed(config.hydra.overrides.task)])
     return [each.key_or_group for each in overrides if each.is_sweep_override()]
 
 

@@ -43,6 +43,8 @@ def verdicts(jobs: list[Job], swept: list[str], metric: str, noun: str) -> Itera
         recipe = tuple(settings.get(key) for key in keys)
         if not any(key in swept for key in _REPEATING_KEYS):  # Equal settings may have met other images.
             recipe += (score.images,)
+        if not swept:  # These runs were set side by side for another reason, such as a change of code.
+            recipe += (job["number"],)
         recipes[recipe].setdefault((score.images, settings.get("seed")), (job, score))
     families = collections.defaultdict(list)
     for runs in recipes.values():

@@ -13,6 +13,7 @@ import filelock
 
 from trainer.config.schema import flattened
 from trainer.reporting import sweep_table
+from trainer.runtime import environment
 from trainer.runtime.files import write_json
 
 _FILE = ".sweep.json"
@@ -55,6 +56,14 @@ class Sweep:
         settings = {key: value for key, value in flattened(values).items() if key not in _NO_SETTINGS}
         if settings.get("resume") in (None, "auto"):
             settings.pop("resume", None)
+        # Pretrained weights fill in the keys of the data and the model that were not stated.
+        stated = {key for key in settings.pop("stated", ()) if key.startswith(("data", "model"))}
+        if settings.get("model.pretrained"):
+            settings["stated"] = sorted(stated.difference(_OF_THE_MACHINE))
+        # A logger's token may be renewed while a sweep goes on.
+        settings["callbacks"] = environment.scrubbed(
+            json.dumps(settings.get("callbacks"), ensure_ascii=False)
+        )
         typed = dict(override.lstrip("+").partition("=")[::2] for override in overrides)
         typed.pop("output_dir", None)
         job = {
