@@ -83,6 +83,12 @@ def test_only_the_best_weights_stand_in_for_a_lost_best_checkpoint(last, tmp_pat
         open_run(folder, "run")
 
 
+def test_a_run_folder_comes_before_a_file_of_its_name(run, last):
+    last.save(run.folder.with_suffix(".safetensors"))
+    assert open_run(run.folder, "run").path == run.folder / "checkpoints/best.safetensors"
+    assert open_run(run.folder / "checkpoints/last", "run").path == last.path
+
+
 def test_a_file_that_may_not_be_read_is_not_called_damaged(run, monkeypatch):
     def refuse(path, *_):
         raise PermissionError(13, "Permission denied", str(path))

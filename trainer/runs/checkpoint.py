@@ -275,8 +275,9 @@ def _locate(path: Path, key: str, preferred: str) -> Path:
 
     # A run that stopped before its first evaluation has no best checkpoint.
     final = [path / WEIGHTS_FILE] if preferred == "best" else []
-    candidates = [path, Path(f"{path}.safetensors"), *named(preferred, "last"), *final]
-    for candidate in [*candidates, *named("previous", "overflow")]:
+    candidates = [path, *named(preferred, "last"), *final, *named("previous", "overflow")]
+    # A file may be named without its suffix, but a run folder of that very name comes first.
+    for candidate in [*candidates, Path(f"{path}.safetensors")]:
         try:
             if stat.S_ISREG(candidate.stat().st_mode):
                 return candidate
