@@ -13,6 +13,7 @@ from benchmarks import (
     cpu_step,
     end_to_end,
     gpu_step,
+    hashing,
     indexing,
     loader,
     loss_kernels,
@@ -40,6 +41,7 @@ SUITES: dict[str, dict[str, Callable[[Bench], None]]] = {
         "loader": loader.run,
         "start_up": overheads.start_up,
         "indexing": indexing.run,
+        "hashing": hashing.run,
     },
     # Compiling takes most of the time, so it comes last.
     "gpu": {

@@ -50,7 +50,7 @@ def _peak_bytes() -> int:
 def main() -> None:
     config = ListData(root=sys.argv[1]).with_absolute_paths()
     before, started = _peak_bytes(), time.perf_counter()
-    config.build()
+    config.build_split([str(label) for label in range(CLASSES)], "train")  # `hashing` times what follows it.
     print(time.perf_counter() - started, (_peak_bytes() - before) / 1e6)
 
 

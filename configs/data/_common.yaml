@@ -1,10 +1,10 @@
-image_size: null          # a number or [height, width]; null: the data set's own, or 224 for files
+image_size: null          # a number or [height, width]; null: the pretrained weights', the data set's, or 224
 multi_scale: []           # sizes that training batches take in turn; train.batch_size is for the first
 mean: null                # null: the pretrained model's, or else the data set's
 std: null
 workers: null             # null: by the cores and the memory
 cache: false              # true, or a folder: keep decoded, reduced copies of image files on disk
-intensity_range: null     # [black, white] for images deeper than 8 bits; null: from the training images
+intensity_range: null     # [black, white] for deep images; null: the pretrained run's, or from the images
 folds: null               # k: validate on one of k parts of the training images
 fold: 0                   # which part, from 0
 leaks: exclude            # keep: score images that the model trained on too, as a benchmark publishes them

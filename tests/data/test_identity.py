@@ -170,8 +170,9 @@ def test_a_patient_who_was_trained_on_is_not_tested(tmp_path, declared_in):
     assert (summary["leaked"], summary["test"]["samples"]) == (2, 2)
 
 
-def test_a_column_of_splits_is_followed_unless_it_is_turned_off(tmp_path):
-    keys = patients(tmp_path / "data")
+@pytest.mark.parametrize("declared", [True, False])
+def test_a_column_of_splits_is_followed_unless_it_is_turned_off(tmp_path, declared):
+    keys = [key for key in patients(tmp_path / "data") if declared or "columns" not in key]
     run = ampclas("train", tmp_path / "run", *keys)
     assert "12 training and 4 validation" in run.log
     assert ampclas("train", run.folder, *keys, "resume=auto").summary["val"] == run.summary["val"]

@@ -336,7 +336,7 @@ class ListData(FileData):
     def settled(self, resumed: DataConfig | None) -> ListData:
         from trainer.data.readers import lists
 
-        if self.columns.split is not None or not self.columns.given or self.val_list or self.test_list:
+        if self.columns.split is not None or self.val_list or self.test_list:
             return self
         if isinstance(resumed, ListData):
             split = resumed.columns.split

@@ -1,6 +1,8 @@
 """Images named in list files: PaddleClas's formats, and what spreadsheets and scripts make of them."""
 
+import dataclasses
 import logging
+import os
 import re
 from pathlib import Path
 
@@ -66,9 +68,20 @@ def load_split(config: ListData, classes: list[str], split: str) -> Images | Poo
 
 
 def split_column(config: ListData) -> Column | None:
-    """The column of a declared table that names each row's split, if it has one that is not declared."""
+    """The column of the training list that names each row's split, if there is one."""
     file = ListFile(Path(config.train_list), "train_list", config.encoding)
-    return Table(file, config, lambda path: Path(config.root, path + config.suffix).is_file()).split_column()
+
+    def exists(path: str) -> bool:
+        return os.path.isfile(Path(config.root, path + config.suffix))  # noqa: PTH113
+
+    if config.columns.given:
+        return Table(file, config, exists).split_column()
+    try:  # A list is a table too, if its header has the usual names for the path and the label.
+        by_its_header = dataclasses.replace(config, header=True)
+        table = Table(file, by_its_header, exists)
+    except UserError:
+        return None
+    return found if isinstance(found := table.split_column(), str) else None
 
 
 def _part(images: FileImages, rows: np.ndarray) -> FileImages:

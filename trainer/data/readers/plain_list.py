@@ -21,8 +21,6 @@ from trainer.data.readers.list_text import (
     unquoted,
 )
 from trainer.data.splits import SIDES
-from trainer.runtime import shell
-from trainer.runtime.literals import for_override
 
 log = logging.getLogger(__name__)
 
@@ -195,9 +193,6 @@ class PlainList:
         if len(paths) == len(labels) == 1 and (len(names) > 2 or labels < paths) and not all_targets:
             self._columns = between, paths[0], labels[0]
             self.column_names = []
-            if unused := next((name for name in names if name.lower() == "split"), None):
-                override = shell.quote(f"data.columns.split={for_override(unused)}")
-                log.warning(f"The column {unused!r} is not used. To follow it, add {override}")
         elif self.multilabel and len(names) > 2:
             self.column_names = self.column_names or names[1:]
             self.names_every_column = paths == [0]

@@ -59,7 +59,7 @@ class BestFiles:
                 remove(self.folder / results.CONFUSION_FILE)  # It is drawn again with the curves.
             if not (self.folder / thresholds.FILE).exists():
                 evaluated.write_thresholds(self.folder)
-            if not (self.folder / results.PREDICTIONS_FILE).exists():
+            with _unless_in_use():
                 evaluated.write_predictions(self.folder)
 
     def _read_thresholds(self) -> Thresholds | None:
@@ -91,4 +91,4 @@ def _unless_in_use() -> Iterator[None]:
     try:
         yield
     except FileInUseError as error:
-        log.warning(f"{error} It describes an earlier epoch until the next best one. eval writes it too.")
+        log.warning(f"{error} It describes an earlier epoch. Close it, and resume the run to write it again.")
