@@ -11,11 +11,11 @@ from PIL import Image
 
 from tests.data.test_files import load
 from tests.data.test_splits import TINY, held_out, noise, scored, trained
-from tests.support import ampclas, refusal
+from tests.support import ROOT, Output, ampclas, refusal
 from trainer.config.data import FolderData, ListData
 from trainer.data import content, identity, splits
 from trainer.data.sources import FileImages
-from trainer.runs import checkpoint
+from trainer.runs import checkpoint, run_thresholds
 from trainer.runtime import storage
 
 
@@ -226,3 +226,18 @@ def test_no_name_can_be_read_from_a_checkpoint(tmp_path):
         assert b"patient_" not in path.read_bytes()
         record = checkpoint.load(str(path), "run", sections=("split",)).tensors["split"]
         assert {each.dtype for each in record.values()} == {torch.int64}
+
+
+def test_a_run_that_recorded_names_keeps_its_split_and_scores_no_copy(tmp_path):
+    """In its data, 6.png of each class is held out, and is a copy of the training image 0.png."""
+    place = shutil.copytree(ROOT / "tests/commands/format_3_files", tmp_path / "old")
+    run, data = Output(place / "run"), f"data.root={place / 'pets'}"
+    recorded = held_out(run)
+    assert (len(recorded), scored(run, data)["leaked"], scored(run, data)["val"]["samples"]) == (6, 2, 4)
+    assert scored(run, data, "data.leaks=keep")["val"]["loss"] == pytest.approx(run.summary["val"]["loss"])
+    assert run_thresholds.edited(checkpoint.load(str(run), "run", sections=("scores",))) is None
+    save(picture(77), place / "pets/cat/00.png")
+    for steps in (3, 4):  # The second resume reads the record that the first one wrote.
+        ampclas("train", run.folder, f"resume={run}", data, f"train.max_steps={steps}")
+        assert "9 training and 4 validation" in run.log.rpartition("Data: ")[2]
+        assert held_out(run) == [name for name in recorded if "6" not in name]
