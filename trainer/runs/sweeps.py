@@ -58,7 +58,7 @@ class Sweep:
             settings.pop("resume", None)
         # Pretrained weights fill in the keys of the data and the model that were not stated.
         stated = {key for key in settings.pop("stated", ()) if key.startswith(("data", "model"))}
-        if settings.get("model.pretrained"):
+        if settings.get("model.pretrained") or settings.get("distill.model.pretrained"):
             settings["stated"] = sorted(stated.difference(_OF_THE_MACHINE))
         # A logger's token may be renewed while a sweep goes on.
         settings["callbacks"] = environment.scrubbed(
