@@ -117,6 +117,14 @@ def test_a_folder_goes_to_one_job_of_a_command_however_often_that_job_starts(tmp
     assert claimed(tmp_path, "third", 0, ["device"], lr=1, device="cuda") == "3"
 
 
+def test_a_longer_sweep_extends_its_jobs_unless_it_sweeps_over_the_length(tmp_path):
+    assert claimed(tmp_path, "first", 0, train={"epochs": 2}) == "0"
+    assert claimed(tmp_path, "longer", 0, train={"epochs": 4}) == "0"
+    assert claimed(tmp_path, "shorter", 0, train={"epochs": 3}) == "1"
+    assert claimed(tmp_path, "again", 0, train={"epochs": 4}) == "0"
+    assert claimed(tmp_path, "swept", 0, ["train.epochs"], train={"epochs": 8}) == "2"
+
+
 def test_the_jobs_of_a_released_sweep_are_found_by_their_overrides(tmp_path):
     for number, rate in enumerate(("0.01", "1e-05")):
         (tmp_path / str(number)).mkdir()

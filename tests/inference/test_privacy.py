@@ -117,7 +117,8 @@ def test_the_second_file_of_weights_and_the_script_are_the_exports_own(run, tmp_
     assert_shippable(tmp_path.iterdir())
     (tmp_path / "predict.py").write_text("edited")
     support.ampclas("export", tmp_path, f"checkpoint={run}", TARGETS)
-    assert (tmp_path / "predict.original.py").read_text() == "edited"
+    assert (tmp_path / "predict.py").read_text() == "edited"
+    assert (tmp_path / "predict.new.py").read_bytes() == Path(standalone.__file__).read_bytes()
     assert not (tmp_path / "model.onnx.data").exists()
 
 

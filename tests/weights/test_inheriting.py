@@ -153,16 +153,20 @@ def test_timms_card_prepares_an_image_as_timm_does(name):
     assert card.statistics == (theirs["mean"], theirs["std"])
 
 
-def test_published_weights_have_their_size_and_untrained_ones_their_crop_too(tmp_path, colours):
+def test_published_weights_that_are_not_trained_have_their_size_and_crop(tmp_path, colours):
     torch.save(timm.create_model("test_resnet").state_dict(), tmp_path / "hub.pth")
     overlay = [
         f"model.args.pretrained_cfg_overlay.{each}" for each in ("input_size=[3,40,40]", "crop_pct=0.5")
     ]
     overlay.append(f"model.args.pretrained_cfg_overlay.file={tmp_path / 'hub.pth'}")
     keys = ["data=folder", f"data.root={colours}", *QUICK, *RESNET, "model.pretrained=true", *overlay]
-    for steps, fraction in ((0, 0.5), (1, 0.875)):
-        data = preprocessing_of(ampclas("train", tmp_path / str(steps), *keys, f"train.max_steps={steps}"))
-        assert (data["image_size"], data["eval_transforms"][0]["fraction"]) == ([40, 40], fraction)
+    scored, trained = (
+        preprocessing_of(ampclas("train", tmp_path / str(steps), *keys, f"train.max_steps={steps}"))
+        for steps in (0, 1)
+    )
+    assert (scored["image_size"], scored["eval_transforms"][0]["fraction"]) == ([40, 40], 0.5)
+    assert trained["image_size"] == [224, 224]
+    assert trained["eval_transforms"] != scored["eval_transforms"]
 
 
 def test_a_timm_folders_head_is_matched_by_name(tmp_path, colours):

@@ -71,7 +71,7 @@ def _with_every_class(
     def groups_of(label: int) -> list[int]:
         return sorted(set(members[rows[classes == label]].tolist()), key=lambda group: (sizes[group], group))
 
-    for label in np.flatnonzero((held() == totals) & (totals > 0)):
+    for label in np.flatnonzero((held() == totals) & (totals > 0)).tolist():
         if held()[label] == totals[label] and (drawn & (members != groups_of(label)[-1])).any():
             drawn[members == groups_of(label)[-1]] = False
     most = 2 * max(fraction * len(drawn), drawn.sum())

@@ -36,7 +36,7 @@ def summary(training: Training, status: str) -> dict[str, Any]:
         "stopped_early": live.stopped_early,
         "classes": training.data.classes,
         "monitor": training.config.monitor,
-        **results.in_a_summary("val", best and best["val"], training.data.val, best and best["images"]),
+        **results.in_a_summary("val", best and best["val"], training.data.val, training.val_images),
         "assessment": best and best["assessment"],
         "best": best and {key: best[key] for key in ("step", "epoch", "weights")},
         "last": progress.last,

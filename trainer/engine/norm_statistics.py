@@ -106,7 +106,7 @@ def _taken_anew(classifier: Classifier, names: list[str], batches: Iterable[Tens
         for hook in hooks:
             hook.remove()
         _put(classifier.model, before)
-    found = {}
+    found: dict[str, Tensor] = {}
     for layer, (count, total, squares) in sums.items():
         variance = (squares - total**2 / count).clamp(min=0) / (count - 1)
         found |= dict(zip(_buffers(layers[layer]), ((total / count).float(), variance.float()), strict=True))

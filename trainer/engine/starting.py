@@ -30,8 +30,8 @@ _IMAGENET_CLASSES = 1000
 def student(config: TrainConfig, data: Dataset, device: torch.device) -> Classifier:
     card = inheriting.card_of(config.model, "model") if config.model.pretrained else None
     settings, as_they_are = config.data, inheriting.takes_no_step(config)
-    # A built-in data set is trained on at its own size, unless the weights are a run's.
-    if card and (card.is_ours or as_they_are or settings.stated_channels):
+    # Published weights that are trained on adapt to the recipe's size, which may be far below their own.
+    if card and (card.is_ours or as_they_are):
         size = settings.image_size or inheriting.size_for(config.model, card)
         settings = dataclasses.replace(settings, image_size=size)
     built = Classifier.build(_for_weights(config.model, card), data.classes, preprocessing_of(settings, data))

@@ -16,16 +16,18 @@ from trainer.data.sources import Dataset
 from trainer.engine.build import make_policy
 from trainer.inference import deciding, description, exporting
 from trainer.runs.opening import SavedRun, open_run
-from trainer.runs.results import Results
+from trainer.runs.results import Results, is_the_users
 from trainer.runtime.errors import UserError
 from trainer.runtime.files import write_json
 
 log = logging.getLogger(__name__)
 
 _CPU = torch.device("cpu")
+_SCRIPT = "predict.py"
+_SECOND_SCRIPT = "predict.new.py"
 # For each format, the model's file and then those that come with it.
 _FILES = {
-    "onnx": ("model.onnx", "model.json", "predict.py"),
+    "onnx": ("model.onnx", "model.json", _SCRIPT),
     "pt2": ("model.pt2", "model.json"),
     "timm": ("model.safetensors", "config.json", "model.json"),
 }
@@ -44,6 +46,15 @@ def export_run(request: ExportConfig, trust: Trust) -> None:
     if request.format == "timm" and run.config.model.source != "timm":
         raise UserError(f"format=timm: this run's model is {run.config.model.source}. Use onnx or pt2.")
     name, *beside = _FILES[request.format]
+    if (
+        _SCRIPT in beside
+        and request.output_dir
+        and is_the_users(Path(request.output_dir, _SCRIPT).expanduser())
+    ):
+        beside[-1] = _SECOND_SCRIPT
+        log.warning(
+            f"{_SCRIPT} is kept, since it may hold changes of yours. This model's is {_SECOND_SCRIPT}."
+        )
     files = (name, *beside, *([exporting.ONNX_DATA_FILE] if request.format == "onnx" else []))
     # An int8 model has thresholds of its own, so it cannot share a model.json with a float one.
     identity = f"{run.saved.identity}-{request.quantize}" if request.quantize else run.saved.identity
@@ -82,7 +93,7 @@ def export_run(request: ExportConfig, trust: Trust) -> None:
             log.info(f"The file's output is within {difference:.1e} of the model's.")
         write_json(folder / "model.json", description.describe(run, chosen) | about)
         if request.format == "onnx":
-            description.write_script(folder / "predict.py")
+            description.write_script(folder / beside[-1])
     log.info(f"Wrote {folder / name}, with {' and '.join(beside)}.")
 
 

@@ -120,7 +120,8 @@ class EarlierSplit:
                 "be verified, and is right only if no image has been renamed or exchanged since."
             )
         held_out = held_out_share(images.labels, self.data.val_fraction, self.data.split_seed)
-        return self._of(*(images.subset(rows.nonzero()[:, 0]) for rows in (~held_out, held_out)), drawn=True)
+        train, val = (images.subset(rows.nonzero()[:, 0]) for rows in (~held_out, held_out))
+        return self._of(train, val, drawn=True)
 
     def _logged_counts(self) -> set[tuple[int, int]]:
         try:

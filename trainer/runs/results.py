@@ -45,7 +45,8 @@ class Results:
                 raise _refusal(
                     f"{folder / name} was written by {owner['command']}, and this would replace it"
                 )
-            if owner["command"] == self.command and owner["model"] != self.model and name not in self.files:
+            is_of_another_model = owner["command"] == self.command and owner["model"] != self.model
+            if is_of_another_model and name not in self.files and not is_the_users(folder / name):
                 raise _refusal(f"{folder / name} is of another model, whose files would mix with this one's")
 
     @contextlib.contextmanager
@@ -89,23 +90,14 @@ class Results:
         """Both contents are recorded, since a kill may leave either."""
         if path.name not in self.files or path.name in _APPENDED:
             return
-        checksums = [_checksum(path)] if path.is_file() else []
-        if checksums and checksums[0] not in _owners(path.parent).get(path.name, {}).get("checksums", []):
+        if is_the_users(path):
             _say_moved(path, set_aside(path))
-            checksums = []
         if replacement:
-            self._record(path.parent, {path.name: [*checksums, _checksum(replacement)]})
+            contents = [_checksum(each) for each in (path, replacement) if each.is_file()]
+            self._record(path.parent, {path.name: contents})
 
     def _of_the_user(self, folder: Path) -> list[str]:
-        """The files that have the names of ours, but that no command is known to have written as they are."""
-        owners = _owners(folder)
-
-        def is_ours(name: str) -> bool:
-            return name in owners and (
-                name in _APPENDED or _checksum(folder / name) in owners[name].get("checksums", [])
-            )
-
-        return sorted(name for name in self._versions(folder) if not is_ours(name))
+        return sorted(name for name in self._versions(folder) if is_the_users(folder / name))
 
     def _versions(self, folder: Path) -> dict[str, tuple[int, int]]:
         found = {name: (folder / name).stat() for name in self.files if (folder / name).is_file()}
@@ -116,6 +108,13 @@ class Results:
             owner = {"command": self.command, "model": self.model}
             entries = {name: owner | {"checksums": each} for name, each in checksums.items()}
             write_json(folder / OWNERS_FILE, _recorded(folder) | entries)
+
+
+def is_the_users(path: Path) -> bool:
+    """Whether this is a file that no command is known to have written as it is."""
+    if not path.is_file() or (owner := _recorded(path.parent).get(path.name)) is None:
+        return path.is_file()
+    return path.name not in _APPENDED and _checksum(path) not in owner.get("checksums", [])
 
 
 def _is_an_edited_config(path: Path) -> bool:

@@ -24,6 +24,7 @@ _OF_THE_MACHINE = """
     device data.workers distributed.timeout train.log_every train.checkpoint_every train.tensorboard
     train.keep_freed_memory
 """.split()
+_LENGTHS = ("train.epochs", "train.max_steps")  # With a higher value, a sweep extends its jobs.
 
 
 @dataclass(frozen=True)
@@ -71,6 +72,7 @@ class Sweep:
             "order": order,
             "overrides": typed,
             "machine": {key: settings.pop(key, None) for key in _OF_THE_MACHINE},
+            "lengths": {key: settings.pop(key, None) for key in _LENGTHS},
             "settings": _digest(settings),
             # A saved run brings a loss of its own.
             "loss_settings": _digest(flattened({key: values.get(key) for key in ("loss", "checkpoint")})),
@@ -88,20 +90,29 @@ class Sweep:
         # Slurm starts a job once for each of its tasks, and again when it requeues the job.
         again = [each for each in ours if each["order"] == job["order"]]
         earlier = [each for each in recorded if each not in ours and self._is_same(each, job)]
+        earlier.sort(key=lambda each: each.get("lengths") != job["lengths"])
         return next((Path(each["folder"]).absolute() for each in (*again, *earlier)), None)
 
     def _is_same(self, earlier: dict[str, Any], job: dict[str, Any]) -> bool:
         if "settings" in earlier:
             swept = [key for key in _OF_THE_MACHINE if key in self.swept]
             alike = all(earlier["machine"].get(key) == job["machine"][key] for key in swept)
-            return alike and earlier["settings"] == job["settings"]
+            lengths = (
+                self._may_become(key, earlier["lengths"][key], job["lengths"][key]) for key in _LENGTHS
+            )
+            return alike and all(lengths) and earlier["settings"] == job["settings"]
         # Earlier releases recorded only the overrides.
-        ignored = {"resume", *_OF_THE_MACHINE} - {*self.swept}
+        ignored = {"resume", *_OF_THE_MACHINE, *_LENGTHS} - {*self.swept}
         before, now = (
             {key: _as_number(value) for key, value in each["overrides"].items() if key not in ignored}
             for each in (earlier, job)
         )
         return before == now
+
+    def _may_become(self, key: str, before: object, now: object) -> bool:
+        """Whether a job of one length may go on to another."""
+        is_longer = isinstance(before, int) and isinstance(now, int) and now > before
+        return before == now or (is_longer and key not in self.swept)
 
     def _empty_folder(self, offered: Path) -> Path:
         numbered = (self.folder.absolute() / str(number) for number in itertools.count())
