@@ -59,8 +59,10 @@ class BestFiles:
                 remove(self.folder / results.CONFUSION_FILE)  # It is drawn again with the curves.
             if not (self.folder / thresholds.FILE).exists():
                 evaluated.write_thresholds(self.folder)
-            with _unless_in_use():
-                evaluated.write_predictions(self.folder)
+            # The file is outdated only if it was in use, and otherwise too long to write at each resume.
+            if self.training.is_over or not (self.folder / results.PREDICTIONS_FILE).exists():
+                with _unless_in_use():
+                    evaluated.write_predictions(self.folder)
 
     def _read_thresholds(self) -> Thresholds | None:
         with contextlib.suppress(UserError):  # A mistake in the file is named when the file is used.
