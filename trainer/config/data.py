@@ -104,6 +104,12 @@ class DataConfig(Part):
     intensity_range: (
         Annotated[tuple[float, float], Bound("[black, white]", lambda pair: pair[0] != pair[1])] | None
     ) = None
+    page: Natural | None = None
+    bands: Annotated[tuple[Natural, ...], Bound("1 or 3 bands", lambda some: len(some) in (1, 3))] | None = (
+        None
+    )
+    background: Annotated[int, Bound("from 0 to 255", lambda level: 0 <= level <= 255)] | None = None
+    decoding: Literal["declared", "pillow"] | None = None
     folds: Annotated[int, Bound("at least 2", lambda value: value >= 2)] | None = None
     fold: Natural = 0
     leaks: Literal["exclude", "keep"] = "exclude"
@@ -184,6 +190,7 @@ class DataConfig(Part):
         yield "cache", "it is for the image files of data=folder and data=list"
         if not isinstance(self, CustomData):
             yield "intensity_range", "these images have 8 bits"
+            yield "page bands background decoding", "these images are not read from files"
 
 
 @dataclass(frozen=True, kw_only=True)
