@@ -48,7 +48,7 @@ def timm_model(config: LibraryModel, size: tuple[int, int], **options: Any) -> n
     if takes_one_size:
         options["img_size"] = size[0] if size[0] == size[1] else size
     args = _for_building(definition.get("args", {})) | options | _constructor_args(config)
-    model = timm.create_model(name, **args)
+    model: Any = timm.create_model(name, **args)
     model.definition = definition
     return model
 
