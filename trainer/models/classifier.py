@@ -16,7 +16,7 @@ from trainer.config.model import ModelConfig
 from trainer.data.sources import Dataset
 from trainer.data.transforms.device_stage import Normalize
 from trainer.data.transforms.pipeline import Preprocessing
-from trainer.models import features, fitting
+from trainer.models import features, fitting, hugging_face
 from trainer.models.factory import logits_of, place
 from trainer.runtime.errors import UserError, first_line, is_out_of_memory
 from trainer.runtime.user_code import UserCode, own_traceback
@@ -100,6 +100,7 @@ class Classifier:
         if resized:
             config = config.without_args("img_size", "image_size", "input_size")
         restored = cls._untried(config, classes, wanted)
+        weights = hugging_face.under_current_names(restored.model, weights)
         # A model may make a layer when it first sees an image, to learn that layer's size.
         if resized or weights.keys() - restored.model.state_dict().keys():
             restored.require_logits(config.own_code)

@@ -45,7 +45,6 @@ def transformers_model(config: TransformersModel, classes: int) -> nn.Module:
         for kind in {type(module) for module in model.modules()}
     )
     model.register_forward_pre_hook(_as_it_takes_them, with_kwargs=True)
-    model.register_load_state_dict_pre_hook(_rename_on_loading)
     return model
 
 
@@ -61,14 +60,6 @@ def _as_it_takes_them(model: Any, args: tuple[Tensor, ...], options: dict[str, A
     if tuple(images.shape[2:]) != (side, side) and model.resamples_on_request:
         options = {**options, "interpolate_pos_encoding": True}
     return (images, *args[1:]), options
-
-
-def _rename_on_loading(model: nn.Module, weights: dict[str, Tensor], prefix: str, *_: Any) -> None:
-    """A hook that lets the model load what an earlier transformers saved. Pickled models name it."""
-    if not prefix:
-        renamed = under_current_names(model, dict(weights))
-        weights.clear()
-        weights.update(renamed)
 
 
 def under_current_names(model: nn.Module, weights: dict[str, Tensor]) -> dict[str, Tensor]:
