@@ -1,5 +1,6 @@
 """Gives `diagnose` the model, the loss and the batches that training would have."""
 
+import functools
 import itertools
 import time
 
@@ -11,7 +12,7 @@ from trainer.data.loading.batches import load_batches, sampling_shares, without_
 from trainer.data.loading.order import TrainingOrder
 from trainer.data.sources import Dataset
 from trainer.diagnosis.subject import Sample, Subject
-from trainer.engine import build
+from trainer.engine import build, inheriting
 from trainer.models.factory import frozen_norms
 from trainer.runs import run_data
 from trainer.runs.opening import SavedRun
@@ -25,7 +26,8 @@ def prepare(config: TrainConfig, run: SavedRun | None, count: int, device: torch
     """Fresh weights or a run's, with training's first `count` batches or those that the checkpoint holds."""
     hardware.seed(config.seed, device)
     stored = run.saved.tensors["batch"] if run else {}
-    data = None if stored else run_data.for_training(config.data, run.saved if run else None)[0]
+    start = run_data.Start(choose_range=functools.partial(inheriting.intensity_range, config), trains=False)
+    data = None if stored else run_data.for_training(config.data, run.saved if run else None, start).data
     if run and data and (len(data.classes), data.channels) != (len(run.classes), run.preprocessing.channels):
         raise UserError(f"data: it has other classes or channels than {run.path}.")
     parts = build.build_parts(config, data, device, run, trial=False)
