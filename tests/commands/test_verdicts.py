@@ -11,6 +11,10 @@ SMALL = ["model.width=4", "eval.batch_size=400", "optimizer=momentum"]
 def test_weights_that_diverged_at_once_are_not_called_good(tmp_path):
     message = refusal("train", tmp_path, *SMALL, "model.width=8", "optimizer.lr=30", "amp.dtype=float16")
     assert ("Training has diverged" in message, "good weights" in message) == (True, False)
+    assert not (tmp_path / "checkpoints/best.safetensors").exists()
+    assert "finite" in refusal(
+        "infer", tmp_path / "infer", f"checkpoint={tmp_path}", f"input={tmp_path}/curves.png"
+    )
     # While the run went on, it could still have recovered.
     warnings = [line for line in Output(tmp_path).log.splitlines() if " WARNING " in line]
     assert [line for line in warnings if "may recover" in line]

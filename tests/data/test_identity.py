@@ -125,6 +125,18 @@ def test_each_tag_is_held_out_and_trained_on():
         assert labels[~drawn].any(0).all()
 
 
+def test_a_data_set_that_ignores_its_split_is_refused(tmp_path):
+    own = ["data=custom", "data._target_=tests.data.test_identity.TheSameForEachSplit", *TINY]
+    assert "the same images for split=train and split=val" in refusal("train", tmp_path, *own)
+
+
+class TheSameForEachSplit(list):
+    classes = ("cat", "dog")
+
+    def __init__(self, split):
+        super().__init__((picture(seed), seed % 2) for seed in range(8))
+
+
 def test_shared_images_are_left_out_of_the_score_and_none_left_is_refused(tmp_path):
     root = noise(tmp_path / "data/train").parent
     noise(root / "val", count=3, seed=1)

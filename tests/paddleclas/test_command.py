@@ -46,6 +46,16 @@ def test_an_imported_config_trains_on_the_lists_as_they_are(tmp_path, colours, m
     assert (summary["status"], summary["steps"], summary["val"]["samples"]) == ("completed", 2, 6)
 
 
+def test_a_second_import_keeps_an_edited_output_and_replaces_any_other(tmp_path):
+    keys = f"input={saved(tmp_path / 'theirs.yaml', FULL)}", f"output={tmp_path}/ours.yaml"
+    run(*keys), run(*keys)
+    assert not list(tmp_path.glob("*.original*"))
+    edited = (tmp_path / "ours.yaml").read_text("utf-8") + "seed: 7\n"
+    (tmp_path / "ours.yaml").write_text(edited, "utf-8")
+    run(*keys)
+    assert (tmp_path / "ours.original.yaml").read_text("utf-8") == edited
+
+
 def test_hydra_composes_what_was_checked(tmp_path):
     changes = FULL | {
         f"{TRAIN}.dataset.image_root": "a: ${b} #é/1e5",
