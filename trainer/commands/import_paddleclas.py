@@ -108,6 +108,7 @@ def _write(conversion: Conversion, origin: Path, target: Path, request: _Request
             raise UserError(f"output: {target} exists. Choose another name, or add overwrite=true.")
     overrides = [part for override in request.overrides for part in ("-o", override)]
     text = output.render(conversion, shell.join([origin.name, *overrides]))
+    output.make_folder_for(target)
     if request.overwrite and not output.is_imported(target):
         target.unlink(missing_ok=True)
     with logging_to_console(), Results("import_paddleclas", str(target.parent), [target.name]).writing():

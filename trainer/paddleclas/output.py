@@ -1,5 +1,6 @@
 """Writes a converted config as a short YAML file."""
 
+import contextlib
 import json
 import re
 from collections.abc import Iterator
@@ -38,10 +39,20 @@ def is_imported(path: Path) -> bool:
         return False
 
 
-def write(path: Path, text: str) -> None:
-    try:
+def make_folder_for(path: Path) -> None:
+    with _writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
+
+
+def write(path: Path, text: str) -> None:
+    with _writing(path):
         path.write_text(text, encoding="utf-8")
+
+
+@contextlib.contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         raise UserError(f"output: cannot write {path} ({error.strerror}). Choose another place.") from None
 

@@ -11,9 +11,10 @@ from trainer.runtime import environment, shell
 
 # The keys whose values are plain text, each by the last part of its name.
 TEXT_KEYS = frozenset(
-    """output_dir resume checkpoint input root val_root train_list val_list test_list class_names cache
-    pretrained suffix delimiter tag_separator dir thresholds""".split()
+    """output_dir resume checkpoint input root val_root test_root train_list val_list test_list class_names
+    cache pretrained suffix delimiter tag_separator dir thresholds""".split()
 )
+MAPPING_KEYS = ("where", "label_map")  # Their keys may be any text, so config/mappings.py reads them.
 _WORDS = ("null", "true", "false")
 _SWITCHES = ("cache", "pretrained", "thresholds")  # These keys take true and false too.
 _REFERENCE = re.compile(r"(\\*)\$\{")
@@ -40,6 +41,14 @@ def as_typed(key: str, value: str, sweeping: bool) -> str:
     """An override's value, quoted if its key takes text that Hydra's grammar would change or refuse."""
     name = key.rpartition(".")[2]
     keeps_its_meaning = value.lower() in (_WORDS if name in _SWITCHES else _WORDS[:1])
+    is_plain = not keeps_its_meaning and not re.match(r"""["']|$""", value)
+    if key == "data.class_pattern" and is_plain:
+        return for_override(value)
+    if key == "data.exclude" and is_plain and not re.search(r"""["']|\],\[|\$\{|^\[\]$""", value):
+        globs = value[1:-1] if re.fullmatch(r"\[.*\]", value) else value
+        return f"[{','.join(for_override(each.strip()) for each in globs.split(','))}]"
+    if key.removeprefix("data.") in MAPPING_KEYS and is_plain and not (sweeping and "},{" in value):
+        return quoted(value)
     if name not in TEXT_KEYS or ".args." in key or keeps_its_meaning:
         return value
     if name == "input" and re.fullmatch(r"""\[[^"'\[\]$]+\]""", value):
