@@ -76,7 +76,8 @@ def test_single_label_lists(root, text, encoding, delimiter):
 
 @pytest.mark.parametrize(("between", "delimiter"), [("\t", None), (" ", None), (",", ","), (";", ";")])
 def test_multi_label_lists(root, between, delimiter):
-    (root / "l.txt").write_text(f"a.png{between}0,1,0\na.png{between}1,1,0\n")
+    (root / "l.txt").write_text(f"a.png{between}0,1,0\nb.png{between}1,1,0\n")
+    shutil.copy(root / "a.png", root / "b.png")
     data = load(ListData, root, train_list="l.txt", val_list="l.txt", multilabel=True, delimiter=delimiter)
     assert data.val.labels.tolist() == [[0, 1, 0], [1, 1, 0]]
 
@@ -185,16 +186,14 @@ def test_an_image_past_the_pixel_limit_is_refused_from_its_header(tmp_path):
 
 
 @posix_only("making a link needs a privilege on Windows")
-def test_links_and_accents_move_no_image_to_another_class(tmp_path, colours, caplog):
+def test_links_and_accents_move_no_image_to_another_class(tmp_path, colours):
     root = shutil.copytree(colours, tmp_path / "data")
     (root / "train/red/up").symlink_to(root)
     (root / "train/green").rename(tmp_path / "elsewhere")
     (root / "train/gr\u00fcn").symlink_to(tmp_path / "elsewhere")
     (root / "val/green").rename(root / "val/gru\u0308n")
-    (root / "train/red/phone.HEIC").touch()
     data = load(FolderData, root)
     assert (data.train.labels.bincount().tolist(), data.val.labels.tolist()) == ([8] * 3, [0, 0, 1, 1, 2, 2])
-    assert "phone.HEIC" in caplog.text
     (root / "val/blue").rename(root / "val/Blue")
     with pytest.raises(UserError, match=r"'Blue' is not one of the training classes\. Did you mean 'blue'"):
         load(FolderData, root)

@@ -37,7 +37,9 @@ def root(tmp_path_factory):
 
 def read(root, text, encoding="utf-8", **settings):
     (root / "l.txt").write_bytes(text.encode(encoding))
-    return load(ListData, root, **{"train_list": "l.txt", "val_list": "l.txt", **settings})
+    # There are few files, so lists name them again with other labels.
+    usual = {"train_list": "l.txt", "val_list": "l.txt", "conflicts": "keep"}
+    return load(ListData, root, **usual | settings)
 
 
 def refused(root, text, **settings):
@@ -92,6 +94,7 @@ def test_a_list_means_the_same_however_it_is_saved(root, files, named, data):
     st.data(),
 )
 def test_a_multi_label_list_means_the_same_however_it_is_saved(root, records, one_cell, data):
+    records = [*records, ("b.png", (1, 0, 0))]
     rows = [[path, *([",".join(map(str, hot))] if one_cell else hot)] for path, hot in records]
     header = ["path", "labels"] if one_cell else ["path", "0", "1", "2"]
     loaded = read(root, *data.draw(saved(rows, header)), multilabel=True)
@@ -209,7 +212,7 @@ def test_a_multi_label_header_names_the_classes(root):
         ("label\nlogo\n", ["label", "logo"]),
         ("Pets of 2024\n\ndog,1\ncat,0\n", ["cat", "dog"]),
         ("# made by a script\ndog 1\ncat 0\n", ["cat", "dog"]),
-        ("yard\nroom 0\nhall 1\n", ["yard", "room 0", "hall 1"]),
+        ("Class Name (str),Class ID (int),Kind (str)\ndog,1,pet\ncat,0,pet\n", ["cat", "dog"]),
         ("class 0\nclass 1\n", ["class 0", "class 1"]),
         (",\n;\n", [",", ";"]),
         ("[0-10]\n[unknown]\n", ["[0-10]", "[unknown]"]),
@@ -226,6 +229,8 @@ def test_headings_and_columns_are_told_from_class_names(root, names, expected):
     ("names", "expected"),
     [
         ("0 tench\n2 shark\n", "line 2: expected a new index"),
+        ("yard\nroom 0\nhall 1\n", "'yard' may be a heading or class 0"),
+        ("kind,code,legs\ncat,c,4\ndog,d,4\n", "has 3 columns"),
         ("cat\ndog\n\x1a", "line 3: this line has a Ctrl-Z"),
         ("{0: 'cat',\n 1: 'dog'}", "not valid JSON"),
         ('{0: "cat",\n 1: "dog"}', "not valid JSON"),
@@ -244,14 +249,17 @@ def test_a_byte_order_mark_is_no_part_of_a_list_whose_encoding_is_named(root):
     assert len(load(ListData, root, train_list="l.txt", val_list="l.txt", encoding="utf-8").train) == 2
 
 
-def test_a_first_name_that_may_be_a_heading_is_never_taken_silently(root, caplog):
+def test_a_first_name_that_may_be_a_heading_is_never_taken_silently(root):
     (root / "n.txt").write_text("name\ncat\ndog\nfox\n")
     assert "n.txt, line 1: 'name' may be a heading" in refused(
         root, "a.png 0\nb.png 1\n", class_names="n.txt"
     )
     (root / "n.txt").write_text("Pets\ncat\ndog\n")
-    assert read(root, "a.png 0\nb.png 1\n", class_names="n.txt").classes == ["Pets", "cat", "dog"]
-    assert "line 1: 'Pets'" in caplog.text
+    text, names = "a.png 0\nb.png 1\n", {"class_names": "n.txt"}
+    assert refused(root, text, **names).endswith("To start with 'cat', add: data.class_names_skip=1")
+    assert read(root, text, **names, class_names_skip=1).classes == ["cat", "dog"]
+    for meant in ({"class_names_skip": 0}, {"num_classes": 3}, {"reader_version": 1}):
+        assert read(root, text, **names, **meant).classes == ["Pets", "cat", "dog"]
 
 
 def test_an_index_is_a_few_blocks_of_memory_that_workers_can_share(root):

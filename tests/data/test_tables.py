@@ -91,7 +91,9 @@ def written(root, rows, dialect, encoding, **settings):
     csv.writer(text := io.StringIO(), **dialect).writerows(rows)
     (root / "t.csv").write_bytes(text.getvalue().encode(encoding))
     named = "gb18030" if encoding == "gb18030" else None
-    config = ListData(root=str(root), train_list="t.csv", val_list="t.csv", encoding=named, **settings)
+    config = ListData(
+        root=str(root), train_list="t.csv", val_list="t.csv", encoding=named, conflicts="keep", **settings
+    )
     return config.with_absolute_paths().build()
 
 
@@ -109,9 +111,9 @@ def test_a_declared_table_is_read_back_exactly(root, rows, order, dialect, encod
         dialect["quoting"] = csv.QUOTE_ALL
     table = [[row[place] for place in order] for row in [("file", "kind of", "note")] * header + rows]
     columns = Columns("file", "kind of") if header else Columns(order.index(0), order.index(1))
-    data = written(
-        root, table, dialect, encoding, columns=columns, delimiter=dialect["delimiter"] if delimiter else None
-    )
+    meant = {label: label for _, label, _ in rows}  # Some are spelt alike, or look like a missing value.
+    between = dialect["delimiter"] if delimiter else None
+    data = written(root, table, dialect, encoding, columns=columns, delimiter=between, label_map=meant)
     assert records(data, root) == [row[:2] for row in rows]
 
 
@@ -124,7 +126,7 @@ TARGETS = st.sampled_from(["0", "1", "", "0.5", "1.0", "0,5"])
     st.booleans(),
 )
 def test_no_column_of_a_multi_label_table_is_lost_or_shifted(root, rows, dialect, declared):
-    names = ["x", "label", "z"]
+    names, rows = ["x", "label", "z"], [*rows, ("é.png", "1", "0", "0")]
     columns = Columns("path", tuple(names)) if declared else Columns()
     if dialect["delimiter"] == " ":
         dialect["quoting"] = csv.QUOTE_ALL
@@ -156,7 +158,11 @@ def test_an_undeclared_third_column_never_becomes_part_of_a_class(root, rows, be
         "".join(between.join(row) + "\n" for row in [("file", heading, "more"), *rows])
     )
     try:
-        data = ListData(root=str(root), train_list="t.csv", val_list="t.csv").with_absolute_paths().build()
+        data = (
+            ListData(root=str(root), train_list="t.csv", val_list="t.csv", conflicts="keep")
+            .with_absolute_paths()
+            .build()
+        )
     except UserError as error:
         assert "t.csv" in str(error)
     else:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from trainer.config import mappings
 from trainer.config.data import LIST_FILE_KEYS
 from trainer.config.idle_keys import IdleKey
 from trainer.config.schema import Count, Fraction, Natural, NonNegative, parse, to_plain
@@ -95,6 +96,7 @@ _CASTING = ("dtype", "use_promote", "custom_white_list", "custom_black_list", "f
 def _leave_the_root(data: dict[str, Any]) -> None:
     """Makes a data section's files relative to its root, so that they are looked for under a new root."""
     data.pop("val_root", None)
+    data.pop("test_root", None)
     for key in LIST_FILE_KEYS:
         if (path := data.get(key)) and Path(path).is_relative_to(data["root"]):
             data[key] = str(Path(path).relative_to(data["root"]))
@@ -146,7 +148,8 @@ def overridden(trained: TrainConfig, **sections: dict[str, Any]) -> TrainConfig:
         for key, value in changes.items():
             values[name].get("args", {}).pop(key, None)  # An argument may be written beside its target.
             old = values[name].get(key)
-            values[name][key] = old | value if isinstance(old, dict) and isinstance(value, dict) else value
+            is_a_section = isinstance(old, dict) and isinstance(value, dict) and key not in mappings.KEYS
+            values[name][key] = old | value if is_a_section else value
     config = parse(TrainConfig, values)
     if config.multilabel != trained.multilabel:
         raise UserError(

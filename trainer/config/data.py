@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import itertools
+import logging
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple
 
+from trainer.config import mappings
 from trainer.config.registry import Part, Target, subclasses
 from trainer.config.schema import (
     BelowOne,
@@ -231,6 +234,20 @@ class FileData(DataConfig):
     split_seed: Natural = 0
     max_unreadable: BelowOne = 0.01
     fast_decode: bool = True
+    exclude: str | tuple[str, ...] | None = ()
+    label_map: Any = None  # a mapping from text to text or None, once it is parsed
+    # Runs of earlier releases have 1: their files and labels are taken as then, and no doubt stops them.
+    reader_version: Annotated[int, Bound("1 or 2", lambda value: value in (1, 2))] = 2
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        object.__setattr__(self, "exclude", self.globs)
+        object.__setattr__(self, "label_map", mappings.parsed(self.label_map, "data.label_map", lists=False))
+
+    @property
+    def globs(self) -> tuple[str, ...]:
+        """`data.exclude`, which may be given as a single glob."""
+        return (self.exclude,) if isinstance(self.exclude, str) else self.exclude or ()
 
     @property
     def stated_channels(self) -> int:
@@ -256,6 +273,9 @@ class FileData(DataConfig):
         cache = _absolute(self.cache) if self.cache and isinstance(self.cache, str) else self.cache
         return replace(self, root=_absolute(self.root), cache=cache)
 
+    def settled(self, resumed: DataConfig | None) -> FileData:
+        return replace(self, reader_version=resumed.reader_version) if isinstance(resumed, FileData) else self
+
     def idle_keys(self) -> Iterator[tuple[str, str]]:
         first = self.train_transforms[:1]
         if not (self.cache or (first and isinstance(first[0], RandomResizedCrop))):
@@ -264,9 +284,29 @@ class FileData(DataConfig):
             yield "val_fraction", "data.folds is set"
 
 
+def _is_a_depth(value: int | str) -> bool:
+    return value == "leaf" if isinstance(value, str) else value >= 1
+
+
 @dataclass(frozen=True, kw_only=True)
 class FolderData(FileData):
     name: Literal["folder"] = "folder"
+    # None is 1 too, but then a layout that suggests other classes is refused.
+    class_depth: Annotated[int | str, Bound("a depth from 1, or leaf", _is_a_depth)] | None = None
+    class_pattern: str | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.class_pattern is None:
+            return
+        if self.class_depth not in (None, 1):
+            raise UserError("data.class_depth and data.class_pattern both say what the class is. Keep one.")
+        try:
+            groups = re.compile(self.class_pattern).groups
+        except re.error as error:
+            raise UserError(f"data.class_pattern: this is no regular expression ({error}).") from None
+        if not groups:
+            raise UserError("data.class_pattern: put the class in parentheses, as in ([a-z]+)_[0-9]+.")
 
     def build(self) -> Dataset:
         from trainer.data.readers import folder
@@ -296,19 +336,26 @@ class ListData(FileData):
     encoding: str | None = None
     tag_separator: str | None = None
     first_label: Natural = 0
+    test_root: str | None = None
+    class_names_skip: Natural | None = None
+    where: Any = None  # a mapping from columns to lists of text, once it is parsed
+    conflicts: Literal["refuse", "drop", "keep"] = "refuse"
+    blank_groups: Literal["refuse", "above", "alone"] = "refuse"
+    group_spellings: Literal["refuse", "join", "keep"] = "refuse"
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        object.__setattr__(self, "where", mappings.parsed(self.where, "data.where", lists=True))
         if len(self.columns.labels) > 1:
             object.__setattr__(self, "multilabel", True)
         try:
             "".encode(self.encoding or "utf-8")
         except LookupError:
             raise UserError(f"data.encoding: Python knows no text encoding {self.encoding!r}.") from None
-        if self.columns.given and len(self.between or ",") != 1:
+        if self.is_table and len(self.between or ",") != 1:
             raise UserError("data.delimiter: with data.columns, it must be one character.")
-        if self.header is False and self.columns.by_name:
-            raise UserError("data.header is false, so give data.columns by number.")
+        if self.header is False and self.names_a_column:
+            raise UserError("data.header is false, so give data.columns and data.where by number.")
         if self.columns.split_column is not None and (self.val_list or self.test_list):
             raise UserError(
                 "data.columns.split takes the place of data.val_list and data.test_list. Keep one."
@@ -323,6 +370,22 @@ class ListData(FileData):
         return HoldOut(self.val_fraction, self.split_seed, by_group=self.columns.group is not None)
 
     @property
+    def is_table(self) -> bool:
+        is_json = self.reader_version > 1 and self.train_list.lower().endswith((".json", ".jsonl"))
+        return bool(self.columns.given or self.where or is_json)
+
+    @property
+    def wanted(self) -> dict[Column, list[str]]:
+        """`data.where`. A key of digits is a column's number, unless other columns go by name."""
+        where = self.where or {}
+        are_names = self.columns.by_name or not all(key.isdecimal() for key in where)
+        return {key if are_names else int(key): values for key, values in where.items()}
+
+    @property
+    def names_a_column(self) -> bool:
+        return self.columns.by_name or any(isinstance(column, str) for column in self.wanted)
+
+    @property
     def lists(self) -> dict[str, str]:
         """The list file of each split that has one."""
         further = {"val": self.val_list, "test": self.test_list}
@@ -331,7 +394,8 @@ class ListData(FileData):
     def with_absolute_paths(self) -> ListData:
         """A list file is sought under the root first, and then in the working folder."""
         config: Any = super().with_absolute_paths()
-        paths = {"val_root": _absolute(self.val_root)} if self.val_root else {}
+        roots = {"val_root": self.val_root, "test_root": self.test_root}
+        paths = {key: _absolute(root) for key, root in roots.items() if root}
         for key in LIST_FILE_KEYS:
             if name := getattr(self, key):
                 given = Path(name).expanduser()
@@ -343,13 +407,21 @@ class ListData(FileData):
     def settled(self, resumed: DataConfig | None) -> ListData:
         from trainer.data.readers import lists
 
-        if self.columns.split is not None or self.val_list or self.test_list:
-            return self
+        config: Any = super().settled(resumed)
+        if self.columns.split_column is None:
+            for side, path in lists.in_other_splits(self).items():
+                if not isinstance(resumed, ListData) or side in resumed.lists:
+                    log_once(
+                        f"The {side} list is {path}. An empty data.{side}_list= ignores it.", logging.INFO
+                    )
+                    config = replace(config, **{f"{side}_list": path})
+        if self.columns.split is not None or config.val_list or config.test_list:
+            return config
         if isinstance(resumed, ListData):
             split = resumed.columns.split
         elif (split := lists.split_column(self)) is not None:
             log_once(f"The column {split!r} gives each image's split. data.columns.split=false ignores it.")
-        return replace(self, columns=replace(self.columns, split=split))
+        return replace(config, columns=replace(self.columns, split=split))
 
     @property
     def between(self) -> str | None:
@@ -372,9 +444,15 @@ class ListData(FileData):
             yield "val_fraction split_seed", "data.val_list is set"
         if not self.val_list:
             yield "val_root", "data.val_list is not set"
-        if not self.columns.given:
+        if not self.test_list:
+            yield "test_root", "data.test_list is not set"
+        if not self.class_names:
+            yield "class_names_skip", "data.class_names is not set"
+        if self.columns.group is None:
+            yield "blank_groups group_spellings", "data.columns.group is not set"
+        if not self.is_table:
             yield "header", "data.columns is not set"
-        if not (self.multilabel and self.columns.given) or len(self.columns.labels) > 1:
+        if not (self.multilabel and self.is_table) or len(self.columns.labels) > 1:
             yield "tag_separator", "it is for multi-label data with one column in data.columns.label"
 
 

@@ -21,7 +21,7 @@ from trainer.runtime.environment import Reference
 from trainer.runtime.errors import UserError
 from trainer.runtime.literals import without_references
 
-DATA_PATH_KEY = re.compile(r"data\.(root|val_root|cache|class_names|(train|val|test)_list)")
+DATA_PATH_KEY = re.compile(r"data\.(root|(val|test)_root|cache|class_names|(train|val|test)_list)")
 PATH_KEY = re.compile(
     rf"{DATA_PATH_KEY.pattern}|data\.download_url|output_dir|distill\.checkpoint|(distill\.)?model\.pretrained"
 )

@@ -11,7 +11,10 @@ _LISTED = 20
 
 
 def counted(labels: Tensor, classes: list[str]) -> dict[str, int]:
-    numbers = labels.bincount(minlength=len(classes)) if labels.dim() == 1 else (labels >= 0.5).sum(0)
+    if labels.dim() == 1:
+        numbers = labels.bincount(minlength=len(classes)).numpy()
+    else:  # torch's sum would first make a copy with 8 bytes for each class of each image.
+        numbers = (labels.numpy() >= 0.5).sum(0)
     # A name that two classes share would otherwise hide one of them.
     names = (
         [f"{name} ({place})" if classes.index(name) != place else name for place, name in enumerate(classes)]

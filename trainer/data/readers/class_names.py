@@ -35,13 +35,14 @@ def read_class_names(config: ListData, expected: int, used: Sequence[str] = ()) 
     path = Path(config.class_names or "")
     is_json = path.suffix.lower() == ".json"
     lines = dict(list_text.ListFile(path, "class_names", None if is_json else config.encoding).lines())
+    lines = dict(list(lines.items())[config.class_names_skip or 0 :])
     text, whole_lines = "\n".join(lines.values()), list(map(unquoted, lines.values()))
     if is_json or (_STRUCTURED.match(text) and text.endswith(("]", "}"))):
         names = _from_json(path, text, config.first_label)
     elif used and set(used) == set(whole_lines):
         names = whole_lines
     else:
-        names = _from_lines(path, lines, expected, config.first_label)
+        names = _from_lines(config, lines, expected, used)
     if shared := [name for name, count in collections.Counter(names).items() if count > 1]:
         places = [str(place) for place, name in enumerate(names) if name == shared[0]]
         log.warning(f"{path}: classes {' and '.join(places[:5])} share the name {shared[0]!r}.")
@@ -63,14 +64,15 @@ def _from_json(path: Path, text: str, first: int) -> list[str]:
     return list(map(str, names))
 
 
-def _from_lines(path: Path, lines: Lines, expected: int, first: int) -> list[str]:
+def _from_lines(config: ListData, lines: Lines, expected: int, used: Sequence[str]) -> list[str]:
+    path, first, is_checked = Path(config.class_names or ""), config.first_label, config.reader_version > 1
     # A spreadsheet pads its rows with delimiters, but a lone delimiter may be a class.
     trimmed = {number: text for number, line in lines.items() if (text := line.rstrip(SEPARATORS))}
     if sum(line != lines[number] for number, line in trimmed.items()) > len(trimmed) / 2:
         lines = trimmed
     if not lines:
         raise UserError(f"data.class_names: {path} is empty.")
-    pairs = _two_columns(trimmed)
+    pairs = _two_columns(trimmed, is_checked)
     names = _index_first(path, pairs, first) or _index_last(pairs, expected, first)
     only_spaces = not any(mark in line for line in trimmed.values() for mark in MARKS + ":")
     if names and only_spaces and len(set(names)) < 0.9 * len(names):
@@ -78,14 +80,33 @@ def _from_lines(path: Path, lines: Lines, expected: int, first: int) -> list[str
             f"{path}: the number that starts each line may be an index or part of the name, and as an index "
             f"it leaves classes with one name, such as {max(names, key=names.count)!r}. {_AS_JSON}"
         )
-    return names or _bare(path, lines, expected)
+    if not names and is_checked:
+        _refuse_a_table(path, lines)
+    if names or config.class_names_skip is not None:
+        return names or [unquoted(line) or line for line in lines.values()]
+    return _bare(path, lines, expected, used, is_checked)
 
 
-def _two_columns(lines: Lines) -> Lines:
-    """The index and the name of each row, if a header shows further columns. Otherwise the same lines."""
+def _refuse_a_table(path: Path, lines: Lines) -> None:
+    """Each whole row would be a class's name. A comma before a space may be part of a name."""
+    texts = [re.sub(r", (?=[^\W\d])", " ", line) for line in lines.values()]
+    between = list_text.guess_delimiter(texts, MARKS, len)
+    widths = {len(cells(text, between)) for text in texts}
+    if len(widths) == 1 and min(widths) > 2:
+        raise UserError(
+            f"data.class_names: {path} has {min(widths)} columns, and it is not clear which has the names. "
+            "Give it a header with the columns id and name, or write the names as a JSON list."
+        )
+
+
+def _two_columns(lines: Lines, drops_types: bool) -> Lines:
+    """The index and the name of each row, if a header shows further columns. Otherwise the same lines.
+
+    With `drops_types`, a title such as `Class ID (int)` is understood too.
+    """
     for number, header in list(lines.items())[:_MOST_HEADINGS]:
         between = list_text.guess_delimiter([header], MARKS, len)
-        titles = cells(header, between)
+        titles = [re.sub(r" *\(.*\)$", "", each) if drops_types else each for each in cells(header, between)]
         index = next((place for place, title in enumerate(titles) if _INDEX_HEADING.fullmatch(title)), None)
         name = next((at for at, title in enumerate(titles) if _is_heading(title) and at != index), None)
         if len(titles) > 2 and index is not None and name is not None:
@@ -147,7 +168,7 @@ def _is_heading(line: str) -> bool:
     return _HEADING.fullmatch(unquoted(line)) is not None
 
 
-def _bare(path: Path, lines: Lines, expected: int) -> list[str]:
+def _bare(path: Path, lines: Lines, expected: int, used: Sequence[str], is_checked: bool) -> list[str]:
     """One name a line. Lines beyond the `expected` number may be headings."""
     numbers, names = list(lines), [unquoted(line) or line for line in lines.values()]
     spare = len(names) - expected
@@ -158,10 +179,14 @@ def _bare(path: Path, lines: Lines, expected: int) -> list[str]:
     if spare <= _MOST_HEADINGS and (is_set_apart or _is_heading(names[spare - 1])):
         log.info(f"{where} is taken as a heading: {names[0]!r}")
         return names[spare:]
-    if _is_heading(names[0]):
-        raise UserError(f"{where}: {names[0]!r} may be a heading or class 0. Remove it, or number the lines.")
-    log.warning(
-        f"{where}: {names[0]!r} is taken as class 0. If it is a title, remove it: the file has {len(names)} "
-        f"names, and the labels use {expected}."
-    )
+    may_be_a_title = is_checked and spare <= _MOST_HEADINGS and names[0] not in used
+    if may_be_a_title or _is_heading(names[0]):
+        # Where the labels are names, the lines above the first of those can be counted.
+        titles = next((place for place, name in enumerate(names) if name in used), spare)
+        raise UserError(
+            f"{where}: {names[0]!r} may be a heading or class 0, since the file has {len(names)} names "
+            f"and the labels use {expected}. If it is a class, say so with data.class_names_skip=0\n"
+            f"To start with {names[titles]!r}, add: data.class_names_skip={titles}"
+        )
+    log.info(f"{path} has {len(names)} names, from {names[0]!r} on, and the labels use {expected}.")
     return names

@@ -1,136 +1,129 @@
-"""Images in one folder per class."""
+"""Images whose paths name their classes, as in one folder for each class."""
 
 import logging
-import os
 import unicodedata
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from trainer.config.data import FolderData
 from trainer.data import splits
-from trainer.data.images import find_images, has_image_extension, is_clutter, visible_entries
-from trainer.data.sources import Dataset, FileImages, Images, PathBlock, Pool
-from trainer.runtime.errors import UserError, listing, suggest
+from trainer.data.images import is_clutter
+from trainer.data.readers import folder_layout
+from trainer.data.readers.exclusion import Exclusion, glob_of
+from trainer.data.readers.folder_index import FolderIndex
+from trainer.data.readers.folder_splits import Place, places_of_splits, sub_folders
+from trainer.data.readers.label_map import LabelMap
+from trainer.data.readers.mask_files import refuse_masks
+from trainer.data.sources import Dataset, FileImages, Images, Pool
+from trainer.runtime.errors import UserError, first_few, listing, suggest
 
 log = logging.getLogger(__name__)
 
-# A folder called dev has never been a split, and making it one would change the data of earlier runs.
-_SIDES = {name: side for name, side in splits.SIDES.items() if name != "dev"}
-_ALWAYS_SPLITS = ("train", "val", "valid", "validation")  # Other names may be classes.
-
 
 def load(config: FolderData) -> Dataset:
-    folders = _split_folders(config)
-    train_folder, val_folder = folders.get("train"), folders.get("val")
-    if train_folder is None:
-        raise UserError(f"data.root: {config.root} has no train folder. Expected train/CLASS/IMAGE there.")
-    if isinstance(config.cache, str):
-        cache = Path(config.cache)
-        for read in filter(None, (train_folder, val_folder)):
-            if cache.is_relative_to(read) and not any(map(is_clutter, cache.relative_to(read).parts)):
-                raise UserError(
-                    f"data.cache: {cache} would be taken for a class of {read}. Put it elsewhere."
-                )
-    classes = _class_folders(train_folder)
-    if len(classes) < 2:
+    exclusion, label_map = Exclusion(config.globs), LabelMap(config.label_map)
+    places = places_of_splits(config, exclusion)
+    if "train" not in places:
         raise UserError(
-            f"data.root: {train_folder} needs a folder of images for each of two classes or more."
+            f"data.root: {config.root} has no train folder. Expected train/CLASS/IMAGE there. "
+            "If valid or val is the name of a class, set data.class_depth=1."
         )
-    _warn_of_a_level_too_high(train_folder, classes)
-    train = _index(train_folder, classes, config)
-    counts = train.labels.bincount(minlength=len(classes)).tolist()
-    if 0 in counts:
-        empty = train_folder / classes[counts.index(0)]
-        raise UserError(f"{empty} has no images. Fill or remove this class.")
-    if not val_folder or config.folds:
-        if val_folder:
-            log.info(f"{val_folder} is not used: data.folds divides the training images.")
-        return splits.of_files(train, None, config, classes)
-    if (config.val_fraction, config.split_seed) != (FolderData.val_fraction, FolderData.split_seed):
-        log.info(f"data.val_fraction and data.split_seed have no effect: {val_folder} exists.")
-    return splits.of_files(train, _index(val_folder, classes, config), config, classes)
+    _require_cache_apart(config, [*places["train"], *places.get("val", ())])
+    index = FolderIndex(config, places["train"], exclusion, label_map)
+    classes = _classes(index)
+    train, val = _labelled(index, classes), None
+    if "val" in places and config.folds:
+        log.info(f"{places['val'][0].folder} is not used: data.folds divides the training images.")
+    elif "val" in places:
+        if (config.val_fraction, config.split_seed) != (FolderData.val_fraction, FolderData.split_seed):
+            log.info(
+                f"data.val_fraction and data.split_seed have no effect: {places['val'][0].folder} exists."
+            )
+        val = _labelled(FolderIndex(config, places["val"], exclusion, label_map), classes)
+    label_map.require_no_typo()
+    exclusion.announce()
+    _name_unread_folders(config, places)
+    return splits.of_files(train, val, config, classes)
 
 
 def load_split(config: FolderData, classes: list[str], split: str) -> Images | Pool | None:
-    folders = _split_folders(config)
-    if split in folders and (split == "test" or (split == "val" and not config.folds)):
-        return _index(folders[split], classes, config)
+    exclusion, label_map = Exclusion(config.globs), LabelMap(config.label_map)
+    places, root = places_of_splits(config, exclusion), Place(Path(config.root))
+    if split in places and (split == "test" or (split == "val" and not config.folds)):
+        return _labelled(FolderIndex(config, places[split], exclusion, label_map), classes)
     if split == "test":
         return None
-    source = folders.get("train", Path(config.root))
-    return Pool(_index(source, classes, config), flat=source == Path(config.root))
+    source = places.get("train", [root])
+    return Pool(_labelled(FolderIndex(config, source, exclusion, label_map), classes), flat=source == [root])
 
 
-def _split_folders(config: FolderData) -> dict[str, Path]:
-    """The folder of each split that exists. Class folders without splits are all for training."""
-    root = Path(config.root)
-    if not root.is_dir():
-        raise UserError(f"data.root: there is no folder {root}.")
-    named, folders = {name.lower(): root / name for name in _class_folders(root)}, {}
-    for name, side in _SIDES.items():
-        # A class may be called training or test. A class holds images, and a split only folders.
-        if name in named and side not in folders and (name in _ALWAYS_SPLITS or _holds_classes(named[name])):
-            folders[side] = named[name]
-    if "train" in folders and "test" in named:
-        folders.setdefault("test", named["test"])
-    others = [path for path in named.values() if path not in folders.values()]
-    has_splits = "train" in folders or named.keys() & _ALWAYS_SPLITS or (folders and not others)
-    return folders if has_splits else {"train": root}
+def _require_cache_apart(config: FolderData, places: list[Place]) -> None:
+    for read, *_ in places if isinstance(config.cache, str) else ():
+        cache = Path(str(config.cache))
+        if cache.is_relative_to(read) and not any(map(is_clutter, cache.relative_to(read).parts)):
+            raise UserError(f"data.cache: {cache} would be taken for a class of {read}. Put it elsewhere.")
 
 
-def _holds_classes(folder: Path) -> bool:
-    images = (entry for entry in visible_entries(folder) if has_image_extension(entry.name))
-    return len(_class_folders(folder)) > 1 and not any(entry.is_file() for entry in images)
+def _name_unread_folders(config: FolderData, places: dict[str, list[Place]]) -> None:
+    root, read = Path(config.root), [place.folder for some in places.values() for place in some]
+    unread = [name for name in sub_folders(root) if root / name not in read]
+    if unread and all(folder.parent == root for folder in read):
+        log.info(f"Beside the splits, these folders are not read: {first_few(unread)}")
 
 
-def _warn_of_a_level_too_high(folder: Path, classes: list[str]) -> None:
-    shared = set(_class_folders(folder / classes[0]))
-    for name in classes[1:]:
-        shared &= set(_class_folders(folder / name)) if shared else set()
-    if len(shared) > 1:
-        log.warning(
-            f"The classes are taken to be {', '.join(classes[:5])}, but each holds the same sub-folders: "
-            f"{', '.join(sorted(shared)[:5])}. If either of these are splits, arrange the images as "
-            "train/CLASS, val/CLASS and test/CLASS."
+def _classes(index: FolderIndex) -> list[str]:
+    config, is_checked = index.config, index.config.reader_version > 1
+    if is_checked:
+        folder_layout.require_clear_classes(index)
+    by_top_folder = config.class_depth in (None, 1) and not config.class_pattern
+    folders = index.class_folders() if by_top_folder else {}
+    empty = [folder for name, folder in folders.items() if name not in index.names]
+    if len(index.names) < 2 and not (empty and index.names):
+        source = "a folder of images"
+        if config.class_pattern:
+            example = next(iter(index.classless or index.examples.values()), "")
+            source = f"images whose paths, such as {example!r}, match data.class_pattern"
+        raise UserError(
+            f"data.root: {index.where} needs {source} for each of two classes or more, but has "
+            f"{first_few(list(map(repr, index.names))) or 'none'}.{folder_layout.way_to_classes(index)}"
         )
+    if empty:
+        override = index.exclusion.override_with(glob_of(index.relative(folder)) for folder in empty)
+        raise UserError(
+            f"{empty[0]} has no images that can be read. Fill or remove this class.\n"
+            f"To leave it out, add: {override}"
+        )
+    counts = dict(zip(index.names, np.bincount(index.name_ids).tolist(), strict=True))
+    if is_checked and (doubts := index.label_map.doubts(counts, str(index.where), folders=True)):
+        raise UserError(doubts)
+    return sorted(index.names)
 
 
-def _class_folders(folder: Path) -> list[str]:
-    entries = visible_entries(folder)
-    for entry in entries:
-        if entry.is_symlink() and not Path(entry).exists() and not Path(entry).suffix:
-            # Passing over it would shift the index of every class after it.
-            raise UserError(f"{entry.path} is a link to a folder that is missing. Mend or remove it.")
-    return [entry.name for entry in entries if entry.is_dir()]
-
-
-def _index(folder: Path, classes: list[str], config: FolderData) -> FileImages:
+def _labelled(index: FolderIndex, classes: list[str]) -> FileImages:
     """Labels go by name, so a split that lacks a class keeps the others' indices."""
+    config = index.config
+    if not index.names:
+        raise UserError(f"data.root: {index.where} has no class folders with images in them.")
+    if config.reader_version > 1:
+        refuse_masks(index)
     # macOS and other systems encode accents differently.
     label_of = {unicodedata.normalize("NFC", name): label for label, name in enumerate(classes)}
     label_of |= {name: label for label, name in enumerate(classes)}
-    paths, labels, strangers = PathBlock(), [], []
-    left_out = [entry.path for entry in visible_entries(folder) if has_image_extension(entry.name)]
-    left_out = [path for path in left_out if Path(path).is_file()]
-    root = os.path.join(Path(config.root), "")  # noqa: PTH118
-    above = frozenset([folder.resolve(), *folder.resolve().parents])
-    for name in _class_folders(folder):
-        label = label_of.get(name, label_of.get(unicodedata.normalize("NFC", name)))
-        for path in find_images(folder / name, above, left_out.append):
-            if label is None:
-                nearest = suggest(name, classes)
-                strangers.append(f"{folder / name}: {name!r} is not one of the training classes.{nearest}")
-                break
-            paths.append(path.removeprefix(root))
-            labels.append(label)
-    if strangers:
-        raise UserError(listing(strangers))
-    if left_out:
-        log.warning(
-            f"{len(left_out)} image(s) are left out, being in no class folder or in a format that cannot be "
-            f"read. The first is {left_out[0]}"
+    labels = {
+        name: label_of.get(name, label_of.get(unicodedata.normalize("NFC", name))) for name in index.names
+    }
+    if strangers := [name for name, label in labels.items() if label is None]:
+        problems = [
+            f"{Path(config.root, index.examples[name])}: {name!r} is not one of the training classes."
+            + suggest(name, classes)
+            for name in strangers
+        ]
+        override = index.label_map.override_with(dict.fromkeys(strangers))
+        raise UserError(
+            f"{listing(problems)}\ndata.label_map renames a class. To leave these out, add: {override}"
         )
-    if not labels:
-        raise UserError(f"data.root: {folder} has no class folders with images in them.")
-    return FileImages(config.root, paths, torch.tensor(labels), config.channels)
+    folder_layout.require_none_dropped(index)
+    numbers = torch.tensor(list(labels.values()))[torch.from_numpy(np.asarray(index.name_ids))]
+    return FileImages(config.root, index.paths, numbers, config.channels)

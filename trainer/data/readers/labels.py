@@ -64,8 +64,11 @@ class Classes:
             )
         return number - first
 
-    def index_of_name(self, text: str, declared: bool) -> int:
-        """`declared` says that the label is a cell of a table, and so cannot be several columns."""
+    def index_of_name(self, text: str, declared: bool, may_be_targets: bool) -> int:
+        """`declared` says that the label is a cell of a table, and so cannot be several columns.
+
+        `may_be_targets` says that the list's other labels have no digits but 0 and 1.
+        """
         name = as_name(text)
         indices = self.by_name.get(name) or (self._by_value.get(float(name), []) if is_number(name) else [])
         if len(indices) == 1:
@@ -75,7 +78,7 @@ class Classes:
             raise ValueError(
                 f"{label} is the name of classes {indices[0]} and {indices[1]}. Write the number"
             )
-        if not declared and re.fullmatch(r"[01]([,; ]+[01])+", name):
+        if may_be_targets and not declared and re.fullmatch(r"[01]([,; ]+[01])+", name):
             raise ValueError(f"{label} is not a whole number; for several labels, set data.multilabel=true")
         if not declared and not is_one_name(text):
             raise DoubtError(f"{label} is not one whole number or name")

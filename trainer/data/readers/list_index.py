@@ -2,13 +2,12 @@
 
 import bisect
 import collections
-import contextlib
 import itertools
+import logging
 import os
 import sys
-import unicodedata
 from array import array
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,155 +16,239 @@ import torch
 
 from trainer.config.data import ListData
 from trainer.data import identity
-from trainer.data.content import NO_MARK, mark
-from trainer.data.readers import targets
-from trainer.data.readers.labels import Classes, as_number
-from trainer.data.readers.list_text import DoubtError, ListFile, quoted, unquoted
+from trainer.data.readers import groups
+from trainer.data.readers.exclusion import Exclusion
+from trainer.data.readers.label_cells import LabelCells
+from trainer.data.readers.label_map import LabelMap
+from trainer.data.readers.labels import Classes
+from trainer.data.readers.list_paths import ListRoot, identity_of
+from trainer.data.readers.list_text import SAMPLED_LINES, DoubtError, ListFile, MendableError, Record
 from trainer.data.readers.plain_list import PlainList
 from trainer.data.readers.table import Table
 from trainer.data.readers.table_advice import keys_to_add
 from trainer.data.sources import FileImages, PathBlock
 from trainer.runtime.errors import LISTED_PROBLEMS, UserError, listing
 
-_WORTH_LISTING = 32  # files of one folder, from which listing the folder is quicker than asking for each
+log = logging.getLogger(__name__)
+
 _SIDES = ("train", "val", "test")
+_LISTED_DOUBTS = 3  # lines, since the keys that follow them mend every line
 
 
 class ListIndex:
-    """A row for each record of a split's list. Labels are kept as text until `labelled` is called."""
+    """A row for each image of a split's list. Labels are kept as text until `labelled` is called."""
 
-    def __init__(self, config: ListData, split: str) -> None:
-        self.config = config
+    def __init__(
+        self,
+        config: ListData,
+        split: str,
+        label_map: LabelMap | None = None,
+        exclusion: Exclusion | None = None,
+    ) -> None:
+        """Lists that are read together share `label_map` and `exclusion`, which note what they match."""
+        self.config, self.declared = config, config.is_table
         self.file = ListFile(Path(config.lists[split]), f"{split}_list", config.encoding)
-        own_root = config.val_root if split == "val" else None
-        self._root, self._root_key = (own_root, "val_root") if own_root else (config.root, "root")
-        self.declared = bool(config.columns.given)
-        self.texts: dict[str, int] = {}  # the id of each distinct label or tag
-        self.width: int | None = None  # the numbers in a multi-label row
-        self._tags: list[list[str]] | None = None  # of each distinct cell
+        self._root, self._exclusion = ListRoot(config, split), exclusion or Exclusion(config.globs)
+        self.groups: dict[str | None, int] = {}  # the id of each distinct cell of the column of groups
         # A list may have millions of rows, so what each row has is kept in arrays.
         self._paths = PathBlock()
         self._line_numbers = array("q")
-        self._text_ids = array("q")
-        self._targets = array("f")
         self._identities = array("q")
-        self._groups = array("Q")  # the mark of each row's group
+        self._hashes = array("q")  # of the paths as they are written
+        self._group_ids = array("q")
         self._sides = array("b")
+        self._folders = collections.Counter[str]()
         self._first_problems: list[tuple[int, ValueError]] = []
         self._problem_count = 0
         self._doubtful = False
+        self._conflict = ""  # the problem of images with two labels
+        self._mends: dict[str, None] = {}  # sentences that end in keys
 
-        reader = (Table if self.declared else PlainList)(self.file, config, self._exists)
-        self.column_names, self.names_every_column = reader.column_names, reader.names_every_column
-        self._read(reader)
-        if not self._line_numbers and not self._problem_count:
-            raise UserError(f"data.{self.file.key}: {self.file.path} is empty.")
-        if config.multilabel and self.texts:
-            self._read_tags()
-        elif isinstance(reader, PlainList):
+        reader = (Table if self.declared else PlainList)(self.file, config, self._root.exists)
+        self.names_every_column = reader.names_every_column
+        label_map = label_map or LabelMap(config.label_map)
+        self.labels = LabelCells(config, label_map, reader.column_names, self._note_row)
+        count = self._read(reader)
+        if isinstance(reader, PlainList) and not config.multilabel:
             self._note_doubts(reader)
+        self._choose_rows(reader, count)
+        self._note_missing_files()
 
-    def _read(self, reader: Any) -> None:
-        hashes, folders = array("q"), collections.Counter[str]()
-        root = os.path.normpath(self._root) + os.sep
-        for number, row in reader.rows:
+    def _read(self, reader: Any) -> int:
+        """Returns the number of records, with those that are left out."""
+        records, count = self._records(reader), 0
+        start = []
+        for entry in records:  # The first wanted records show which folder the paths start from.
+            count += entry[1] is None
+            start += [entry] if entry[1] else []
+            if len(start) == SAMPLED_LINES:
+                break
+        self._root.choose([record.path for _, record in start if record])
+        root, whole_root = (os.path.normpath(each) + os.sep for each in (self._root.folder, self.config.root))
+        for number, record in itertools.chain(start, records):
+            count += 1
+            if record is None:
+                continue
+            path = record.path + self.config.suffix
+            if (path[0] == "/" and not path.startswith(root)) or not path.isascii() or "://" in path:
+                path = self._root.spelt(path)
+            if self._exclusion.globs:
+                below = os.path.normpath(os.path.join(root, path)).removeprefix(whole_root)  # noqa: PTH118
+                if self._exclusion.leaves_out(below.replace(os.sep, "/")):
+                    continue
             try:
-                record = reader.record(row)
-                self._add_label(record.labels)
+                if not self.labels.add(record.labels):
+                    continue
             except ValueError as error:
                 self._note(number, error)
                 continue
-            path = record.path + self.config.suffix
-            if (path[0] == "/" and not path.startswith(root)) or not path.isascii():
-                spellings = _spellings(path)
-                path = next(filter(self._is_file, spellings), path) if len(spellings) > 1 else path
             self._paths.append(path)
             self._line_numbers.append(number)
-            self._identities.append(_identity(root, path))
-            hashes.append(hash(path))
-            folders[path[: path.rfind("/") + 1]] += 1
+            self._identities.append(identity_of(root, path))
+            self._hashes.append(hash(path))
+            self._folders[path[: path.rfind("/") + 1]] += 1
             if self.declared:
-                self._groups.append(mark(f"group {record.group}") if record.group else NO_MARK)
+                self._group_ids.append(self.groups.setdefault(record.group, len(self.groups)))
                 self._sides.append(_SIDES.index(record.side))
-        # On a network drive, asking for each of a million files would take many minutes.
-        listed = np.fromiter(itertools.chain(map(hash, self._files_in(folders)), [sys.maxsize]), np.int64)
-        listed.sort()
-        for row in map(int, np.flatnonzero(listed[listed.searchsorted(hashes)] != hashes)):
-            if not self._is_file(self._paths[row]):
-                self._note_missing(self._line_numbers[row], self._paths[row])
+        return count
 
-    def _files_in(self, folders: Mapping[str, int]) -> Iterator[str]:
-        for folder, count in folders.items():
-            if count >= _WORTH_LISTING:
-                with contextlib.suppress(OSError), os.scandir(Path(self._root, folder)) as entries:
-                    yield from (folder + entry.name for entry in entries if entry.is_file())
-
-    def _is_file(self, path: str) -> bool:
-        return os.path.isfile(os.path.join(self._root, path))  # noqa: PTH113, PTH118
-
-    def _is_file_in_any_spelling(self, path: str) -> bool:
-        return any(map(self._is_file, _spellings(path.replace("\\", "/"))))
-
-    def _exists(self, path: str) -> bool:
-        return self._is_file_in_any_spelling(path + self.config.suffix)
-
-    def _add_label(self, cells: list[str]) -> None:
-        if not self.config.multilabel or (self.declared and len(cells) == 1):
-            text = quoted(cells[0]) if self.declared else cells[0]
-            self._text_ids.append(self.texts.setdefault(text, len(self.texts)))
-            return
-        row = targets.in_columns(cells) if self.declared else targets.in_one_cell(cells[0])
-        self.width = self.width or len(row)
-        if len(row) != self.width:
-            raise DoubtError(f"there are {len(row)} labels for {self.width} classes")
-        self._targets.extend(row)
-
-    def _read_tags(self) -> None:
-        """A single declared column holds rows of numbers, or else tags, which then replace `texts`."""
-        cells, self.texts = list(map(unquoted, self.texts)), {}
-        rows = targets.as_rows(cells) if self.config.tag_separator is None else None
-        if rows is not None and rows.shape[1] > 1:
-            self.width = rows.shape[1]
-            self._targets = array("f", rows[np.asarray(self._text_ids)].tobytes())
-            return
-        self._tags = [[] for _ in cells]
-        for text_id, cell in enumerate(cells):
+    def _records(self, reader: Any) -> Iterator[tuple[int, Record | None]]:
+        for number, row in reader.rows:
             try:
-                self._tags[text_id] = list(map(quoted, targets.tags_in(cell, self.config.tag_separator)))
+                record = reader.record(row)
             except ValueError as error:
-                if not self._problem_count:  # One key mends every line, so one line is enough to show.
-                    self._note(self._line_numbers[self._text_ids.index(text_id)], error)
-        self.texts = {tag: index for index, tag in enumerate(dict.fromkeys(itertools.chain(*self._tags)))}
+                self._note(number, error)
+            else:
+                yield number, record
+
+    def _choose_rows(self, reader: Table | PlainList, count: int) -> None:
+        """Applies `data.label_map`, and deals with images that have several rows."""
+        is_checked = self.config.reader_version > 1
+        from_label_studio = isinstance(reader, Table) and "annotation_id" in reader.header
+        has_tags_in_rows = self.config.multilabel and is_checked and len(self._conflicts(self._firsts())) > 0
+        self._keep(self.labels.interpret(has_tags_in_rows or (is_checked and from_label_studio)))
+        absent = reader.absent_values() if isinstance(reader, Table) else []
+        if not self._line_numbers and not self._problem_count:
+            if not count:
+                raise UserError(f"data.{self.file.key}: {self.file.path} is empty.")
+            keys = [key for key in ("where", "label_map", "exclude") if getattr(self.config, key)]
+            raise UserError(
+                " ".join([f"data.{', data.'.join(keys)}: no row of {self.file.path} is left.", *absent])
+            )
+        for sentence in absent if self.file.key == "train_list" else ():
+            log.warning(f"data.where: {sentence}")
+        if len(self._line_numbers) < count and not self._problem_count:
+            log.info(f"{self.file.path}: {len(self._line_numbers):,} of the {count:,} rows are used.")
+        if is_checked and len(conflicts := self._conflicts(firsts := self._firsts())):
+            self._settle(conflicts, firsts)
+
+    def _firsts(self) -> np.ndarray:
+        """For each row, the first row of its split that names the same file."""
+        files = self.identities ^ np.asarray(self._sides) if self.declared else self.identities
+        _, firsts, members = np.unique(files, return_index=True, return_inverse=True)
+        return firsts[members]
+
+    def _conflicts(self, firsts: np.ndarray) -> np.ndarray:
+        """The rows whose label is not that of their image's first row."""
+        repeats, values = np.flatnonzero(firsts != np.arange(len(firsts))), self.labels.values
+        differs = values[repeats] != values[firsts[repeats]]
+        return repeats[differs.any(1) if differs.ndim > 1 else differs]
+
+    def _settle(self, conflicts: np.ndarray, firsts: np.ndarray) -> None:
+        """Rows of tags add up. Other labels of one image contradict each other."""
+        count, row = len(np.unique(firsts[conflicts])), conflicts[0]
+        if self.config.conflicts == "drop":
+            log.info(f"{self.file.path}: {count:,} image(s) with conflicting labels are left out.")
+            self._keep(~np.isin(firsts, firsts[conflicts]))
+        elif self.config.conflicts == "refuse" and self.labels.has_tags:
+            self.labels.join_tags(firsts)
+            self._keep(firsts == np.arange(len(firsts)))
+        elif self.config.conflicts == "refuse":
+            as_tags = "data.multilabel=true" + ("" if self.declared else f" {self._as_a_table()}")
+            self._conflict = (
+                f"{self.file.path}, line {self._line_numbers[row]}: {self._paths[row]!r} has another label "
+                f"on line {self._line_numbers[firsts[row]]}. {count:,} image(s) have conflicting labels.\n"
+                + ("" if self.config.multilabel else f"If each row gives a tag, set {as_tags}\n")
+                + "To train on each row as it is, set data.conflicts=keep\n"
+                "To leave those images out, add: data.conflicts=drop"
+            )
+
+    def _as_a_table(self) -> str:
+        """The keys that declare the columns of a plain list."""
+        return keys_to_add(self.file, self.config, self._root.has_file, doubtful=True).rpartition("add: ")[2]
+
+    def _keep(self, wanted: np.ndarray) -> None:
+        if wanted.all():
+            return
+        rows = np.flatnonzero(wanted)
+        self.labels.keep(rows)
+        self._paths = PathBlock(self._paths[row] for row in rows.tolist())
+        for column in filter(
+            None, (self._line_numbers, self._identities, self._hashes, self._group_ids, self._sides)
+        ):
+            column[:] = array(column.typecode, np.array(column)[rows].tobytes())
+
+    def _note_missing_files(self) -> None:
+        # On a network drive, asking for each of a million files would take many minutes.
+        files = self._root.files_in(self._folders)
+        listed = np.fromiter(itertools.chain(map(hash, files), [sys.maxsize]), np.int64)
+        listed.sort()
+        for row in map(int, np.flatnonzero(listed[listed.searchsorted(self._hashes)] != self._hashes)):
+            if not self._root.is_file(self._paths[row]):
+                self._note_missing(self._line_numbers[row], self._paths[row])
+        del self._hashes[:]
 
     def _note_doubts(self, reader: PlainList) -> None:
-        labels = list(self.texts)
+        labels = list(self.labels.texts)
         for number, path in reader.paths_in_headings(labels):
             self._note_missing(number, path)
         if reader.may_be_two_columns(labels):
-            self._note(self._line_numbers[0], DoubtError(f"label {labels[0][:80]!r} may be two columns"))
+            self._note_row(0, DoubtError(f"label {labels[0][:80]!r} may be two columns"))
 
     def _note_missing(self, number: int, path: str) -> None:
-        self._note(number, ValueError(f"there is no file {path[:300]!r} under data.{self._root_key}"))
+        self._note(number, ValueError(f"there is no file {path[:300]!r} under data.{self._root.key}"))
+
+    def _note_row(self, row: int, error: ValueError) -> None:
+        self._note(self._line_numbers[row], error)
 
     def _note(self, number: int, error: ValueError) -> None:
         bisect.insort(self._first_problems, (number, error), key=lambda problem: problem[0])
         del self._first_problems[LISTED_PROBLEMS:]
         self._problem_count += 1
         self._doubtful |= isinstance(error, DoubtError)
+        if isinstance(error, MendableError):
+            self._mends[error.advice] = None
 
     def problems(self) -> str:
         """A line for each of the first problems, or an empty string."""
         lines = [f"{self.file.path}, line {number}: {error}" for number, error in self._first_problems]
         sentences = [line if line.endswith((".", "?")) else f"{line}." for line in lines]
-        return listing(sentences, self._problem_count)
+        are_alike = all(isinstance(error, DoubtError | MendableError) for _, error in self._first_problems)
+        return listing(sentences[:_LISTED_DOUBTS] if are_alike else sentences, self._problem_count)
 
     def advice(self) -> str:
-        return keys_to_add(self.file, self.config, self._is_file_in_any_spelling, self._doubtful)
+        """The keys that would mend the `problems`, or an empty string."""
+        return keys_to_add(self.file, self.config, self._root.has_file, self._doubtful) or "\n".join(
+            self._mends
+        )
+
+    def doubts(self) -> str:
+        """Why a list whose every line can be read may still give a wrong result, or an empty string."""
+        blank = [place for cell, place in self.groups.items() if cell is not None and groups.is_blank(cell)]
+        rows = np.flatnonzero(np.isin(self._group_ids, blank))
+        if self._conflict or not len(rows):
+            return self._conflict
+        where = f"{self.file.path}, line {self._line_numbers[rows[0]]}"
+        return groups.blanks(where, len(rows), len(self._line_numbers), self.config)
+
+    def used_groups(self) -> list[str]:
+        cells = list(self.groups)
+        return [cell for place in np.unique(self._group_ids).tolist() if (cell := cells[place])]
 
     @property
     def identities(self) -> np.ndarray:
         """A number for each row. Rows of any list that name one file have the same number."""
-        return np.asarray(self._identities)
+        return np.array(self._identities)
 
     @property
     def sides(self) -> dict[str, np.ndarray]:
@@ -173,65 +256,11 @@ class ListIndex:
         codes = np.asarray(self._sides) if self.declared else np.zeros(len(self._line_numbers))
         return {side: rows for code, side in enumerate(_SIDES) if len(rows := np.flatnonzero(codes == code))}
 
-    def counts(self) -> dict[str, int]:
-        """How many rows have each label. A tag counts once."""
-        if self._tags is not None or not self.texts:
-            return dict.fromkeys(self.texts, 1)
-        return dict(zip(self.texts, np.bincount(self._text_ids).tolist(), strict=True))
-
     def labelled(self, classes: Classes, numbers_are_indices: bool) -> FileImages:
         """The images with their labels. A label that is no class is added to `problems`."""
-        if self.config.multilabel and self._tags is None:
-            if self.width not in (None, len(classes.names)):
-                problem = f"there are {self.width} labels for {len(classes.names)} classes"
-                self._note(self._line_numbers[0], DoubtError(problem))
-            labels = np.asarray(self._targets).reshape(-1, self.width or 1)
-        else:
-            labels = self._meanings(classes, numbers_are_indices)[np.asarray(self._text_ids)]
-        images = FileImages(self._root, self._paths, torch.from_numpy(labels), self.config.channels)
-        if self.config.columns.group is not None and len(self._groups) == len(images):
-            identity.declare_groups(images, np.asarray(self._groups))
+        labels = torch.from_numpy(self.labels.as_numbers(classes, numbers_are_indices))
+        images = FileImages(self._root.folder, self._paths, labels, self.config.channels)
+        if self.config.columns.group is not None and len(self._group_ids) == len(images):
+            marks = np.array([groups.mark_of(cell, self.config) for cell in self.groups], np.uint64)
+            identity.declare_groups(images, marks[np.asarray(self._group_ids)])
         return images
-
-    def _meanings(self, classes: Classes, numbers_are_indices: bool) -> np.ndarray:
-        """For each distinct cell, a class's index, or for tags a row with a 1 for each of them."""
-        indices = np.zeros(len(self.texts), np.int64)
-        errors: dict[int, ValueError] = {}
-        for text, text_id in self.texts.items():
-            try:
-                if numbers_are_indices and (number := as_number(text)) is not None:
-                    indices[text_id] = classes.index_of_number(number, self.config.first_label)
-                else:
-                    indices[text_id] = classes.index_of_name(text, self.declared)
-            except ValueError as error:
-                errors[text_id] = error.with_traceback(None)
-        if self._tags is None:
-            self._note_rows(errors)
-            return indices
-        rows = np.zeros((len(self._tags), len(classes.names)), np.float32)
-        cell_errors = {}
-        for cell, tags in enumerate(self._tags):
-            ids = [self.texts[tag] for tag in tags]
-            rows[cell, indices[ids]] = 1
-            if wrong := [errors[each] for each in ids if each in errors]:
-                cell_errors[cell] = wrong[0]
-        self._note_rows(cell_errors)
-        return rows
-
-    def _note_rows(self, errors: Mapping[int, ValueError]) -> None:
-        """`errors` says what is wrong with each distinct cell that cannot be read."""
-        for row in map(int, np.flatnonzero(np.isin(self._text_ids, list(errors)))):
-            self._note(self._line_numbers[row], errors[self._text_ids[row]])
-
-
-def _identity(root: str, path: str) -> int:
-    """A hash that is the same for each way of writing a file's path. pathlib would be too slow here."""
-    whole = path if path[0] == "/" or path[1:3] == ":/" else root + path
-    whole = os.path.normpath(whole) if "./" in whole or "//" in whole else whole
-    return hash(os.path.normcase(whole))
-
-
-def _spellings(path: str) -> dict[str, None]:
-    """macOS and other systems encode accents differently. Some tools start a relative path with /."""
-    forms = [path, unicodedata.normalize("NFC", path), unicodedata.normalize("NFD", path)]
-    return dict.fromkeys([*forms, *(form.lstrip("/") for form in forms)])

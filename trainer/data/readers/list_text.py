@@ -1,11 +1,12 @@
 """The text of a list, a table or a file of class names: its lines, cells, quotes and headings."""
 
+import contextlib
 import csv
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 from trainer.runtime.errors import UserError
 from trainer.runtime.text_files import not_text, open_text
@@ -28,12 +29,20 @@ _NAME_THE_ENCODING = (
 class Record(NamedTuple):
     path: str
     labels: list[str]  # the cell of each label column
-    group: str = ""
+    group: str | None = None  # None if the list has no such column
     side: str = "train"
 
 
 class DoubtError(ValueError):
     """A line could be read in more than one way, which `data.columns` would settle."""
+
+
+class MendableError(ValueError):
+    """What is wrong with a line, and a sentence that ends in the keys which mend every such line."""
+
+    def __init__(self, problem: str, advice: str) -> None:
+        super().__init__(problem)
+        self.advice = advice
 
 
 @dataclass
@@ -43,12 +52,22 @@ class ListFile:
     encoding: str | None
 
     def raw_lines(self) -> Iterator[str]:
+        with self._opened() as file:
+            for number, line in enumerate(iter(lambda: file.readline(MAX_LINE + 2), ""), 1):
+                yield self._checked(number, line.lstrip("\ufeff") if number == 1 else line)
+
+    def text(self, most: int = -1) -> str:
+        """The first `most` characters, or all of them, however long the lines are."""
+        with self._opened() as file:
+            return file.read(most).lstrip("\ufeff")
+
+    @contextlib.contextmanager
+    def _opened(self) -> Iterator[IO[str]]:
         if not self.path.is_file():
             raise UserError(f"data.{self.key}: there is no file {self.path}.")
         try:
             with open_text(self.path, self.encoding) as file:
-                for number, line in enumerate(iter(lambda: file.readline(MAX_LINE + 2), ""), 1):
-                    yield self._checked(number, line.lstrip("\ufeff") if number == 1 else line)
+                yield file
         except UnicodeError:
             if self.encoding:
                 raise UserError(f"data.encoding: {self.path} is not {self.encoding} text.") from None

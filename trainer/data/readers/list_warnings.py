@@ -1,7 +1,6 @@
 """Warnings about lists that can be read, but may spoil a run's score."""
 
 import logging
-import unicodedata
 
 import numpy as np
 
@@ -24,15 +23,9 @@ def warn_of_repeats(parts: dict[str, FileImages], files: dict[str, np.ndarray]) 
             )
 
 
-def warn_of_doubtful_classes(train: Images, names: list[str], source: str) -> None:
+def warn_of_empty_classes(train: Images, names: list[str], source: str) -> None:
     empty = (train.labels.bincount(minlength=len(names)) == 0).nonzero()[:, 0].tolist()
     if empty:
-        hint = " Labels count from 0." if empty == [0] else ""
+        hint = " If labels count from 1, add data.first_label=1." if empty == [0] else ""
         shown = first_few([names[label] for label in empty], 5)
         log.warning(f"{source} has no image for {len(empty)} of the {len(names)} classes: {shown}.{hint}")
-    first_spellings: dict[str, str] = {}
-    for name in names:
-        plain = unicodedata.normalize("NFKC", name).casefold().strip(" .")
-        if len(plain) > 1 and first_spellings.setdefault(plain, name) != name:
-            log.warning(f"{source}: {first_spellings[plain]!r} and {name!r} are taken as two classes.")
-            return

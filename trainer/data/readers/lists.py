@@ -1,8 +1,8 @@
 """Images named in list files: PaddleClas's formats, and what spreadsheets and scripts make of them."""
 
+import collections
 import dataclasses
 import logging
-import os
 import re
 from pathlib import Path
 
@@ -11,14 +11,19 @@ import torch
 
 from trainer.config.data import Column, ListData
 from trainer.data import splits
-from trainer.data.readers import list_warnings
+from trainer.data.images import visible_entries
+from trainer.data.readers import groups, list_warnings
 from trainer.data.readers.class_names import read_class_names
+from trainer.data.readers.exclusion import Exclusion
+from trainer.data.readers.label_map import LabelMap
 from trainer.data.readers.labels import MAX_CLASSES, Classes, as_name, as_number, is_number, is_one_name
 from trainer.data.readers.list_index import ListIndex
+from trainer.data.readers.list_paths import ListRoot
 from trainer.data.readers.list_text import ListFile
 from trainer.data.readers.table import Table
 from trainer.data.sources import Dataset, FileImages, Images, Pool
-from trainer.runtime.errors import UserError
+from trainer.data.splits import SIDES
+from trainer.runtime.errors import UserError, first_few
 
 log = logging.getLogger(__name__)
 
@@ -26,12 +31,17 @@ _INDEX = re.compile(r"(0|[1-9]\d*)(\.0*)?")  # In a table, any other number is a
 
 
 def load(config: ListData) -> Dataset:
-    lists = {split: ListIndex(config, split) for split in config.lists}
-    in_order = list(lists.values())
+    label_map, exclusion = LabelMap(config.label_map), Exclusion(config.globs)
+    lists = {split: ListIndex(config, split, label_map, exclusion) for split in config.lists}
+    in_order, is_checked = list(lists.values()), config.reader_version > 1
     classes = _classes(config, in_order)
+    if not any(index.problems() for index in in_order):
+        label_map.require_no_typo(classes.names if config.class_names else ())
     # Classes that come from the labels' own names have no numbers that a label could refer to.
     numbers_are_indices = bool(config.class_names) or not classes.named
-    parts = dict(zip(lists, _labelled(in_order, classes, numbers_are_indices), strict=True))
+    doubts = _doubtful_labels(in_order, classes, label_map) if is_checked else ""
+    parts = dict(zip(lists, _labelled(in_order, classes, numbers_are_indices, doubts), strict=True))
+    exclusion.announce()
     if len(classes.names) < 2 and not config.multilabel:
         raise UserError(
             f"{config.train_list}: every label is {classes.names[0]}. A classifier needs two classes or more."
@@ -43,8 +53,10 @@ def load(config: ListData) -> Dataset:
     files = {side: each.identities for side, each in lists.items()}
     files |= {side: index.identities[some] for side, some in rows.items()}
     list_warnings.warn_of_repeats(parts, files)
+    if is_checked:
+        _require_labels_to_learn(parts["train"], classes, config, label_map)
     if not config.multilabel:
-        list_warnings.warn_of_doubtful_classes(parts["train"], classes.names, config.train_list)
+        list_warnings.warn_of_empty_classes(parts["train"], classes.names, config.train_list)
     if "val" in parts and not config.folds:
         return splits.of_files(parts["train"], parts["val"], config, classes.names)
     if "val" in parts:
@@ -67,14 +79,26 @@ def load_split(config: ListData, classes: list[str], split: str) -> Images | Poo
     return Pool(_part(images, rows["train"]))
 
 
+def in_other_splits(config: ListData) -> dict[str, str]:
+    """For a list such as train/metadata.csv: its namesakes in the folders of the splits that have no list."""
+    own, found = Path(config.train_list), dict[str, str]()
+    if SIDES.get(own.parent.name.lower()) == "train" and own.is_file():
+        for path in (Path(entry, own.name) for entry in visible_entries(own.parent.parent)):
+            side = SIDES.get(path.parent.name.lower())
+            if (
+                side
+                and {"val": config.val_list, "test": config.test_list}.get(side, "") is None
+                and path.is_file()
+            ):
+                found.setdefault(side, str(path))
+    return found
+
+
 def split_column(config: ListData) -> Column | None:
     """The column of the training list that names each row's split, if there is one."""
     file = ListFile(Path(config.train_list), "train_list", config.encoding)
-
-    def exists(path: str) -> bool:
-        return os.path.isfile(Path(config.root, path + config.suffix))  # noqa: PTH113
-
-    if config.columns.given:
+    exists = ListRoot(config, "train").exists
+    if config.is_table:
         return Table(file, config, exists).split_column()
     try:  # A list is a table too, if its header has the usual names for the path and the label.
         by_its_header = dataclasses.replace(config, header=True)
@@ -93,10 +117,12 @@ def _by_trained_classes(index: ListIndex, trained: list[str]) -> FileImages:
     config = index.config
     named = trained != [str(label) for label in range(len(trained))]
     if not (config.class_names and named and Path(config.class_names).exists()):
-        are_names = all(map(is_number, trained)) or all(as_name(text) in trained for text in index.texts)
+        are_names = all(map(is_number, trained)) or all(
+            as_name(text) in trained for text in index.labels.texts
+        )
         numbers_are_indices = bool(config.class_names) or not (named and are_names)
         return _labelled([index], Classes(trained, named), numbers_are_indices)[0]
-    names = read_class_names(config, config.num_classes or index.width or len(trained), trained)
+    names = read_class_names(config, config.num_classes or index.labels.width or len(trained), trained)
     (images,) = _labelled([index], Classes(names), numbers_are_indices=True)
     if names == trained:
         return images
@@ -114,28 +140,39 @@ def _by_trained_classes(index: ListIndex, trained: list[str]) -> FileImages:
 
 def _classes(config: ListData, lists: list[ListIndex]) -> Classes:
     """From the file of names, the training labels' own names, a header, or else the highest number."""
-    train, counts = lists[0], lists[0].counts()
+    train, counts = lists[0], lists[0].labels.counts()
     words = [text for text in counts if as_number(text) is None]
     # A stray word among numbers is a mistake, as is a stray number among names.
     by_name = sum(counts[word] for word in words) > sum(counts.values()) / 2
     own = sorted({as_name(word) for word in words if is_one_name(word)})
-    if train.declared and not all(_INDEX.fullmatch(as_name(text)) for text in counts):
+    # Choosing rows or labels can leave gaps among the numbers, which are then no classes.
+    is_chosen = (config.label_map or config.where) and not (config.class_names or config.num_classes)
+    has_gaps = (
+        is_chosen
+        and not words
+        and set(map(as_number, counts)) != set(range(config.first_label, config.first_label + len(counts)))
+    )
+    if has_gaps or (train.declared and not all(_INDEX.fullmatch(as_name(text)) for text in counts)):
         by_name, own = True, sorted(set(map(as_name, counts)))
         own = sorted(own, key=float) if all(map(is_number, own)) else own
     counted = lists[:2] if config.class_names else [train]
-    numbers = (as_number(text) or 0 for index in counted for text in index.texts)
+    numbers = (as_number(text) or 0 for index in counted for text in index.labels.texts)
     highest = max((number for number in numbers if 0 <= number < MAX_CLASSES), default=0)
-    used = config.num_classes or train.width or (len(own) if by_name else highest - config.first_label + 1)
+    used = (
+        config.num_classes
+        or train.labels.width
+        or (len(own) if by_name else highest - config.first_label + 1)
+    )
     if config.class_names:
         names = read_class_names(config, used, own)
     elif by_name and own:
         names = own
-    elif len(train.column_names) == used:
-        names = train.column_names
-    elif train.names_every_column and train.width:
+    elif len(train.labels.column_names) == used:
+        names = train.labels.column_names
+    elif train.names_every_column and train.labels.width:
         raise UserError(
-            f"{config.train_list}: its header names {len(train.column_names)} classes, but its lines have "
-            f"{train.width} numbers. Write 0 in each blank cell. {train.advice()}"
+            f"{config.train_list}: its header names {len(train.labels.column_names)} classes, but its "
+            f"lines have {train.labels.width} numbers. Write 0 in each blank cell. {train.advice()}"
         )
     else:
         return Classes([str(label + config.first_label) for label in range(max(1, used))], named=False)
@@ -145,26 +182,70 @@ def _classes(config: ListData, lists: list[ListIndex]) -> Classes:
     return Classes(names)
 
 
-def _labelled(lists: list[ListIndex], classes: Classes, numbers_are_indices: bool) -> list[FileImages]:
-    """The images of each list. What is wrong with any of the lists is reported in one error."""
-    labelled, problems = [], []
+def _doubtful_labels(lists: list[ListIndex], classes: Classes, label_map: LabelMap) -> str:
+    """Labels that may be no classes of their own. Those in a file of class names are beyond doubt."""
+    config, counts = lists[0].config, collections.Counter[str]()
+    for index in lists:
+        counts.update(index.labels.column_names)
+        for text, count in index.labels.counts().items():
+            number = as_number(text) if config.class_names or not classes.named else None
+            counts[as_name(text) if number is None else str(number)] += count
+    return label_map.doubts(counts, config.train_list, classes.names if config.class_names else ())
+
+
+def _require_labels_to_learn(
+    train: FileImages, classes: Classes, config: ListData, label_map: LabelMap
+) -> None:
+    if config.multilabel and not train.labels.max() > 0:
+        raise UserError(
+            f"{config.train_list}: no training image has any tag, so there is nothing to learn. "
+            "Give the columns that hold the tags as data.columns.label."
+        )
+    if config.multilabel or not classes.named or config.class_names:
+        return
+    counts = train.labels.bincount(minlength=len(classes.names)).tolist()
+    if absent := [name for name, count in zip(classes.names, counts, strict=True) if not count]:
+        raise UserError(
+            f"{config.train_list}: no training row has the label {first_few(list(map(repr, absent)))}. "
+            "To keep such a class all the same, list the classes in data.class_names.\n"
+            f"To drop its other rows, add: {label_map.override_with(dict.fromkeys(absent))}"
+        )
+
+
+def _labelled(
+    lists: list[ListIndex], classes: Classes, numbers_are_indices: bool, doubts: str = ""
+) -> list[FileImages]:
+    """The images of each list. What is wrong with any of the lists is one error, which ends in the keys.
+
+    `doubts` are those about the labels of all the lists.
+    """
+    labelled, problems, advice = [], [], []
     for index in lists:
         # Beside labels that can only be names, one such as `007` is a name too, if a class has that name.
-        has_words = any(as_number(text) is None for text in index.texts)
-        all_names = has_words and all(as_name(text) in classes.by_name for text in index.texts)
+        has_words = any(as_number(text) is None for text in index.labels.texts)
+        all_names = has_words and all(as_name(text) in classes.by_name for text in index.labels.texts)
         labelled.append(index.labelled(classes, numbers_are_indices and not all_names))
-        problems.append(_match_columns(index, labelled[-1], classes.names, lists[0].column_names))
+        problems.append(_match_columns(index, labelled[-1], classes.names, lists[0].labels.column_names))
         if lines := index.problems():
-            problems += [lines, _counting_from_1(index, len(classes.names)), index.advice()]
-    if any(problems):
-        raise UserError("\n".join(dict.fromkeys(filter(None, problems))))
+            problems.append(lines)
+            advice += [_counting_from_1(index, len(classes.names)), index.advice()]
+    if not any(advice):
+        advice = [doubts]
+    if not any(problems + advice):  # Each of these may be gone once the keys above are added.
+        cells = (cell for index in lists for cell in index.used_groups())
+        advice = [
+            next(filter(None, (index.doubts() for index in lists)), "")
+            or groups.twins(cells, lists[0].config)
+        ]
+    if any(problems + advice):
+        raise UserError("\n".join(dict.fromkeys(filter(None, problems + advice))))
     return labelled
 
 
 def _match_columns(index: ListIndex, images: FileImages, names: list[str], in_training: list[str]) -> str:
     """Puts a multi-label list's columns into the order of the classes, or returns why it cannot."""
-    own = list(map(as_name, index.column_names))
-    if len(own) != len(names) or index.width != len(own):
+    own = list(map(as_name, index.labels.column_names))
+    if len(own) != len(names) or index.labels.width != len(own):
         return ""
     for order in (list(map(as_name, names)), list(map(as_name, in_training))):
         if own == order:
@@ -178,7 +259,7 @@ def _match_columns(index: ListIndex, images: FileImages, names: list[str], in_tr
 
 
 def _counting_from_1(index: ListIndex, classes: int) -> str:
-    numbers = set(map(as_number, index.texts))
+    numbers = set(map(as_number, index.labels.texts))
     if index.config.first_label or classes not in numbers or numbers & {0, classes + 1, None}:
         return ""
     return "No label is 0. If they count from 1, add: data.first_label=1"

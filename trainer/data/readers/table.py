@@ -1,4 +1,4 @@
-"""Reads a list whose columns are declared in `data.columns`, as CSV."""
+"""Reads a list whose columns are declared in `data.columns`, as CSV or as JSON."""
 
 import collections
 import csv
@@ -9,10 +9,18 @@ import unicodedata
 from collections.abc import Callable, Iterator
 
 from trainer.config.data import Column, ListData
-from trainer.data.readers import list_text
-from trainer.data.readers.list_text import LABEL_HEADING, PATH_HEADING, Record, cells, guess_delimiter
+from trainer.data.readers import json_rows, list_text
+from trainer.data.readers.label_map import LabelMap, plain_value
+from trainer.data.readers.list_text import (
+    LABEL_HEADING,
+    PATH_HEADING,
+    MendableError,
+    Record,
+    cells,
+    guess_delimiter,
+)
 from trainer.data.splits import SIDES
-from trainer.runtime.errors import UserError, first_line, suggest
+from trainer.runtime.errors import UserError, first_few, first_line, suggest
 
 log = logging.getLogger(__name__)
 
@@ -33,17 +41,13 @@ class Table:
         columns = config.columns
         # A validation or test list may lack the column of groups.
         group = columns.group if file.key == "train_list" else None
-        given = (columns.path, *columns.labels, group, columns.split_column)
+        given = (columns.path, *columns.labels, group, columns.split_column, *config.wanted)
         self._names = [_plain(column) for column in given if isinstance(column, str)]
-        start = itertools.islice(file.lines(), list_text.SAMPLED_LINES)
-        sample = {number: line for number, line in start if not _EXCELS_DELIMITER_LINE.fullmatch(line)}
-        if not sample:
-            raise UserError(f"data.{file.key}: {file.path} is empty.")
-        self._candidates = config.between or list_text.DELIMITERS
-        first, self.between = self._find_header(sample) if self._names else self._find_paths(sample)
-        self.rows = self._read_rows(first)
+        self._candidates, self.between = config.between or list_text.DELIMITERS, ","
+        is_json = json_rows.is_json(file)
+        self.rows = json_rows.rows_of(file) if is_json else self._rows_of_text()
         self.header: list[str] = []
-        if config.header or columns.by_name:
+        if config.header or config.names_a_column or is_json:
             self.header = list(map(_plain, next(self.rows, (0, [""]))[1]))
             if self.header[0] not in self._names:
                 self.header[0] = self.header[0].lstrip("# ")
@@ -63,6 +67,21 @@ class Table:
             self._group = place if isinstance(place, int) and place not in self._used else None
         names_classes = self.header and len(self._labels) > 1
         self.column_names = [self.header[place] for place in self._labels] if names_classes else []
+        self._wanted = {
+            self._place("where", column): {_for_matching(value): value for value in values}
+            for column, values in config.wanted.items()
+        }
+        self._seen: dict[int, dict[str, str]] = {place: {} for place in self._wanted}  # cells, for matching
+        self._allows_blanks = config.multilabel or "" in (config.label_map or ())
+        self._group_above = ""
+
+    def _rows_of_text(self) -> Iterator[tuple[int, list[str]]]:
+        start = itertools.islice(self.file.lines(), list_text.SAMPLED_LINES)
+        sample = {number: line for number, line in start if not _EXCELS_DELIMITER_LINE.fullmatch(line)}
+        if not sample:
+            raise UserError(f"data.{self.file.key}: {self.file.path} is empty.")
+        first, self.between = self._find_header(sample) if self._names else self._find_paths(sample)
+        return self._read_rows(first)
 
     def _find_header(self, sample: dict[int, str]) -> tuple[int, str]:
         """The number of the first line that has the declared names, and the delimiter that gives them."""
@@ -76,8 +95,12 @@ class Table:
         between = guess_delimiter([line], self.config.between or list_text.MARKS, len)
         found = list(map(_plain, cells(line, between)))
         missing = next(name for name in self._names if name not in found)
-        raise UserError(
-            f"data.columns: {self.file.path} has no column {missing!r}.{suggest(missing, found, cutoff=0.5)} "
+        raise self._no_column(missing, found)
+
+    def _no_column(self, missing: str, found: list[str]) -> UserError:
+        key = "where" if missing in self.config.wanted else "columns"
+        return UserError(
+            f"data.{key}: {self.file.path} has no column {missing!r}.{suggest(missing, found, cutoff=0.5)} "
             f"Its first line has {', '.join(map(repr, found[:20]))}."
         )
 
@@ -93,7 +116,7 @@ class Table:
     def _find_paths(self, sample: dict[int, str]) -> tuple[int, str]:
         """The number of the first line, and the delimiter with which most paths name a file."""
         path = int(self.config.columns.path or 0)
-        last = max(1, *(column if isinstance(column, int) else 0 for column in self.config.columns.given))
+        last = max([1, *(column for column in self.config.columns.given if isinstance(column, int))])
 
         def names_a_file(row: list[str]) -> bool:
             return len(row) > last and self.exists(row[path])
@@ -105,7 +128,7 @@ class Table:
 
     def _place(self, use: str, column: Column | None) -> int:
         """A column's number. A path or label that is not declared goes by its usual name or place."""
-        key, path = f"data.columns.{use}", self.file.path
+        key, path = "data.where" if use == "where" else f"data.columns.{use}", self.file.path
         if isinstance(column, int):
             if self.header and column >= len(self.header):
                 raise UserError(f"{key}: {path} has columns 0 to {len(self.header) - 1}, not {column}.")
@@ -119,6 +142,8 @@ class Table:
         else:
             places = [place for place, name in enumerate(self.header) if name == _plain(column)]
             problem = f"{len(places)} columns have that name. Give its number"
+            if not places:
+                raise self._no_column(column, self.header)
         if len(places) != 1:
             raise UserError(f"{key}: {problem}. {path} has {', '.join(map(repr, self.header[:20]))}.")
         return places[0]
@@ -159,24 +184,60 @@ class Table:
             )
         return found[0] if found else None
 
-    def record(self, row: list[str]) -> Record:
-        """The record in a row of `rows`. A ValueError says what is wrong with the row."""
+    def record(self, row: list[str]) -> Record | None:
+        """The record in a row of `rows`, or None if `data.where` leaves it out.
+
+        A ValueError says what is wrong with the row.
+        """
         width = self._width = self._width or len(row)
         if len(row) < width or any(row[width:]):
             raise ValueError(f"it has {len(row)} cells, where the first line has {width}")
-        if max(self._used) >= width:
-            raise ValueError(f"it has no column {max(self._used)}, with {self.between!r} between the cells")
+        if (last := max([*self._used, *self._wanted])) >= width:
+            raise ValueError(f"it has no column {last}, with {self.between!r} between the cells")
         inner_lines = [line for cell in row if "\n" in cell for line in cell.split("\n")[1:]]
         if any(self.exists(part.strip()) for line in inner_lines for part in line.split(self.between)):
             raise ValueError("a quote that is not closed on this line takes in the records after it")
+        group = row[self._group] if self._group is not None and self._group < width else None
+        if group is not None and self.config.blank_groups == "above":
+            group = self._group_above = group or self._group_above
+        if self._wanted and not self._is_wanted(row, group):
+            return None
         side = "train" if self._split is None else row[self._split]
         if side.lower() not in SIDES:
             raise ValueError(
                 f"its split is {side[:80]!r}, not train, val or test. "
-                "data.columns.split=false ignores the column"
+                "data.where chooses rows, and data.columns.split=false ignores the column"
             )
         path, labels = row[self._path], [row[place] for place in self._labels]
-        if not path or not (self.config.multilabel or labels[0]):
-            raise ValueError(f"its {'label' if path else 'path'} is blank")
-        group = row[self._group] if self._group is not None and self._group < width else ""
+        if not path:
+            raise ValueError("its path is blank")
+        if not (labels[0] or self._allows_blanks):
+            override = LabelMap(self.config.label_map).override_with({"": None})
+            raise MendableError("its label is blank", f"To drop such rows, add: {override}")
         return Record(path.replace("\\", "/"), labels, group, SIDES[side.lower()])
+
+    def _is_wanted(self, row: list[str], group: str | None) -> bool:
+        is_wanted = True
+        for place, values in self._wanted.items():
+            cell, seen = group or "" if place == self._group else row[place], self._seen[place]
+            if cell not in seen:
+                seen[cell] = _for_matching(cell)
+            is_wanted &= seen[cell] in values
+        return is_wanted
+
+    def absent_values(self) -> list[str]:
+        """Once all rows are read: a sentence for each column that lacks a value of `data.where`."""
+        sentences = []
+        for place, values in self._wanted.items():
+            seen = self._seen[place]
+            if absent := [values[each] for each in values.keys() - seen.values()]:
+                column = self.header[place] if self.header else place
+                sentences.append(
+                    f"No row has {first_few(sorted(map(repr, absent)))} in column {column!r}, "
+                    f"which has {first_few(list(map(repr, seen)))}."
+                )
+        return sentences
+
+
+def _for_matching(value: str) -> str:
+    return plain_value(value).casefold()

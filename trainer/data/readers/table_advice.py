@@ -1,23 +1,46 @@
 """Works out the keys under which a refused list would load. Nothing here changes how a list is read."""
 
+import contextlib
 import itertools
+import re
 from collections.abc import Callable
+from pathlib import Path
 
 from trainer.config.data import ListData
-from trainer.data.images import EXTENSIONS
-from trainer.data.readers import list_text, targets
+from trainer.data.images import EXTENSIONS, visible_entries
+from trainer.data.readers import json_rows, list_text, targets
+from trainer.data.readers.list_paths import ListRoot
 from trainer.data.splits import SIDES
 from trainer.runtime import shell
+from trainer.runtime.errors import UserError
 from trainer.runtime.literals import for_override
 
 _SUFFIXES = ("", *EXTENSIONS, *(each.upper() for each in EXTENSIONS))
 _MOST_COLUMNS = 30  # in which a path is looked for
+_CHOICE_HEADING = re.compile("choices?", re.I)  # Label Studio's usual name for the labels
+_BOOKKEEPING = re.compile(r"(.*[ _])?(id|at|time|date)|annotator", re.I)
+_TABLES_OF_TOOLS = ("_classes.csv", "metadata.csv", "metadata.jsonl")  # Roboflow's and Hugging Face's
+
+
+def keys_for_folder(root: Path, folder: Path) -> str:
+    """The overrides that read a table in the `folder` of the training images, or an empty string."""
+    tables = [Path(entry) for entry in visible_entries(folder) if entry.name in _TABLES_OF_TOOLS]
+    for table in tables:
+        config = ListData(root=str(root), train_list=str(table))
+        file = list_text.ListFile(table, "train_list", None)
+        keys = shell.join(["data=list", f"data.train_list={table.relative_to(root).as_posix()}"])
+        with contextlib.suppress(UserError):
+            advice = keys_to_add(file, config, ListRoot(config, "train").has_file, doubtful=True)
+            return f"{keys} {advice.rpartition('add: ')[2]}".strip()
+    return ""
 
 
 def keys_to_add(
     file: list_text.ListFile, config: ListData, is_file: Callable[[str], bool], doubtful: bool
 ) -> str:
     """A sentence that ends in overrides, or an empty string for a plain list with a plain mistake."""
+    if json_rows.is_json(file):
+        return ""
     lines = [line for _, line in itertools.islice(file.lines(), list_text.SAMPLED_LINES)]
     for suffix in _SUFFIXES:
         if found := _find_paths(lines, config.between or list_text.DELIMITERS, suffix, is_file):
@@ -57,8 +80,8 @@ def _advice(
 
     keys = {"suffix": suffix} if suffix not in ("", config.suffix) else {}
     left_out = ""
-    if config.columns.given:
-        if header and not config.columns.by_name and not config.header:
+    if config.is_table:
+        if header and not config.names_a_column and not config.header:
             keys["header"] = "true"
     elif doubtful or len(rows[0]) > 2 or path:
         columns = dict(enumerate(zip(*rows, strict=True)))
@@ -68,10 +91,14 @@ def _advice(
         others = [at for at in kept if at not in sides]
         if not others:
             return ""
-        labels = [at for at in others if config.multilabel and all(map(targets.is_target, columns[at]))]
-        if len(labels) < 2:
-            titled = [at for at in others if header and list_text.LABEL_HEADING.fullmatch(header[at])]
-            labels = (titled or others)[:1]
+        labels = [at for at in others if all(map(targets.is_target, columns[at]))]
+        titled = [at for at in others if header and _names_labels(header[at])]
+        in_json = [at for at in others if any(cell.startswith(("{", "[{")) for cell in columns[at])]
+        if len(labels) < 2 or not (config.multilabel or (header and labels == others and not titled)):
+            likely = [at for at in others if not (header and _BOOKKEEPING.fullmatch(header[at]))]
+            labels = (titled or in_json or likely or others)[:1]
+        if not config.multilabel and any(map(_has_several_labels, columns[labels[0]])):
+            keys["multilabel"] = "true"
         keys["columns.path"] = name(path)
         keys["columns.label"] = name(labels[0]) if len(labels) == 1 else f"[{','.join(map(name, labels))}]"
         if sides and not (config.val_list or config.test_list):
@@ -82,3 +109,14 @@ def _advice(
             left_out = f" (leaving out column {', '.join(unused[:5])})"
     overrides = shell.join(f"data.{key}={value}" for key, value in keys.items())
     return f"To read it as a table{left_out}, add: {overrides}" if keys else ""
+
+
+def _names_labels(heading: str) -> bool:
+    return bool(list_text.LABEL_HEADING.fullmatch(heading) or _CHOICE_HEADING.fullmatch(heading))
+
+
+def _has_several_labels(cell: str) -> bool:
+    try:
+        return len(json_rows.labels_in(cell) or ()) > 1
+    except ValueError:
+        return False

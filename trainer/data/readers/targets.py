@@ -5,7 +5,7 @@ import re
 
 import numpy as np
 
-from trainer.data.readers.list_text import SEPARATORS, DoubtError
+from trainer.data.readers.list_text import SEPARATORS, DoubtError, MendableError
 from trainer.runtime import shell
 
 _BETWEEN_TARGETS = re.compile(rf"[{SEPARATORS}\"'\[\]]+")
@@ -43,7 +43,10 @@ def in_columns(cells: list[str]) -> list[float]:
     targets = list(map(_cell_value, cells))
     for cell, target in zip(cells, targets, strict=True):
         if not 0 <= target <= 1:
-            raise ValueError(f"expected a number from 0 to 1 for each class, but got {cell[:80]!r}")
+            raise ValueError(
+                f"expected a number from 0 to 1 for each class, but got {cell[:80]!r}. "
+                "data.label_map can give it one"
+            )
     return targets
 
 
@@ -61,5 +64,5 @@ def tags_in(text: str, separator: str | None) -> list[str]:
         return [tag for part in text[1:-1].split(separator or ",") if (tag := part.strip(" \"'"))]
     if separator is None and (mark := re.search("[,;|]", text)):
         override = shell.quote(f"data.tag_separator={mark[0]}")
-        raise ValueError(f"its tags are not separated by spaces. Add {override}")
+        raise MendableError("its tags are not separated by spaces", f"To divide them there, add: {override}")
     return [tag for part in text.split(separator) if (tag := part.strip())]

@@ -1,0 +1,89 @@
+"""The image files of one split of class folders, and the class that each one's path names."""
+
+import os
+import re
+import unicodedata
+from array import array
+from pathlib import Path
+
+from trainer.config.data import FolderData
+from trainer.data.images import find_images
+from trainer.data.readers.exclusion import Exclusion
+from trainer.data.readers.folder_splits import Place, sub_folders
+from trainer.data.readers.label_map import LabelMap
+from trainer.data.sources import PathBlock
+
+Parts = tuple[str, ...]  # the folders from a split's own down to an image
+
+
+class FolderIndex:
+    """Paths are below the root. Only `paths` has this system's separators, and all others have `/`."""
+
+    def __init__(
+        self, config: FolderData, places: list[Place], exclusion: Exclusion, label_map: LabelMap
+    ) -> None:
+        self.config, self.places, self.exclusion, self.label_map = config, places, exclusion, label_map
+        self.where = places[0].folder if len(places) == 1 else Path(config.root)
+        self.paths = PathBlock()
+        self.name_ids = array("q")  # for each path, its place in `names`
+        self.names: dict[str, int] = {}  # the classes, in the order in which they were met
+        self.examples: dict[str, str] = {}  # where each class was first met
+        self.folders: dict[str, Parts] = {}  # each folder that has images of a class
+        self.sizes: dict[str, int] = {}  # the number of those
+        self.classless: dict[str, Parts] = {}  # the images whose path names no class
+        self.unsupported: list[str] = []  # the images in formats that are not read
+        self._root = os.path.join(Path(config.root), "")  # noqa: PTH118
+        self._pattern = re.compile(config.class_pattern) if config.class_pattern else None
+        for place in places:
+            self._read(place)
+
+    def relative(self, path: str | Path) -> str:
+        return str(path).removeprefix(self._root).replace(os.sep, "/")
+
+    def class_folders(self) -> dict[str, Path]:
+        """The folders at depth 1, with or without images, by the classes that they would name."""
+        folders: list[tuple[str, Path]] = []
+        for place in self.places:
+            inner = ((name, place.folder / name) for name in sub_folders(place.folder))
+            folders += [(place.above[0], place.folder)] if place.above else inner
+        apart = {path for place in self.places for path in place.without}
+        kept = (each for each in folders if each[1] not in apart and not self._is_left_out(each[1]))
+        return {new: path for name, path in kept if (new := self.label_map(name))}
+
+    def _is_left_out(self, folder: Path) -> bool:
+        return self.exclusion.covers(self.relative(folder))
+
+    def _read(self, place: Place) -> None:
+        depth = len(place.folder.relative_to(self.config.root).parts)
+        last_folder, parts = None, place.above
+        apart = tuple(f"{self.relative(folder)}/" for folder in place.without)
+        for found in find_images(
+            place.folder, frozenset(place.folder.resolve().parents), self._note_unsupported
+        ):
+            path = found.removeprefix(self._root)
+            plain = path.replace(os.sep, "/")
+            if plain.startswith(apart) or self.exclusion.leaves_out(plain):
+                continue
+            if (folder := plain.rpartition("/")[0]) != last_folder:
+                last_folder, parts = folder, (*place.above, *filter(None, folder.split("/")[depth:]))
+            if not (written := self._class_of(plain, parts)):
+                self.classless[plain] = parts
+            elif name := self.label_map(written):
+                if name not in self.names:
+                    self.names[name] = len(self.names)
+                    self.examples[name] = plain if self._pattern else folder
+                self.paths.append(path)
+                self.name_ids.append(self.names[name])
+                self.folders[folder] = parts
+                self.sizes[folder] = self.sizes.get(folder, 0) + 1
+
+    def _note_unsupported(self, path: str) -> None:
+        if not self.exclusion.leaves_out(plain := self.relative(path)):
+            self.unsupported.append(plain)
+
+    def _class_of(self, path: str, parts: Parts) -> str | None:
+        if self._pattern:
+            found = self._pattern.search(unicodedata.normalize("NFC", path))
+            return found[1] if found else None
+        depth = len(parts) if self.config.class_depth == "leaf" else self.config.class_depth or 1
+        return parts[depth - 1] if 0 < depth <= len(parts) else None
