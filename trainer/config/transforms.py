@@ -12,7 +12,7 @@ from trainer.config.schema import Bound, Count, Fraction, NonNegative, Positive
 from trainer.runtime.errors import UserError
 
 if TYPE_CHECKING:
-    from trainer.data.transforms.image_steps import Steps
+    from trainer.data.transforms.image_steps import Padding, Steps
 
 Step = Callable[[Any], Any]
 Interpolation = Literal["nearest", "bilinear", "bicubic", "lanczos"]
@@ -51,6 +51,26 @@ class Resize(Sizing):
 
     def build(self, make: Steps) -> Step:
         return make.v2.Resize(make.size, make.mode(self.interpolation))
+
+
+@dataclass(frozen=True)
+class Letterbox(Sizing):
+    name: Literal["letterbox"] = "letterbox"
+    interpolation: Interpolation = "bilinear"
+
+    def build(self, make: Steps) -> Padding:
+        return make.letterbox(self.interpolation)
+
+
+@dataclass(frozen=True)
+class RandomShrink(Sizing):
+    name: Literal["random_shrink"] = "random_shrink"
+    fraction: CropFraction = 0.8
+    interpolation: Interpolation = "bilinear"
+    p: Fraction = 0.5
+
+    def build(self, make: Steps) -> Padding:
+        return make.random_shrink(self.fraction, self.interpolation, self.p)
 
 
 @dataclass(frozen=True)
@@ -238,3 +258,8 @@ class CustomTransform(Target, Transform):
 
     def build(self, make: Steps) -> Step:
         return make.custom(self)
+
+
+EvalSteps = tuple[Resize | Letterbox | CenterCrop | CustomTransform, ...]
+# As the first step of training, these know how far a JPEG file may be reduced while it is decoded.
+DECODING_FAST = (RandomResizedCrop, RandomShrink, Letterbox)

@@ -9,12 +9,12 @@ import numpy as np
 import timm
 import timm.data
 import torch
-from PIL import Image
 
 from trainer.config.model import LibraryModel
 from trainer.config.registry import Target, within
 from trainer.config.schema import to_plain
-from trainer.config.transforms import CenterCrop, Resize
+from trainer.config.transforms import CenterCrop, Letterbox, Resize
+from trainer.data.images import from_pixels
 from trainer.data.transforms.image_steps import size_before_crop
 from trainer.data.transforms.pipeline import Pipeline, ending_at_size
 from trainer.inference.exporting import compare
@@ -30,6 +30,7 @@ log = logging.getLogger(__name__)
 
 # The others describe the published weights, or where to fetch them.
 _OF_THE_ARCHITECTURE = ("fixed_input_size", "first_conv", "classifier", "license")
+_CROP_MODES = {"resize": "squash", "letterbox": "border", "center_crop": "center"}
 
 
 @torch.no_grad()
@@ -65,7 +66,7 @@ def export(model: Any, run: SavedRun, folder: Path) -> None:
 
 def _preprocessing(run: SavedRun) -> dict[str, Any]:
     wanted, last = run.preprocessing, ending_at_size(run.config.data.eval_transforms)[-1]
-    assert isinstance(last, Resize | CenterCrop)
+    assert isinstance(last, Resize | Letterbox | CenterCrop)
     fraction = last.fraction if isinstance(last, CenterCrop) else 1.0
     if [math.floor(side / fraction) for side in wanted.size] != size_before_crop(wanted.size, fraction):
         fraction = min(wanted.size) / (min(wanted.size) / fraction + 1e-3)  # timm floors with no margin.
@@ -73,7 +74,7 @@ def _preprocessing(run: SavedRun) -> dict[str, Any]:
         "input_size": [wanted.channels, *wanted.size],
         "interpolation": last.interpolation,
         "crop_pct": fraction,
-        "crop_mode": "center" if isinstance(last, CenterCrop) else "squash",
+        "crop_mode": _CROP_MODES[last.name],
         "mean": wanted.mean,
         "std": wanted.std,
     }
@@ -85,10 +86,8 @@ def _prepares_alike(loaded: Any, run: SavedRun) -> bool:
         return False
     theirs = timm.data.create_transform(**timm.data.resolve_model_data_config(loaded), normalize=False)
     ours, generator = Pipeline(steps, wanted), np.random.default_rng(0)
-    noise = (
-        generator.integers(256, size=size, dtype=np.uint8) for size in ((375, 500), (499, 333), (97, 98))
-    )
-    return all(
-        np.array_equal(theirs(image)[0], np.asarray(ours.transform(image)))
-        for image in map(Image.fromarray, noise)
-    )
+    for size in ((375, 500), (499, 333), (97, 98)):
+        image = from_pixels(generator.integers(256, size=(*size, wanted.channels), dtype=np.uint8))
+        if not np.array_equal(theirs(image).permute(1, 2, 0), np.atleast_3d(ours.transform(image))):
+            return False
+    return True

@@ -1,4 +1,4 @@
-"""A random resized crop that decodes and resizes no more than it needs."""
+"""Training's first step, in forms that decode and resize no more than they need."""
 
 import random
 
@@ -12,6 +12,7 @@ from torchvision.transforms import v2
 from trainer.config import transforms as steps
 from trainer.data.images import from_pixels
 from trainer.data.sources import CachedCopy, FileImages
+from trainer.data.transforms.image_steps import Padding, Place
 from trainer.runtime import device as hardware
 
 _SMALLEST_FOR_TORCH = 128 * 128  # pixels of a crop; below it, Pillow is done before torch has started
@@ -54,11 +55,48 @@ class FastCrop:
 
     def _resized(self, crop: Image.Image | np.ndarray, area: int) -> Image.Image | Tensor:
         mode = random.choice(_TORCHS_MODES) if self.interpolation == "random" else self.interpolation
-        if area >= _SMALLEST_FOR_TORCH and mode in _TORCHS_MODES and hardware.resizes_bytes_quickly():
-            pixels = torch.from_numpy(np.atleast_3d(np.array(crop, order="C")))
-            return F.interpolate(pixels[None].permute(0, 3, 1, 2), self.size, mode=mode, antialias=True)[0]
-        image = crop if isinstance(crop, Image.Image) else from_pixels(crop)
-        return image.resize(self.size[::-1], Image.Resampling[mode.upper()])
+        return _resized(crop, area, self.size, mode)
+
+
+class FastPadding:
+    """Gives an image the same place as the plain step does. Results are of the same kinds as FastCrop's."""
+
+    def __init__(self, step: Padding) -> None:
+        self.step = step
+
+    def of_file(self, images: FileImages, index: int) -> Image.Image | Tensor:
+        places = []
+
+        def spare(width: int, height: int) -> float:
+            places.append(place := self.step.place(width, height))
+            return min(width / place.width, height / place.height)
+
+        image = images.image(index, spare)
+        return self._placed(image, image.width * image.height, places[0])
+
+    def of_copy(self, copy: CachedCopy) -> Image.Image | Tensor:
+        height, width = copy.pixels.shape[:2]
+        return self._placed(copy.pixels, width * height, self.step.place(*copy.whole))
+
+    def _placed(self, whole: Image.Image | np.ndarray, area: int, place: Place) -> Image.Image | Tensor:
+        size = place.height, place.width
+        resized = _resized(whole, area, size, self.step.interpolation)
+        return resized if size == self.step.size else self.step.padded(as_image(resized), place)
+
+
+def as_image(result: Image.Image | Tensor) -> Image.Image:
+    return from_pixels(result.permute(1, 2, 0).numpy()) if isinstance(result, Tensor) else result
+
+
+def _resized(
+    source: Image.Image | np.ndarray, area: int, size: tuple[int, int], mode: str
+) -> Image.Image | Tensor:
+    """The `source`, which has `area` pixels, at `size`. Whichever of torch and Pillow is faster does it."""
+    if area >= _SMALLEST_FOR_TORCH and mode in _TORCHS_MODES and hardware.resizes_bytes_quickly():
+        pixels = torch.from_numpy(np.atleast_3d(np.array(source, order="C")))
+        return F.interpolate(pixels[None].permute(0, 3, 1, 2), size, mode=mode, antialias=True)[0]
+    image = source if isinstance(source, Image.Image) else from_pixels(source)
+    return image.resize(size[::-1], Image.Resampling[mode.upper()])
 
 
 def _scaled(start: int, length: int, whole: int, kept: int) -> slice:

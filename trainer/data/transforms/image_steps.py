@@ -1,9 +1,10 @@
 """What the transforms of a config are built from. Each step takes a PIL image and gives one."""
 
+import math
 import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from PIL import Image
 from torchvision.transforms import InterpolationMode, v2
@@ -39,6 +40,12 @@ class Steps:
 
     def random_crop(self, fraction: float, interpolation: str) -> Step:
         return _RandomCrop(self.size, fraction, InterpolationMode(interpolation))
+
+    def letterbox(self, interpolation: str) -> "Padding":
+        return _Letterbox(self.size, interpolation, self.fill)
+
+    def random_shrink(self, fraction: float, interpolation: str, p: float) -> "Padding":
+        return _RandomShrink(self.size, interpolation, self.fill, fraction, p)
 
     def shift(self, pixels: int) -> Step:
         return _Shift(pixels)
@@ -109,6 +116,57 @@ class _RandomCrop(_CenterCrop):
         image, (height, width) = self._resized(image), self.size
         left, top = random.randint(0, image.width - width), random.randint(0, image.height - height)
         return image.crop((left, top, left + width, top + height))
+
+
+class Place(NamedTuple):
+    """Where an image lies within a step's result, in pixels."""
+
+    left: int
+    top: int
+    width: int
+    height: int
+
+
+@dataclass
+class Padding:
+    """Resizes the whole image to a place within `size`, and fills the rest with a colour."""
+
+    size: tuple[int, int]
+    interpolation: str
+    fill: tuple[int, ...]
+
+    def place(self, width: int, height: int) -> Place:
+        """The place for an image of this size."""
+        raise NotImplementedError
+
+    def __call__(self, image: Image.Image) -> Image.Image:
+        place, mode = self.place(*image.size), Image.Resampling[self.interpolation.upper()]
+        return self.padded(image.resize((place.width, place.height), mode), place)
+
+    def padded(self, resized: Image.Image, place: Place) -> Image.Image:
+        result = Image.new(resized.mode, self.size[::-1], self.fill)
+        result.paste(resized, (place.left, place.top))
+        return result
+
+
+class _Letterbox(Padding):
+    def place(self, width: int, height: int) -> Place:
+        rows, columns = self.size
+        factor = max(height / rows, width / columns)  # This rounds as timm's crop mode `border` does.
+        width, height = (max(1, round(side / factor)) for side in (width, height))
+        return Place((columns - width) // 2, (rows - height) // 2, width, height)
+
+
+@dataclass
+class _RandomShrink(Padding):
+    fraction: float
+    p: float
+
+    def place(self, width: int, height: int) -> Place:
+        rows, columns = self.size
+        least = self.fraction if random.random() < self.p else 1.0
+        width, height = (random.randint(math.ceil(least * side), side) for side in (columns, rows))
+        return Place(random.randint(0, columns - width), random.randint(0, rows - height), width, height)
 
 
 @dataclass

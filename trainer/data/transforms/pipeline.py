@@ -13,7 +13,7 @@ from torch import Tensor
 from trainer.config import transforms as steps
 from trainer.data.images import from_pixels
 from trainer.data.sources import ArrayImages, FileImages, Images
-from trainer.data.transforms.fast_crop import FastCrop
+from trainer.data.transforms.fast_crop import FastCrop, FastPadding, as_image
 from trainer.data.transforms.generators import seed_global
 from trainer.data.transforms.image_steps import Steps
 from trainer.runtime.errors import UserError
@@ -46,11 +46,14 @@ class Pipeline:
         self.steps = [step for step in listed if not isinstance(step, steps.Masking)]
         make = Steps(wanted.size, wanted.mean)
         self._per_image = [step.build(make) for step in ending_at_size(self.steps)]
-        self._random = not all(isinstance(step, steps.Resize | steps.CenterCrop) for step in self.steps)
+        never_random = steps.Resize | steps.Letterbox | steps.CenterCrop
+        self._random = not all(isinstance(step, never_random) for step in self.steps)
         first = self.steps[0] if self.steps else None
-        self._fast_crop = None
+        self._fast_step: FastCrop | FastPadding | None = None
         if fast_decode and isinstance(first, steps.RandomResizedCrop):
-            self._fast_crop = FastCrop(first, wanted.size)
+            self._fast_step = FastCrop(first, wanted.size)
+        elif fast_decode and isinstance(first, steps.RandomShrink | steps.Letterbox):
+            self._fast_step = FastPadding(first.build(make))
         self._only_flips_follow = all(isinstance(step, steps.Flip) for step in self.steps[1:])
 
     def works_on_batches(self, images: Images) -> bool:
@@ -99,11 +102,9 @@ class Pipeline:
         copy = images.cached_copy(index) if isinstance(images, FileImages) else None
         if copy and copy.final:
             return copy.pixels, []
-        if self._fast_crop and isinstance(images, FileImages) and images.channels == self.wanted.channels:
-            image = self._fast_crop.of_copy(copy) if copy else self._fast_crop.of_file(images, index)
-            if isinstance(image, Tensor) and not self._only_flips_follow:
-                image = from_pixels(image.permute(1, 2, 0).numpy())
-            return image, self._per_image[1:]
+        if self._fast_step and isinstance(images, FileImages) and images.channels == self.wanted.channels:
+            image = self._fast_step.of_copy(copy) if copy else self._fast_step.of_file(images, index)
+            return image if self._only_flips_follow else as_image(image), self._per_image[1:]
         image = from_pixels(copy.pixels) if copy else images.image(index)
         return image if image.mode == self._mode else image.convert(self._mode), self._per_image
 
