@@ -25,6 +25,7 @@ class OptimizerConfig(Part):
     decay_norms_and_biases: bool = False
     no_decay: tuple[str, ...] = ()
     no_decay_if_present: tuple[str, ...] = ()
+    head_lr_multiplier: NonNegative = 1.0
     lr_multipliers: tuple[tuple[str, NonNegative], ...] = ()
     layer_decay: Annotated[float, Bound("above 0 and at most 1", lambda value: 0 < value <= 1)] | None = None
     clip_norm: Positive | None = None

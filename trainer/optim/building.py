@@ -1,5 +1,7 @@
 """Builds the optimizer that a config section describes, over a model's and a loss's parameters."""
 
+from collections.abc import Collection
+
 import torch
 from torch import Tensor, nn
 
@@ -21,8 +23,12 @@ def build_optimizer(
     model: nn.Module,
     owned: dict[str, Tensor] | None = None,
     loss: nn.Module | None = None,
+    head: Collection[str] = (),
 ) -> Stepper:
-    """With several ranks, `owned` has this rank's part of each parameter, and the ranks clip together."""
+    """With several ranks, `owned` has this rank's part of each parameter, and the ranks clip together.
+
+    `head` names the model's tensors that give the class scores.
+    """
     groups = parameter_groups(
         model,
         config.lr,
@@ -32,6 +38,8 @@ def build_optimizer(
         lr_multipliers=dict(config.lr_multipliers),
         layer_decay=config.layer_decay,
         further=None if loss is None else loss_parameters(loss, model),
+        head=head,
+        head_lr_multiplier=config.head_lr_multiplier,
     )
     if owned is not None:
         stand_ins = {id(param): owned[name] for name, param in model.named_parameters()}

@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -36,10 +36,13 @@ def parameter_groups(
     no_decay_if_present: Sequence[str] = (),
     layer_decay: float | None = None,
     further: Mapping[str, Tensor] | None = None,
+    head: Collection[str] = (),
+    head_lr_multiplier: float = 1.0,
 ) -> list[dict[str, Any]]:
     """Groups of the trainable parameters. Names may be globs; the last multiplier that matches wins.
 
-    `layer_decay` multiplies the rate once for each later layer. `further` parameters count as the head's.
+    `layer_decay` multiplies the rate once for each later layer. `further` parameters count as the last's.
+    The parameters that `head` names have `head_lr_multiplier`, unless one of `lr_multipliers` matches them.
     """
     params = {**dict(model.named_parameters()), **(further or {})}
     exempt = {id(params[name]) for name in select(params, no_decay, "optimizer.no_decay")}
@@ -54,7 +57,7 @@ def parameter_groups(
         norms = filter(is_norm_layer, model.modules())
         exempt |= {id(param) for norm in norms for param in norm.parameters(recurse=False)}
         exempt |= {id(param) for name, param in params.items() if param.dim() <= 1 or name.endswith(".bias")}
-    multipliers = dict.fromkeys(params, 1.0)
+    multipliers = {name: head_lr_multiplier if name in head else 1.0 for name in params}
     for pattern, multiplier in (lr_multipliers or {}).items():
         multipliers |= dict.fromkeys(select(params, [pattern], "optimizer.lr_multipliers"), multiplier)
     if layer_decay is not None:
