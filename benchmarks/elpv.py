@@ -92,6 +92,7 @@ def with_ours(root: Path, epochs: int, seed: int) -> dict[str, float]:
         f"seed={seed}",
         "device=cpu",
     ]
+    keys += [*peers.CROP_AND_FLIP, "optimizer.head_lr_multiplier=1"]
     # timm drops an epoch's short batch too.
     keys += ["train.drop_last=true", "eval.metrics=[mean_per_class]", f"output_dir={root / f'run{seed}'}"]
     output_of("tools/train.py", *keys)

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from benchmarks import jpegs
+from benchmarks import jpegs, peers
 from benchmarks.report import Bench, ratio
 from benchmarks.timing import median_seconds
 from trainer.runtime import device as hardware
@@ -62,6 +62,7 @@ def output_of(*arguments: object) -> str:
 def _ours(work: Work, overrides: list[str]) -> float:
     keys = ["data=folder", f"data.root={work.root}", f"data.image_size={work.size}", "device=cpu"]
     keys += ["model=timm", f"model.name={work.model}", f"train.batch_size={work.batch_size}"]
+    keys += peers.CROP_AND_FLIP
     # A skipped step does less work, so the scale starts where none overflows.
     keys += [f"train.max_steps={work.steps}", "amp.loss_scale.init=8"]
     with tempfile.TemporaryDirectory() as folder:

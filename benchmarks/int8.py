@@ -34,7 +34,9 @@ from trainer.reporting.tables import text_table
 from trainer.runs.opening import open_run
 
 FINE_TUNED = (
-    "experiment=finetune data.root={0}/elpv train.epochs=1 train.batch_size=16 schedule.warmup_epochs=0.1"
+    "experiment=finetune data.root={0}/elpv train.epochs=1 train.batch_size=16 schedule.warmup_epochs=0.1 "
+    "data.train_transforms=[{{name:random_resized_crop,scale:[0.5,1]}},flip] "
+    "data.eval_transforms=[center_crop] optimizer.head_lr_multiplier=1"
 )
 FROM_SCRATCH = (
     "data=folder data.root={0}/fashion data.train_transforms=[flip] data.eval_transforms=[] model=timm "
@@ -43,7 +45,7 @@ FROM_SCRATCH = (
 UNCHANGED = (
     "data=list data.root={0}/photos data.val_list=val_list.txt data.num_classes=1000 model=timm amp.level=O0 "
     "model.pretrained=true model.freeze=[conv1,bn1,layer*] optimizer.lr=1e-12 train.max_steps=1 "
-    "train.batch_size=8"
+    "train.batch_size=8 data.eval_transforms=[center_crop]"
 )
 RECIPES = {
     "resnet18": f"{FINE_TUNED} model.name=resnet18.a1_in1k model.freeze=[conv1,bn1,layer1,layer2]",

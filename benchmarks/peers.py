@@ -22,6 +22,10 @@ from trainer.runtime import limits
 
 CLASSES = 10
 CROP_SCALE = (0.5, 1.0)
+CROP_AND_FLIP = [  # the overrides that give us the peers' transforms
+    f"data.train_transforms=[{{name:random_resized_crop,scale:[{CROP_SCALE[0]},{CROP_SCALE[1]}]}},flip]",
+    "data.eval_transforms=[center_crop]",
+]
 SETTINGS: dict[str, Any] = {"lr": 0.002, "weight_decay": 0.05}
 
 

@@ -13,6 +13,8 @@ data:
   train_transforms:
     - {name: random_resized_crop}
     - {name: flip}
+  eval_transforms:
+    - {name: center_crop, fraction: 0.875}
 train:
   epochs: 120
   batch_size: 256
