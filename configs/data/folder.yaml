@@ -4,6 +4,10 @@ defaults:
 
 name: folder
 root: ???
+class_depth: null         # which folder names the class: a depth from 1, or leaf; null: 1, unless in doubt
+class_pattern: null       # a regular expression on the path below root, whose first group is the class
+exclude: []               # globs of paths below root to leave out, as in [*.png]
+label_map: null           # rename or merge classes, as in {Crack:crack,unsure:null}; null drops the images
 channels: 3               # 1 reads the images as grey
 val_fraction: 0.1         # held out when there is no validation set
 split_seed: 0
