@@ -110,6 +110,7 @@ def test_splits_are_found_wherever_they_lie(tmp_path, folders, val):
         ("set/train/cat set/train/dog set/val/cat docs", "cat dog", "docs set"),
         ("Crack crack dent", "Crack dent", "Crack crack dent"),
         ("cat dog unlabeled", "cat dog", "cat dog unlabeled"),
+        ("cat cat/test dog dog/test", "cat dog", "cat dog"),
         ("photos/cat photos/dog", "cat dog", None),
         ("bus car train", "bus car train", None),
         ("train/cat train/dog val/cat val/fox", "cat dog", None),
@@ -198,7 +199,7 @@ def test_globs(tmp_path, glob, left):
 
 @pytest.mark.parametrize(
     ("folders", "name", "keys"),
-    [(".", "x{}.jpg", ""), ("cat/a", "raw{}.dng", ""), ("cat", "x{}.jpg", "data.class_depth=2")],
+    [(".", "x{}.jpg", ""), ("cat/a", "raw{}.dng", ""), ("cat", "x{}.jpg", "data.class_pattern=/([ab])/")],
 )
 def test_no_image_is_dropped_unless_the_user_says_so(tmp_path, folders, name, keys):
     lay_out(tmp_path, "cat/a dog/b", "{}.png"), lay_out(tmp_path, "cat/a", "{}.dng", Path.touch)

@@ -168,6 +168,16 @@ def test_a_further_column_of_numbers_is_not_taken_for_tags(root):
     assert labels(root, f"{keys} {advised(message)}") == list("01234567")
 
 
+def test_the_folder_that_holds_a_tables_images_is_named(tmp_path):
+    lay_out(tmp_path, "scans", count=4)
+    write(
+        tmp_path / "t.csv",
+        [("patient_id", "image_id", "finding"), *((7, row, "ab"[row % 2]) for row in range(4))],
+    )
+    keys = "data=list data.train_list=t.csv data.columns.path=image_id data.columns.label=finding"
+    assert labels(tmp_path, f"{keys} {advised(refused(tmp_path, keys))}") == ["a", "b"]
+
+
 SERVED = [
     "/data/upload/1/0a1b2c3d-0.jpg",
     "/data/local-files/?d=pets/1.jpg",

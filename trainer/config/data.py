@@ -408,13 +408,10 @@ class ListData(FileData):
         from trainer.data.readers import lists
 
         config: Any = super().settled(resumed)
-        if self.columns.split_column is None:
-            for side, path in lists.in_other_splits(self).items():
-                if not isinstance(resumed, ListData) or side in resumed.lists:
-                    log_once(
-                        f"The {side} list is {path}. An empty data.{side}_list= ignores it.", logging.INFO
-                    )
-                    config = replace(config, **{f"{side}_list": path})
+        had_a_hold_out = isinstance(resumed, ListData) and not resumed.val_list
+        if self.val_list is None and not had_a_hold_out and (found := lists.namesake(self, "val")):
+            log_once(f"The validation list is {found}. An empty data.val_list= ignores it.", logging.INFO)
+            config = replace(config, val_list=found)
         if self.columns.split is not None or config.val_list or config.test_list:
             return config
         if isinstance(resumed, ListData):

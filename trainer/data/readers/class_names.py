@@ -179,13 +179,16 @@ def _bare(path: Path, lines: Lines, expected: int, used: Sequence[str], is_check
     if spare <= _MOST_HEADINGS and (is_set_apart or _is_heading(names[spare - 1])):
         log.info(f"{where} is taken as a heading: {names[0]!r}")
         return names[spare:]
-    may_be_a_title = is_checked and spare <= _MOST_HEADINGS and names[0] not in used
+    stands_out = " " in names[0] and sum(" " in name for name in names[1:]) < len(names) / 10
+    may_be_a_title = is_checked and (spare <= _MOST_HEADINGS or stands_out) and names[0] not in used
     if may_be_a_title or _is_heading(names[0]):
         # Where the labels are names, the lines above the first of those can be counted.
         titles = next((place for place, name in enumerate(names) if name in used), spare)
+        titles = titles if titles <= _MOST_HEADINGS else 1
         raise UserError(
             f"{where}: {names[0]!r} may be a heading or class 0, since the file has {len(names)} names "
             f"and the labels use {expected}. If it is a class, say so with data.class_names_skip=0\n"
+            f"That key counts the lines of titles. "
             f"To start with {names[titles]!r}, add: data.class_names_skip={titles}"
         )
     log.info(f"{path} has {len(names)} names, from {names[0]!r} on, and the labels use {expected}.")

@@ -1,6 +1,5 @@
 """The globs of `data.exclude`."""
 
-import collections
 import fnmatch
 import glob
 import logging
@@ -9,6 +8,7 @@ import unicodedata
 from collections.abc import Iterable, Sequence
 
 from trainer.runtime import shell
+from trainer.runtime.errors import first_few
 from trainer.runtime.literals import for_override
 
 log = logging.getLogger(__name__)
@@ -21,35 +21,33 @@ class Exclusion:
         self.globs = globs
         self._leaving = {each: _compiled(each) for each in globs if not each.startswith("!")}
         self._keeping = [_compiled(each[1:]) for each in globs if each.startswith("!")]
-        self._counts = collections.Counter[str]()  # of the globs that have matched
+        self._matched: set[str] = set()
+        self._left_out = 0
 
     def leaves_out(self, path: str) -> bool:
-        hits = self._hits(path) if self._leaving else ()
-        for each in hits:
-            self._counts[each] += 1
-        return bool(hits)
+        is_left_out = bool(self._leaving) and self._matches(path)
+        self._left_out += is_left_out
+        return is_left_out
 
     def covers(self, folder: str) -> bool:
         """Whether a whole folder is left out."""
-        hits = self._hits(f"{folder}/")
-        self._counts.update(dict.fromkeys(hits, 0))
-        return bool(hits)
+        return self._matches(f"{folder}/")
 
-    def _hits(self, path: str) -> list[str]:
+    def _matches(self, path: str) -> bool:
         plain = unicodedata.normalize("NFC", path)
         hits = [each for each, pattern in self._leaving.items() if pattern.match(plain)]
-        return [] if hits and self.keeps(plain) else hits
+        self._matched.update(hits)
+        return bool(hits) and not self.keeps(plain)
 
     def keeps(self, path: str) -> bool:
         """Whether a glob that starts with `!` says that this file is wanted."""
         return any(pattern.match(unicodedata.normalize("NFC", path)) for pattern in self._keeping)
 
     def announce(self) -> None:
-        for each in self._leaving:
-            if self._counts[each]:
-                log.info(f"data.exclude: {each} leaves out {self._counts[each]:,} image(s).")
-            elif each not in self._counts:
-                log.warning(f"data.exclude: {each} matches none of the training or validation images.")
+        if self._left_out:
+            log.info(f"data.exclude leaves out {self._left_out:,} image(s).")
+        if idle := [each for each in self._leaving if each not in self._matched]:
+            log.warning(f"data.exclude: {first_few(idle)} matches no training or validation image.")
 
     def override_with(self, more: Iterable[str]) -> str:
         """The argument to paste, which has today's globs too."""

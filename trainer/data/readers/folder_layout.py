@@ -79,6 +79,15 @@ def _refuse_splits_inside(index: FolderIndex) -> None:
                 f"be trained on. {_as_meant(index)}\n"
                 f"To read just that folder, add: {_key('root', str(folder))}"
             )
+    tops = {parts[0] for parts in index.folders.values()}
+    scored = [name for sides in holders.values() for side, name in sides.items() if side != "train"]
+    if len(scored) >= len(tops) > 1:
+        names, inside = sorted(set(scored)), "*/" if index.where == Path(index.config.root) else "*/*/"
+        raise UserError(
+            f"data.root: the classes of {index.where} hold folders called {first_few(names)}, whose images "
+            f"would be trained on. {_as_meant(index)}\n"
+            f"To leave them out, add: {index.exclusion.override_with(inside + name for name in names)}"
+        )
 
 
 def _refuse_shared_leaves(index: FolderIndex) -> None:
@@ -195,12 +204,13 @@ def require_none_dropped(index: FolderIndex) -> None:
     are_page_pictures = is_nested and not any(index.classless.values())
     allowed = max(_PAGE_PICTURES, min(_MOST_PAGE_PICTURES, count // 100)) if are_page_pictures else 0
     if config.reader_version > 1 and len(loose) > allowed:
-        if config.class_pattern:
-            reason = "do not match data.class_pattern"
-        elif are_page_pictures:
-            reason = "are in no class folder. Move them into one"
-        else:
-            reason = f"are in no folder at depth {config.class_depth}. data.class_depth=leaf takes any depth"
+        if not (config.class_pattern or are_page_pictures):
+            raise UserError(
+                f"data.class_depth: {len(loose)} image(s), such as {first_few(loose, 3)}, are in no "
+                f"folder at depth {config.class_depth}. data.exclude can leave them out.\n"
+                "To take each image's own folder as its class, add: data.class_depth=leaf"
+            )
+        reason = "do not match data.class_pattern" if config.class_pattern else "are in no class folder"
         raise UserError(_left_out(index, loose, reason, _globs_for(index, loose)))
     if config.reader_version > 1 and len(unread) > config.max_unreadable * count:
         globs = sorted({f"*{Path(path).suffix}" for path in unread})

@@ -102,12 +102,12 @@ class LabelCells:
             name = labels[0] if labels else ""
             text = quoted(name)
         new = self.label_map(name)
-        if new == "" and self._declared:
+        if new == "" and (self._declared or name):
             raise MendableError(
                 "its label is blank", f"To drop such rows, add: {self.label_map.override_with({'': None})}"
             )
         if new is None or new == name:
-            return new and text
+            return None if new is None else text
         return new if as_number(new) is not None and not self._declared else quoted(new)
 
     def _read_tags(self, cells: list[str], has_a_tag_a_row: bool) -> None:

@@ -53,7 +53,10 @@ class LabelMap:
             if key in class_names and not self._others & set(class_names):
                 raise UserError(f"{problem} Give each label as the list has it, here by its number.")
             alike = [other for other in others if _spelling(other) == _spelling(key)]
-            if nearest := suggest(alike[0] if alike else key, others, cutoff=0.8):
+            # Numbered labels are alike by nature.
+            if (alike or not re.search(r"\d", key)) and (
+                nearest := suggest([*alike, key][0], others, cutoff=0.8)
+            ):
                 raise UserError(problem + nearest)
             log.warning(f"{problem} The other labels are {first_few(others) or 'all in the map'}.")
 

@@ -65,6 +65,8 @@ def load(config: ListData) -> Dataset:
 
 
 def load_split(config: ListData, classes: list[str], split: str) -> Images | Pool | None:
+    if split == "test" and config.test_list is None:
+        config = dataclasses.replace(config, test_list=namesake(config, "test"))
     wants_the_pool = split == "train" or (split == "val" and bool(config.folds))
     if split in config.lists and not wants_the_pool:
         return _by_trained_classes(ListIndex(config, split), classes)
@@ -79,19 +81,17 @@ def load_split(config: ListData, classes: list[str], split: str) -> Images | Poo
     return Pool(_part(images, rows["train"]))
 
 
-def in_other_splits(config: ListData) -> dict[str, str]:
-    """For a list such as train/metadata.csv: its namesakes in the folders of the splits that have no list."""
-    own, found = Path(config.train_list), dict[str, str]()
-    if SIDES.get(own.parent.name.lower()) == "train" and own.is_file():
-        for path in (Path(entry, own.name) for entry in visible_entries(own.parent.parent)):
-            side = SIDES.get(path.parent.name.lower())
-            if (
-                side
-                and {"val": config.val_list, "test": config.test_list}.get(side, "") is None
-                and path.is_file()
-            ):
-                found.setdefault(side, str(path))
-    return found
+def namesake(config: ListData, split: str) -> str | None:
+    """For a training list such as train/metadata.csv: the file of that name in another split's folder."""
+    own = Path(config.train_list)
+    if (
+        SIDES.get(own.parent.name.lower()) != "train"
+        or not own.is_file()
+        or config.columns.split_column is not None
+    ):
+        return None
+    folders = (each for each in visible_entries(own.parent.parent) if SIDES.get(each.name.lower()) == split)
+    return next((str(path) for each in folders if (path := Path(each, own.name)).is_file()), None)
 
 
 def split_column(config: ListData) -> Column | None:

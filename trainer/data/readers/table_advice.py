@@ -2,8 +2,9 @@
 
 import contextlib
 import itertools
+import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from trainer.config.data import ListData
@@ -17,6 +18,7 @@ from trainer.runtime.literals import for_override
 
 _SUFFIXES = ("", *EXTENSIONS, *(each.upper() for each in EXTENSIONS))
 _MOST_COLUMNS = 30  # in which a path is looked for
+_MOST_FOLDERS = 8  # With more than these, the folders in the root are classes, and none holds all images.
 _CHOICE_HEADING = re.compile("choices?", re.I)  # Label Studio's usual name for the labels
 _BOOKKEEPING = re.compile(r"(.*[ _])?(id|at|time|date)|annotator", re.I)
 _TABLES_OF_TOOLS = ("_classes.csv", "metadata.csv", "metadata.jsonl")  # Roboflow's and Hugging Face's
@@ -42,10 +44,27 @@ def keys_to_add(
     if json_rows.is_json(file):
         return ""
     lines = [line for _, line in itertools.islice(file.lines(), list_text.SAMPLED_LINES)]
-    for suffix in _SUFFIXES:
-        if found := _find_paths(lines, config.between or list_text.DELIMITERS, suffix, is_file):
-            return _advice(config, *found, suffix, doubtful)
+    for keys, has_file in itertools.chain([({}, is_file)], _other_roots(file, config)):
+        for suffix in _SUFFIXES:
+            if found := _find_paths(lines, config.between or list_text.DELIMITERS, suffix, has_file):
+                return _advice(config, *found, suffix, doubtful, keys)
     return ""
+
+
+def _other_roots(
+    file: list_text.ListFile, config: ListData
+) -> Iterator[tuple[dict[str, str], Callable[[str], bool]]]:
+    """For each folder in the root: the keys that make it this list's root, and a test for its files."""
+    root = Path(config.root)
+    folders = [Path(each) for each in visible_entries(root) if each.is_dir()] if root.is_dir() else []
+    for folder in folders if len(folders) <= _MOST_FOLDERS else ():
+        keys = {file.key.replace("_list", "_root"): str(folder)}
+        if file.key == "train_list":  # The lists would be sought under the new root.
+            keys = {"root": str(folder)} | {f"{split}_list": path for split, path in config.lists.items()}
+            keys |= {"class_names": config.class_names} if config.class_names else {}
+        with contextlib.suppress(OSError):
+            names = set(os.listdir(folder))  # noqa: PTH208
+            yield {key: for_override(path) for key, path in keys.items()}, names.__contains__
 
 
 def _find_paths(
@@ -70,15 +89,21 @@ def _find_paths(
 
 
 def _advice(
-    config: ListData, header: list[str], rows: list[list[str]], path: int, suffix: str, doubtful: bool
+    config: ListData,
+    header: list[str],
+    rows: list[list[str]],
+    path: int,
+    suffix: str,
+    doubtful: bool,
+    moved: dict[str, str],
 ) -> str:
-    """`path` is the column of `rows` whose cells name files, once `suffix` is added."""
+    """`path` is the column of `rows` whose cells name files, given `suffix` and the keys in `moved`."""
 
     def name(place: int) -> str:
         is_unique = header and header[place] and header.count(header[place]) == 1
         return for_override(header[place]) if is_unique else str(place)
 
-    keys = {"suffix": suffix} if suffix not in ("", config.suffix) else {}
+    keys = moved | ({"suffix": suffix} if suffix not in ("", config.suffix) else {})
     left_out = ""
     if config.is_table:
         if header and not config.names_a_column and not config.header:
