@@ -23,14 +23,7 @@ from trainer.config.schema import (
     Positive,
     names_of,
 )
-from trainer.config.transforms import (
-    CenterCrop,
-    CustomTransform,
-    Masking,
-    RandomResizedCrop,
-    Resize,
-    Transform,
-)
+from trainer.config.transforms import DECODING_FAST, EvalSteps, Masking, Transform
 from trainer.runtime.errors import UserError, log_once
 
 if TYPE_CHECKING:
@@ -102,7 +95,7 @@ class DataConfig(Part):
     workers: Natural | None = None
     cache: bool | str = False
     train_transforms: tuple[Transform, ...] = ()
-    eval_transforms: tuple[Resize | CenterCrop | CustomTransform, ...] = ()
+    eval_transforms: EvalSteps = ()
     mix: Mix = field(default_factory=Mix)
     intensity_range: (
         Annotated[tuple[float, float], Bound("[black, white]", lambda pair: pair[0] != pair[1])] | None
@@ -278,8 +271,8 @@ class FileData(DataConfig):
 
     def idle_keys(self) -> Iterator[tuple[str, str]]:
         first = self.train_transforms[:1]
-        if not (self.cache or (first and isinstance(first[0], RandomResizedCrop))):
-            yield "fast_decode", "the first step is no random_resized_crop"
+        if not (self.cache or (first and isinstance(first[0], DECODING_FAST))):
+            yield "fast_decode", "the first step is no random_shrink, letterbox or random_resized_crop"
         if self.folds:
             yield "val_fraction", "data.folds is set"
 

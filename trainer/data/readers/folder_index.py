@@ -1,5 +1,6 @@
 """The image files of one split of class folders, and the class that each one's path names."""
 
+import itertools
 import os
 import re
 import unicodedata
@@ -12,6 +13,11 @@ from trainer.data.readers.exclusion import Exclusion
 from trainer.data.readers.folder_splits import Place, sub_folders
 from trainer.data.readers.label_map import LabelMap
 from trainer.data.sources import PathBlock
+
+# The formats of `data.reader_version=1`.
+_FIRST_EXTENSIONS = tuple(
+    ".jpg .jpeg .jpe .jfif .png .bmp .gif .webp .avif .tif .tiff .ppm .pgm .pbm .pnm".split()
+)
 
 Parts = tuple[str, ...]  # the folders from a split's own down to an image
 
@@ -32,6 +38,7 @@ class FolderIndex:
         self.sizes: dict[str, int] = {}  # the number of those
         self.classless: dict[str, Parts] = {}  # the images whose path names no class
         self.unsupported: list[str] = []  # the images in formats that are not read
+        self.extensions: set[str] = set()
         self._root = os.path.join(Path(config.root), "")  # noqa: PTH118
         self._pattern = re.compile(config.class_pattern) if config.class_pattern else None
         for place in places:
@@ -55,27 +62,40 @@ class FolderIndex:
 
     def _read(self, place: Place) -> None:
         depth = len(place.folder.relative_to(self.config.root).parts)
-        last_folder, parts = None, place.above
         apart = tuple(f"{self.relative(folder)}/" for folder in place.without)
-        for found in find_images(
-            place.folder, frozenset(place.folder.resolve().parents), self._note_unsupported
-        ):
-            path = found.removeprefix(self._root)
-            plain = path.replace(os.sep, "/")
-            if plain.startswith(apart) or self.exclusion.leaves_out(plain):
+        found = find_images(place.folder, frozenset(place.folder.resolve().parents), self._note_unsupported)
+        if self.config.reader_version == 1:
+            found = filter(self._was_always_read, found)
+        below_root = (path.removeprefix(self._root) for path in found)
+        # There may be millions of images, so the work is done once for each folder where it can be.
+        for own, some in itertools.groupby(below_root, lambda path: path.rpartition(os.sep)[0]):
+            folder, paths = self.relative(own), list(some)
+            if f"{folder}/".startswith(apart):
                 continue
-            if (folder := plain.rpartition("/")[0]) != last_folder:
-                last_folder, parts = folder, (*place.above, *filter(None, folder.split("/")[depth:]))
-            if not (written := self._class_of(plain, parts)):
-                self.classless[plain] = parts
-            elif name := self.label_map(written):
-                if name not in self.names:
-                    self.names[name] = len(self.names)
-                    self.examples[name] = plain if self._pattern else folder
+            parts = (*place.above, *filter(None, folder.split("/")[depth:]))
+            if self.exclusion.globs:
+                paths = [path for path in paths if not self.exclusion.leaves_out(self.relative(path))]
+            for alike in [[path] for path in paths] if self._pattern or not paths else [paths]:
+                self._add(alike, folder, parts)
+
+    def _add(self, paths: list[str], folder: str, parts: Parts) -> None:
+        """For images of one folder and one class."""
+        first = self.relative(paths[0])
+        if not (written := self._class_of(first, parts)):
+            self.classless |= dict.fromkeys(map(self.relative, paths), parts)
+        elif name := self.label_map(written):
+            self.examples.setdefault(name, first if self._pattern else folder)
+            self.name_ids.extend([self.names.setdefault(name, len(self.names))] * len(paths))
+            self.folders[folder] = parts
+            self.sizes[folder] = self.sizes.get(folder, 0) + len(paths)
+            self.extensions.update(path[path.rfind(".") :] for path in paths)
+            for path in paths:
                 self.paths.append(path)
-                self.name_ids.append(self.names[name])
-                self.folders[folder] = parts
-                self.sizes[folder] = self.sizes.get(folder, 0) + 1
+
+    def _was_always_read(self, path: str) -> bool:
+        if not (was_read := path.lower().endswith(_FIRST_EXTENSIONS)):
+            self._note_unsupported(path)
+        return was_read
 
     def _note_unsupported(self, path: str) -> None:
         if not self.exclusion.leaves_out(plain := self.relative(path)):

@@ -2,7 +2,6 @@
 
 import collections
 import re
-import unicodedata
 from collections.abc import Iterable, Sequence
 
 from trainer.config.data import ListData
@@ -60,5 +59,5 @@ def twins(cells: Iterable[str], config: ListData) -> str:
 
 def _spelling(cell: str) -> str:
     """The same for P3, p3 and P-03, and for 3 and 3.0."""
-    plain = unicodedata.normalize("NFKC", plain_value(cell)).casefold()
+    plain = plain_value(cell).casefold()
     return " ".join(each.lstrip("0") or "0" for each in re.findall(r"\d+|[^\d\s_-]+", plain))

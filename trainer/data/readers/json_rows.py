@@ -40,7 +40,7 @@ def rows_of(file: ListFile) -> Iterator[tuple[int, list[str]]]:
 
 def _as_cell(value: Any) -> str:
     if value is None or isinstance(value, str):
-        return (value or "").strip()
+        return (value or "").rstrip("\0").strip()
     return json.dumps(value, ensure_ascii=False)
 
 

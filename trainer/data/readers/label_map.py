@@ -13,18 +13,21 @@ log = logging.getLogger(__name__)
 
 # How people and tools say that an image has no label. The first kind is known in the name of a folder too.
 UNLABELLED = re.compile(r"_?(un|not?[ _-]?)label(l?ed)?|_?unsorted|_?unannotated", re.I)
-MISSING_VALUE = re.compile(r"#?n/?a|n\.a\.|<na>|nan|null|\\N|\?+|tbd|todo|#(ref|value)!", re.I)
+MISSING_VALUE = re.compile(r"#?n/?a|n\.a\.|<na>|nan|null|\\N|\?+|tbd|todo|#[\w/]+[!?]|-?inf", re.I)
 # These are often one of two real classes, as in -1 and 1, so they are doubted only beside two others.
-_PERHAPS_UNLABELLED = re.compile(r"-(1|9+|100)(\.0*)?|-+|None|(?i:unknown|undefined)")
+_PERHAPS_UNLABELLED = re.compile(r"-(1|9+|100)|-+|None|(?i:unknown|undefined)")
+_WRITTEN_AS_A_FLOAT = re.compile(r"-?\d+(\.\d*|(\.\d*)?[eE][+-]\d+)")
 _LEAST_PAIRS_OF_AN_ALPHABET = 5  # With this many pairs such as A and a, the classes are letters.
 
 
 def plain_value(text: str) -> str:
     """One form for the ways in which tools write the same value, such as 3 and 3.0, or True and TRUE."""
-    text = unicodedata.normalize("NFC", text)
+    text = unicodedata.normalize("NFKC", text).replace("\N{MINUS SIGN}", "-")
     if text.lower() in ("true", "false"):
         return text.lower()
-    return re.sub(r"^(-?\d+)\.0*$", r"\1", text)
+    if _WRITTEN_AS_A_FLOAT.fullmatch(text) and float(text).is_integer() and abs(float(text)) < 2**53:
+        return str(int(float(text)))
+    return text
 
 
 class LabelMap:
@@ -101,14 +104,14 @@ def _markers(labels: Collection[str], folders: bool) -> list[str]:
     if folders:  # Someone made a folder such as `unknown` on purpose.
         return markers
     markers += filter(MISSING_VALUE.fullmatch, labels)
-    unsure = list(filter(_PERHAPS_UNLABELLED.fullmatch, labels))
+    unsure = [each for each in labels if _PERHAPS_UNLABELLED.fullmatch(plain_value(each))]
     is_a_scale = any(re.fullmatch(r"-[\d.]+", each) for each in labels if each not in unsure)
     unsure = [each for each in unsure if not (is_a_scale and each.startswith("-"))]
     return markers + unsure if len(labels) - len(markers) - len(unsure) > 1 else markers
 
 
 def _spelling(label: str) -> str:
-    plain = unicodedata.normalize("NFKC", plain_value(label)).casefold()
+    plain = plain_value(label).casefold()
     return re.sub(r"(?<=[^\W\d_])[\s_-]+(?=[^\W_])", "", plain).rstrip(" .") or label
 
 

@@ -147,10 +147,9 @@ def _classes(config: ListData, lists: list[ListIndex]) -> Classes:
     own = sorted({as_name(word) for word in words if is_one_name(word)})
     # Choosing rows or labels can leave gaps among the numbers, which are then no classes.
     is_chosen = (config.label_map or config.where) and not (config.class_names or config.num_classes)
+    distinct = set(map(as_number, counts))
     has_gaps = (
-        is_chosen
-        and not words
-        and set(map(as_number, counts)) != set(range(config.first_label, config.first_label + len(counts)))
+        is_chosen and not words and distinct != {config.first_label + at for at in range(len(distinct))}
     )
     if has_gaps or (train.declared and not all(_INDEX.fullmatch(as_name(text)) for text in counts)):
         by_name, own = True, sorted(set(map(as_name, counts)))

@@ -2,7 +2,7 @@
 
 import collections
 import contextlib
-import os
+import itertools
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,6 +15,7 @@ from trainer.data.readers.folder_index import FolderIndex
 from trainer.runtime.errors import UserError, first_few
 
 _WORD = r"(?:masks?|gt|seg|segs|segmentations?|ground[ _-]?truths?|labels?|annotations?|trimaps?)"
+_STEMS = ("mask", "gt", "seg", "truth", "label", "annotation", "trimap")  # Each such word has one of these.
 _IN_A_FOLDER = re.compile(rf"(?:^|/)((?:[^/]*[ _-])?{_WORD})(?:/|$)", re.I)
 _IN_A_NAME = re.compile(rf"([ _.-]{_WORD})(?:[ _-]?\d+)?(\.\w+)$|^({_WORD}[ _-])", re.I)
 _FEWEST = 3  # files of one kind, below which a likeness to masks may be chance
@@ -50,15 +51,13 @@ def _suspects(index: FolderIndex) -> dict[str, list[str]]:
     """By a glob that matches them: the files that are named like masks, or share a stem with another."""
     suspects = collections.defaultdict(list)
     by_folder = {each: found[1] for each in index.folders if (found := _IN_A_FOLDER.search(each))}
-    extensions = set()
-    for path in index.paths:
-        folder, _, name = path.replace(os.sep, "/").rpartition("/")
-        extensions.add(name[name.rfind(".") :])
+    for path in index.paths if _may_have_a_word(index) else ():
+        folder, _, name = index.relative(path).rpartition("/")
         if folder in by_folder:
             suspects[f"{by_folder[folder]}/*"].append(index.relative(path))
         elif found := _IN_A_NAME.search(name):
             suspects[f"*{found[1]}*{found[2]}" if found[1] else f"{found[3]}*"].append(index.relative(path))
-    if len(extensions) > 1:
+    if len(index.extensions) > 1:
         named = {path for paths in suspects.values() for path in paths}
         paths = [path for path in map(index.relative, index.paths) if path not in named]
         stems = collections.Counter(path.rpartition(".")[0] for path in paths)
@@ -70,6 +69,13 @@ def _suspects(index: FolderIndex) -> dict[str, list[str]]:
         kind: [each for each in paths if not index.exclusion.keeps(each)] for kind, paths in suspects.items()
     }
     return {kind: paths for kind, paths in unclaimed.items() if len(paths) >= _FEWEST}
+
+
+def _may_have_a_word(index: FolderIndex) -> bool:
+    """One search of many paths at once is far quicker than a search of each."""
+    paths = iter(index.paths)
+    blocks = iter(lambda: " ".join(itertools.islice(paths, 1000)).lower(), "")
+    return any(stem in block for block in blocks for stem in _STEMS)
 
 
 def _are_masks(root: Path, paths: Sequence[str]) -> bool:

@@ -240,4 +240,4 @@ class Table:
 
 
 def _for_matching(value: str) -> str:
-    return plain_value(value).casefold()
+    return plain_value(value).casefold().rstrip(".")
