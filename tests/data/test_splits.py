@@ -220,7 +220,7 @@ def test_repeats_are_counted_and_stay_on_one_side(root, caplog):
     (root / "train_list.txt").write_text(
         "".join([*lines, *(f"./{line}" for line in lines), "cat/0.png dog\n"])
     )
-    data = load(ListData, root, val_fraction=0.3)
+    data = load(ListData, root, val_fraction=0.3, conflicts="keep")
     train, val = ({os.path.normpath(path) for path in paths(images)} for images in (data.train, data.val))
     assert (len(train), len(val), train & val) == (14, 6, set())
     assert "21 line(s) of the train split repeat a path, 1 of them with another label" in caplog.text

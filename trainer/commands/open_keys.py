@@ -1,15 +1,24 @@
 """Tells the keys that the user has set from those left open, which pretrained weights may then fill in."""
 
+from __future__ import annotations
+
+import contextlib
+import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from trainer.commands import CONFIG_DIR, Origin
 from trainer.config.schema import flattened
 from trainer.config.train import TrainConfig, parse_train_config
+from trainer.config.transforms import Letterbox, RandomShrink, Resize
 from trainer.config.trust import Trust
 from trainer.config.yaml_files import read_yaml
 from trainer.paddleclas.draft import group_option
 from trainer.runs import folders
+from trainer.runtime.errors import UserError
+
+if TYPE_CHECKING:
+    from trainer.runs.opening import SavedRun
 
 _DEFAULT_MODEL = "small_cnn"
 
@@ -25,18 +34,13 @@ def with_stated_keys(values: dict[str, Any], origin: Origin) -> dict[str, Any]:
 
 
 def training_config(values: dict[str, Any], stated: Sequence[str] | None) -> TrainConfig:
-    """The config for `values`, with what its pretrained weights bring.
+    """The config for `values`, with what its pretrained weights bring, and what a resumed run keeps.
 
     `stated` is the list that `with_stated_keys` adds. Values without one, as a rank is sent, are complete.
     """
     config = parse_train_config({key: value for key, value in values.items() if key != "stated"})
-    if stated is None or not (config.model.pretrained or config.distill.model):
+    if stated is None:
         return config
-
-    from trainer.engine import inheriting
-    from trainer.runs.checkpoint import DamagedCheckpointError
-    from trainer.runs.opening import open_run
-
     usual = {"data": group_option(CONFIG_DIR, "data", config.data.name)}
     usual["model"] = group_option(CONFIG_DIR, "model", _DEFAULT_MODEL)
     defaults, given = flattened(usual), flattened(values)
@@ -46,13 +50,64 @@ def training_config(values: dict[str, Any], stated: Sequence[str] | None) -> Tra
         is_changed = key in given and (key not in defaults or given[key] != defaults[key])
         return is_changed or key in stated or (key == "model.source" and "model" in stated)
 
-    resumed = None
-    if source := folders.for_training(config.output_dir, config.resume)[1]:
-        try:
-            run = open_run(source, "resume", sections=(), preferred="last")
-        except DamagedCheckpointError as error:
-            if not (previous := error.path.with_stem("previous")).is_file():
-                raise
-            run = open_run(previous, "resume", sections=())
-        resumed = inheriting.card_of_run(run)
-    return inheriting.completed(config, is_chosen, Trust.of(values), resumed)
+    resumed = _resumed_run(config)
+    if config.model.pretrained or config.distill.model:
+        from trainer.engine import inheriting
+
+        card = resumed and inheriting.card_of_run(resumed)
+        config = inheriting.completed(config, is_chosen, Trust.of(values), card)
+    # The head's rate is set by an experiment, so only a stated one is the user's.
+    open_names = set() if "optimizer.head_lr_multiplier" in stated else {"head_lr_multiplier"}
+    if config.data.stated_channels is not None:  # A built-in data set has transforms of its own.
+        open_names |= {
+            name for name in ("train_transforms", "eval_transforms") if not is_chosen(f"data.{name}")
+        }
+    config = _with_one_letterbox(config, open_names)
+    return _with_former_defaults(config, resumed.config, open_names) if resumed else config
+
+
+def _resumed_run(config: TrainConfig) -> SavedRun | None:
+    source = folders.for_training(config.output_dir, config.resume)[1] if config.resume else None
+    if not source:
+        return None
+
+    from trainer.runs.checkpoint import DamagedCheckpointError
+    from trainer.runs.opening import open_run
+
+    try:
+        return open_run(source, "resume", sections=(), preferred="last")
+    except DamagedCheckpointError as error:
+        previous = error.path.with_stem("previous")
+    with contextlib.suppress(UserError):  # `fit` says what to do about a run that cannot be read.
+        return open_run(previous, "resume", sections=())
+    return None
+
+
+def _with_one_letterbox(config: TrainConfig, open_names: set[str]) -> TrainConfig:
+    """A letterbox in one list of transforms fills the other, so that both show things in the same shape."""
+    data = config.data
+    for name, own, other in (
+        ("train_transforms", data.train_transforms, data.eval_transforms),
+        ("eval_transforms", data.eval_transforms, data.train_transforms),
+    ):
+        letterboxes = [step for step in other if isinstance(step, Letterbox)]
+        # A list that pretrained weights have brought is theirs to keep.
+        if letterboxes and name in open_names and own in ((RandomShrink(),), (Resize(),)):
+            return _replaced(config, "data", name, tuple(letterboxes[-1:]))
+    return config
+
+
+def _with_former_defaults(config: TrainConfig, recorded: TrainConfig, open_names: set[str]) -> TrainConfig:
+    """A run of an earlier release goes on with the defaults that it began with."""
+    from trainer.runs.migrations import FORMER_DEFAULTS
+
+    for section, defaults in FORMER_DEFAULTS.items():
+        for name, value in defaults.items():
+            if name in open_names and getattr(getattr(recorded, section), name) == value:
+                config = _replaced(config, section, name, value)
+    return config
+
+
+def _replaced(config: TrainConfig, section: str, name: str, value: Any) -> TrainConfig:
+    changed = dataclasses.replace(getattr(config, section), **{name: value})
+    return dataclasses.replace(config, **{section: changed})

@@ -14,6 +14,7 @@ from trainer.config.model import LibraryModel, ModelConfig
 from trainer.config.registry import Target, within
 from trainer.config.schema import flattened, parse, to_plain
 from trainer.config.train import TrainConfig
+from trainer.config.transforms import CenterCrop
 from trainer.config.trust import Trust
 from trainer.data import intensities
 from trainer.data.images import Range
@@ -22,7 +23,7 @@ from trainer.data.transforms.pipeline import Preprocessing
 from trainer.models import cards, pretrained
 from trainer.models.cards import Card
 from trainer.models.factory import require_known
-from trainer.runs import withheld
+from trainer.runs import migrations, withheld
 from trainer.runs.checkpoint import is_checkpoint
 from trainer.runs.opening import SavedRun, open_run
 from trainer.runtime import shell
@@ -149,12 +150,18 @@ def _for_the_student(config: TrainConfig, card: Card, is_chosen: IsChosen) -> Se
     if card.channels and reads_own_images:
         offered["data.channels"] = card.channels
     # Published weights that are trained on adapt to the recipe's crops, and a built-in data set has its own.
-    if card.eval_transforms is not None and (takes_no_step(config) or (card.is_ours and reads_own_images)):
+    # A run's crop is dropped too, if it was only the default of an earlier release.
+    is_former = migrations.is_the_former_recipe(card.train_transforms, card.eval_transforms)
+    brings_its_steps = card.is_ours and reads_own_images and not is_former
+    if card.eval_transforms is not None and (takes_no_step(config) or brings_its_steps):
         offered["data.eval_transforms"] = to_plain(card.eval_transforms)
         # A step of the user's own, such as a filter, must reach the training images too.
         has_own_step = any(within(card.eval_transforms, Target)) and not is_chosen("data.eval_transforms")
         if has_own_step and card.train_transforms is not None:
             offered["data.train_transforms"] = to_plain(card.train_transforms)
+    elif takes_no_step(config) and reads_own_images and card.statistics:
+        # A bare file of a library's model is taken to hold published weights, which are scored on a crop.
+        offered["data.eval_transforms"] = to_plain((CenterCrop(),))
     return taken | {key: value for key, value in offered.items() if not is_chosen(key)}
 
 

@@ -55,7 +55,7 @@ from trainer.runs import resuming, run_data
 from trainer.runs.checkpoint import Checkpoint, on_host
 from trainer.runs.folders import checkpoint_in
 from trainer.runs.opening import SavedRun, open_run
-from trainer.runtime.errors import UserError, first_few
+from trainer.runtime.errors import UserError, first_few, log_once
 from trainer.runtime.interrupts import StopRequest
 
 log = logging.getLogger(__name__)
@@ -162,10 +162,16 @@ class Training:
         example = student.normalize(student.blank_pixels())
         if policy.level == "O0" and student.device.type == "cpu" and not loop.compile:
             fp32_convolution.install(student.model)
+        head = student.head_parameters()  # A sharded model's tensors have no shapes to find the head by.
+        if not head and config.optimizer.head_lr_multiplier != 1:
+            log_once(
+                "optimizer.head_lr_multiplier has no effect: no parameter has a row for each class. "
+                "Name the head in optimizer.lr_multipliers."
+            )
         replica = distribute(student.model, policy, config.distributed, self.world, example)
         replica.train_beside(parts.loss)
         student.model, owned = replica.model, replica.owned_parameters() if self.world.size > 1 else None
-        optimizer = build_optimizer(config.optimizer, student.model, owned, parts.loss)
+        optimizer = build_optimizer(config.optimizer, student.model, owned, parts.loss, head)
         fused = optimizer if isinstance(optimizer, optim.MultiPrecisionOptimizer) else None
         if isinstance(optimizer, optim.MasterWeights):
             require_steppable(config.optimizer, optimizer.optimizer, replica.holds_shards)

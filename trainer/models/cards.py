@@ -8,14 +8,13 @@ from typing import Any
 
 from trainer.config.model import LibraryModel, ModelConfig, TransformersModel
 from trainer.config.schema import convert
-from trainer.config.transforms import CenterCrop, CustomTransform, Interpolation, Resize, Transform
+from trainer.config.transforms import CenterCrop, EvalSteps, Interpolation, Letterbox, Transform
 from trainer.models import hugging_face, image_processors
 from trainer.models.fitting import Size
 from trainer.models.paddleclas import catalogue
 from trainer.runtime.errors import UserError, first_line
 
 Statistics = tuple[tuple[float, ...], tuple[float, ...]]
-EvalSteps = tuple[Resize | CenterCrop | CustomTransform, ...]
 
 # timm and transformers save their weights under these names, beside a config.json.
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
@@ -118,8 +117,10 @@ def _of_timm(origin: str, settings: Mapping[str, Any]) -> Card:
     settings = PretrainedCfg().to_dict() | {name: value for name, value in settings.items() if value}
     channels, height, width = settings["input_size"]
     interpolation = convert(Interpolation, settings["interpolation"], f"{origin}: interpolation")
-    # A few cards pad an image to a square. No step does that, so the centre is cropped instead.
-    squashes = settings["crop_mode"] == "squash"
+    fraction, mode = min(1.0, settings["crop_pct"]), settings["crop_mode"]
+    steps: EvalSteps = image_processors.evaluation_steps(fraction, interpolation, mode == "squash")
+    if mode == "border" and fraction == 1:
+        steps = (Letterbox(interpolation=interpolation),)
     names = settings.get("label_names")
     if isinstance(names, dict):
         names = [names[index] for index in sorted(names, key=int)]
@@ -128,7 +129,7 @@ def _of_timm(origin: str, settings: Mapping[str, Any]) -> Card:
         (tuple(settings["mean"]), tuple(settings["std"])),
         (height, width),
         channels,
-        image_processors.evaluation_steps(min(1.0, settings["crop_pct"]), interpolation, squashes),
+        steps,
         list(map(str, names)) if names else None,
     )
 

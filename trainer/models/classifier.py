@@ -165,6 +165,13 @@ class Classifier:
             name: own[name] for name in own if name in names and own[name].shape[:1] == (len(self.classes),)
         }
 
+    def head_parameters(self) -> set[str]:
+        """The names of the parameters that give the class scores, also where no usual layer holds them."""
+        shapes = {name: param.shape for name, param in self.model.named_parameters()}
+        in_layers = fitting.head_of(self.model, len(self.classes)) & shapes.keys()
+        matrices = [name for name, shape in shapes.items() if len(shape) == 2 and len(self.classes) in shape]
+        return in_layers or set(matrices[-1:])
+
     def set_head(self, weights: Mapping[str, Tensor], classes: Sequence[str]) -> list[str]:
         """Copies each class's row from the head among `weights`, which was made for `classes`.
 

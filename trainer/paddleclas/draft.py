@@ -39,7 +39,10 @@ class Draft:
         return {group: option for group, option in self.choices.items() if option != _DEFAULT_CHOICES[group]}
 
     def differences(self) -> dict[str, Any]:
-        changed = _without(self._values, self._defaults())
+        defaults = self._defaults()
+        # The transforms are always written, so that no pretrained weights or later defaults replace them.
+        defaults["data"] = {key: value for key, value in defaults["data"].items() if "transforms" not in key}
+        changed = _without(self._values, defaults)
         return {section: changed[section] for section in sorted(changed, key=_ORDER.index)}
 
     def composed(self) -> dict[str, Any]:

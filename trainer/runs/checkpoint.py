@@ -214,7 +214,7 @@ def _read(path: Path, key: str, sections: tuple[str, ...]) -> Checkpoint:
         for part, checksum in _checksums(metadata[_HEADER_KEY], tensors).items():
             if checksum != stored.get(part, 0):
                 raise DamagedCheckpointError(key, path, f"the checksum of its {part} is wrong")
-    config = withheld.restored_config(header["config"], _folder_of(path))
+    config = withheld.restored_config(migrations.current_config(header["config"]), _folder_of(path))
     preprocessing = parse(Preprocessing, header["preprocessing"])
     state = migrations.current_state(header["state"])
     for part in state.keys() & _STATE_OF_OWN_PARTS:

@@ -18,6 +18,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from trainer.config import transforms
 from trainer.config.data import FileData, ListData
 from trainer.data import identity
 from trainer.data.sources import FileImages, Pool, held_out_share
@@ -41,9 +42,25 @@ _ADDED_TO_STATE: dict[str, Any] = {
 }
 _ADDED_TO_BEST = {"assessment": None, "images": None}
 
+# What earlier releases gave a run on the user's own images, by section and key, where the user chose nothing.
+FORMER_DEFAULTS: dict[str, dict[str, Any]] = {
+    "data": {
+        "train_transforms": (transforms.RandomResizedCrop(scale=(0.5, 1.0)), transforms.Flip()),
+        "eval_transforms": (transforms.CenterCrop(fraction=0.875),),
+    },
+    "optimizer": {"head_lr_multiplier": 1.0},
+}
+
 
 def has_checksums(format_version: int) -> bool:
     return format_version >= 2
+
+
+def current_config(saved: dict[str, Any]) -> dict[str, Any]:
+    """A checkpoint's config. Where a new key's default would read other images, it gets the old way."""
+    if saved["data"]["name"] in ("folder", "list"):
+        return saved | {"data": {"reader_version": 1} | saved["data"]}
+    return saved
 
 
 def current_state(saved: dict[str, Any]) -> dict[str, Any]:
@@ -53,6 +70,13 @@ def current_state(saved: dict[str, Any]) -> dict[str, Any]:
         state = copy.deepcopy(_ADDED_TO_STATE) | state
         state["best"] = state["best"] and _ADDED_TO_BEST | state["best"]
     return state
+
+
+def is_the_former_recipe(train_transforms: object, eval_transforms: object) -> bool:
+    return FORMER_DEFAULTS["data"] == {
+        "train_transforms": train_transforms,
+        "eval_transforms": eval_transforms,
+    }
 
 
 def have_the_same_classes(saved: list[str], classes: list[str], multilabel: bool) -> bool:

@@ -12,6 +12,7 @@ import torch
 from trainer.config.data import DataConfig, FileData
 from trainer.data import identity, intensities, splits
 from trainer.data.images import Range
+from trainer.data.readers.unread_classes import require_an_image_of_each
 from trainer.data.sources import Dataset, FileImages, Images, Pool, divided
 from trainer.data.split_record import HELD_OUT, NEW, TRAINED, SplitRecord
 from trainer.runs import migrations
@@ -51,7 +52,10 @@ def for_training(config: DataConfig, run: Checkpoint | None, start: Start = _FRO
         record = _keep_sides(data, config, run, start)
     elif start.parent:
         _require_unseen_fold(config, start.parent, "model.pretrained")
-    return RunData(data, _with_intensities(data, config, run, start), record)
+    config = _with_intensities(data, config, run, start)
+    if isinstance(data.train, FileImages) and isinstance(config, FileData) and start.trains and not run:
+        require_an_image_of_each(data.train, data.classes, config)
+    return RunData(data, config, record)
 
 
 def for_inspection(config: DataConfig) -> tuple[Dataset, DataConfig]:
