@@ -144,10 +144,10 @@ def test_a_run_records_its_start_its_classes_and_its_time_left(tmp_path, colours
 def test_infer_names_what_it_leaves_out(tmp_path, capsys):
     run, photos = ampclas("train", tmp_path / "run", *TINY), tmp_path / "photos"
     photos.mkdir()
-    (photos / "phone.HEIC").touch()
-    Image.new("L", (8, 8)).save(photos / "stack.tif", save_all=True, append_images=[Image.new("L", (8, 8))])
+    (photos / "camera.NEF").touch()
+    Image.new("L", (8, 8)).save(photos / "moving.gif", append_images=[Image.new("L", (8, 8), 9)])
     ampclas("infer", tmp_path, f"checkpoint={run}", f"input={photos}")
-    assert re.search(r"(?s)phone.HEIC.*several pages.*stack.tif", capsys.readouterr().err)
+    assert re.search(r"(?s)camera.NEF.*several pages.*moving.gif", capsys.readouterr().err)
 
 
 @pytest.mark.parametrize("name", ["2024_01_05", "007", "1e5", "true", "a\\b", "x,y (2)", "p${seed}q", "it's"])

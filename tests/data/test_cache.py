@@ -147,6 +147,7 @@ def job(photos, folder):
         "train.epochs=2",
         "train.batch_size=8",
         f"data.cache={folder}",
+        "data.leaks=keep",  # Both splits are copies of ten photos.
     ]
 
 

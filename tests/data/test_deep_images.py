@@ -3,13 +3,13 @@ import zlib
 
 import numpy as np
 import pytest
-from PIL import Image, TiffImagePlugin
+from PIL import Image
 
 from tests.support import ampclas, assert_identical, refusal
 from trainer.config.data import FolderData
-from trainer.data.images import read_image
+from trainer.data.images import Reading, read_image
 from trainer.inference import description
-from trainer.runs import checkpoint, run_data
+from trainer.runs import run_data
 from trainer.runs.opening import open_run
 from trainer.runtime.errors import UserError
 
@@ -103,30 +103,68 @@ def test_the_range_is_saved_and_used_by_every_command(tmp_path):
 def test_a_run_that_saved_no_range_reads_images_as_it_did(tmp_path):
     root = saved(tmp_path / "data", "12 bits")
     run = ampclas("train", tmp_path / "run", *TINY, f"data.root={root}", "data.intensity_range=[0,65535]")
-    old = checkpoint.load(str(run), "checkpoint")
+    old = open_run(run.folder, "checkpoint", sections=("split",)).saved
     object.__setattr__(old.config.data, "intensity_range", None)
-    data, config = run_data.for_training(old.config.data, old)
+    data, config, _ = run_data.for_training(old.config.data, old)
     assert (config.intensity_range, np.max(data.val.image(5))) == (None, 16)
 
 
-def test_a_narrow_band_is_pointed_out_and_a_range_may_invert(tmp_path, caplog):
-    for name, index in np.ndindex(2, 2):
-        (tmp_path / str(name)).mkdir(exist_ok=True)
-        Image.fromarray(np.arange(29000, 29100, dtype=np.uint16).reshape(10, 10)).save(
-            tmp_path / f"{name}/{index}.png"
-        )
-    run_data.for_training(FolderData(root=str(tmp_path)), None)
-    assert "Consider data.intensity_range=[29001,29098]" in caplog.text
-    assert np.asarray(read_image(str(tmp_path / "0/0.png"), 1, None, (29099, 29000)))[
-        [0, -1], [0, -1]
-    ].tolist() == [255, 0]
+def deep_set(root, make, count=8):
+    """Two classes of TIFF files. `make` gives the values for a class and an image's number."""
+    for label, index in np.ndindex(2, count):
+        (root / str(label)).mkdir(exist_ok=True)
+        Image.fromarray(make(label, index)).save(root / f"{label}/{index}.tif")
+    return run_data.for_training(FolderData(root=str(root)), None)
 
 
-def test_deep_colour_in_separate_planes_is_refused_rather_than_misread(tmp_path):
-    # Width, height, bits, RGB, where each plane starts, channels, each plane's bytes, and separate planes.
-    tags = {256: [1], 257: [1], 258: [16] * 3, 262: [2], 273: [0, 2, 4], 277: [3], 279: [2] * 3, 284: [2]}
-    directory = TiffImagePlugin.ImageFileDirectory_v2()
-    directory.update({tag: tuple(values) for tag, values in tags.items()})
-    (tmp_path / "a.tif").write_bytes(b"II*\0\x08\0\0\0" + directory.tobytes(8) + bytes(range(99)))
-    with pytest.raises(UserError, match="plane by plane"):
-        read_image(str(tmp_path / "a.tif"), 3)
+def thermal(label, index):
+    return np.random.default_rng(index).integers(7700, 7750, (40, 40)).astype(np.uint16) + np.uint16(
+        50 * label
+    )
+
+
+def with_values(make, where, *marks, every=1):
+    def marked(label, index):
+        values = make(label, index)
+        if index % every == 0:
+            values[where] = marks[index // every % len(marks)]
+        return values
+
+    return marked
+
+
+def reflectance(label, index):
+    return ((thermal(label, index) - 7700) * 0.006 + 0.2).astype(np.float32)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        thermal,
+        with_values(thermal, np.s_[:, :4], 0, 65535),
+        with_values(thermal, np.s_[3, 3], *range(20_000, 60_000, 5000)),
+        lambda label, index: thermal(label, index) + np.uint16(20_000 if (label, index) == (1, 2) else 0),
+        with_values(reflectance, np.s_[:, :2], -9999, every=4),
+        with_values(reflectance, np.s_[:, :20], np.finfo("f").min, -32768, np.nan, 9999),
+        lambda label, index: (thermal(label, index) / 100 + 200).astype(np.float32),
+        lambda label, index: thermal(label, index).astype(np.int32) - 20_000,
+    ],
+    ids=["thermal", "dead columns", "hot pixels", "odd frame", "no data", "markers", "kelvin", "negative"],
+)
+def test_the_measured_range_keeps_the_classes_apart(tmp_path, make):
+    reading = Reading(deep_set(tmp_path, make).config.intensity_range)
+    dark, light = (np.asarray(read_image(str(tmp_path / f"{n}/1.tif"), 1, None, reading)) for n in (0, 1))
+    assert light[30:, 30:].mean() - dark[30:, 30:].mean() > 32
+
+
+def test_patches_far_above_a_narrow_band_need_a_choice(tmp_path):
+    with pytest.raises(UserError, match=r"patches, add .*7700,.*rest, add .*\[77\d\d,77\d\d\]"):
+        deep_set(tmp_path, with_values(thermal, np.s_[:3, :3], *range(20_000, 60_000, 5000)))
+
+
+def test_a_range_that_flattens_the_images_is_refused_and_one_may_invert(tmp_path):
+    deep_set(tmp_path, thermal)
+    with pytest.raises(UserError, match=r"all of one colour.* from 7700 to 7799"):
+        run_data.for_training(FolderData(root=str(tmp_path), intensity_range=(0, 65535)), None)
+    inverted = read_image(str(tmp_path / "0/0.tif"), 1, None, Reading((7755, 7700)))
+    assert np.abs(np.asarray(inverted) - (7755 - thermal(0, 0)) * (255 / 55)).max() <= 0.5001

@@ -76,7 +76,9 @@ def test_values_on_another_scale_are_refused_with_both_ranges(model, tmp_path):
         with pytest.raises(ampclas.UserError, match=r"from 0 to 1, .* \[100, 4000\]"):
             model.scores(given)
     with pytest.raises(ValueError, match=r"from 0 to 1, .* \[100, 4000\]"):
-        standalone.read(tmp_path / "fractions.tif", "RGB", [100, 4000])
+        standalone.read(
+            tmp_path / "fractions.tif", {"channel_order": "RGB", "reading": {"intensity_range": [100, 4000]}}
+        )
     with pytest.raises(ampclas.UserError, match="from -2 to 2"):
         model.scores(4 * fractions - 2)
     with pytest.raises(ampclas.UserError, match=r"from 0 to 4095, .* \[0, 1\]"):

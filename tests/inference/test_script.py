@@ -1,18 +1,21 @@
 import dataclasses
 import json
+import shutil
 import struct
 import subprocess
 import sys
 import zlib
+from pathlib import Path
 
 import numpy as np
 import pytest
+import tifffile
 from PIL import Image
 
 import ampclas
 from tests import own_parts, support
 from trainer.config.after_training import overridden
-from trainer.data.images import EXTENSIONS, read_image
+from trainer.data.images import read_image, reading_of
 from trainer.data.transforms.pipeline import Pipeline
 from trainer.inference import description, standalone
 from trainer.runs import checkpoint
@@ -61,6 +64,8 @@ def awkward(tmp_path_factory):
     )
     for channels in (2, 3, 4):
         write_deep_png(root / f"deep{channels}.png", deep[..., :channels])
+    tifffile.imwrite(root / "planes.tif", deep.transpose(2, 0, 1)[:3], photometric="rgb", compression="lzw")
+    shutil.copy(Path(__file__).parents[1] / "data/turned.heic", root)
     return root
 
 
@@ -82,12 +87,11 @@ def test_model_json_fixes_every_pixel(colour_run, awkward, monkeypatch, channels
     wanted = json.loads(json.dumps(description.describe(run)))["preprocessing"]
     pipeline = Pipeline(run.config.data.eval_transforms, run.preprocessing)
     for path in awkward.iterdir():
-        image = standalone.read(path, wanted["channel_order"], wanted["intensity_range"])
+        image = standalone.read(path, wanted)
         for step in wanted["steps"]:
             image = standalone.apply(step, image)
-        expected = pipeline.transform(read_image(str(path), channels, intensities=intensities))
+        expected = pipeline.transform(read_image(str(path), channels, reading=reading_of(run.config.data)))
         assert np.array_equal(image, expected), path.name
-    assert tuple(standalone.EXTENSIONS) == EXTENSIONS
 
 
 @pytest.mark.parametrize("name", ["colour_run", "tagging_run"])

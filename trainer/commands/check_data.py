@@ -22,8 +22,9 @@ def main(values: dict[str, Any]) -> dict[str, Any]:
     output = Results("check_data", config.output_dir, ("check_data.json", "check_data.html"))
     output.require_room()
 
-    from trainer.data import intensities
+    from trainer.data import reading
     from trainer.data.checking.inspection import inspect
+    from trainer.data.images import reading_of
     from trainer.data.sources import Images
     from trainer.models.classifier import preprocessing_of
     from trainer.reporting.data_check import DataCheck
@@ -45,7 +46,7 @@ def main(values: dict[str, Any]) -> dict[str, Any]:
             log.warning(f"The test split is left out. {error}")
         else:
             splits |= {"test": test} if isinstance(test, Images) else {}
-        intensities.apply(data_config.intensity_range, *splits.values())
+        reading.apply(reading_of(data_config), *splits.values())
         check = DataCheck(config, data, splits, inspect(splits))
         with output.writing() as folder:
             write_json(folder / "check_data.json", check.found)

@@ -19,7 +19,7 @@ from trainer.runtime.errors import UserError, first_line
 COMMAND = Command("set runs side by side: their settings, scores and curves", path_lists=("runs",))
 
 # A run may have worked these out from its training images, and then each fold has values of its own.
-_FITTED = ("loss.class_weights", "data.intensity_range")
+_FITTED = ("loss.class_weights", "data.intensity_range", "data.background")
 
 
 @dataclass(frozen=True)

@@ -51,7 +51,7 @@ def main(values: dict[str, Any]) -> dict[str, Any]:
             top_k = 1
         build.tune_device(config, device)
         thresholds = request.thresholds if request.threshold is None else False
-        predictor = Predictor.of(run, device, request.batch_size, request.workers, thresholds)
+        predictor = Predictor.of(run, device, request.batch_size, request.workers, thresholds, request.page)
         amp.decorate(predictor.module, build.make_policy(config.amp, device))
 
         problems: list[str] = []

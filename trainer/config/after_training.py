@@ -49,6 +49,7 @@ class InferConfig(_FromCheckpoint):
     amp: dict[str, Any] = field(default_factory=dict)
     format: Literal["jsonl", "csv"] = "jsonl"
     embeddings: bool = False
+    page: Natural | None = None
     thresholds: bool | str | None = None
 
     def __post_init__(self) -> None:
@@ -84,7 +85,9 @@ class ExportConfig(_FromCheckpoint):
 
 
 # What a model must be given whatever data set it reads.
-_PREPROCESSING = ("image_size", "mean", "std", "workers", "eval_transforms", "intensity_range")
+_PREPROCESSING = """
+    image_size mean std workers eval_transforms intensity_range page bands background decoding
+""".split()
 _TRAINING_ONLY = """
     amp.master_grad amp.loss_scale amp.on_overflow amp.max_heals amp.teacher_fp32_modules eval.every
     data.train_transforms data.mix data.multi_scale data.max_unreadable data.fast_decode

@@ -14,7 +14,7 @@ import numpy as np
 from PIL import Image
 from tqdm import tqdm
 
-from trainer.data import images as files
+from trainer.data.decoding import files
 from trainer.data.sources import FileImages
 from trainer.runtime import limits, storage
 from trainer.runtime.errors import UserError

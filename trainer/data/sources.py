@@ -11,7 +11,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from trainer.data.images import Range, Spare, from_pixels, read_image
+from trainer.data.images import UNDECIDED, Spare, from_pixels, read_image
 from trainer.runtime.errors import UserError
 
 
@@ -79,7 +79,7 @@ class CachedCopy(NamedTuple):
 
 
 class FileImages:
-    intensities: Range | None = None
+    reading = UNDECIDED
     # A number for each image. Images that are no independent samples, such as a patient's, share one.
     groups: np.ndarray | None = None
     marks: np.ndarray | None = None  # what each image is known by; see identity.py
@@ -104,7 +104,7 @@ class FileImages:
         return os.path.join(self.root, self._paths[index])  # noqa: PTH118
 
     def image(self, index: int, spare: Spare | None = None) -> Image.Image:
-        return read_image(self.path(index), self.channels, spare, self.intensities)
+        return read_image(self.path(index), self.channels, spare, self.reading)
 
     def cached_copy(self, index: int) -> CachedCopy | None:
         """What `data.cache` keeps of the image, or None if there is no cache."""
@@ -113,7 +113,7 @@ class FileImages:
     def subset(self, indices: Tensor) -> "FileImages":
         paths = (self._paths[index] for index in indices.numpy())
         part = FileImages(self.root, paths, self.labels[indices], self.channels)
-        part.intensities = self.intensities
+        part.reading = self.reading
         part.groups = None if self.groups is None else self.groups[indices.numpy()]
         part.marks = None if self.marks is None else self.marks[indices.numpy()]
         return part

@@ -16,8 +16,9 @@ from trainer.config.schema import flattened, parse, to_plain
 from trainer.config.train import TrainConfig
 from trainer.config.transforms import CenterCrop
 from trainer.config.trust import Trust
-from trainer.data import intensities
-from trainer.data.images import Range
+from trainer.data import intensities, reading
+from trainer.data.decoding.pixels import FEWEST_LEVELS
+from trainer.data.images import Reading, reading_of
 from trainer.data.sources import Images
 from trainer.data.transforms.pipeline import Preprocessing
 from trainer.models import cards, pretrained
@@ -26,7 +27,6 @@ from trainer.models.factory import require_known
 from trainer.runs import migrations, withheld
 from trainer.runs.checkpoint import is_checkpoint
 from trainer.runs.opening import SavedRun, open_run
-from trainer.runtime import shell
 from trainer.runtime.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -39,7 +39,6 @@ _NOT_ARCHITECTURE = ("pretrained", "freeze", "trial")
 _ARGS_NOT_TAKEN = ("num_classes", "in_chans", "pretrained", "checkpoint_path", "pretrained_cfg_overlay")
 _SIZE_ARGS = ("img_size", "image_size", "input_size")
 _IMAGES_SAMPLED = 32
-_FEWEST_GREY_LEVELS = 4  # Images that span fewer, of 256, are blank.
 _MOST_CLIPPED = 2 / 3  # the share of pixels that may lie above the range
 
 
@@ -85,7 +84,7 @@ def card_of_run(run: SavedRun) -> Card:
         run.classes,
         run.config.model,
         is_ours=True,
-        intensity_range=data.intensity_range,
+        reading=reading_of(data),
         train_transforms=data.train_transforms,
     )
 
@@ -208,28 +207,41 @@ def size_for(model: ModelConfig, card: Card) -> tuple[int, int] | None:
     return card.size if card.is_ours or model == model.without_args(*_SIZE_ARGS) else None
 
 
-def intensity_range(config: TrainConfig, images: Images) -> Range | None:
-    """The range for a new run's training `images`: that of its pretrained weights, or else their own."""
+def reading_for(config: TrainConfig, images: Images, given: Reading) -> Reading:
+    """How a new run reads its training `images`: as `given`, else as its weights did, else as they decide."""
     model = config.model
-    # Only a run has a range, or its export, which timm may also load by name.
-    may_be_ours = model.pretrained and (isinstance(model.pretrained, str) or model.source == "timm")
-    card = card_of(model, "model") if may_be_ours else None
-    if card is None or card.intensity_range is None:
-        return intensities.measure(images)
-    intensities.apply(card.intensity_range, images)
-    pixels = _sample(images)
-    top = 255 if card.intensity_range[0] < card.intensity_range[1] else 0
-    is_clipped = (pixels == top).sum() > _MOST_CLIPPED * pixels.size
-    is_blank = pixels.size > 0 and np.ptp(pixels) < _FEWEST_GREY_LEVELS
-    # Only deep images have a range of their own, and a bright background need not lie above the run's.
-    own = intensities.measure(images) if is_clipped or is_blank else None
-    if own is None or not (is_blank or max(own) > max(card.intensity_range)):
-        return card.intensity_range
-    raise UserError(
-        f"data.intensity_range: {card.origin} was trained with another range, under which these images are "
-        f"{'mostly clipped' if is_clipped else 'blank'}. To read them by their own values, add "
-        f"{_range_override(own)}. To read them as that run would, add {_range_override(card.intensity_range)}"
+    # Only a run has a reading, or its export, which timm may also load by name.
+    if not (model.pretrained and (isinstance(model.pretrained, str) or model.source == "timm")):
+        return reading.decided(images, given)
+    card = card_of(model, "model")
+    # Weights that are trained on adapt to what an earlier release misread.
+    taken = reading.filled(
+        given, card.reading if takes_no_step(config) else card.reading._replace(decoding=None)
     )
+    if given.intensity_range is None:
+        _require_fitting_range(images, taken, card.origin)
+    return reading.decided(images, taken)
+
+
+def _require_fitting_range(images: Images, taken: Reading, origin: str) -> None:
+    if (theirs := taken.intensity_range) is None:
+        return
+    reading.apply(taken, images)
+    pixels = _sample(images)
+    top = 255 if theirs[0] < theirs[1] else 0
+    is_clipped = (pixels == top).sum() > _MOST_CLIPPED * pixels.size
+    is_blank = pixels.size > 0 and np.ptp(pixels) < FEWEST_LEVELS
+    if not (is_clipped or is_blank):
+        return
+    # Only deep images have a range of their own, and a bright background need not lie above the run's.
+    own = reading.decided(images, taken._replace(intensity_range=None)).intensity_range
+    if own and (is_blank or max(own) > max(theirs)):
+        raise UserError(
+            f"data.intensity_range: {origin} was trained with {intensities.override(theirs)}, under which "
+            f"these images are {'mostly clipped' if is_clipped else 'blank'}. "
+            f"{'' if is_blank else 'To keep that range, add it. '}"
+            f"To read them by their own values, add {intensities.override(own)}"
+        )
 
 
 def _sample(images: Images) -> np.ndarray:
@@ -241,10 +253,6 @@ def _sample(images: Images) -> np.ndarray:
     return np.concatenate(values)
 
 
-def _range_override(pair: Range) -> str:
-    return shell.quote(f"data.intensity_range=[{pair[0]:g},{pair[1]:g}]")
-
-
 def announce(config: TrainConfig, card: Card, wanted: Preprocessing) -> None:
     """Logs which of the card's settings the run has, and which it has not."""
     mean, std = card.statistics or (None, None)
@@ -253,9 +261,10 @@ def announce(config: TrainConfig, card: Card, wanted: Preprocessing) -> None:
         "data.channels": (card.channels, wanted.channels),
         "data.mean": (mean, wanted.mean),
         "data.std": (std, wanted.std),
-        "data.intensity_range": (card.intensity_range, config.data.intensity_range),
         "data.eval_transforms": (card.eval_transforms, config.data.eval_transforms),
     }
+    readings = zip(Reading._fields, card.reading, reading_of(config.data), strict=True)
+    pairs |= {f"data.{key}": (was, now) for key, was, now in readings}
     if card.model:
         theirs, ours = (flattened(_architecture_of(each), "model.") for each in (card.model, config.model))
         pairs |= {key: (theirs[key], ours.get(key)) for key in theirs if ".definition." not in key}

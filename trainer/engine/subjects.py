@@ -26,7 +26,7 @@ def prepare(config: TrainConfig, run: SavedRun | None, count: int, device: torch
     """Fresh weights or a run's, with training's first `count` batches or those that the checkpoint holds."""
     hardware.seed(config.seed, device)
     stored = run.saved.tensors["batch"] if run else {}
-    start = run_data.Start(choose_range=functools.partial(inheriting.intensity_range, config), trains=False)
+    start = run_data.Start(choose_reading=functools.partial(inheriting.reading_for, config), trains=False)
     data = None if stored else run_data.for_training(config.data, run.saved if run else None, start).data
     if run and data and (len(data.classes), data.channels) != (len(run.classes), run.preprocessing.channels):
         raise UserError(f"data: it has other classes or channels than {run.path}.")

@@ -16,7 +16,9 @@ from trainer.config.registry import Target, within
 from trainer.config.train import TrainConfig
 from trainer.config.transforms import Transform
 from trainer.config.trust import Trust
-from trainer.data.images import Range
+from trainer.data.decoding.pixels import Range
+from trainer.data.images import reading_of
+from trainer.data.reading import require_seen_alike
 from trainer.data.sources import Dataset
 from trainer.engine import inheriting, starting
 from trainer.models.cards import Card
@@ -34,13 +36,14 @@ class Teacher:
         if run and run.config.outputs_probabilities:
             raise UserError(f"distill: {run.path} outputs probabilities, but a teacher needs logits.")
         _require_own_steps(card, config.data)
+        require_seen_alike(data.train, reading_of(config.data), card.reading, card.origin)
         if settings.model:
             self.classifier = starting.teacher(config, settings.model, card, data, student.device)
         else:
             assert run
             _require_classes(run, data.classes)
             self.classifier = run.classifier(student.device)
-        self._ranges = _both_ranges(config.data.intensity_range, card.intensity_range)
+        self._ranges = _both_ranges(config.data.intensity_range, card.reading.intensity_range)
         self._columns = None  # where the teacher has each of the student's classes, if in another order
         if self.classifier.classes != data.classes:
             columns = match_classes(self.classifier.classes, data.classes)

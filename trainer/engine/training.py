@@ -382,7 +382,7 @@ def _start(config: TrainConfig, resumed: Checkpoint | None) -> run_data.Start:
     path = None if resumed else inheriting.run_named_by(config.model)
     return run_data.Start(
         open_run(path, "model.pretrained", sections=("split",)).saved if path else None,
-        functools.partial(inheriting.intensity_range, config),
+        functools.partial(inheriting.reading_for, config),
         trains=not inheriting.takes_no_step(config),
     )
 

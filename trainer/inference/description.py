@@ -1,5 +1,7 @@
 """What an exported model comes with: model.json, which fixes its input to the pixel, and predict.py."""
 
+import inspect
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -7,6 +9,8 @@ from typing import Any
 from trainer.config.schema import to_plain
 from trainer.config.train import TrainConfig
 from trainer.config.transforms import CenterCrop, CustomTransform, Resize
+from trainer.data.decoding import files, headers, pixels, tiff
+from trainer.data.images import reading_of
 from trainer.data.transforms.image_steps import LONGEST_ASPECT, size_before_crop
 from trainer.data.transforms.pipeline import ending_at_size
 from trainer.evaluation.thresholds import Thresholds
@@ -15,16 +19,14 @@ from trainer.runs import withheld
 from trainer.runs.opening import SavedRun
 from trainer.runtime.files import replacing
 
+_OWN_IMPORTS = re.compile(r"(?m)(?:^from trainer\.\S+ import (?:\([^)]*\)|.*)\n)+")
 _CENTRED = "left = round((W - width) / 2) and top = round((H - height) / 2), where a half rounds to even"
 
 
 def describe(run: SavedRun, thresholds: Thresholds | None = None) -> dict[str, Any]:
     config, wanted = withheld.as_shipped(run.config), run.preprocessing
     top_k, threshold = default_limits(config, len(run.classes))
-    deep = "round(255 * (value - black) / (white - black)), clipped to 0..255, with NaN as black"
-    if config.data.intensity_range is None:
-        deep += ". Black is 0 and white 65535, or for floats the first of 1, 255, 65535 that none exceeds"
-        deep += ". 16-bit colour keeps its upper 8 bits"
+    reading = reading_of(config.data)
     return {
         "classes": run.classes,
         "multilabel": config.multilabel,
@@ -40,17 +42,33 @@ def describe(run: SavedRun, thresholds: Thresholds | None = None) -> dict[str, A
             "layout": "NCHW",
             "transforms": to_plain(config.data.eval_transforms or (Resize(),)),
             "channel_order": "L" if wanted.channels == 1 else "RGB",
-            "decoding": {
-                "page": "the first, at full size, with no colour profile applied",
-                "exif_orientation": "applied",
-                "deeper_than_8_bits": f"with intensity_range as [black, white]: {deep}",
-                "transparency": "composited on white",
-                "grey_from_colour": "(19595 * R + 38470 * G + 7471 * B + 32768) >> 16",
-                "colour_from_grey": "repeated in each channel",
-            },
+            "reading": reading._asdict(),
+            "decoding": _decoding(reading),
             "steps": list(_steps(config, wanted.size)),
             "normalization": "(pixel * scale - mean) / std, in float32",
         },
+    }
+
+
+def _decoding(reading: pixels.Reading) -> dict[str, str]:
+    """The reading in words, for someone who repeats it in another language."""
+    deep = "round(255 * (value - black) / (white - black)), clipped to 0..255, with NaN as black"
+    if reading.intensity_range is None:
+        deep += ". Black is 0 and white 65535, or for floats the first of 1, 255, 65535 that none exceeds"
+        deep += "" if reading.follows_tags else ". 16-bit colour keeps its upper 8 bits"
+    page = f"page {reading.page}, counted from 0" if reading.page else "the first"
+    background = "white" if reading.background in (None, 255) else f"the grey level {reading.background}"
+    return {
+        "page": f"{page}, at full size, with no colour profile applied",
+        "exif_orientation": "applied",
+        "tiff": "WhiteIsZero is inverted, and GDAL_NODATA is black"
+        if reading.follows_tags
+        else "as in Pillow",
+        "bands": f"{list(reading.bands)}, counted from 0" if reading.bands else "the declared colours",
+        "deeper_than_8_bits": f"with intensity_range as [black, white]: {deep}",
+        "transparency": "ignored" if reading.bands else f"composited on {background}",
+        "grey_from_colour": "(19595 * R + 38470 * G + 7471 * B + 32768) >> 16",
+        "colour_from_grey": "repeated in each channel",
     }
 
 
@@ -85,5 +103,9 @@ def _steps(config: TrainConfig, size: tuple[int, int]) -> Iterator[dict[str, Any
 
 
 def write_script(path: Path) -> None:
+    """standalone.py, with the source of the decoding modules in the place of its imports of them."""
+    sources = (inspect.getsource(module) for module in (pixels, headers, tiff, files))
+    decoding = "\n\n".join(_OWN_IMPORTS.sub("", source) for source in sources)
+    start, end = _OWN_IMPORTS.split(Path(__file__).with_name("standalone.py").read_text("utf-8"))
     with replacing(path) as scratch:
-        scratch.write_bytes(Path(__file__).with_name("standalone.py").read_bytes())
+        scratch.write_bytes(f"{start}{decoding}\n{end}".encode())

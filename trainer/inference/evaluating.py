@@ -14,6 +14,7 @@ from trainer.config.after_training import EvalConfig, idle_after_training, overr
 from trainer.config.data import ListData
 from trainer.config.schema import to_plain
 from trainer.data import identity
+from trainer.data.decoding.pixels import Reading
 from trainer.data.sources import Images
 from trainer.engine import build
 from trainer.engine.objective import loss_for
@@ -142,7 +143,7 @@ def _thresholds_from_elsewhere(run: SavedRun, point: OperatingPoint) -> threshol
     config, trained = run.config, run.saved.config
     same_scores = run.preprocessing == run.saved.preprocessing and all(
         getattr(config.data, key) == getattr(trained.data, key)
-        for key in ("eval_transforms", "intensity_range")
+        for key in ("eval_transforms", *Reading._fields)
     )
     same_aim = all(
         getattr(config.eval, key) == getattr(trained.eval, key) for key in ("target_recall", "positive_class")

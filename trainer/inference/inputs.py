@@ -1,5 +1,6 @@
 """Takes the images that a user hands over: files, folders, PIL images and arrays."""
 
+import contextlib
 import logging
 import os
 from collections.abc import Iterable, Iterator, Sequence
@@ -12,7 +13,8 @@ from PIL import Image
 from torch import Tensor
 
 from trainer.data import images as files
-from trainer.data.images import Range, Spare
+from trainer.data.decoding.files import Spare, has_deep_colour
+from trainer.data.decoding.pixels import Picture, Reading, samples_of, shown
 from trainer.data.sources import FileImages
 from trainer.runtime.errors import UserError, first_line, listing
 
@@ -41,50 +43,45 @@ def find_inputs(given: Sequence[str]) -> list[str]:
 class GivenImages(FileImages):
     """The files to classify."""
 
-    def __init__(self, paths: Sequence[str], channels: int, intensities: Range | None) -> None:
+    def __init__(self, paths: Sequence[str], channels: int, reading: Reading) -> None:
         super().__init__("", paths, torch.zeros(len(paths)), channels)
-        self.intensities = intensities
+        self.reading = reading
 
     def image(self, index: int, spare: Spare | None = None) -> Image.Image:
-        return files.read_image(self.path(index), self.channels, spare, self.intensities, check_scale=True)
+        return files.read_image(self.path(index), self.channels, spare, self.reading, strict=True)
 
 
 class _InMemory(GivenImages):
     """One image, which has an empty path and is read as its file would be."""
 
-    def __init__(self, item: Any, name: str, channels: int, intensities: Range | None) -> None:
-        super().__init__([""], channels, intensities)
-        self._image, self._name = _as_image(item, intensities, name), name
+    def __init__(self, item: Any, name: str, channels: int, reading: Reading) -> None:
+        super().__init__([""], channels, reading)
+        self._picture, self._name = _as_picture(item, reading, name), name
 
     def image(self, index: int, spare: Spare | None = None) -> Image.Image:
+        picture = self._picture
         try:
-            image = files.as_shown(self._image, self.channels, self.intensities)
+            if isinstance(picture, Image.Image):
+                picture = files.picture_of(picture, self.reading)
         except (OSError, ValueError, AssertionError) as error:  # Pillow decodes the file only now.
             raise UserError(f"{self._name}: cannot read it ({first_line(error)}). Is it closed?") from None
-        if self._image.mode[0] in "IF":
-            _require_same_scale(np.asarray(self._image), self.intensities, self._name)
-        return image
+        try:
+            return shown(picture, files.mode_for(self.channels), self.reading, strict=True)
+        except ValueError as error:
+            raise UserError(f"{self._name}: {error}.") from None
 
 
-def one_by_one(given: Inputs, channels: int, intensities: Range | None) -> Iterator[GivenImages]:
+def one_by_one(given: Inputs, channels: int, reading: Reading) -> Iterator[GivenImages]:
     """Each image on its own. Read it before you take the next, since a camera may refill the same array."""
     count = 0
     for item in _each(given):
         if isinstance(item, str | os.PathLike):
             for path in find_inputs([os.fspath(item)]):
-                yield GivenImages([path], channels, intensities)
+                yield GivenImages([path], channels, reading)
                 count += 1
         else:
-            yield _InMemory(item, f"Image {count}", channels, intensities)
+            yield _InMemory(item, f"Image {count}", channels, reading)
             count += 1
-
-
-def _require_same_scale(values: np.ndarray, intensities: Range | None, name: str) -> None:
-    try:
-        if intensities:
-            files.require_same_scale(values, intensities)
-    except ValueError as error:
-        raise UserError(f"{name}: {error}.") from None
 
 
 def _each(given: Any) -> Iterable[Any]:
@@ -94,30 +91,35 @@ def _each(given: Any) -> Iterable[Any]:
     return given if isinstance(given, Iterable) and not isinstance(given, str | bytes) else [given]
 
 
-def _as_image(item: Any, intensities: Range | None, name: str) -> Image.Image:
+def _as_picture(item: Any, reading: Reading, name: str) -> Picture:
     if isinstance(item, Image.Image):
         # Pillow keeps only the upper 8 bits of 16-bit colour, which the run's range may not reach.
         path = getattr(item, "filename", "")
-        if intensities and path and Path(path).is_file():
-            with files.opened(path) as stored:
-                if files.has_deep_colour(stored):
+        if (
+            reading.intensity_range
+            and path
+            and Path(path).is_file()
+            and not files.unchanged_tiff(item, reading)
+        ):
+            with contextlib.suppress(OSError), Image.open(path, formats=[str(item.format)]) as stored:
+                if has_deep_colour(stored):
                     raise UserError(f"{name}: Pillow drops half of its 16-bit colour. Give the path {path}.")
         return item
     if isinstance(item, Tensor):
         item = (item.permute(1, 2, 0) if item.ndim == 3 else item).numpy(force=True)
     if not isinstance(item, np.ndarray):
         raise UserError(f"{name}: expected a path, a PIL image or an array, got {type(item).__name__}.")
-    if not item.size or item.ndim < 2 or item.shape[2:] not in ((), (1,), (3,), (4,)):
+    has_known_bands = item.shape[2:] in ((), (1,), (3,), (4,)) or (item.ndim == 3 and reading.bands)
+    if not item.size or item.ndim < 2 or not has_known_bands:
         raise UserError(
             f"{name}: expected an array of [height, width] or [height, width, channels], or a tensor of "
             "[channels, height, width], with 1, 3 (RGB) or 4 (RGBA) channels."
         )
     values = item[..., 0] if item.shape[2:] == (1,) else item
-    if values.dtype in (np.uint8, np.bool_) and (values.ndim == 2 or values.dtype == np.uint8):
+    if values.dtype == np.bool_ and values.ndim == 2:
         return Image.fromarray(values)
-    if values.dtype.kind in "iuf" and (intensities or values.dtype == np.uint16):
-        _require_same_scale(values, intensities, name)
-        return files.scaled(values, intensities or (0, 65535))
+    if values.dtype in (np.uint8, np.uint16) or (values.dtype.kind in "iuf" and reading.intensity_range):
+        return samples_of(values)
     raise UserError(
         f"{name}: this run has no data.intensity_range to say which {values.dtype} value is white. "
         "Give uint8 pixels from 0 to 255. A batch that is normalised already goes to .module."

@@ -21,18 +21,19 @@ def load(
     targets: str | Sequence[str] = (),
     batch_size: int = 64,
     thresholds: bool | str | os.PathLike[str] | None = None,
+    page: int | None = None,
 ) -> Predictor:
     """A predictor in fp32, from a run folder's best weights or from one checkpoint file.
 
     `targets` names the run's own code that may be called, such as its model's factory. `thresholds` is
     True for the run's own, False for none, or a thresholds.json. By default they are used if the run has
-    `eval.target_recall`. A mistake raises `UserError`.
+    `eval.target_recall`. `page` takes the place of the run's `data.page`. A mistake raises `UserError`.
     """
     batch_size = convert(Count, batch_size, "batch_size")
     opened = open_run(run, "run", Trust.of({"targets": targets}), deciding.SECTIONS)
     opened.require_trusted(opened.config.model, opened.config.data.eval_transforms)
     with global_ones_restored():  # Building a model draws weights, from the caller's generator.
-        predictor = Predictor.of(opened, hardware.resolve(str(device)), batch_size, 0, thresholds)
+        predictor = Predictor.of(opened, hardware.resolve(str(device)), batch_size, 0, thresholds, page)
     forking.prepare_for_forks()
     forking.end_idle_threads()  # A server that is written in C may fork without telling Python.
     return predictor

@@ -11,11 +11,12 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from trainer.config.after_training import for_inference
+from trainer.config.after_training import for_inference, overridden
 from trainer.config.registry import Target, within
 from trainer.config.schema import Count, Fraction, convert
 from trainer.config.train import TrainConfig
-from trainer.data import intensities
+from trainer.data.images import reading_of
+from trainer.data.reading import warn_of_pages
 from trainer.data.transforms.generators import global_ones_restored
 from trainer.data.transforms.pipeline import Pipeline
 from trainer.evaluation.scoring import batches_for
@@ -101,9 +102,12 @@ class Predictor:
         batch_size: int,
         workers: int | None,
         thresholds: deciding.Given,
+        page: int | None = None,
     ) -> "Predictor":
         run.require_trusted(run.config.data.eval_transforms)
         config = for_inference(run.config, {})
+        if page is not None:
+            config = overridden(config, data={"page": page})
         classifier = run.classifier(device)
         return cls(
             classifier, config, batch_size, workers, deciding.thresholds_for(run, classifier, thresholds)
@@ -182,25 +186,24 @@ class Predictor:
         apart = global_ones_restored if any(within(steps, Target)) else contextlib.nullcontext
         with apart():
             pipeline = Pipeline(steps, wanted)
-        given = one_by_one(images, wanted.channels, self.config.data.intensity_range)
+        given = one_by_one(images, wanted.channels, reading_of(self.config.data))
         while True:
-            paths, rows, errors, paged = [], [], [], []
+            paths, rows, errors = [], [], []
             for image in itertools.islice(given, size):
                 with apart():
                     pixels, unreadable = pipeline(image, [0], [0])
                 paths.append(image.path(0) or None)
                 rows.append(pixels)
                 errors.append(unreadable.get(0))
-                paged += intensities.survey(image)[1] if paths[-1] else []
             if not rows:
                 return
-            intensities.warn_of_pages(paged)
+            warn_of_pages(filter(None, paths), reading_of(self.config.data))
             yield _Prepared(paths, torch.cat(rows), errors)
 
     def _from_workers(self, paths: Any) -> Generator[_Prepared, None, None]:
         """For `infer`, which gives the paths of files."""
-        given = GivenImages(paths, self.classifier.preprocessing.channels, self.config.data.intensity_range)
-        intensities.warn_of_pages(intensities.survey(given, len(given))[1])
+        given = GivenImages(paths, self.classifier.preprocessing.channels, reading_of(self.config.data))
+        warn_of_pages(paths, given.reading)
         batches = batches_for(self.classifier, given, self.config, self.batch_size, self.workers)
         with contextlib.closing(batches):
             for pixels, _, request, unreadable in batches:

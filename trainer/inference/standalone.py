@@ -1,10 +1,11 @@
 """Classifies images with the model.onnx and model.json beside it. Needs onnxruntime, numpy and Pillow.
 
+TIFF files and 16-bit colour also need tifffile and imagecodecs, and HEIC files pi-heif.
+
 python predict.py IMAGE_OR_FOLDER ...    prints a line of JSON for each image
 from predict import Model; Model().predict(["a.jpg"])
 """
 
-import contextlib
 import json
 import os
 import re
@@ -15,11 +16,13 @@ from typing import Any
 
 import numpy as np
 import onnxruntime
-from PIL import Image, ImageOps
+from PIL import Image
+
+from trainer.data.decoding.files import EXTENSIONS, decode
+from trainer.data.decoding.pixels import Reading, shown
 
 # If model.json has a custom step, add it here: {"pkg.f": pkg.f}. pkg.f(**args) must return the step.
 CUSTOM_STEPS: dict[str, Callable[..., Callable[[Image.Image], Image.Image]]] = {}
-EXTENSIONS = ".jpg .jpeg .jpe .jfif .png .bmp .gif .webp .avif .tif .tiff .ppm .pgm .pbm .pnm".split()
 
 
 class Model:
@@ -34,7 +37,7 @@ class Model:
 
     def preprocess(self, path: str | Path) -> np.ndarray:
         """Normalised float32 [channels, height, width]."""
-        image = read(path, self.wanted["channel_order"], self.wanted["intensity_range"])
+        image = read(path, self.wanted)
         for step in self.wanted["steps"]:
             image = apply(step, image)
         mean, std = (np.array(self.wanted[key], np.float32) for key in ("mean", "std"))
@@ -66,71 +69,10 @@ class Model:
         return records
 
 
-def read(path: str | Path, mode: str, intensities: list[float] | None) -> Image.Image:
-    """The picture as a viewer shows it: upright, in 8 bits, and on white where it is transparent."""
-    Image.init()
-    image: Any
-    # EPS is a program, which Pillow would hand to Ghostscript.
-    with Image.open(path, formats=[name for name in Image.ID if name != "EPS"]) as image:
-        tags = getattr(image, "tag_v2", {})  # In a TIFF, 284 is the layout and 258 the bits of each channel.
-        if image.mode in ("RGB", "RGBA") and tags.get(284) == 2 and 16 in tags.get(258, ()):
-            raise ValueError("its 16-bit colour is stored plane by plane, which Pillow misreads")
-        raw = image.tile[0][3] if image.tile and image.mode in ("RGB", "RGBA") else ""
-        raw = str(raw[0] if isinstance(raw, tuple) else raw)
-        if intensities and raw.endswith((";16B", ";16L", ";16N")):
-            values = lower_bytes(path, raw) | np.asarray(image).astype(np.uint16) << 8
-            require_same_scale(values, *intensities)
-            exif, image = image.getexif(), scaled(values, *intensities)
-            image.getexif().update(exif)
-        image.load()
-        with contextlib.suppress(Exception):  # Damaged EXIF data does not spoil the picture.
-            ImageOps.exif_transpose(image, in_place=True)
-    if image.mode[0] in "IF":
-        values = np.asarray(image)
-        if intensities:
-            require_same_scale(values, *intensities)
-        tops = [top for top in (1, 255) if image.mode == "F" and np.nan_to_num(values).max() <= top]
-        image = scaled(values, *(intensities or (0, min([*tops, 65535]))))
-    return opaque(image, mode)
-
-
-def lower_bytes(path: str | Path, raw: str) -> np.ndarray:
-    """Pillow keeps the upper byte of 16-bit colour. Told the other byte order, it keeps the lower."""
-    swapped = "RGBA" if raw.startswith("LA") else raw[:-1] + ("L" if raw[-1] == "B" else "B")
-    image: Any
-    with Image.open(path) as image:
-        for index, tile in enumerate(image.tile):
-            changed = (*tile[:3], (swapped, *tile[3][1:]) if isinstance(tile[3], tuple) else swapped)
-            image.tile[index] = getattr(tile, "_make", tuple)(changed)
-        return np.asarray(image)[..., [1, 1, 1, 3]] if raw.startswith("LA") else np.asarray(image)
-
-
-def require_same_scale(values: np.ndarray, black: float, white: float) -> None:
-    """Refuses fractions where the model was trained on a sensor's counts, and the reverse."""
-    finite = values[np.isfinite(values)].astype(np.float64)
-    reach, expected = np.abs(finite).max(initial=0), max(abs(black), abs(white))
-    if expected >= 64 and values.dtype.kind == "f" and reach < 4:
-        differs = 0 < reach <= 1 or (finite % 1).any()
-    else:
-        differs = expected < 4 and finite.max(initial=0) >= 64 and not (finite % 1).any()
-    if differs:
-        raise ValueError(
-            f"its values run from {finite.min():g} to {finite.max():g}, but the model needs values on the "
-            f"scale of [{black:g}, {white:g}]"
-        )
-
-
-def scaled(values: np.ndarray, black: float, white: float) -> Image.Image:
-    levels = (np.nan_to_num(values.astype(np.float32), nan=black) - black) / ((white - black) / 255)
-    if values.shape[2:] == (4,):
-        levels[..., 3] = values[..., 3] / 257
-    return Image.fromarray(levels.clip(0, 255).round().astype(np.uint8))
-
-
-def opaque(image: Image.Image, mode: str) -> Image.Image:
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert(mode)
+def read(path: str | Path, wanted: dict[str, Any]) -> Image.Image:
+    """The picture as the run read its own. `wanted` is the `preprocessing` of model.json."""
+    reading = Reading(**wanted["reading"])
+    return shown(decode(str(path), reading), wanted["channel_order"], reading, strict=True)
 
 
 def from_environment(value: Any) -> Any:
@@ -147,7 +89,7 @@ def from_environment(value: Any) -> Any:
 def apply(step: dict[str, Any], image: Image.Image) -> Image.Image:
     if step["op"] == "custom":
         result = CUSTOM_STEPS[step["_target_"]](**from_environment(step["args"]))(image)
-        return result if result.mode == image.mode else opaque(result, image.mode)
+        return result if result.mode == image.mode else shown(result, image.mode, Reading())
     if step["op"] == "limit_aspect_ratio":
         height, width = (min(side, step["most"] * min(image.size)) for side in image.size[::-1])
     else:

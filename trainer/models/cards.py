@@ -4,11 +4,12 @@ import json
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, get_type_hints
 
 from trainer.config.model import LibraryModel, ModelConfig, TransformersModel
 from trainer.config.schema import convert
 from trainer.config.transforms import CenterCrop, EvalSteps, Interpolation, Letterbox, Transform
+from trainer.data.images import UNDECIDED, Reading
 from trainer.models import hugging_face, image_processors
 from trainer.models.fitting import Size
 from trainer.models.paddleclas import catalogue
@@ -33,7 +34,7 @@ class Card:
     model: ModelConfig | None = None
     folder: Path | None = None  # where timm or transformers saved the weights
     is_ours: bool = False  # The weights are those of an ampclas run, or of its export.
-    intensity_range: tuple[float, float] | None = None
+    reading: Reading = UNDECIDED
     train_transforms: tuple[Transform, ...] | None = None
 
     @property
@@ -150,8 +151,15 @@ def _of_timm_folder(folder: Path, saved: dict[str, Any]) -> Card:
         card,
         is_ours=True,
         eval_transforms=convert(EvalSteps, ours["transforms"], str(path)),
-        intensity_range=convert(tuple[float, float] | None, ours.get("intensity_range"), str(path)),
+        reading=_reading_in(ours, str(path)),
     )
+
+
+def _reading_in(preprocessing: dict[str, Any], origin: str) -> Reading:
+    """An export of an earlier release records only the range."""
+    earlier = {"intensity_range": preprocessing.get("intensity_range"), "decoding": "pillow"}
+    saved, kinds = preprocessing.get("reading", earlier), get_type_hints(Reading)
+    return Reading(**{key: convert(kind, saved.get(key), origin) for key, kind in kinds.items()})
 
 
 def _of_torchvision(name: str) -> Card:

@@ -10,6 +10,7 @@ import numpy as np
 from trainer.config.train import TrainConfig
 from trainer.data.checking import previews
 from trainer.data.checking.inspection import Inspection, Place
+from trainer.data.images import reading_of
 from trainer.data.loading.batches import sampling_shares
 from trainer.data.loading.order import TrainingOrder
 from trainer.data.sources import Dataset, FileImages, Images
@@ -46,7 +47,7 @@ class DataCheck:
             "sizes": {f"{width}x{height}": count for (width, height), count in seen.sizes.most_common()},
             "shorter_side": self._shorter_side(),
             "bit_depths": dict(seen.depths.most_common()),
-            "intensity_range": config.data.intensity_range,
+            **reading_of(config.data)._asdict(),
             "unreadable": list(map(self._path, seen.unreadable)),
             "unreadable_reasons": list(seen.unreadable.values()),
             "several_pages": list(map(self._path, seen.paged)),
@@ -79,8 +80,10 @@ class DataCheck:
             lines.append(f"{len(found['unreadable']):,} file(s) cannot be read.")
         if paged := self.seen.paged:
             example = self._shown_path(paged[0])
-            only_the_first = f"have several pages, and only the first is read. One is {example}"
-            lines.append(f"{len(paged):,} file(s) {only_the_first}")
+            page = self.config.data.page or 0
+            lines.append(
+                f"{len(paged):,} file(s) have several pages, of which page {page} is read. One is {example}"
+            )
         for split, counts in found["counts"].items():
             if absent := [name for name, count in counts.items() if not count]:
                 classes = f"{len(absent)} class(es), such as {absent[0]!r}"

@@ -12,7 +12,7 @@ SPLITTING_KEYS = ("data.fold", "data.split_seed")
 _REPEATING_KEYS = ("seed", *SPLITTING_KEYS)  # Runs that differ only in these repeat one recipe.
 _KEEP_THE_IMAGES = """
     image_size multi_scale mean std workers cache train_transforms eval_transforms mix intensity_range sampler
-    channels max_unreadable fast_decode
+    channels max_unreadable fast_decode page bands background decoding
 """.split()
 
 

@@ -42,6 +42,12 @@ _ADDED_TO_STATE: dict[str, Any] = {
 }
 _ADDED_TO_BEST = {"assessment": None, "images": None}
 
+_FORMER_READING: dict[str, dict[str, Any]] = {
+    "folder": {"reader_version": 1, "decoding": "pillow"},
+    "list": {"reader_version": 1, "decoding": "pillow"},
+    "custom": {"decoding": "pillow"},
+}
+
 # What earlier releases gave a run on the user's own images, by section and key, where the user chose nothing.
 FORMER_DEFAULTS: dict[str, dict[str, Any]] = {
     "data": {
@@ -57,10 +63,9 @@ def has_checksums(format_version: int) -> bool:
 
 
 def current_config(saved: dict[str, Any]) -> dict[str, Any]:
-    """A checkpoint's config. Where a new key's default would read other images, it gets the old way."""
-    if saved["data"]["name"] in ("folder", "list"):
-        return saved | {"data": {"reader_version": 1} | saved["data"]}
-    return saved
+    """A checkpoint's config. Where a new key's default would read the data otherwise, it gets the old way."""
+    former = _FORMER_READING.get(saved["data"]["name"], {"decoding": "declared"})
+    return saved | {"data": former | saved["data"]}
 
 
 def current_state(saved: dict[str, Any]) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from typing import Any
 from trainer.config.amp import AmpConfig
 from trainer.config.schema import flattened, to_plain
 from trainer.config.train import TrainConfig
+from trainer.data.images import reading_of
 from trainer.runs import migrations
 from trainer.runs.checkpoint import Checkpoint
 from trainer.runtime.errors import UserError, first_few
@@ -60,7 +61,7 @@ def require_same_run(checkpoint: Checkpoint, config: TrainConfig, classes: list[
             given = (given,) if isinstance(given, int) else given
             before[f"data.{key}"], now[f"data.{key}"] = saved, given * (len(saved) // len(given))
     for values, run in ((before, checkpoint.config), (now, config)):
-        values["data.intensity_range"] = run.data.intensity_range
+        values |= {f"data.{key}": value for key, value in reading_of(run.data)._asdict().items()}
     before["data.channels"] = checkpoint.preprocessing.channels
     now["data.channels"] = config.data.stated_channels or before["data.channels"]
     if changes := _changes(before, now):

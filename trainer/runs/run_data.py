@@ -10,8 +10,8 @@ import numpy as np
 import torch
 
 from trainer.config.data import DataConfig, FileData
-from trainer.data import identity, intensities, splits
-from trainer.data.images import Range
+from trainer.data import identity, reading, splits
+from trainer.data.images import Reading, reading_of
 from trainer.data.readers.unread_classes import require_an_image_of_each
 from trainer.data.sources import Dataset, FileImages, Images, Pool, divided
 from trainer.data.split_record import HELD_OUT, NEW, TRAINED, SplitRecord
@@ -26,7 +26,7 @@ _TO_KEEP = "To score them all the same, set data.leaks=keep."
 
 class RunData(NamedTuple):
     data: Dataset
-    config: DataConfig  # with what the data decided, such as the range of intensities
+    config: DataConfig  # with what the data decided, such as how its images are read
     record: SplitRecord | None  # for image files
 
 
@@ -34,7 +34,7 @@ class Start(NamedTuple):
     """What a new run's weights bring with them."""
 
     parent: Checkpoint | None = None  # the run that they come from
-    choose_range: Callable[[Images], Range | None] = intensities.measure  # for the training images
+    choose_reading: Callable[[Images, Reading], Reading] = reading.decided  # for the training images
     trains: bool = True  # False if the run only scores them
 
 
@@ -52,7 +52,7 @@ def for_training(config: DataConfig, run: Checkpoint | None, start: Start = _FRO
         record = _keep_sides(data, config, run, start)
     elif start.parent:
         _require_unseen_fold(config, start.parent, "model.pretrained")
-    config = _with_intensities(data, config, run, start)
+    config = _with_reading(data, config, run, start)
     if isinstance(data.train, FileImages) and isinstance(config, FileData) and start.trains and not run:
         require_an_image_of_each(data.train, data.classes, config)
     return RunData(data, config, record)
@@ -62,15 +62,17 @@ def for_inspection(config: DataConfig) -> tuple[Dataset, DataConfig]:
     """The data of a new run, with the leaked images still in it."""
     config = config.with_absolute_paths().settled(None)
     data = config.build()
-    return data, _with_intensities(data, config, None, _FROM_SCRATCH)
+    return data, _with_reading(data, config, None, _FROM_SCRATCH)
 
 
-def _with_intensities(data: Dataset, config: DataConfig, run: Checkpoint | None, start: Start) -> DataConfig:
-    if config.intensity_range is None:
-        scale = run.config.data.intensity_range if run else start.choose_range(data.train)
-        config = dataclasses.replace(config, intensity_range=scale)
-    intensities.apply(config.intensity_range, data.train, data.val)
-    return config
+def _with_reading(data: Dataset, config: DataConfig, run: Checkpoint | None, start: Start) -> DataConfig:
+    if run:
+        chosen = reading.filled(reading_of(config), reading_of(run.config.data))
+    else:
+        chosen = start.choose_reading(data.train, reading_of(config))
+        reading.require_readable(data.val, chosen)
+    reading.apply(chosen, data.train, data.val)
+    return reading.recorded_in(config, chosen)
 
 
 def _keep_sides(data: Dataset, config: DataConfig, run: Checkpoint | None, start: Start) -> SplitRecord:
@@ -138,7 +140,8 @@ def for_evaluation(config: DataConfig, run: Checkpoint, which: str) -> Images:
         images = _unseen(images, record, config, "validation" if which == "val" else which)
     elif which == "val":
         _require_unseen_fold(config, run, "checkpoint")
-    intensities.apply(config.intensity_range, images)
+    reading.apply(reading_of(config), images)
+    reading.require_readable(images, reading_of(config))
     return images
 
 

@@ -13,11 +13,11 @@ from tqdm import tqdm
 
 from trainer.data import images as files
 from trainer.data.checking import duplicates
+from trainer.data.decoding.files import depth_of
 from trainer.data.sources import FileImages, Images
 from trainer.runtime import limits
 from trainer.runtime.errors import UserError
 
-_MODES = {"1": "1-bit", "L": "8-bit grey", "P": "8-bit palette", "I": "32-bit integer", "F": "32-bit float"}
 _AT_ONCE = 256  # images that the threads are given at a time
 
 
@@ -82,7 +82,9 @@ def _look(images: Images, row: int) -> _Seen | str:
     """The image's size, depth and hashes, or the reason why it cannot be read."""
     if not isinstance(images, FileImages):
         image = images.image(row)
-        return _Seen(image.size, _depth(image), 1, _digest(image, image.size), duplicates.fingerprint(image))
+        return _Seen(
+            image.size, depth_of(image), 1, _digest(image, image.size), duplicates.fingerprint(image)
+        )
     sizes = []
 
     def spare(width: int, height: int) -> float:
@@ -90,19 +92,13 @@ def _look(images: Images, row: int) -> _Seen | str:
         return min(width, height) / duplicates.LEAST_SIDE
 
     try:
-        image = files.read_image(images.path(row), 3, spare, images.intensities)
-        with files.opened(images.path(row)) as stored:
-            depth, pages = _depth(stored), files.pages(stored)
-    except (UserError, OSError, EOFError) as error:
+        image = files.read_image(images.path(row), 3, spare, images.reading)
+    except UserError as error:
         return str(error)
+    stored = files.header(images.path(row), images.reading)
+    depth, pages = (stored.depth, stored.pages) if stored else (depth_of(image), 1)
     return _Seen(sizes[0], depth, pages, _digest(image, sizes[0]), duplicates.fingerprint(image, sizes[0]))
 
 
 def _digest(image: Image.Image, size: tuple[int, int]) -> bytes:
     return hashlib.blake2b(np.array(size).tobytes() + image.tobytes(), digest_size=16).digest()
-
-
-def _depth(image: Image.Image) -> str:
-    if image.mode.startswith("I;16"):
-        return "16-bit grey"
-    return _MODES.get(image.mode) or f"{16 if files.is_deep(image) else 8}-bit {image.mode}"

@@ -23,14 +23,14 @@ import PIL
 from PIL import Image
 from tqdm import tqdm
 
-from trainer.data.images import Spare, from_pixels, stored_size
+from trainer.data.images import Spare, from_pixels, header
 from trainer.data.sources import CachedCopy, FileImages
 from trainer.runtime import files, limits
 from trainer.runtime.errors import UserError, log_once
 
 log = logging.getLogger(__name__)
 
-_VERSION = 1  # of the files, and of how images are read
+_VERSION = 2  # of the files, and of how images are read
 # The source's length, two timestamps, width and height. Then the shape of the pixels, and a checksum.
 _HEADER = struct.Struct("<qqqIIIIII")
 _SAMPLED = 200  # images from which the cache's size is estimated
@@ -59,7 +59,7 @@ def _checksum(copy: CachedCopy) -> int:
 class CachedImages(FileImages):
     def __init__(self, images: FileImages, folder: Path, reduction: Reduction) -> None:
         super().__init__(images.root, images.names, images.labels, images.channels)
-        self.reduction, self.intensities = reduction, images.intensities
+        self.reduction, self.reading = reduction, images.reading
         self.groups, self.marks, self.leaked = images.groups, images.marks, images.leaked
         self.folder = folder / _digest(f"{_VERSION} {PIL.__version__} {reduction!r}")[:16]
 
@@ -97,12 +97,12 @@ class CachedImages(FileImages):
         stamp = self._stamp(index)  # Taken first, so that a change during the read makes the copy stale.
         image, whole = self.reduction(self.path(index))
         copy = CachedCopy(np.atleast_3d(np.array(image)), whole, self.reduction.final)
-        header = _HEADER.pack(*stamp, *whole, *copy.pixels.shape, _checksum(copy))
+        start = _HEADER.pack(*stamp, *whole, *copy.pixels.shape, _checksum(copy))
         try:
             if self.room() < copy.pixels.size:
                 return copy, f"Cannot write to {self.folder}: the disk is nearly full."
             with files.replacing(self._place(index), cached=True) as scratch:
-                scratch.write_bytes(header + copy.pixels.tobytes())
+                scratch.write_bytes(start + copy.pixels.tobytes())
         except (OSError, UserError) as error:
             return copy, str(error)
         return copy, None
@@ -126,7 +126,7 @@ class CachedImages(FileImages):
     def estimate(self) -> tuple[float, float]:
         """The bytes of all the copies, and of those that are still to be made, from a sample."""
         sample = np.random.default_rng(0).choice(len(self), min(len(self), _SAMPLED), replace=False).tolist()
-        sizes = {index: size for index in sample if (size := stored_size(self.path(index)))}
+        sizes = {index: found.size for index in sample if (found := header(self.path(index), self.reading))}
         each = {index: math.prod(self.reduction.size(*size)) * self.channels for index, size in sizes.items()}
         missing = sum(size for index, size in each.items() if not self.is_kept(index))
         return sum(each.values()) * len(self) / len(sample), missing * len(self) / len(sample)

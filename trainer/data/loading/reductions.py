@@ -9,7 +9,7 @@ from PIL import Image
 
 from trainer.config import transforms as steps
 from trainer.config.data import DataConfig
-from trainer.data.images import Range, read_image
+from trainer.data.images import UNDECIDED, Reading, read_image
 from trainer.data.loading.cache import CachedImages
 from trainer.data.loading.order import Size
 from trainer.data.sources import Dataset, FileImages
@@ -30,7 +30,7 @@ class ForTraining:
     area: float = 1.0
     ratio: tuple[float, float] | None = None
     fast_decode: bool = True
-    intensities: Range | None = None
+    reading: Reading = UNDECIDED
     final: ClassVar[bool] = False
 
     def spare(self, width: int, height: int) -> float:
@@ -55,25 +55,25 @@ class ForTraining:
             sizes.append((width, height))
             return self.spare(width, height) if self.fast_decode else 1.0
 
-        image = read_image(path, self.channels, note, self.intensities)
+        image = read_image(path, self.channels, note, self.reading)
         return image.resize(self.size(*sizes[0]), Image.Resampling.LANCZOS), sizes[0]
 
 
 class ForEvaluation:
     final = True
 
-    def __init__(self, pipeline: Pipeline, intensities: Range | None = None) -> None:
-        self.pipeline, self.intensities = pipeline, intensities
+    def __init__(self, pipeline: Pipeline, reading: Reading = UNDECIDED) -> None:
+        self.pipeline, self.reading = pipeline, reading
 
     def __repr__(self) -> str:
         wanted = self.pipeline.wanted
-        return f"{self.pipeline.steps} {wanted.channels} {wanted.size} {self.intensities}"
+        return f"{self.pipeline.steps} {wanted.channels} {wanted.size} {self.reading}"
 
     def size(self, width: int, height: int) -> tuple[int, int]:
         return self.pipeline.wanted.size[::-1]
 
     def __call__(self, path: str) -> tuple[Image.Image, tuple[int, int]]:
-        image = read_image(path, self.pipeline.wanted.channels, None, self.intensities)
+        image = read_image(path, self.pipeline.wanted.channels, None, self.reading)
         return self.pipeline.transform(image), image.size
 
 
@@ -103,12 +103,12 @@ def attach_cache(data: Dataset, config: DataConfig, wanted: Preprocessing, sizes
         raise UserError(
             f"data.cache: cannot make the folder {folder} ({error.strerror}). Name another."
         ) from None
-    scale = data.train.intensities
-    reduced = replace(for_training(config, data.channels, sizes or (wanted.size,)), intensities=scale)
+    reading = data.train.reading
+    reduced = replace(for_training(config, data.channels, sizes or (wanted.size,)), reading=reading)
     data.train = CachedImages(data.train, folder, reduced)
     if any(isinstance(step, steps.CustomTransform) for step in config.eval_transforms):
         # The step's code may change while its name stays, so its results are not kept.
         data.val = CachedImages(data.val, folder, replace(reduced, least=None, fast_decode=False))
     else:
         pipeline = Pipeline(config.eval_transforms, wanted)
-        data.val = CachedImages(data.val, folder, ForEvaluation(pipeline, scale))
+        data.val = CachedImages(data.val, folder, ForEvaluation(pipeline, reading))

@@ -18,7 +18,7 @@ class SkippedImages:
         if isinstance(images, FileImages) and (earlier := set(earlier)):
             for path in filter(earlier.__contains__, map(images.path, range(len(images)))):
                 try:
-                    read_image(path, images.channels)
+                    read_image(path, images.channels, reading=images.reading)
                 except UserError as error:
                     self.reasons[path] = str(error)
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from tqdm import trange
 
 from trainer.config.data import CustomData
-from trainer.data.images import as_shown
+from trainer.data.images import as_shown, reading_of
 from trainer.data.sources import Dataset, Images
 from trainer.data.splits import folded
 from trainer.runtime.errors import UserError
@@ -34,13 +34,13 @@ class CustomImages:
         if not length:
             raise self.code.error(f"returned no images for split={split}.")
         self._read: dict[int, Tensor] = {}
-        self.intensities = config.intensity_range
+        self.channels, self.reading = config.channels, reading_of(config)
         self._rows: Sequence[int] = range(length)
         self.image(0)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A spawned worker opens the user's data set anew, since that may not pickle."""
-        state = {"intensities": self.intensities, "_rows": self._rows}
+        state = {"reading": self.reading, "_rows": self._rows}
         return *self.code.for_a_worker(CustomImages, self.config, self.split), state
 
     def __len__(self) -> int:
@@ -58,7 +58,7 @@ class CustomImages:
     def image(self, index: int) -> Image.Image:
         image, self._read[index] = self._item(index)
         with self.code.running(f"in {self._place(index)}"):  # Pillow decodes the file only now.
-            return as_shown(image, self.config.channels, self.intensities)
+            return as_shown(image, self.channels, self.reading)
 
     def labels_of(self, indices: list[int]) -> Tensor:
         read, self._read = self._read, {}
@@ -105,28 +105,35 @@ class CustomImages:
 
 def load(config: CustomData) -> Dataset:
     train = CustomImages(config, "train")
-    parts = folded(train, config) if config.folds else (train, load_split(config, train.classes, "val"))
-    if not config.folds and config.leaks == "exclude" and _are_the_same(*parts):
+    if config.folds:
+        return Dataset(*folded(train, config), train.classes, config.channels)
+    val = _with_classes(CustomImages(config, "val"), train.classes, "val")
+    if config.leaks == "exclude" and _are_the_same(train, val):
         raise UserError(
             f"{config.code.key}: it gives the same images for split=train and split=val, so the score would "
             "be of training images. Make it follow split, or set data.folds. To score them all the same, set "
             "data.leaks=keep."
         )
-    return Dataset(*parts, train.classes, config.channels)
+    return Dataset(train, val, train.classes, config.channels)
 
 
-def _are_the_same(train: Images, val: Images) -> bool:
+def _are_the_same(train: CustomImages, val: CustomImages) -> bool:
     """By their lengths and a few images, since reading them all may take as long as an epoch."""
     rows = {0, len(train) // 2, len(train) - 1}
-    return len(train) == len(val) and all(train.image(row) == val.image(row) for row in rows)
+    alike = (train.as_given(row).tobytes() == val.as_given(row).tobytes() for row in rows)
+    return len(train) == len(val) and all(alike)
 
 
 def load_split(config: CustomData, classes: list[str], split: str) -> Images:
     folding = bool(config.folds) and split == "val"
-    images = CustomImages(config, "train" if folding else split)
+    images = _with_classes(CustomImages(config, "train" if folding else split), classes, split)
+    return folded(images, config)[1] if folding else images
+
+
+def _with_classes(images: CustomImages, classes: list[str], split: str) -> CustomImages:
     if images.classes != classes:
         pairs = enumerate(zip(classes, images.classes, strict=False))
         moved = (f"class {index} is {new!r}, not {old!r}" for index, (old, new) in pairs if old != new)
         difference = next(moved, f"it has {len(images.classes)}, not {len(classes)}")
-        raise UserError(f"{config.code.key}: split={split} needs the classes of training, but {difference}.")
-    return folded(images, config)[1] if folding else images
+        raise UserError(f"{images.code.key}: split={split} needs the classes of training, but {difference}.")
+    return images
