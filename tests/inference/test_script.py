@@ -75,6 +75,7 @@ def awkward(tmp_path_factory):
         (3, (16, 16), None, [{"name": "center_crop"}]),
         (3, (14, 19), [100, 4000], [{"name": "center_crop", "fraction": 0.7, "interpolation": "bicubic"}]),
         (1, (16, 16), [4095, 0], []),
+        (3, (14, 19), None, [{"name": "letterbox", "interpolation": "bicubic"}]),
         (1, (9, 8), None, [{"name": "resize", "interpolation": "nearest"}, {"name": "center_crop"}]),
         (3, (8, 8), None, [{"name": "custom", "_target_": "tests.own_parts.inverted"}]),
     ],

@@ -8,11 +8,11 @@ from typing import Any
 
 from trainer.config.schema import to_plain
 from trainer.config.train import TrainConfig
-from trainer.config.transforms import CenterCrop, CustomTransform, Resize
+from trainer.config.transforms import CenterCrop, CustomTransform, Letterbox, Resize
 from trainer.data.decoding import files, headers, pixels, tiff
 from trainer.data.images import reading_of
-from trainer.data.transforms.image_steps import LONGEST_ASPECT, size_before_crop
-from trainer.data.transforms.pipeline import ending_at_size
+from trainer.data.transforms.image_steps import LONGEST_ASPECT, Steps, size_before_crop
+from trainer.data.transforms.pipeline import Preprocessing, ending_at_size
 from trainer.evaluation.thresholds import Thresholds
 from trainer.inference.predictions import default_limits
 from trainer.runs import withheld
@@ -21,6 +21,11 @@ from trainer.runtime.files import replacing
 
 _OWN_IMPORTS = re.compile(r"(?m)(?:^from trainer\.\S+ import (?:\([^)]*\)|.*)\n)+")
 _CENTRED = "left = round((W - width) / 2) and top = round((H - height) / 2), where a half rounds to even"
+_LETTERBOXED = (
+    "with f = max(H / height, W / width), resize to h = max(1, round(H / f)) rows and "
+    "w = max(1, round(W / f)) columns, where a half rounds to even. Put that on the colour `fill`, "
+    "at left = floor((width - w) / 2) and top = floor((height - h) / 2)"
+)
 
 
 def describe(run: SavedRun, thresholds: Thresholds | None = None) -> dict[str, Any]:
@@ -44,7 +49,7 @@ def describe(run: SavedRun, thresholds: Thresholds | None = None) -> dict[str, A
             "channel_order": "L" if wanted.channels == 1 else "RGB",
             "reading": reading._asdict(),
             "decoding": _decoding(reading),
-            "steps": list(_steps(config, wanted.size)),
+            "steps": list(_steps(config, wanted)),
             "normalization": "(pixel * scale - mean) / std, in float32",
         },
     }
@@ -56,14 +61,13 @@ def _decoding(reading: pixels.Reading) -> dict[str, str]:
     if reading.intensity_range is None:
         deep += ". Black is 0 and white 65535, or for floats the first of 1, 255, 65535 that none exceeds"
         deep += "" if reading.follows_tags else ". 16-bit colour keeps its upper 8 bits"
+    tiff_tags = "WhiteIsZero is inverted, and GDAL_NODATA is black"
     page = f"page {reading.page}, counted from 0" if reading.page else "the first"
     background = "white" if reading.background in (None, 255) else f"the grey level {reading.background}"
     return {
         "page": f"{page}, at full size, with no colour profile applied",
         "exif_orientation": "applied",
-        "tiff": "WhiteIsZero is inverted, and GDAL_NODATA is black"
-        if reading.follows_tags
-        else "as in Pillow",
+        "tiff": tiff_tags if reading.follows_tags else "as Pillow reads it",
         "bands": f"{list(reading.bands)}, counted from 0" if reading.bands else "the declared colours",
         "deeper_than_8_bits": f"with intensity_range as [black, white]: {deep}",
         "transparency": "ignored" if reading.bands else f"composited on {background}",
@@ -72,13 +76,14 @@ def _decoding(reading: pixels.Reading) -> dict[str, str]:
     }
 
 
-def _steps(config: TrainConfig, size: tuple[int, int]) -> Iterator[dict[str, Any]]:
+def _steps(config: TrainConfig, wanted: Preprocessing) -> Iterator[dict[str, Any]]:
     """Each acts on 8-bit pixels. `size` is [height, width], and H and W are those of the step's input."""
+    size = wanted.size
     for step in ending_at_size(config.data.eval_transforms):
         if isinstance(step, CustomTransform):
             yield {"op": "custom", "_target_": step._target_, "args": to_plain(step.args)}
             continue
-        assert isinstance(step, Resize | CenterCrop)
+        assert isinstance(step, Resize | Letterbox | CenterCrop)
         resampling = {
             "filter": step.interpolation,
             "antialias": step.interpolation != "nearest",
@@ -86,6 +91,10 @@ def _steps(config: TrainConfig, size: tuple[int, int]) -> Iterator[dict[str, Any
         }
         if isinstance(step, Resize):
             yield {"op": "resize", "size": size, **resampling}
+            continue
+        if isinstance(step, Letterbox):
+            fill = Steps(size, wanted.mean).fill
+            yield {"op": "letterbox", "size": size, "fill": fill, "rule": _LETTERBOXED, **resampling}
             continue
         yield {
             "op": "limit_aspect_ratio",

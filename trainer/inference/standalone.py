@@ -103,7 +103,15 @@ def apply(step: dict[str, Any], image: Image.Image) -> Image.Image:
             max(width, height * image.width // image.height),
             max(height, width * image.height // image.width),
         )
-    return image.resize((width, height), Image.Resampling[step["filter"].upper()])
+    resampling = Image.Resampling[step["filter"].upper()]
+    if step["op"] == "letterbox":
+        factor = max(image.height / height, image.width / width)
+        columns, rows = (max(1, round(side / factor)) for side in image.size)
+        result = Image.new(image.mode, (width, height), tuple(step["fill"]))
+        corner = (width - columns) // 2, (height - rows) // 2
+        result.paste(image.resize((columns, rows), resampling), corner)
+        return result
+    return image.resize((width, height), resampling)
 
 
 def main(arguments: list[str]) -> int:

@@ -5,7 +5,7 @@ import torch
 from PIL import Image
 
 from trainer.config.data import DataConfig
-from trainer.config.transforms import CustomTransform
+from trainer.config.transforms import CenterCrop, CustomTransform, Letterbox
 from trainer.data.images import from_pixels
 from trainer.data.loading.batches import load_batches, without_unreadable
 from trainer.data.loading.order import TrainingOrder
@@ -47,9 +47,12 @@ def evaluation_crop(
     """The image with what is cut off in red, the model's input, and the share that is kept, if known."""
     image, pipeline = images.image(row), Pipeline(config.eval_transforms, wanted)
     given, whole = pipeline.transform(image), image.convert("RGB")
-    if any(isinstance(step, CustomTransform) for step in config.eval_transforms):
+    kinds = {type(step) for step in config.eval_transforms}
+    if CustomTransform in kinds or {Letterbox, CenterCrop} <= kinds:
         return whole, given, None
     whole.thumbnail((512, 512))
+    if CenterCrop not in kinds:
+        return whole, given, 1.0
     # The steps are run on pictures of each pixel's own position, to see which positions are left.
     ramps = np.meshgrid(*((np.arange(side, dtype=np.float32) + 0.5) / side for side in whole.size))
     across, down = (np.asarray(pipeline.transform(Image.fromarray(ramp))) for ramp in ramps)

@@ -67,7 +67,8 @@ class ForEvaluation:
 
     def __repr__(self) -> str:
         wanted = self.pipeline.wanted
-        return f"{self.pipeline.steps} {wanted.channels} {wanted.size} {self.reading}"
+        # A letterbox is filled with the mean colour.
+        return f"{self.pipeline.steps} {wanted.channels} {wanted.size} {wanted.mean} {self.reading}"
 
     def size(self, width: int, height: int) -> tuple[int, int]:
         return self.pipeline.wanted.size[::-1]
