@@ -162,6 +162,11 @@ def test_patches_far_above_a_narrow_band_need_a_choice(tmp_path):
         deep_set(tmp_path, with_values(thermal, np.s_[:3, :3], *range(20_000, 60_000, 5000)))
 
 
+def test_fractions_beside_counts_are_refused(tmp_path):
+    with pytest.raises(UserError, match="fractions from 0 to 1"):
+        deep_set(tmp_path, lambda label, index: (reflectance, thermal)[index % 2](label, index))
+
+
 def test_a_range_that_flattens_the_images_is_refused_and_one_may_invert(tmp_path):
     deep_set(tmp_path, thermal)
     with pytest.raises(UserError, match=r"all of one colour.* from 7700 to 7799"):

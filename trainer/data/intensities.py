@@ -2,11 +2,11 @@
 
 import itertools
 import logging
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from trainer.data.decoding.pixels import FEWEST_LEVELS, WHITE, Range
+from trainer.data.decoding.pixels import COUNTS, FEWEST_LEVELS, WHITE, Range
 from trainer.runtime import shell
 from trainer.runtime.errors import UserError
 
@@ -48,6 +48,7 @@ def values_of(bands: np.ndarray, whole: bool) -> Values | None:
 
 def range_of(images: list[Values]) -> Range:
     """The widest plain range under which the images keep their contrast."""
+    _require_one_scale(images)
     distinct = np.unique(np.concatenate([each for image in images for each in (image.sample, image.ends)]))
     lowest, highest = _without_markers(distinct)
     kept = (image.sample[(image.sample >= lowest) & (image.sample <= highest)] for image in images)
@@ -80,6 +81,16 @@ def range_of(images: list[Values]) -> Range:
     return float(black), float(white)
 
 
+def _require_one_scale(images: list[Values]) -> None:
+    fractions = sum(not image.whole and 0 <= image.ends[0] < image.ends[-1] <= 1 for image in images)
+    counts = sum(image.whole and np.median(image.sample) >= COUNTS for image in images)
+    if fractions and counts:
+        raise UserError(
+            f"data.intensity_range: {fractions} of the deep images hold fractions from 0 to 1, and {counts} "
+            "hold large whole numbers. One range would leave either kind blank. Save them on one scale."
+        )
+
+
 def _without_markers(distinct: np.ndarray) -> Range:
     """The lowest and highest of the sorted values, but for a few far from the rest, such as -9999."""
     cuts = itertools.product(range(_MOST_MARKERS + 1), repeat=2)
@@ -95,7 +106,7 @@ def _without_markers(distinct: np.ndarray) -> Range:
     return float(distinct[0]), float(distinct[-1])
 
 
-def _of_most(ranges: list) -> Range:
+def _of_most(ranges: list[Any]) -> Range:
     """The range that holds those of all but a few odd images."""
     lows, highs = np.array(ranges, np.float64).T
     return float(np.percentile(lows, 5, method="higher")), float(np.percentile(highs, 95, method="lower"))

@@ -28,7 +28,8 @@ EXTENSIONS = tuple(
 _ONE_PICTURE = ("JPEG", "MPO", "HEIF", "PSD")
 _DEPTHS = {"1": "1-bit", "L": "8-bit grey", "P": "8-bit palette", "I": "32-bit integer", "F": "32-bit float"}
 _JPEG_2000_START = b"\xff\x4f\xff\x51"
-_JPEG_2000_DEPTH = 42  # bytes from that start to the first band's bits, less one
+_JPEG_2000_BITS = 38  # bytes from the end of that mark to the first band's bits, less one
+_JPEG_2000_HEADER = 2**16  # bytes in which the mark is looked for
 
 
 @functools.cache
@@ -127,7 +128,10 @@ def _deep_values(image: Any, content: bytes) -> np.ndarray:
         return full.reshape(image.height, image.width, 3)
     import imagecodecs
 
-    return imagecodecs.png_decode(content) if image.format == "PNG" else imagecodecs.jpeg2k_decode(content)
+    if image.format == "PNG":
+        return imagecodecs.png_decode(content)
+    # Fewer bits are moved to the top of 16, as Pillow does for grey.
+    return imagecodecs.jpeg2k_decode(content) << max(0, 16 - _jpeg_2000_bits(content))
 
 
 def has_deep_colour(image: Any) -> bool:
@@ -144,9 +148,13 @@ def has_deep_colour(image: Any) -> bool:
     if image.format == "PPM":
         return decoder != "raw" and arguments[1] > 255
     image.fp.seek(0)
-    _, _, stream = image.fp.read(2**16).partition(_JPEG_2000_START)
-    depth = (_JPEG_2000_START + stream)[_JPEG_2000_DEPTH : _JPEG_2000_DEPTH + 1]
-    return int.from_bytes(depth, "big") % 128 >= 8
+    return _jpeg_2000_bits(image.fp.read(_JPEG_2000_HEADER)) > 8
+
+
+def _jpeg_2000_bits(content: bytes) -> int:
+    """The bits of the first band, or 0 if `content` ends too soon to say."""
+    stream = content.partition(_JPEG_2000_START)[2]
+    return stream[_JPEG_2000_BITS] % 128 + 1 if len(stream) > _JPEG_2000_BITS else 0
 
 
 def _has_raw_planes(image: Any) -> bool:

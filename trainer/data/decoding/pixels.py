@@ -10,7 +10,7 @@ Range = tuple[float, float]  # the values that are black and white, in an image 
 WHITE = 255
 FEWEST_LEVELS = 4  # Pixels that span fewer grey levels, of 256, are blank.
 _FRACTIONS = 4  # Values from 0 to 1 stay below this size, also when they are normalised.
-_COUNTS = 64  # A sensor's counts reach at least this size.
+COUNTS = 64  # A sensor's counts reach at least this size.
 
 
 class Reading(NamedTuple):
@@ -157,10 +157,10 @@ def require_same_scale(values: np.ndarray, intensities: Range) -> None:
         return
     lowest, highest = float(finite.min()), float(finite.max())
     reach, expected = max(-lowest, highest), max(map(abs, intensities))
-    if expected >= _COUNTS and values.dtype.kind == "f" and reach < _FRACTIONS:
+    if expected >= COUNTS and values.dtype.kind == "f" and reach < _FRACTIONS:
         differs = 0 < reach <= 1 or bool((finite % 1).any())
     else:
-        differs = expected < _FRACTIONS and highest >= _COUNTS and not (finite % 1).any()
+        differs = expected < _FRACTIONS and highest >= COUNTS and not (finite % 1).any()
     if differs:
         raise ValueError(
             f"its values run from {lowest:g} to {highest:g}, but the run's intensity_range is "
