@@ -38,6 +38,7 @@ _LEAST_READ = 32  # such files, however large they are
 _ITEMS_GLANCED_AT = 8  # images of a user's own data set that say whether it needs a decision
 _ITEMS_READ = 100
 _MOST_ANIMATIONS = 0.1  # the share of the files up to which an animation is a stray among stills
+_NOISE = 16  # 8-bit files that differ by no more levels than this were blank to begin with
 _ALWAYS_PLAIN = (".jpg", ".jpeg", ".jpe", ".jfif", ".heic")
 
 
@@ -199,13 +200,14 @@ class Survey:
         stored: list[np.ndarray] = []
         for _, picture in self.pictures(reading) if self.is_typical else ():
             with contextlib.suppress(ValueError):
-                read += _ends(np.atleast_3d(shown(picture, files.mode_for(self.images.channels), reading)))
-                stored += _ends(picture.values if isinstance(picture, Samples) else np.atleast_3d(picture))
+                read += _ends(shown(picture, files.mode_for(self.images.channels), reading))
+                stored += _ends(picture)
             if read and np.ptp(read, axis=0).max() >= FEWEST_LEVELS:
                 return
         is_deep = any(each.dtype != np.uint8 for each in stored)
-        spans = [np.nanmax(band) - np.nanmin(band) for band in np.array([*zip(*stored, strict=False)], float)]
-        if max(spans, default=0) >= (np.finfo(float).tiny if is_deep else 4 * FEWEST_LEVELS):
+        shared_bands = np.array(list(zip(*stored, strict=False)), float)
+        span = max((np.nanmax(band) - np.nanmin(band) for band in shared_bands), default=0)
+        if span > (0 if is_deep else _NOISE):
             used = [_override(key, value) for key, value in reading._asdict().items() if value is not None]
             values = np.concatenate(stored)
             raise UserError(
@@ -215,8 +217,9 @@ class Survey:
             )
 
 
-def _ends(values: np.ndarray) -> list[np.ndarray]:
+def _ends(picture: Picture) -> list[np.ndarray]:
     """Each band's lowest value, and its highest."""
+    values = picture.values if isinstance(picture, Samples) else np.atleast_3d(np.asarray(picture))
     return [np.fmin.reduce(values, axis=(0, 1)), np.fmax.reduce(values, axis=(0, 1))]
 
 

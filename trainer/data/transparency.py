@@ -32,7 +32,7 @@ def marks_of(image: Image.Image, mode: str, given: int | None) -> Marks | None:
     opacity = np.asarray(image.getchannel("A"))
     if opacity.min() == WHITE:
         return None
-    colours = np.atleast_3d(image.convert(mode))
+    colours = np.atleast_3d(np.asarray(image.convert(mode)))
     darkest, lightest = (each.reduce(list(np.moveaxis(colours, 2, 0))) for each in (np.minimum, np.maximum))
     most = _MOST_HIDDEN * opacity.sum()
     hidden_on = {
