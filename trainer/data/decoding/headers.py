@@ -24,7 +24,10 @@ def page_among(count: int, page: int | None) -> int:
     if count == 1:
         return 0
     if page is None:
-        raise ValueError(f"it has several pages, and data.page must say which to read, from 0 to {count - 1}")
+        raise ValueError(
+            f"it has several pages, and data.page (in infer, page) must say which to read, "
+            f"from 0 to {count - 1}"
+        )
     if page >= count:
         raise ValueError(f"data.page is {page}, but its pages are 0 to {count - 1}")
     return page
