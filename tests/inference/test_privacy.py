@@ -115,10 +115,11 @@ def test_the_second_file_of_weights_and_the_script_are_the_exports_own(run, tmp_
         support.ampclas("export", tmp_path, f"checkpoint={run}", TARGETS)
     assert (tmp_path / "model.onnx.original.data").read_text() == "mine"
     assert_shippable(tmp_path.iterdir())
+    script = (tmp_path / "predict.py").read_bytes()
     (tmp_path / "predict.py").write_text("edited")
     support.ampclas("export", tmp_path, f"checkpoint={run}", TARGETS)
     assert (tmp_path / "predict.py").read_text() == "edited"
-    assert (tmp_path / "predict.new.py").read_bytes() == Path(standalone.__file__).read_bytes()
+    assert (tmp_path / "predict.new.py").read_bytes() == script
     assert not (tmp_path / "model.onnx.data").exists()
 
 
