@@ -10,6 +10,7 @@ from torch import Tensor
 
 from trainer.data import identity
 from trainer.data.content import mark
+from trainer.data.decoding.pixels import Reading
 from trainer.data.identity import BYTES, distinct, having, marks_of
 from trainer.data.images import read_image
 from trainer.data.sources import FileImages
@@ -19,6 +20,7 @@ NEW, TRAINED, HELD_OUT = range(3)
 _SAMPLES = 16  # images whose looks identify the data after it has been resized or saved again
 _LOOK = 8  # the side of the thumbnail that a look is taken from, so that a look has 64 bits
 _MOST_CHANGED_BITS = 8
+_ANY_IMAGE = Reading(page=0, background=128)  # Looks are taken before a run has decided how to read.
 
 
 def _no_marks() -> np.ndarray:
@@ -117,7 +119,9 @@ def _looks(images: FileImages, paths: np.ndarray) -> np.ndarray:
 def _look_of(images: FileImages, row: int) -> int:
     """Which pixels of a thumbnail are brighter than their left neighbour. Resizing changes few of them."""
     with contextlib.suppress(UserError):
-        image = read_image(images.path(row), 1, lambda width, height: min(width, height) / _LOOK**2)
+        image = read_image(
+            images.path(row), 1, lambda width, height: min(width, height) / _LOOK**2, _ANY_IMAGE
+        )
         small = np.asarray(image.resize((_LOOK + 1, _LOOK)))
         return int.from_bytes(np.packbits(small[:, 1:] > small[:, :-1]).tobytes(), "little")
     return 0

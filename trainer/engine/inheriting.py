@@ -256,7 +256,7 @@ def _sample(images: Images) -> np.ndarray:
 def announce(config: TrainConfig, card: Card, wanted: Preprocessing) -> None:
     """Logs which of the card's settings the run has, and which it has not."""
     mean, std = card.statistics or (None, None)
-    pairs = {
+    pairs: dict[str, tuple[Any, Any]] = {
         "data.image_size": (card.size, wanted.size),
         "data.channels": (card.channels, wanted.channels),
         "data.mean": (mean, wanted.mean),
