@@ -105,5 +105,5 @@ class FolderIndex:
         if self._pattern:
             found = self._pattern.search(unicodedata.normalize("NFC", path))
             return found[1] if found else None
-        depth = len(parts) if self.config.class_depth == "leaf" else self.config.class_depth or 1
+        depth = len(parts) if self.config.class_depth == "leaf" else int(self.config.class_depth or 1)
         return parts[depth - 1] if 0 < depth <= len(parts) else None

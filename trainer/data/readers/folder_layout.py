@@ -73,11 +73,11 @@ def _refuse_splits_inside(index: FolderIndex) -> None:
                 holders["/".join(names[:depth])][side] = names[depth]
     for holder, sides in holders.items():
         if "train" in sides and len(sides) > 1:
-            folder = Path(index.config.root, holder)
+            root = Path(index.config.root, holder)
             raise UserError(
-                f"data.root: {folder} holds the splits {', '.join(sides.values())}, whose images would all "
+                f"data.root: {root} holds the splits {', '.join(sides.values())}, whose images would all "
                 f"be trained on. {_as_meant(index)}\n"
-                f"To read just that folder, add: {_key('root', str(folder))}"
+                f"To read just that folder, add: {_key('root', str(root))}"
             )
     tops = {parts[0] for parts in index.folders.values()}
     scored = [name for sides in holders.values() for side, name in sides.items() if side != "train"]
@@ -237,7 +237,7 @@ def _globs_for(index: FolderIndex, paths: list[str]) -> list[str]:
     """Globs that match these images and no other."""
     if len(paths) <= _MOST_NAMED:
         return list(map(glob_of, paths))
-    globs = {}
+    globs: dict[str, None] = {}
     above_classes = {
         each[:end] for each in index.folders for end in range(len(each) + 1) if each[end:][:1] in "/"
     }

@@ -157,7 +157,7 @@ class LabelCells:
         for place, new in enumerate(self.column_names):
             merged[:, place] = values[:, [name == new for name in names]].max(1)
         self.width, self._targets = merged.shape[1], array("f", merged.tobytes())
-        return ~values[:, [name is None for name in names]].any(1)
+        return values[:, [name is None for name in names]].sum(1) == 0
 
     def join_tags(self, firsts: np.ndarray) -> None:
         """`firsts` has, for each row, the first row of its image, which gets the tags of them all."""

@@ -34,7 +34,7 @@ def refuse_masks(index: FolderIndex) -> None:
     others += [path for kind, paths in suspects.items() if kind not in found for path in paths]
     if not found or not others or _are_masks(root, others):  # Drawings and print look like masks too.
         return
-    globs = []
+    globs: list[str] = []
     for kind, paths in found.items():
         alike = list(filter(Exclusion([kind]).leaves_out, others))
         globs += map(glob_of, paths) if alike and not _are_masks(root, alike) else [kind]
