@@ -106,6 +106,8 @@ def test_splits_are_found_wherever_they_lie(tmp_path, folders, val):
     [
         ("fruit/apple/gala fruit/lime veg/leek veg/onion", "gala leek lime onion", "fruit veg"),
         ("site_a/cat site_a/dog site_b/cat site_b/dog", "cat dog", "site_a site_b"),
+        ("ann/cat ann/dog bob/cat bob/dog", "cat dog", "ann bob"),
+        ("lot1/0 lot1/1 lot2/0 lot2/1", "0 1", "lot1 lot2"),
         ("cat dog backup/cat backup/dog", "cat dog", "backup cat dog"),
         ("set/train/cat set/train/dog set/val/cat docs", "cat dog", "docs set"),
         ("Crack crack dent", "Crack dent", "Crack crack dent"),

@@ -126,9 +126,8 @@ def test_an_image_with_two_labels_is_refused_or_has_two_tags(root):
         message = refused(root, keys)
         assert "line 3: '0.jpg' has another label on line 2" in message
         as_tags = message.partition("gives a tag, set ")[2].partition("\n")[0]
-        (root / "v.csv").write_text("file,label\n7.jpg,dog\n")
         assert labels(root, f"{keys} {as_tags}") == [{"sea lion", "dog"}, {"dog"}, {"cat"}]
-        assert labels(root, f"{keys} {advised(message)}") == ["dog", "cat", "cat"]
+        assert labels(root, f"{keys} {advised(message)} data.val_list=t.csv") == ["dog", "cat", "cat"]
         assert len(labels(root, f"{keys} data.conflicts=keep")) == 5
 
 

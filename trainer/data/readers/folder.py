@@ -9,11 +9,11 @@ import torch
 
 from trainer.config.data import FolderData
 from trainer.data import splits
-from trainer.data.images import is_clutter
+from trainer.data.images import has_image_extension, is_clutter, visible_entries
 from trainer.data.readers import folder_layout
 from trainer.data.readers.exclusion import Exclusion, glob_of
 from trainer.data.readers.folder_index import FolderIndex
-from trainer.data.readers.folder_splits import Place, places_of_splits, sub_folders
+from trainer.data.readers.folder_splits import Place, places_of_splits
 from trainer.data.readers.label_map import LabelMap
 from trainer.data.readers.mask_files import refuse_masks
 from trainer.data.sources import Dataset, FileImages, Images, Pool
@@ -68,9 +68,10 @@ def _require_cache_apart(config: FolderData, places: list[Place]) -> None:
 
 def _name_unread_folders(config: FolderData, places: dict[str, list[Place]]) -> None:
     root, read = Path(config.root), [place.folder for some in places.values() for place in some]
-    unread = [name for name in sub_folders(root) if root / name not in read]
+    others = (each for each in visible_entries(root) if Path(each) not in read)
+    unread = [each.name for each in others if each.is_dir() or has_image_extension(each.name)]
     if unread and all(folder.parent == root for folder in read):
-        log.info(f"Beside the splits, these folders are not read: {first_few(unread)}")
+        log.info(f"{len(unread)} folder(s) or image(s) beside the splits are not read: {first_few(unread)}")
 
 
 def _classes(index: FolderIndex) -> list[str]:

@@ -131,8 +131,10 @@ def _refuse_a_level_too_high(index: FolderIndex, inner: dict[str, collections.Co
     own_kinds = {top: [name for name in names if owners[name] == 1] for top, names in kinds.items()}
     nested = sum(inner[top][name] for top, names in own_kinds.items() for name in names)
     divided = [top for top, names in own_kinds.items() if len(names) > 1]
-    shared = sorted({name for names in kinds.values() for name in names if owners[name] == len(index.names)})
-    tops_are_occasions = all(not top.isdecimal() and _is_an_occasion(top) for top in index.names)
+    alike = {name for names in kinds.values() for name in names}
+    if all(_OCCASIONS.intersection(_words(top)) for top in index.names):  # as in site_a/0 and site_b/0
+        alike.update(filter(str.isdecimal, owners))
+    shared = sorted(name for name in alike if owners[name] == len(index.names))
     if len(divided) > 1 and nested > len(index.name_ids) / 2:
         leaves = {parts[-1] for parts in index.folders.values()}
         examples = first_few([f"{top}/{own_kinds[top][0]}" for top in divided], 3)
@@ -142,15 +144,10 @@ def _refuse_a_level_too_high(index: FolderIndex, inner: dict[str, collections.Co
             f"For the {len(leaves)} folders that hold the images, add: data.class_depth=leaf"
         )
     if len(shared) > 1 and len(index.names) > 1:
-        problem = f"each holds the same sub-folders: {first_few(shared, 5)}"
-        if tops_are_occasions:
-            raise UserError(
-                f"data.root: the folders of {index.where} may be no classes, since {problem}. "
-                f"{_as_meant(index)}\nTo take the sub-folders as the classes, add: data.class_depth=2"
-            )
-        log.warning(
-            f"The classes are {first_few(sorted(index.names), 5)}, but {problem}. If those are the classes, "
-            "add data.class_depth=2. data.class_depth=1 ends this warning."
+        raise UserError(
+            f"data.root: the folders of {index.where} may be no classes, since each holds the same "
+            f"sub-folders: {first_few(shared, 5)}. {_as_meant(index)}\n"
+            "To take the sub-folders as the classes, add: data.class_depth=2"
         )
 
 

@@ -1,8 +1,9 @@
 """The labels of a list's rows, from the text of their cells to numbers."""
 
 import itertools
+import re
 from array import array
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 
 import numpy as np
 
@@ -56,10 +57,11 @@ class LabelCells:
         """Each row's numbers, or the id of its cell."""
         return np.asarray(self._targets).reshape(-1, self.width) if self.width else np.asarray(self._text_ids)
 
-    def interpret(self, has_a_tag_a_row: bool) -> np.ndarray:
+    def interpret(self, has_a_tag_a_row: bool, classes: Collection[str]) -> np.ndarray:
         """Reads the cells of all rows, and applies `data.label_map`. Returns whether each row is kept.
 
-        `has_a_tag_a_row` says that the table is laid out for one tag in each plain cell.
+        `has_a_tag_a_row` says that the table is laid out for one tag in each plain cell. A cell that is
+        one of the `classes`, which another list or a run has given, is one tag in any table.
         """
         cells = list(map(unquoted, self.texts))
         if self.config.multilabel and cells:
@@ -68,7 +70,7 @@ class LabelCells:
                 self.width, self.texts = rows.shape[1], {}
                 self._targets = array("f", rows[np.asarray(self._text_ids)].tobytes())
             else:
-                self._read_tags(cells, has_a_tag_a_row)
+                self._read_tags(cells, has_a_tag_a_row, {*classes, *self.label_map.given} - {""})
         elif cells:
             self._read_labels()
         if self.width:
@@ -110,16 +112,15 @@ class LabelCells:
             return None if new is None else text
         return new if as_number(new) is not None and not self._declared else quoted(new)
 
-    def _read_tags(self, cells: list[str], has_a_tag_a_row: bool) -> None:
-        """The tags replace the cells in `texts`."""
+    def _read_tags(self, cells: list[str], has_a_tag_a_row: bool, whole: set[str]) -> None:
+        """The tags replace the cells in `texts`. The cells in `whole` are known to be one tag."""
         is_checked, known = self.config.reader_version > 1, set(cells)
         has_choices = is_checked and any(cell.startswith(("{", "[{")) for cell in cells)
         self._tags, errors = [[] for _ in cells], dict[int, ValueError]()
         for text_id, cell in enumerate(cells):
-            # `sea lion` is then one tag, unless `sea` and `lion` are tags too.
-            is_whole = (has_choices or has_a_tag_a_row) and not known.issuperset(cell.split())
+            is_whole = (has_choices or has_a_tag_a_row) and not _lists_other_cells(cell, known)
             try:
-                tags = self._tags_in(cell, is_whole or (bool(cell) and cell in self.label_map.given))
+                tags = self._tags_in(cell, is_whole or as_name(quoted(cell)) in whole)
             except ValueError as error:
                 errors = errors or {
                     text_id: error
@@ -222,3 +223,9 @@ class LabelCells:
         """`errors` says what is wrong with each distinct cell that cannot be read."""
         for row in map(int, np.flatnonzero(np.isin(self._text_ids, list(errors)))):
             self._report(row, errors[self._text_ids[row]])
+
+
+def _lists_other_cells(cell: str, cells: set[str]) -> bool:
+    """`sea lion` is one tag unless both words are tags too, but `crack;rust` is two if either is."""
+    parts = [part.strip() for part in re.split("[,;|]", cell)]
+    return not cells.isdisjoint(parts) if len(parts) > 1 else cells.issuperset(cell.split())

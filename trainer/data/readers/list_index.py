@@ -7,7 +7,7 @@ import logging
 import os
 import sys
 from array import array
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -44,8 +44,12 @@ class ListIndex:
         split: str,
         label_map: LabelMap | None = None,
         exclusion: Exclusion | None = None,
+        classes: Collection[str] = (),
     ) -> None:
-        """Lists that are read together share `label_map` and `exclusion`, which note what they match."""
+        """Lists that are read together share `label_map` and `exclusion`, which note what they match.
+
+        `classes` are those that are known already, from the training list or from a run.
+        """
         self.config, self.declared = config, config.is_table
         self.file = ListFile(Path(config.lists[split]), f"{split}_list", config.encoding)
         self._root, self._exclusion = ListRoot(config, split), exclusion or Exclusion(config.globs)
@@ -71,7 +75,7 @@ class ListIndex:
         count = self._read(reader)
         if isinstance(reader, PlainList) and not config.multilabel:
             self._note_doubts(reader)
-        self._choose_rows(reader, count)
+        self._choose_rows(reader, count, classes)
         self._note_missing_files()
 
     def _read(self, reader: Any) -> int:
@@ -121,12 +125,12 @@ class ListIndex:
             else:
                 yield number, record
 
-    def _choose_rows(self, reader: Table | PlainList, count: int) -> None:
+    def _choose_rows(self, reader: Table | PlainList, count: int, classes: Collection[str]) -> None:
         """Applies `data.label_map`, and deals with images that have several rows."""
         is_checked = self.config.reader_version > 1
         from_label_studio = isinstance(reader, Table) and "annotation_id" in reader.header
         has_tags_in_rows = self.config.multilabel and is_checked and len(self._conflicts(self._firsts())) > 0
-        self._keep(self.labels.interpret(has_tags_in_rows or (is_checked and from_label_studio)))
+        self._keep(self.labels.interpret(has_tags_in_rows or (is_checked and from_label_studio), classes))
         absent = reader.absent_values() if isinstance(reader, Table) else []
         if not self._line_numbers and not self._problem_count:
             if not count:

@@ -32,7 +32,11 @@ _INDEX = re.compile(r"(0|[1-9]\d*)(\.0*)?")  # In a table, any other number is a
 
 def load(config: ListData) -> Dataset:
     label_map, exclusion = LabelMap(config.label_map), Exclusion(config.globs)
-    lists = {split: ListIndex(config, split, label_map, exclusion) for split in config.lists}
+    lists = {"train": ListIndex(config, "train", label_map, exclusion)}
+    known = list(map(as_name, lists["train"].labels.texts))
+    lists |= {
+        split: ListIndex(config, split, label_map, exclusion, known) for split in list(config.lists)[1:]
+    }
     in_order, is_checked = list(lists.values()), config.reader_version > 1
     classes = _classes(config, in_order)
     if not any(index.problems() for index in in_order):
@@ -69,10 +73,10 @@ def load_split(config: ListData, classes: list[str], split: str) -> Images | Poo
         config = dataclasses.replace(config, test_list=namesake(config, "test"))
     wants_the_pool = split == "train" or (split == "val" and bool(config.folds))
     if split in config.lists and not wants_the_pool:
-        return _by_trained_classes(ListIndex(config, split), classes)
+        return _by_trained_classes(ListIndex(config, split, classes=classes), classes)
     if split == "test" and config.columns.split_column is None:
         return None
-    index = ListIndex(config, "train")
+    index = ListIndex(config, "train", classes=classes)
     images, rows = _by_trained_classes(index, classes), index.sides
     if split in rows and not wants_the_pool:
         return _part(images, rows[split])
