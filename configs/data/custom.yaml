@@ -7,8 +7,7 @@ _target_: ???             # pkg.factory, called with split (train or val) and ar
 args: {}
 channels: 3               # 1 makes the images grey
 multilabel: false         # true: a label is a row with a 0 or 1 for each class
-train_transforms:
-  - {name: random_resized_crop, scale: [0.5, 1.0]}
-  - {name: flip}
+train_transforms:         # nothing is cut off or mirrored; add {name: flip} if left and right mean the same
+  - {name: random_shrink}
 eval_transforms:
-  - {name: center_crop, fraction: 0.875}
+  - {name: resize}

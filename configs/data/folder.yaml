@@ -12,9 +12,8 @@ channels: 3               # 1 reads the images as grey
 val_fraction: 0.1         # held out when there is no validation set
 split_seed: 0
 max_unreadable: 0.01      # the share of training images that may be skipped; 0 allows none
-fast_decode: true         # for a first random_resized_crop: decode large JPEG files at a reduced size
-train_transforms:
-  - {name: random_resized_crop, scale: [0.5, 1.0]}
-  - {name: flip}
+fast_decode: true         # in training, decode large JPEG files at a reduced size
+train_transforms:         # nothing is cut off or mirrored; add {name: flip} if left and right mean the same
+  - {name: random_shrink}
 eval_transforms:
-  - {name: center_crop, fraction: 0.875}
+  - {name: resize}
