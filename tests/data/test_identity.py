@@ -242,8 +242,8 @@ def test_no_name_can_be_read_from_a_checkpoint(tmp_path):
 
 def test_a_run_that_recorded_names_keeps_its_split_and_scores_no_copy(tmp_path):
     """In its data, 6.png of each class is held out, and is a copy of the training image 0.png."""
-    place = shutil.copytree(ROOT / "tests/commands/format_3_files", tmp_path / "old")
-    run, data = Output(place / "run"), f"data.root={place / 'pets'}"
+    place = shutil.copytree(ROOT / "tests/commands/runs_on_files", tmp_path / "old")
+    run, data = Output(place / "format_3"), f"data.root={place / 'pets'}"
     recorded = held_out(run)
     assert (len(recorded), scored(run, data)["leaked"], scored(run, data)["val"]["samples"]) == (6, 2, 4)
     assert scored(run, data, "data.leaks=keep")["val"]["loss"] == pytest.approx(run.summary["val"]["loss"])
@@ -253,3 +253,15 @@ def test_a_run_that_recorded_names_keeps_its_split_and_scores_no_copy(tmp_path):
         ampclas("train", run.folder, f"resume={run}", data, f"train.max_steps={steps}")
         assert "9 training and 4 validation" in run.log.rpartition("Data: ")[2]
         assert held_out(run) == [name for name in recorded if "6" not in name]
+
+
+def test_a_run_that_recorded_hashes_knows_its_images_wherever_they_are(tmp_path):
+    place = shutil.copytree(ROOT / "tests/commands/runs_on_files", tmp_path / "old")
+    run, data = Output(place / "format_4"), f"data.root={place / 'pets'}"
+    for number, path in enumerate(sorted(place.glob("pets/*/*"), reverse=True)):
+        path.rename(path.with_stem(f"renamed {number}"))
+    assert scored(run, data)["val"] == pytest.approx(run.summary["val"], rel=1e-5)
+    assert scored(run, data)["val_images"] == run.summary["val_images"]
+    weights = ampclas("eval", tmp_path / "eval", f"checkpoint={run}/weights.safetensors", data)
+    assert weights.summary["val_images"] == run.summary["val_images"]
+    assert ampclas("train", run.folder, f"resume={run}", data, "train.max_steps=3").summary["steps"] == 3

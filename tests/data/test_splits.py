@@ -189,10 +189,10 @@ def test_classes_may_be_called_training_and_test(tmp_path):
     ]
 
 
-def test_classes_that_hold_the_same_sub_folders_are_doubted(tmp_path, caplog):
+def test_classes_that_hold_the_same_sub_folders_are_doubted(tmp_path):
     noise(tmp_path / "seg_a"), noise(tmp_path / "seg_b")
-    load(FolderData, tmp_path)
-    assert "each holds the same sub-folders: cat, dog" in caplog.text
+    with pytest.raises(ValueError, match="each holds the same sub-folders: cat, dog"):
+        load(FolderData, tmp_path)
 
 
 def test_a_split_column_gives_the_three_splits(root):
