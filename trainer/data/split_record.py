@@ -35,7 +35,7 @@ class SplitRecord:
     trained: np.ndarray = field(default_factory=_no_marks)
     held_out: np.ndarray = field(default_factory=_no_marks)
     # The rest describes a hold-out's own data. An edited file has new content, but keeps its path.
-    root: np.ndarray = field(default_factory=_no_marks)
+    place: np.ndarray = field(default_factory=_no_marks)  # the mark of its root
     trained_paths: np.ndarray = field(default_factory=_no_marks)
     held_out_paths: np.ndarray = field(default_factory=_no_marks)
     looks: np.ndarray = field(default_factory=_no_marks)  # pairs of a path's mark and its image's look
@@ -49,7 +49,7 @@ class SplitRecord:
 
     @property
     def has_a_hold_out(self) -> bool:
-        return bool(len(self.root))
+        return bool(len(self.place))
 
     def extended(self, train: FileImages, val: FileImages, drawn: bool) -> "SplitRecord":
         """After training on `train` too. `drawn` says whether `val` was held out of the training images."""
@@ -60,7 +60,7 @@ class SplitRecord:
         record = SplitRecord(trained, distinct(known.held_out, marks_of(val)))
         if drawn:
             paths, val_paths = _path_marks(train), _path_marks(val)
-            record.root = np.array([mark(train.root)], np.uint64)
+            record.place = np.array([mark(train.root)], np.uint64)
             record.trained_paths = distinct(np.setdiff1d(known.trained_paths, val_paths), paths)
             record.held_out_paths = distinct(known.held_out_paths, val_paths)
             record.looks = _looks(train, paths)
@@ -72,7 +72,7 @@ class SplitRecord:
 
     def is_of(self, images: FileImages) -> bool:
         """Whether these are the hold-out's data, by their place or their looks. Their paths prove little."""
-        if not self.has_a_hold_out or mark(images.root) == int(self.root[0]):
+        if not self.has_a_hold_out or mark(images.root) == int(self.place[0]):
             return self.has_a_hold_out
         looks, paths = dict(self.looks.reshape(-1, 2).tolist()), _path_marks(images)
         rows = np.flatnonzero(having(paths, np.array(sorted(looks), np.uint64)))[:_SAMPLES].tolist()
