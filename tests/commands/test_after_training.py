@@ -39,9 +39,9 @@ def test_eval_runs_at_any_precision(run, tmp_path):
 
 
 def test_eval_on_other_data_keeps_the_checkpoints_classes(run, tmp_path, colours):
-    shutil.copytree(colours / "train/red", tmp_path / "data/red")
+    shutil.copytree(colours / "val/red", tmp_path / "data/red")
     folder = ampclas("eval", tmp_path / "a", f"checkpoint={run}", f"data.root={tmp_path / 'data'}")
-    assert (folder.summary["val"]["samples"], folder.summary["val"]["top1"]) == (8, 1)
+    assert (folder.summary["val"]["samples"], folder.summary["val"]["top1"]) == (2, 1)
     lists = ["data=list", f"data.root={colours}", "data.val_list=val_list.txt"]
     assert ampclas("eval", tmp_path / "b", f"checkpoint={run}", *lists).summary["val"] == run.summary["val"]
     (tmp_path / "data/red").rename(tmp_path / "data/rred")
@@ -73,12 +73,8 @@ def test_an_exported_file_and_its_description_reproduce_infer(run, tmp_path, col
     )
     description = ampclas("export", tmp_path, f"checkpoint={run}", f"format={kind}").json("model.json")
     wanted = description["preprocessing"]
-    side, (crop,) = wanted["size"][0], wanted["transforms"]
-    steps = [
-        transforms.Resize(int(side / crop["fraction"])),
-        transforms.CenterCrop(side),
-        transforms.ToTensor(),
-    ]
+    assert [step["name"] for step in wanted["transforms"]] == ["resize"]
+    steps = [transforms.Resize(wanted["size"]), transforms.ToTensor()]
     prepare = transforms.Compose([*steps, transforms.Normalize(wanted["mean"], wanted["std"])])
     images = torch.stack([prepare(Image.open(record["path"])) for record in records])
     if kind == "onnx":

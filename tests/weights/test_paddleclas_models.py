@@ -19,7 +19,7 @@ from benchmarks.paddleclas_recordings import (
     save,
 )
 from tests.support import ampclas, assert_identical, refusal
-from trainer.engine import starting
+from trainer.engine import inheriting, starting
 from trainer.models.paddleclas import catalogue
 from trainer.models.paddleclas.layers import ShrinkingDropout
 from trainer.models.paddleclas_api import paddleclas_model
@@ -146,7 +146,8 @@ def test_a_run_fine_tunes_teaches_and_exports(tmp_path, small, colours):
     digits = types.SimpleNamespace(
         classes=list("0123456789"), channels=1, size=(8, 8), mean=(0.0,), std=(1.0,)
     )
-    own = starting.teacher(config, config.distill.model, digits, torch.device("cpu"))
+    card = inheriting.card_of(config.distill.model, "distill.model")
+    own = starting.teacher(config, config.distill.model, card, digits, torch.device("cpu"))
     assert (*own.preprocessing.mean, *own.preprocessing.std) == pytest.approx((0.25, 0.226))
     data = ["data=folder", f"data.root={colours}", "data.image_size=32"]
     assert "trained on these classes" in refusal("train", tmp_path / "three", teacher, *data)

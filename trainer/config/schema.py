@@ -69,7 +69,7 @@ def flattened(section: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     """Each value under its dotted key."""
     flat: dict[str, Any] = {}
     for key, value in section.items():
-        flat |= flattened(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
+        flat |= flattened(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
     return flat
 
 

@@ -29,7 +29,7 @@ _RECIPE = """
 """.split()
 # These adapt a run to its machine or its data. Its best weights stay, but a finished run has no use for them.
 _CIRCUMSTANCES = """
-    amp. distributed. distill. callbacks loss.class_weights data.args data._target_ data.fast_decode
+    amp. distributed. distill. loss.class_weights data.args data._target_ data.fast_decode
     train.batch_size train.accumulate train.drop_last train.compile train.activation_checkpointing
 """.split()
 _SCORING = "amp. loss. eval.metrics data.eval_transforms data.cache train.tf32".split()
@@ -87,8 +87,10 @@ def require_a_step_left(
 
     `images` is the fingerprint of today's training images.
     """
-    before, now = _settings(checkpoint, config, [*_RECIPE, *_CIRCUMSTANCES])
-    if auto_dtype:  # The command is the same, and only the machine is another.
+    # A last evaluation that failed may need less memory, or another precision.
+    keys = _RECIPE if checkpoint.state["evaluation_due"] else [*_RECIPE, *_CIRCUMSTANCES]
+    before, now = _settings(checkpoint, config, keys)
+    if auto_dtype and "amp.dtype" in before:  # The command is the same, and only the machine is another.
         now["amp.dtype"] = before["amp.dtype"]
     changes = _changes(before, now)
     if checkpoint.state["training_images"] not in (None, images):
