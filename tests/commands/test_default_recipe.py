@@ -9,7 +9,7 @@ import torch
 import yaml
 from PIL import Image, ImageDraw
 
-from tests.support import ROOT, Output, ampclas, assert_identical
+from tests.support import ROOT, ampclas, assert_identical
 from trainer.config import transforms
 from trainer.data.transforms.pipeline import Preprocessing
 from trainer.models import cards
@@ -106,8 +106,8 @@ def test_a_repeated_command_resumes_with_the_recipe_that_the_run_began_with(tmp_
 
 
 def test_an_old_runs_crop_is_kept_to_score_its_weights_but_not_to_train_them_anew(tmp_path):
-    place = shutil.copytree(ROOT / "tests/commands/format_3_files", tmp_path / "old")
-    keys = [f"model.pretrained={Output(place / 'run')}", "data=folder", f"data.root={place / 'pets'}"]
+    place = shutil.copytree(ROOT / "tests/commands/runs_on_files", tmp_path / "old")
+    keys = [f"model.pretrained={place / 'format_3'}", "data=folder", f"data.root={place / 'pets'}"]
     assert steps_of(ampclas("train", tmp_path / "a", *keys, "train.epochs=0"))[1] == ["center_crop"]
     trained = ampclas("train", tmp_path / "b", *keys, "train.max_steps=1")
     assert steps_of(trained) == [["random_shrink"], ["resize"]]

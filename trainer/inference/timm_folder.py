@@ -88,6 +88,7 @@ def _prepares_alike(loaded: Any, run: SavedRun) -> bool:
     ours, generator = Pipeline(steps, wanted), np.random.default_rng(0)
     for size in ((375, 500), (499, 333), (97, 98)):
         image = from_pixels(generator.integers(256, size=(*size, wanted.channels), dtype=np.uint8))
-        if not np.array_equal(theirs(image).permute(1, 2, 0), np.atleast_3d(ours.transform(image))):
+        expected = np.atleast_3d(np.asarray(ours.transform(image)))
+        if not np.array_equal(theirs(image).permute(1, 2, 0), expected):
             return False
     return True
