@@ -42,6 +42,7 @@ REFUSALS = re.compile(
 
 picks = st.integers(0, 99)
 kills = st.one_of(st.none(), st.integers(3, 70))
+some_edits = st.lists(st.tuples(st.sampled_from(EDITS), picks), min_size=1, max_size=4)
 rates = st.sampled_from([0.003, 0.03])
 counts = collections.Counter()  # of what the sequences did, to show that they do not only get refused
 
@@ -92,6 +93,7 @@ class Commands(RuleBasedStateMachine):
                 self.add_photo(self.root / split / name)
         for pick in range(0, 12, 3):
             self.edit(["copy", "variant"][pick % 2], pick)
+        self.edit("share", 0)
         self.train(0.003, 0.5, kill)
 
     def add_photo(self, folder):
@@ -112,7 +114,7 @@ class Commands(RuleBasedStateMachine):
     def photo(self, path):
         return self.photo_of[Path(path).read_bytes()]
 
-    @rule(edits=st.lists(st.tuples(st.sampled_from(EDITS), picks), min_size=1, max_size=4))
+    @rule(edits=some_edits)
     def edit_the_data(self, edits):
         for kind, pick in edits:
             self.edit(kind, pick)
@@ -151,7 +153,9 @@ class Commands(RuleBasedStateMachine):
 
     @rule(pick=picks, name=st.sampled_from(["config.yaml", "report.html", "per_class.csv", "model.json"]))
     def write_a_file_of_ones_own(self, pick, name):
-        folder = [self.a_run(pick), self.place / "eval", self.place / "export"][pick % 3]
+        self.write_a_note([self.a_run(pick), self.place / "eval", self.place / "export"][pick % 3], name)
+
+    def write_a_note(self, folder, name):
         folder.mkdir(exist_ok=True)
         self.users_texts.append((folder, f"# note {next(self.numbers)}\n".encode()))
         with (folder / name).open("ab") as file:
@@ -229,6 +233,15 @@ class Commands(RuleBasedStateMachine):
             self.held_out[run] = set()
         keys = [*self.runs[run], f"train.epochs={epochs}", "resume=auto"]
         self.run_training(run, keys, rate, last if last.exists() else None, kill)
+
+    @rule(pick=picks, name=st.sampled_from(["config.yaml", "report.html"]), edits=some_edits, kill=kills)
+    def come_back_to_a_run(self, pick, name, edits, kill):
+        """Faults hide where several changes meet, which the other rules would seldom draw together."""
+        self.write_a_note(self.a_run(pick), name)
+        self.edit_the_data(edits)
+        if self.has_val:
+            self.add_photo(self.root / "val/dog")
+        self.resume(pick, 0.003, 4, kill)
 
     @rule(pick=picks, epochs=st.sampled_from([0, 2]), seed=st.integers(0, 2), kill=kills)
     def train_on_from_a_run(self, pick, epochs, seed, kill):

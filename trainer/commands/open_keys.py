@@ -54,7 +54,7 @@ def training_config(values: dict[str, Any], stated: Sequence[str] | None) -> Tra
     if config.model.pretrained or config.distill.model:
         from trainer.engine import inheriting
 
-        card = resumed and inheriting.card_of_run(resumed)
+        card = inheriting.card_of_run(resumed) if resumed else None
         config = inheriting.completed(config, is_chosen, Trust.of(values), card)
     # The head's rate is set by an experiment, so only a stated one is the user's.
     open_names = set() if "optimizer.head_lr_multiplier" in stated else {"head_lr_multiplier"}
