@@ -234,14 +234,20 @@ class Commands(RuleBasedStateMachine):
         keys = [*self.runs[run], f"train.epochs={epochs}", "resume=auto"]
         self.run_training(run, keys, rate, last if last.exists() else None, kill)
 
-    @rule(pick=picks, name=st.sampled_from(["config.yaml", "report.html"]), edits=some_edits, kill=kills)
-    def come_back_to_a_run(self, pick, name, edits, kill):
+    @rule(
+        pick=picks,
+        name=st.sampled_from(["config.yaml", "report.html"]),
+        edits=some_edits,
+        rate=rates,
+        kill=kills,
+    )
+    def come_back_to_a_run(self, pick, name, edits, rate, kill):
         """Faults hide where several changes meet, which the other rules would seldom draw together."""
         self.write_a_note(self.a_run(pick), name)
         self.edit_the_data(edits)
         if self.has_val:
             self.add_photo(self.root / "val/dog")
-        self.resume(pick, 0.003, 4, kill)
+        self.resume(pick, rate, 4 + len(self.users_texts), kill)  # longer than the run has been so far
 
     @rule(pick=picks, epochs=st.sampled_from([0, 2]), seed=st.integers(0, 2), kill=kills)
     def train_on_from_a_run(self, pick, epochs, seed, kill):
