@@ -42,7 +42,10 @@ def pairwise(**axes):
 
 
 def as_the_shell_reads(command):
-    return mslex.split(command, ucrt=True) if sys.platform == "win32" else shlex.split(command)
+    if sys.platform != "win32":
+        return shlex.split(command)
+    # mslex refuses a !, which cmd.exe expands only if it was started with /V:ON.
+    return [each.replace("\uf021", "!") for each in mslex.split(command.replace("!", "\uf021"), ucrt=True)]
 
 
 def paddle(name):

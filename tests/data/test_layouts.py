@@ -1,6 +1,7 @@
 """Folders as people publish them: each gives the right classes, or a refusal whose keys work when pasted."""
 
 import collections
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -110,7 +111,12 @@ def test_splits_are_found_wherever_they_lie(tmp_path, folders, val):
         ("lot1/0 lot1/1 lot2/0 lot2/1", "0 1", "lot1 lot2"),
         ("cat dog backup/cat backup/dog", "cat dog", "backup cat dog"),
         ("set/train/cat set/train/dog set/val/cat docs", "cat dog", "docs set"),
-        ("Crack crack dent", "Crack dent", "Crack crack dent"),
+        pytest.param(
+            "Crack crack dent",
+            "Crack dent",
+            "Crack crack dent",
+            marks=pytest.mark.skipif(sys.platform != "linux", reason="the file system ignores case"),
+        ),
         ("cat dog unlabeled", "cat dog", "cat dog unlabeled"),
         ("cat cat/test dog dog/test", "cat dog", "cat dog"),
         ("photos/cat photos/dog", "cat dog", None),
@@ -201,7 +207,7 @@ def test_globs(tmp_path, glob, left):
 
 @pytest.mark.parametrize(
     ("folders", "name", "keys"),
-    [(".", "x{}.jpg", ""), ("cat/a", "raw{}.dng", ""), ("cat", "x{}.jpg", "data.class_pattern=/([ab])/")],
+    [(".", "x{}.jpg", ""), ("cat/a", "raw{}.dng", ""), ("cat", "x{}.jpg", '"data.class_pattern=/([ab])/"')],
 )
 def test_no_image_is_dropped_unless_the_user_says_so(tmp_path, folders, name, keys):
     lay_out(tmp_path, "cat/a dog/b", "{}.png"), lay_out(tmp_path, "cat/a", "{}.dng", Path.touch)
