@@ -20,7 +20,7 @@ from trainer.distributed import watchdog
 from trainer.distributed.replica import DataParallel, Replica
 from trainer.distributed.strategies import distribute
 from trainer.distributed.world import World
-from trainer.engine import build, step
+from trainer.engine import build, step, validation
 from trainer.engine.rank import make_loop
 from trainer.models.factory import place
 from trainer.models.small_cnn import cell_means, small_cnn
@@ -169,7 +169,7 @@ def test_a_copy_for_evaluation_is_freed_at_once(monkeypatch, tmp_path, request, 
     monkeypatch.setattr(DataParallel if ranked else Replica, "for_evaluation", watched)
     gc.disable()
     request.addfinalizer(gc.enable)
-    assert training.scores(StopRequest())["ema"].metrics["samples"] == 359
+    assert validation.scores(training, StopRequest())["ema"].metrics["samples"] == 359
     assert copies
     assert [each() for each in copies] == [None] * len(copies)
     assert ranked or make_loop(training, [], StopRequest()).run()

@@ -11,7 +11,7 @@ from PIL import Image
 import ampclas as package
 from tests.data.test_identity import save
 from tests.data.test_splits import noise
-from tests.support import Output, ampclas, assert_identical, refusal
+from tests.support import Output, ampclas, assert_identical, posix_only, refusal
 
 SMALL = ["data=folder", "data.image_size=8", "model.width=4", "train.batch_size=8", "data.workers=0"]
 
@@ -78,6 +78,15 @@ def test_the_best_is_scored_again_on_todays_images(run, tmp_path, more):
     assert summary["val"] == evaluated(run).summary["val"]
     assert len((run.folder / "predictions.csv").read_text().splitlines()) == 45
     assert len({record["step"] for record in run.metrics("val")}) == len(run.metrics("val"))
+
+
+@posix_only("Windows has no ranks")
+def test_sharded_ranks_score_the_best_again_and_choose_its_thresholds(run, tmp_path):
+    greys(tmp_path / "data/val", {"good": 200, "reject": 30}, 10, seed=5)
+    summary = resumed(run, "train.epochs=4", "distributed.nproc=2", "distributed.strategy=stage3").summary
+    alone = evaluated(run)
+    assert (summary["ranks"], summary["val"]) == (2, pytest.approx(alone.summary["val"]))
+    assert run.json("thresholds.json") == alone.json("thresholds.json")
 
 
 def test_a_best_file_from_beyond_the_resumed_step_gets_no_other_weights_score(run):

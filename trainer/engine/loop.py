@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple, Protocol
 
 from trainer.data.loading.batches import Batch
+from trainer.engine import validation
 from trainer.engine.callbacks.hook import Hook
 from trainer.engine.counting import CountedSteps
 from trainer.engine.log_window import LogWindow, Outcome
@@ -113,9 +114,9 @@ class Loop:
 
     def _evaluate(self) -> None:
         try:
-            scores = self.training.scores(self.stop)
+            scores = validation.scores(self.training, self.stop)
             while self.healer.after_evaluation(scores):
-                scores = self.training.scores(self.stop)
+                scores = validation.scores(self.training, self.stop)
         except (Exception, KeyboardInterrupt) as error:
             # The epoch is kept, and a resumed run starts with this evaluation. Saving needs every rank.
             on_every_rank = self.training.world.size == 1 or isinstance(error, UserError | KeyboardInterrupt)

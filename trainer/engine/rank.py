@@ -12,7 +12,7 @@ from trainer.config.trust import Trust
 from trainer.data.loading.cache import CachedImages, fill
 from trainer.distributed import restarts
 from trainer.distributed.world import World
-from trainer.engine import announcing, build, checks, ending
+from trainer.engine import announcing, build, checks, ending, validation
 from trainer.engine.callbacks.best import BestWeights, EarlyStopping
 from trainer.engine.callbacks.best_files import ReportPage
 from trainer.engine.callbacks.checkpoints import Checkpoints
@@ -60,6 +60,7 @@ def train_as(
         checks.check(config, device, world.size, resumed is not None)
         callbacks = build_callbacks(config.callbacks, world)
         training = Training(config, device, resumed, world)
+        validation.require_a_score(training.config, training.data)
         users = UserCallbacks(callbacks, training)
         if resumed:
             users.load_state_from(resumed.saved)

@@ -6,7 +6,7 @@ import functools
 import gc
 import logging
 import random
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +33,6 @@ from trainer.data.loading.order import TrainingOrder
 from trainer.data.loading.prefetch import on_device
 from trainer.data.loading.reductions import attach_cache
 from trainer.data.loading.unreadable import SkippedImages
-from trainer.data.sources import Dataset
 from trainer.distributed.replica import DataParallel
 from trainer.distributed.strategies import distribute
 from trainer.distributed.world import ALONE, World
@@ -44,19 +43,15 @@ from trainer.engine.step import TrainingStep
 from trainer.engine.symptoms import Symptoms
 from trainer.engine.teacher import Teacher
 from trainer.evaluation import thresholds
-from trainer.evaluation.scoring import evaluate
 from trainer.evaluation.tally import Scores
-from trainer.models.classifier import Classifier
 from trainer.models.factory import frozen_norms
 from trainer.models.recompute import recompute_activations
 from trainer.optim.building import build_optimizer, require_steppable
-from trainer.reporting import class_counts
 from trainer.runs import resuming, run_data
 from trainer.runs.checkpoint import Checkpoint, on_host
 from trainer.runs.folders import checkpoint_in
 from trainer.runs.opening import SavedRun, open_run
-from trainer.runtime.errors import UserError, first_few, log_once
-from trainer.runtime.interrupts import StopRequest
+from trainer.runtime.errors import UserError, log_once
 
 log = logging.getLogger(__name__)
 
@@ -81,7 +76,6 @@ class Training:
         self.val_images = identity.fingerprint(self.data.val, self.data.classes)
         config, classes = dataclasses.replace(config, data=data_config), self.data.classes
         idle_thresholds = thresholds.idle_keys(config.eval, classes, config.multilabel)
-        _require_a_score(config, self.data)
         _seed(config.seed)
         if saved:
             resuming.require_same_run(saved, config, classes)
@@ -98,7 +92,7 @@ class Training:
         self.steps_per_epoch, loop = self.order.steps_per_epoch, config.train
         self.total_steps = loop.epochs * self.steps_per_epoch if loop.max_steps is None else loop.max_steps
         self.step = self._step(teacher=None)
-        self._norms = NormStatistics(self.data.train, self.pipeline, self.order, world, loop.compile)
+        self.norm_statistics = NormStatistics(self.data.train, self.pipeline, self.order, world, loop.compile)
         self.validation_loss = objective.for_another_split(
             config.loss, parts.loss, len(classes), self.data.val
         )
@@ -250,38 +244,6 @@ class Training:
         owned = ema.weights if which == "ema" and ema else optim.fp32_state_dict(replica.owned, shared)
         return {name: replica.whole(name, value) for name, value in owned.items()}
 
-    def scores(self, stop: StopRequest) -> dict[str, Scores]:
-        """The validation scores of the `raw` weights, and of the `ema` if there is one."""
-        return {which: self._score(which, stop) for which in (("raw", "ema") if self.step.ema else ("raw",))}
-
-    def _score(self, which: str, stop: StopRequest) -> Scores:
-        with self._evaluating(lambda: self.weights(which), current=which == "raw") as classifier:
-            if self.has_learnt:
-                self._norms.renew(classifier, self.step, which, self.progress.steps)
-            return evaluate(classifier, self.data.val, self.validation_loss, self.config, self.world, stop)
-
-    def scores_of(self, weights: dict[str, Tensor]) -> Scores:
-        """The validation scores of saved weights."""
-        with self._evaluating(lambda: self._on_device(weights), current=False) as classifier:
-            return evaluate(classifier, self.data.val, self.validation_loss, self.config, self.world)
-
-    def in_fp32(self, weights: dict[str, Tensor]) -> Classifier:
-        """A copy of the classifier with saved weights, under no policy."""
-        return dataclasses.replace(
-            self.step.classifier, model=self.step.replica.plain_copy(self._on_device(weights))
-        )
-
-    def _on_device(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:
-        return {name: value.to(self.device) for name, value in weights.items()}
-
-    @contextlib.contextmanager
-    def _evaluating(self, weights: Callable[[], dict[str, Tensor]], current: bool) -> Iterator[Classifier]:
-        model = self.step.replica.for_evaluation(weights, current)
-        try:
-            yield dataclasses.replace(self.step.classifier, model=model)
-        finally:
-            self.step.replica.release(model)
-
     def validation_record(self, which: str) -> dict[str, Any]:
         """The line of metrics.jsonl for the latest evaluation of these weights."""
         position = {"split": "val", "step": self.progress.steps, "epoch": self.epoch, "weights": which}
@@ -385,19 +347,6 @@ def _start(config: TrainConfig, resumed: Checkpoint | None) -> run_data.Start:
         functools.partial(inheriting.reading_for, config),
         trains=not inheriting.takes_no_step(config),
     )
-
-
-def _require_a_score(config: TrainConfig, data: Dataset) -> None:
-    """A monitor that is NaN at every evaluation could not choose the best weights."""
-    if config.monitor not in ("auc", "map") or config.data.folds:
-        return
-    counts = np.array(list(class_counts.counted(data.val.labels, data.classes).values()))
-    if not ((counts > 0) & ((counts < len(data.val)) | (config.monitor == "map"))).any():
-        present = first_few([repr(name) for name, count in zip(data.classes, counts, strict=True) if count])
-        raise UserError(
-            f"eval.monitor: {config.monitor} needs validation images with a class and without it, but "
-            f"they all have {present or 'no class'}. Add others, or set eval.monitor=loss."
-        )
 
 
 def _seed(seed: int) -> None:

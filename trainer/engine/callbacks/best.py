@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from trainer.data import identity
+from trainer.engine import validation
 from trainer.engine.callbacks.best_files import BestFiles
 from trainer.engine.callbacks.hook import Hook
 from trainer.engine.training import Training
@@ -75,7 +76,7 @@ class BestWeights(Hook):
 
     def _score_again(self, best: dict[str, Any]) -> None:
         weights = self._weights()
-        scores = self.training.scores_of(weights)
+        scores = validation.scores_of(self.training, weights)
         if scores.metrics != best["val"]:
             log.info(f"On today's images and settings, the best has {describe_metrics(scores.metrics)}")
             self.progress.evaluation_due |= self.training.is_over  # The last weights may now be better.
@@ -127,7 +128,7 @@ class BestWeights(Hook):
             )
         if not thresholds.applies(data.classes, config.multilabel):
             return
-        point = OperatingPoint(training.in_fp32(self._weights()), config, training.world)
+        point = OperatingPoint(validation.in_fp32(training, self._weights()), config, training.world)
         chosen = point.chosen_for_a_fold(data.train) if self._is_a_fold else point.chosen_on(data.val)
         assert chosen
         chosen = shown = point.measured_on(chosen, data.val) if self._is_a_fold else chosen

@@ -1,0 +1,77 @@
+"""Scores a run's weights on its validation images. Every rank must make each of these calls."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator
+
+import numpy as np
+from torch import Tensor
+
+from trainer.config.train import TrainConfig
+from trainer.data.sources import Dataset
+from trainer.engine.training import Training
+from trainer.evaluation.scoring import evaluate
+from trainer.evaluation.tally import Scores
+from trainer.models.classifier import Classifier
+from trainer.reporting import class_counts
+from trainer.runtime.errors import UserError, first_few
+from trainer.runtime.interrupts import StopRequest
+
+Weights = dict[str, Tensor]
+
+
+def scores(training: Training, stop: StopRequest) -> dict[str, Scores]:
+    """Those of the `raw` weights, and of the `ema` if there is one."""
+    return {
+        which: _score(training, which, stop) for which in (("raw", "ema") if training.step.ema else ("raw",))
+    }
+
+
+def _score(training: Training, which: str, stop: StopRequest) -> Scores:
+    with _holding(training, lambda: training.weights(which), current=which == "raw") as classifier:
+        if training.has_learnt:
+            training.norm_statistics.renew(classifier, training.step, which, training.progress.steps)
+        return _evaluate(training, classifier, stop)
+
+
+def scores_of(training: Training, saved: Weights) -> Scores:
+    with _holding(training, lambda: _on_device(training, saved), current=False) as classifier:
+        return _evaluate(training, classifier)
+
+
+def in_fp32(training: Training, saved: Weights) -> Classifier:
+    """A copy of the classifier with these weights, under no policy."""
+    model = training.step.replica.plain_copy(_on_device(training, saved))
+    return dataclasses.replace(training.step.classifier, model=model)
+
+
+def _evaluate(training: Training, classifier: Classifier, stop: StopRequest | None = None) -> Scores:
+    return evaluate(
+        classifier, training.data.val, training.validation_loss, training.config, training.world, stop
+    )
+
+
+def _on_device(training: Training, weights: Weights) -> Weights:
+    return {name: value.to(training.device) for name, value in weights.items()}
+
+
+@contextlib.contextmanager
+def _holding(training: Training, weights: Callable[[], Weights], current: bool) -> Iterator[Classifier]:
+    model = training.step.replica.for_evaluation(weights, current)
+    try:
+        yield dataclasses.replace(training.step.classifier, model=model)
+    finally:
+        training.step.replica.release(model)
+
+
+def require_a_score(config: TrainConfig, data: Dataset) -> None:
+    """A monitor that is NaN at every evaluation could not choose the best weights."""
+    if config.monitor not in ("auc", "map") or config.data.folds:
+        return
+    counts = np.array(list(class_counts.counted(data.val.labels, data.classes).values()))
+    if not ((counts > 0) & ((counts < len(data.val)) | (config.monitor == "map"))).any():
+        present = first_few([repr(name) for name, count in zip(data.classes, counts, strict=True) if count])
+        raise UserError(
+            f"eval.monitor: {config.monitor} needs validation images with a class and without it, but "
+            f"they all have {present or 'no class'}. Add others, or set eval.monitor=loss."
+        )
