@@ -14,6 +14,7 @@ _TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _WHITE_IS_ZERO = 0
 _RGB = 2
 _COLOUR_MODELS = {0: "grey", 1: "grey", 2: "RGB", 3: "palette", 5: "CMYK", 6: "YCbCr", 8: "LAB"}
+_UNCOMPRESSED = 1
 _OLD_JPEG = 6  # a compression
 _PREMULTIPLIED_ALPHA = 1
 _STRAIGHT_ALPHA = 2
@@ -54,6 +55,12 @@ def decode_tiff(path: str, reading: Reading) -> Picture:
         if page.imagedepth > 1:
             raise ValueError(f"it is a volume of {page.imagedepth} slices")
         if _holds_samples(page):
+            # Some versions of the decoders fill in what is missing.
+            ends = (
+                start + length for start, length in zip(page.dataoffsets, page.databytecounts, strict=False)
+            )
+            if page.compression != _UNCOMPRESSED and max(ends, default=0) > file.filehandle.size:
+                raise ValueError("it is cut short")
             return _samples(page, reading)
     # Given a path, Pillow maps the file into memory, and then scrambles an image that lies on its side.
     with Path(path).open("rb") as stream, Image.open(stream, formats=["TIFF"]) as image:
