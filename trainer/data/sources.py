@@ -141,6 +141,11 @@ class Dataset:
     pool: Pool | None = None  # what both splits were drawn from, if they were
 
 
+def sample_of(count: int, most: int) -> list[int]:
+    """At most that many distinct indices below `count`, at even steps from the first to the last."""
+    return list(np.unique(np.linspace(0, count - 1, most).astype(int)).tolist())
+
+
 def split(images: Images, fraction: float, seed: int) -> tuple[Images, Images]:
     """Hold out a seeded share of each class. A class with two images or more is in both parts."""
     return divided(images, held_out_share(images.labels, fraction, seed))

@@ -13,7 +13,7 @@ from trainer.data.content import mark
 from trainer.data.decoding.pixels import Reading
 from trainer.data.identity import BYTES, distinct, having, marks_of
 from trainer.data.images import read_image
-from trainer.data.sources import FileImages
+from trainer.data.sources import FileImages, sample_of
 from trainer.runtime.errors import UserError
 
 NEW, TRAINED, HELD_OUT = range(3)
@@ -112,7 +112,7 @@ def _path_marks(images: FileImages) -> np.ndarray:
 
 
 def _looks(images: FileImages, paths: np.ndarray) -> np.ndarray:
-    rows = np.unique(np.linspace(0, len(images) - 1, _SAMPLES).astype(int)).tolist()
+    rows = sample_of(len(images), _SAMPLES)
     return np.array([(int(paths[row]), _look_of(images, row)) for row in rows], np.uint64).ravel()
 
 

@@ -72,8 +72,9 @@ def _with_every_class(
         return sorted(set(members[rows[classes == label]].tolist()), key=lambda group: (sizes[group], group))
 
     for label in np.flatnonzero((held() == totals) & (totals > 0)).tolist():
-        if held()[label] == totals[label] and (drawn & (members != groups_of(label)[-1])).any():
-            drawn[members == groups_of(label)[-1]] = False
+        largest = members == groups_of(label)[-1]
+        if held()[label] == totals[label] and (drawn & ~largest).any():
+            drawn[largest] = False
     most = 2 * max(fraction * len(drawn), drawn.sum())
     absent = np.flatnonzero((held() == 0) & (totals > 1))
     for label in absent[np.argsort(-totals[absent], kind="stable")][:_MOST_ADDED]:

@@ -19,7 +19,7 @@ from trainer.config.trust import Trust
 from trainer.data import intensities, reading
 from trainer.data.decoding.pixels import FEWEST_LEVELS
 from trainer.data.images import Reading, reading_of
-from trainer.data.sources import Images
+from trainer.data.sources import Images, sample_of
 from trainer.data.transforms.pipeline import Preprocessing
 from trainer.models import cards, pretrained
 from trainer.models.cards import Card
@@ -247,7 +247,7 @@ def _require_fitting_range(images: Images, taken: Reading, origin: str) -> None:
 def _sample(images: Images) -> np.ndarray:
     """The 8-bit values of a few of the images."""
     values = [np.empty(0, np.uint8)]
-    for index in np.unique(np.linspace(0, len(images) - 1, _IMAGES_SAMPLED).astype(int)).tolist():
+    for index in sample_of(len(images), _IMAGES_SAMPLED):
         with contextlib.suppress(UserError):  # A file that cannot be read is reported when the run reads it.
             values.append(np.asarray(images.image(index).resize((64, 64), Image.Resampling.NEAREST)).ravel())
     return np.concatenate(values)

@@ -19,7 +19,7 @@ from trainer.config.schema import parse, to_plain
 from trainer.config.train import TrainConfig
 from trainer.data.transforms.pipeline import Preprocessing
 from trainer.runs import migrations, withheld
-from trainer.runs.folders import WEIGHTS_FILE, checkpoint_in
+from trainer.runs.folders import WEIGHTS_FILE, checkpoint_in, summary_in
 from trainer.runtime.errors import UserError, first_line
 from trainer.runtime.files import replacing
 
@@ -63,7 +63,7 @@ class Checkpoint:
 
     def best_of_the_run(self) -> dict[str, Any] | None:
         """The `step` and the `weights` of the run's best evaluation, which may be later than this file."""
-        known = (self.state.get("best"), _summary_in(self.folder).get("best"))
+        known = (self.state.get("best"), summary_in(self.folder).get("best"))
         records = [each for each in known if isinstance(each, dict) and "step" in each]
         return max(records, key=lambda best: best["step"], default=None)
 
@@ -254,17 +254,9 @@ def _read_bare_weights(path: Path, key: str, sections: tuple[str, ...]) -> Check
     tensors = {section: run.tensors.get(section, {}) for section in sections}
     if "model" in sections:
         tensors["model"] = on_host(safetensors.torch.load_file(path))
-    steps = _summary_in(path.parent).get("steps", run.state["steps"])
+    steps = summary_in(path.parent).get("steps", run.state["steps"])
     state = {"weights": "raw", "steps": steps, "heals": run.state["heals"], "best": run.state.get("best")}
     return dataclasses.replace(run, state=state, tensors=tensors, path=path)
-
-
-def _summary_in(folder: Path) -> dict[str, Any]:
-    try:
-        summary = json.loads((folder / "summary.json").read_bytes())
-    except (OSError, ValueError):
-        return {}
-    return summary if isinstance(summary, dict) else {}
 
 
 def _locate(path: Path, key: str, preferred: str) -> Path:

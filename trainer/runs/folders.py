@@ -12,6 +12,7 @@ import shutil
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import filelock
 
@@ -70,17 +71,21 @@ def resumable(output_dir: str | None) -> str | None:
         return None
     if any(checkpoint_in(folder, which).exists() for which in ("last", "previous")):
         return output_dir
-    if (folder / WEIGHTS_FILE).exists() or (holds_a_run(folder) and _has_completed(folder)):
+    has_completed = holds_a_run(folder) and summary_in(folder).get("status") == "completed"
+    if has_completed or (folder / WEIGHTS_FILE).exists():
         raise UserError(
             f"resume: {folder} holds a finished run, but no checkpoint to resume. Choose a new output_dir."
         )
     return None
 
 
-def _has_completed(folder: Path) -> bool:
-    with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
-        return bool(json.loads((folder / "summary.json").read_bytes())["status"] == "completed")
-    return False
+def summary_in(folder: Path) -> dict[str, Any]:
+    """What the folder's summary.json holds, or nothing if that is missing or is not one of ours."""
+    try:
+        summary = json.loads((folder / "summary.json").read_bytes())
+    except (OSError, ValueError):
+        return {}
+    return summary if isinstance(summary, dict) else {}
 
 
 def for_training(output_dir: str | None, resume: str | None) -> tuple[str | None, str | None]:

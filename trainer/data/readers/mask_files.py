@@ -12,6 +12,7 @@ import numpy as np
 from trainer.data.images import read_image
 from trainer.data.readers.exclusion import Exclusion, glob_of
 from trainer.data.readers.folder_index import FolderIndex
+from trainer.data.sources import sample_of
 from trainer.runtime.errors import UserError, first_few
 
 _WORD = r"(?:masks?|gt|seg|segs|segmentations?|ground[ _-]?truths?|labels?|annotations?|trimaps?)"
@@ -79,7 +80,7 @@ def _may_have_a_word(index: FolderIndex) -> bool:
 
 
 def _are_masks(root: Path, paths: Sequence[str]) -> bool:
-    rows = np.unique(np.linspace(0, len(paths) - 1, _SAMPLES).astype(int))
+    rows = sample_of(len(paths), _SAMPLES)
     return sum(_is_a_mask(root / paths[row]) for row in rows) > len(rows) / 2
 
 
