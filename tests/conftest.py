@@ -2,12 +2,12 @@ import contextlib
 import gc
 import importlib.util
 import os
+import re
 
 import numpy as np
 import pytest
 import torch
 from hydra._internal.hydra import Hydra
-from hypothesis import settings
 from PIL import Image
 
 from tests import plotting
@@ -26,8 +26,11 @@ if HAS_TRITON and not HAS_GPU:
         importlib.import_module(f"trainer.kernels.{module}_triton")
     del os.environ["TRITON_INTERPRET"]
 
-settings.register_profile("seeded", derandomize=True, max_examples=100, deadline=None, database=None)
-settings.load_profile("seeded")
+if importlib.util.find_spec("hypothesis"):  # The GPU's tests run without it.
+    from hypothesis import settings
+
+    settings.register_profile("seeded", derandomize=True, max_examples=100, deadline=None, database=None)
+    settings.load_profile("seeded")
 
 
 # They start processes, compile, or train many runs.
@@ -55,6 +58,16 @@ def pytest_ignore_collect(collection_path, config):
     """Importing the slow files would take a good part of the quick tests' time."""
     name = collection_path.as_posix().rpartition("/tests/")[2]
     return (config.option.markexpr == "not slow" and name.startswith(tuple(SLOW))) or None
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    """`-m gpu` needs only pytest, so it skips a file that imports an extra. Elsewhere that is an error."""
+    report = yield
+    missing = re.search(r"ModuleNotFoundError: No module named '(\w+)", report.longreprtext)
+    if missing and collector.config.option.markexpr == "gpu" and not importlib.util.find_spec(missing[1]):
+        report.outcome, report.longrepr = "skipped", (str(collector.path), 0, f"it needs {missing[1]}")
+    return report
 
 
 def pytest_itemcollected(item):
