@@ -28,9 +28,7 @@ def distribute(
         return replica
     if settings.sync_batch_norm:
         require_supported(settings, example.device)
-        from timm.layers import convert_sync_batchnorm
-
-        model = convert_sync_batchnorm(model).to(example.device)
+        model = with_synced_norms(model)
     if settings.strategy != "ddp":
         from trainer.distributed.sharding import Sharded
 
@@ -39,6 +37,25 @@ def distribute(
     if (unused := settings.find_unused_parameters) is None:
         unused = _has_unused(model, example)
     return DataParallel(model, policy, world, unused)
+
+
+def with_synced_norms(module: nn.Module) -> nn.Module:
+    """The module, with each batch norm replaced by one that shares its statistics between the ranks.
+
+    Those that are synced already, as after a heal, stay. Converted again, timm's would lose their activation.
+    """
+    from timm.layers import BatchNormAct2d, convert_sync_batchnorm
+
+    if not isinstance(module, nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d):
+        for name, child in module.named_children():
+            module.add_module(name, with_synced_norms(child))
+        return module
+    if type(module).forward not in (nn.BatchNorm2d.forward, BatchNormAct2d.forward):
+        raise UserError(
+            f"distributed.sync_batch_norm: {type(module).__name__} has a forward of its own, which a synced "
+            "norm would drop. Derive it from torch.nn.SyncBatchNorm, or set this key to false."
+        )
+    return convert_sync_batchnorm(module)
 
 
 def _has_unused(model: nn.Module, example: Tensor) -> bool:
