@@ -124,7 +124,20 @@ def test_ops_on_lists():
     private.foreach_copy_(values, [torch.ones(4, dtype=torch.float16)])
     private.foreach_add_(values, values)
     private.foreach_mul_(values, torch.tensor(3.0))
-    assert private.foreach_norm(private.foreach_sub(values, [torch.ones(4)]))[0] == 10
+    private.foreach_div_(values, torch.tensor(2.0))
+    assert private.foreach_norm(private.foreach_sub(values, [torch.ones(4)]))[0] == 4
+
+
+@pytest.mark.parametrize(("hastened", "expected"), [(False, ["early", "late"]), (True, ["late", "early"])])
+def test_a_hastened_backward_runs_once_it_can(hastened, expected):
+    late, early, arrived = torch.ones(1, requires_grad=True), torch.ones(1, requires_grad=True), []
+    late.register_hook(lambda _: arrived.append("late"))
+    early.register_hook(lambda _: arrived.append("early"))
+    cast = late.double()
+    if hastened:
+        private.hasten_backward(cast)
+    (early.exp() * cast).backward()
+    assert arrived == expected
 
 
 def test_tensors():

@@ -53,6 +53,15 @@ def in_backward_pass() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def hasten_backward(tensor: Tensor) -> None:
+    """Run the backward of the op that made this tensor as soon as its gradient is complete.
+
+    Of the ops that are ready, autograd takes the one with the highest number, which is normally the latest.
+    """
+    if (node := tensor.grad_fn) is not None:
+        node._set_sequence_nr(2**62)  # type: ignore[attr-defined]
+
+
 # Operators.
 OP_NAMESPACES = (torch._VF, torch._C._nn)
 TensorBase = torch._C.TensorBase
@@ -66,6 +75,7 @@ cpu_attention = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 cpu_attention_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
 foreach_add_ = torch._foreach_add_
 foreach_copy_ = torch._foreach_copy_
+foreach_div_ = torch._foreach_div_
 foreach_mul_ = torch._foreach_mul_
 foreach_norm = torch._foreach_norm
 foreach_sub = torch._foreach_sub

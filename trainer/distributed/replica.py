@@ -16,6 +16,7 @@ from trainer.amp.decoration import attach_policy, low_parameters
 from trainer.compat.torch_private import (
     buffer_table,
     foreach_copy_,
+    hasten_backward,
     load_weights,
     parameter_table,
     saved_buffer_names,
@@ -245,6 +246,9 @@ class DataParallel(Ranked):
         # The 16-bit copies stay in place through the backward pass, for blocks that are recomputed.
         with unseen_by_modes():
             copies = {id(param): param.to(self.policy.low) for _, _, param in self._cast_slots}
+            for low in copies.values():
+                # The casts come first, so their gradients would come last, and DDP could send none before.
+                hasten_backward(low)
         for module, name, param in self._cast_slots:
             parameter_table(module)[name] = copies[id(param)]
         try:

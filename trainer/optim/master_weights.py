@@ -10,11 +10,21 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from trainer.compat.torch_private import mark_stepped, modes_set_aside, optimizer_states
+from trainer.compat.torch_private import (
+    foreach_copy_,
+    foreach_div_,
+    foreach_mul_,
+    foreach_norm,
+    foreach_sub,
+    mark_stepped,
+    modes_set_aside,
+    optimizer_states,
+)
 from trainer.kernels.optimizers.update_portable import clip_factors
 from trainer.optim import masters, rollback, stock_state
 from trainer.optim.base import MultiPrecisionOptimizer
 from trainer.optim.wide_products import wide_products
+from trainer.runtime import device as hardware
 from trainer.runtime.user_code import UserCode
 
 _KEY = "master_weights"  # on the optimizer, and in the first group of its saved state
@@ -141,39 +151,55 @@ class MasterWeights:
             for master, _ in self._masters.values():
                 master.grad = None
 
+    @torch.no_grad()
     def _wide_gradients(self, params: list[Any]) -> dict[Tensor, Tensor]:
-        grads = {}
+        """Gives the masters their gradients in fp32. Returns each parameter's values, to change in place."""
+        narrow = []
         for param in params:
-            if param in self._masters:
+            if param.grad is not None and param.grad.is_sparse:
+                param.grad = param.grad.coalesce()
+            if param not in self._masters:
+                continue
+            if param.grad is not None and not param.grad.is_sparse and param.grad.dtype in masters.LOW_DTYPES:
+                narrow.append(param)
+            else:
                 self._masters[param][0].grad = None if param.grad is None else param.grad.float()
-            if param.grad is not None:
-                grads[param] = self._masters.get(param, (param,))[0].grad
-        return grads  # type: ignore[return-value]
+        if narrow:
+            leaves = [self._masters[param][0] for param in narrow]
+            wide = foreach_sub(leaves, 0)  # There is no foreach op that only allocates, or that casts.
+            foreach_copy_(wide, [param.grad for param in narrow])
+            for leaf, grad in zip(leaves, wide, strict=True):
+                leaf.grad = grad
+        grads = {param: self._masters.get(param, (param,))[0].grad for param in params}
+        return {param: g.values() if g.is_sparse else g for param, g in grads.items() if g is not None}
 
     def _prepare_gradients(self, params: list[Any], loss_scale: Tensor | None, skip: Tensor | None) -> None:
         grads = self._wide_gradients(params)
         # With offloaded state, the ranks' norms are added on whichever device comes first.
-        device = params[0].device
-        norms = [torch.zeros((), dtype=self._norm_dtype, device=device)]
-        for param, grad in grads.items():
+        device, groups = params[0].device, _alike(grads)
+        norms = [torch.zeros(1, dtype=self._norm_dtype, device=device)]
+        for group in groups:
+            values = list(group.values())
             if loss_scale is not None:
-                grad.div_(loss_scale.to(grad.device))
-            values = grad.coalesce().values() if grad.is_sparse else grad
-            dtype = torch.promote_types(values.dtype, self._norm_dtype)
-            norm = torch.linalg.vector_norm(values, dtype=dtype).to(device, self._norm_dtype)
-            norms.append(norm * 0 if id(param) in self._uncounted else norm)
-        squares = torch.stack(norms).square_()
+                foreach_div_(values, loss_scale.to(values[0].device))
+            dtype = torch.promote_types(values[0].dtype, self._norm_dtype)
+            norms.append(torch.stack(foreach_norm(values, 2, dtype)).to(device, self._norm_dtype))
+        squares = torch.cat(norms).square_()
+        if self._uncounted:
+            counted = [id(param) not in self._uncounted for group in groups for param in group]
+            squares *= hardware.upload(torch.tensor([True, *counted], device="cpu"), device)
         if self._add_up:
             self._add_up(squares)
         self.grad_norm = squares.sum().sqrt().float()
         self.skipped = ~self.grad_norm.isfinite() | (False if skip is None else skip.to(device))
         if self.clip_norm or self.clip_tensor_norm:
-            factors = clip_factors(squares[1:], self.clip_norm, self.clip_tensor_norm).float()
-            for grad, factor in zip(grads.values(), factors, strict=True):
-                grad.mul_(factor.to(grad.device))
+            # Only numbers let one kernel scale each tensor differently. The host waits here anyway.
+            factors = iter(clip_factors(squares[1:], self.clip_norm, self.clip_tensor_norm).float().tolist())
+            for group in groups:
+                foreach_mul_(list(group.values()), [next(factors) for _ in group])
 
     def _evaluate(self, closure: Callable[[], Any], params: list[Any]) -> Any:
-        self._round_masters(self._masters)
+        self._round_masters()
         for param in self._masters:  # The closure's `zero_grad` reaches only the masters.
             param.grad = None
         loss = closure()
@@ -188,16 +214,17 @@ class MasterWeights:
                     f"{type(self.optimizer).__name__} updates parameters that it keeps outside its "
                     "param_groups, so it cannot have master weights. Use level O1."
                 )
-        self._round_masters(self._masters)
+        self._round_masters()
         self._has_stepped = True
         return result
 
-    def _round_masters(self, params: Iterable[Tensor]) -> None:
+    def _round_masters(self) -> None:
         with torch.no_grad(), modes_set_aside():
-            for param in params:
-                leaf = self._masters[param][0]
-                self._masters[param] = leaf, leaf.detach()  # An optimizer may have rebound `.data`.
-                param.copy_(leaf)
+            if self._masters:
+                foreach_copy_(list(self._masters), [leaf for leaf, _ in self._masters.values()])
+            for param, (leaf, master) in self._masters.items():
+                if leaf.data_ptr() != master.data_ptr():  # The optimizer has rebound `.data`.
+                    self._masters[param] = leaf, leaf.detach()
                 masters.link(param, self._masters[param][1])
 
     def state_dict(self) -> dict[str, Any]:
@@ -250,6 +277,14 @@ class MasterWeights:
         with self.code.running("while its state was loaded") if self.code else contextlib.nullcontext():
             fresh = self.state_dict()
             self.load_state_dict(stock_state.by_place(fresh, self._parameters(), params, tensors, rest))
+
+
+def _alike(grads: dict[Tensor, Tensor]) -> list[dict[Tensor, Tensor]]:
+    """The gradients in groups of one device and dtype, for which a foreach op is one kernel."""
+    groups: dict[tuple[torch.device, torch.dtype], dict[Tensor, Tensor]] = {}
+    for param, grad in grads.items():
+        groups.setdefault((grad.device, grad.dtype), {})[param] = grad
+    return list(groups.values())
 
 
 Stepper = MultiPrecisionOptimizer | MasterWeights
