@@ -42,7 +42,7 @@ commands/test_after_training commands/test_own_parts commands/test_run_records c
 commands/test_own_trainer commands/test_owners
 commands/test_honest_scores data/test_identity commands/test_sequences commands/test_verdicts
 evaluation/test_intervals data/test_layouts data/test_published_tables
-commands/test_second_device
+commands/test_second_device commands/test_callers_settings
 commands/test_gpu_path commands/test_python_api paddleclas/test_command test_examples
 data/test_tables commands/test_config commands/test_healing commands/test_results
 weights/test_checkpoints weights/test_paddleclas weights/test_transformers inference/

@@ -1,6 +1,6 @@
 """What a run says and leaves when its device is not as hoped."""
 
-import functools
+import contextlib
 import gc
 import itertools
 import logging
@@ -60,7 +60,7 @@ def test_a_gpu_that_torch_cannot_use_is_named(monkeypatch, warned, tmp_path):
 def test_a_card_that_this_build_has_no_kernels_for_is_named(monkeypatch, tmp_path):
     monkeypatch.setattr(hardware, "accelerator", lambda: torch.device("cuda"))
     monkeypatch.setattr(torch.accelerator, "device_count", lambda: 1)
-    monkeypatch.setattr(torch.accelerator, "set_device_index", lambda index: None)
+    monkeypatch.setattr(torch.accelerator, "device_index", contextlib.nullcontext)
     monkeypatch.setattr(torch, "ones", raising("CUDA error: no kernel image is available"))
     assert "cannot run on cuda:0 (CUDA error: no kernel image" in refusal("train", tmp_path)
 
@@ -91,37 +91,6 @@ def test_a_device_that_stops_answering_still_leaves_a_summary(monkeypatch, tmp_p
     summary = Output(tmp_path).summary
     assert (summary["status"], summary["steps"], summary["skipped_steps"]) == ("failed", 2, 0)
     assert "illegal memory access" in summary["error"]
-
-
-@pytest.mark.parametrize(
-    ("keys", "before", "after"),
-    [
-        ("train.autotune=false train.tf32=true", (True, False, False), (False, True, True)),
-        ("train.tf32=false", (False, True, True), (True, False, False)),
-        ("", (False, True, False), (True, True, False)),
-    ],
-)
-def test_each_command_gives_torch_the_runs_autotuning_and_tf32(
-    request, monkeypatch, tmp_path, on_colours, colours, keys, before, after
-):
-    cudnn, tune = torch.backends.cudnn, hardware.tune
-    settings = [(cudnn, "benchmark"), (cudnn, "allow_tf32"), (torch.backends.cuda.matmul, "allow_tf32")]
-    for owner, name in settings:
-        request.addfinalizer(functools.partial(setattr, owner, name, getattr(owner, name)))
-    monkeypatch.setattr(
-        hardware, "tune", lambda device, *rest, **named: tune(torch.device("cuda"), *rest, **named)
-    )
-    saved = f"checkpoint={tmp_path / 'train'}"
-    for command, overrides in {
-        "train": [*on_colours, "train.max_steps=1", *keys.split()],
-        "eval": [saved],
-        "infer": [saved, f"input={colours}/val"],
-        "diagnose": [saved, "diagnose.timed_steps=0"],
-    }.items():
-        for (owner, name), value in zip(settings, before, strict=True):
-            setattr(owner, name, value)
-        ampclas(command, tmp_path / command, *overrides)
-        assert tuple(getattr(owner, name) for owner, name in settings) == after, command
 
 
 def test_the_grid_that_mps_gets_is_the_adaptive_pool():

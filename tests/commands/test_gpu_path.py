@@ -1,7 +1,9 @@
-"""The loop as it runs for a GPU. Meta tensors stand in: they are not on the host, and cannot be read."""
+"""The loop as it runs with Triton. Meta tensors stand in: they are not on the host, and cannot be read.
+
+test_second_device.py has the runs with real numbers, which take the portable kernels.
+"""
 
 import contextlib
-import functools
 import itertools
 import traceback
 import types
@@ -193,19 +195,6 @@ def test_each_batch_is_copied_on_a_side_stream_that_the_main_one_waits_for(monke
         ]
         events.clear()
     assert sides == [gpu]
-
-
-def test_autotuning_and_tf32_reach_torch(request):
-    cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
-    for owner, name in ((cudnn, "benchmark"), (cudnn, "allow_tf32"), (matmul, "allow_tf32")):
-        request.addfinalizer(functools.partial(setattr, owner, name, getattr(owner, name)))
-    for autotune, tf32, expected in (
-        (True, None, (True, False)),
-        (False, True, (True, True)),
-        (True, False, (False,) * 2),
-    ):
-        hardware.tune(torch.device("cuda"), autotune, tf32)
-        assert (cudnn.benchmark, (cudnn.allow_tf32, matmul.allow_tf32)) == (autotune, expected)
 
 
 @pytest.mark.parametrize(("override", "steps", "profiled"), [("profile=2", 4, 2), ("profile=true", 1, 1)])

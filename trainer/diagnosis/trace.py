@@ -18,6 +18,7 @@ from trainer.compat.torch_private import unseen_by_modes
 from trainer.config import op_names
 from trainer.diagnosis.randomness import SameInEveryDtype
 from trainer.diagnosis.subject import Sample, Subject
+from trainer.runtime import tf32
 
 LOSS = "(loss)"  # The module name of the ops that run after the model.
 _KEPT_VALUES = 16384  # A trace keeps a sample of about this many values from each layer's output.
@@ -67,6 +68,14 @@ def peak(tensor: Tensor | None) -> float:
 
 
 def trace(subject: Subject, model: nn.Module, policy: amp.Policy, sample: Sample, loss_scale: float) -> Trace:
+    """What runs in fp32 here is true fp32. TF32 has float16's few digits, and is no reference for it."""
+    with tf32.only_if(False, subject.device):
+        return _trace(subject, model, policy, sample, loss_scale)
+
+
+def _trace(
+    subject: Subject, model: nn.Module, policy: amp.Policy, sample: Sample, loss_scale: float
+) -> Trace:
     watcher = _Watcher(_KEPT_VALUES // 16 if subject.frugal else _KEPT_VALUES)
     result = watcher.trace
     draws = contextlib.nullcontext() if subject.as_trained else SameInEveryDtype(sample.seed, subject.device)

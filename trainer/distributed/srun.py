@@ -37,8 +37,8 @@ def joined_tasks(config: TrainConfig) -> Iterator[tuple[World, torch.device]]:
         hardware.limit_threads()
         # With --gpus-per-task=1, each task sees only its own device.
         index = 0 if torch.accelerator.device_count() == 1 else int(os.environ["LOCAL_RANK"])
-        device = hardware.resolve(config.device, index)
-        with joined(device, config.distributed.timeout) as world:
+        device = hardware.find(config.device, index)
+        with hardware.borrowed(device), joined(device, config.distributed.timeout) as world:
             _require_one_config(world, config)
             yield world, device
 

@@ -1,6 +1,6 @@
 """Chooses thresholds, and scores with them, in the arithmetic in which they will be used.
 
-The predictor and the exports compute in fp32. In 16 bits, an image near a threshold may cross it.
+The predictor and the exports compute in fp32. In 16 bits or TF32, an image near a threshold may cross it.
 """
 
 import dataclasses
@@ -17,6 +17,7 @@ from trainer.evaluation.scoring import evaluate
 from trainer.evaluation.tally import Scores
 from trainer.evaluation.thresholds import Thresholds
 from trainer.models.classifier import Classifier
+from trainer.runtime import tf32
 
 _MOST_TRAINING_IMAGES = 10_000
 
@@ -30,7 +31,7 @@ class OperatingPoint:
     world: World = ALONE
 
     def chosen_on(self, images: Images) -> Thresholds | None:
-        answers = evaluate(self.classifier, images, None, self.config, self.world).answers
+        answers = self._scores(None, images).answers
         return thresholds.chosen_on(answers, self.config, self.classifier.classes)
 
     def chosen_for_a_fold(self, train: Images) -> Thresholds | None:
@@ -42,8 +43,9 @@ class OperatingPoint:
     def scores_at(self, chosen: Thresholds, images: Images) -> dict[str, Any] | None:
         return self._scores(chosen, images).at_thresholds
 
-    def _scores(self, chosen: Thresholds, images: Images) -> Scores:
-        return evaluate(self.classifier, images, None, self.config, self.world, thresholds=chosen)
+    def _scores(self, chosen: Thresholds | None, images: Images) -> Scores:
+        with tf32.only_if(bool(self.config.train.tf32), self.classifier.device):
+            return evaluate(self.classifier, images, None, self.config, self.world, thresholds=chosen)
 
     def measured_on(self, chosen: Thresholds, images: Images) -> Thresholds:
         """The same thresholds, with the precision, recall and F1 that they give on these images."""

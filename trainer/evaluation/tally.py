@@ -1,7 +1,7 @@
 """Scores a classifier's outputs block by block, so that memory does not grow with images times classes."""
 
 import collections
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import IO, Any
 
@@ -16,6 +16,7 @@ from trainer.evaluation import influence
 from trainer.evaluation.answers import Answers, macro, macro_averages, rates, ratio
 from trainer.evaluation.thresholds import Thresholds
 from trainer.reporting.metrics_file import COUNTS
+from trainer.runtime import device as hardware
 
 THRESHOLD = 0.5  # the score from which a multi-label class counts as predicted
 _LARGEST_CONFUSION_MATRIX = 2000
@@ -58,14 +59,17 @@ def describe_metrics(metrics: dict[str, Any]) -> str:
 
 def probabilities(outputs: Tensor, config: TrainConfig) -> Tensor:
     # In float64, confident scores stay distinct.
-    outputs = outputs.cpu().double()
+    outputs = outputs.double()
     if config.outputs_probabilities:
         return outputs
     return outputs.sigmoid() if config.scores_are_independent else outputs.softmax(1)
 
 
 class Tally:
-    """Call `add` with every image once, in order. `spool` keeps the outputs for metrics that rank them."""
+    """Call `add` with every image once, in order. `spool` keeps the outputs for metrics that rank them.
+
+    The `device` does the work on whole blocks, if it has float64. The host gets a few numbers for each image.
+    """
 
     def __init__(
         self,
@@ -77,6 +81,7 @@ class Tally:
         thresholds: Thresholds | None,
     ) -> None:
         self.config, self.device, self.images, self.spool = config, device, images, spool
+        self._place = device if hardware.has_float64(device) else torch.device("cpu")
         self.thresholds, self._terms = thresholds, [] if loss is None else [(1.0, loss.eval())]
         if isinstance(loss, losses.WeightedSum):
             self._terms = list(zip(loss.weights, loss.terms, strict=True))
@@ -89,32 +94,34 @@ class Tally:
     def add(self, outputs: Tensor, labels: Tensor) -> None:
         self.classes, first = outputs.shape[1], self._added
         self._added += len(outputs)
+        outputs, labels = outputs.to(self._place), labels.to(self._place)
         self._add_losses(outputs, labels)
         if self._ranks:
-            self.spool.write(outputs.numpy().tobytes())
+            self.spool.write(outputs.cpu().contiguous().numpy().data)
         scores = self._scores_of(outputs)
-        true = (
-            labels >= THRESHOLD if self.config.multilabel else labels[:, None] == torch.arange(self.classes)
-        )
-        called, parts = (
-            self._multi_label(scores, true)
-            if self.config.multilabel
-            else _single_label(outputs, scores, labels)
-        )
+        if self.config.multilabel:
+            true = labels >= THRESHOLD
+            called, parts = self._multi_label(scores, true)
+        else:
+            true = labels[:, None] == torch.arange(self.classes, device=self._place)
+            called, parts = _single_label(outputs, scores, labels)
+        truths = true.nonzero()
         parts |= {
-            "hits": called[true],
-            "true_scores": scores[true],
+            "hits": called[truths.unbind(1)],
+            "true_scores": scores[truths.unbind(1)],
             "loss": self._log_loss(outputs, labels, true),
             "overflowed": _overflowed(outputs),
         }
-        for name, marked in (("truths", true), ("calls", called)):
-            parts[name] = (marked.nonzero() + torch.tensor([first, 0])).int()
+        for name, pairs in (("truths", truths), ("calls", called.nonzero())):
+            parts[name] = (pairs.cpu() + torch.tensor([first, 0])).int()
         if self.thresholds:
-            decided = torch.from_numpy(self.thresholds.decide(scores.numpy())) & ~parts["overflowed"][:, None]
+            decided = torch.from_numpy(self.thresholds.decide(scores.cpu().numpy())).to(self._place)
+            decided &= ~parts["overflowed"][:, None]
             parts["decided"] = torch.stack([decided & true, true, decided]).sum(1)[None]
         for name, values in parts.items():
-            self._parts[name] += values.numpy().tobytes()
-            self._kinds[name] = np.dtype((values.numpy().dtype, tuple(values.shape[1:])))
+            array = values.cpu().numpy()
+            self._parts[name] += array.tobytes()
+            self._kinds[name] = np.dtype((array.dtype, array.shape[1:]))
 
     def _scores_of(self, outputs: Tensor) -> Tensor:
         """An image whose output overflowed has no answer, so all its scores are 0."""
@@ -135,7 +142,7 @@ class Tally:
         for sums, (_, term) in zip(self._losses, self._terms, strict=True):
             share = float(len(labels))
             if isinstance(term, losses.CrossEntropy) and term.class_weights is not None:
-                share = float(term.class_weights.cpu().double()[labels].sum())
+                share = float(term.class_weights.cpu().double()[labels.cpu()].sum())
             if share:
                 sums += float(term(outputs.to(self.device), labels.to(self.device))) * share, share
 
@@ -201,7 +208,9 @@ class Tally:
         if metric.startswith("top"):
             return influence.on_mean(depth < int(metric.removeprefix("top")))
         on_ranking = influence.on_auc if metric == "auc" else influence.on_map
-        return on_ranking(answers, self._rival_scores(answers))
+        return on_ranking(
+            answers, ((first, each.cpu().numpy()) for first, each in self._rival_scores(answers))
+        )
 
     def _at_thresholds(self, counts: np.ndarray) -> dict[str, Any]:
         multilabel = self.config.multilabel
@@ -209,8 +218,8 @@ class Tally:
         by_class = {name: values.tolist() for name, values in rates(counts).items()}
         return accuracy | macro_averages(counts, multilabel) | {"per_class": by_class}
 
-    def _rival_scores(self, answers: Answers) -> Iterator[tuple[int, np.ndarray]]:
-        """Another pass over the outputs, which gives `influence.RivalScores`."""
+    def _rival_scores(self, answers: Answers) -> Iterator[tuple[int, Tensor]]:
+        """Another pass over the outputs, which gives `influence.RivalScores` as tensors."""
         most = max(1, _RANKED_AT_ONCE // self.classes)
         self.spool.seek(0)
         for first in range(0, self.images, most):
@@ -218,29 +227,39 @@ class Tally:
             outputs = torch.frombuffer(
                 bytearray(self.spool.read(4 * rows * self.classes)), dtype=torch.float32
             )
-            scores = self._scores_of(outputs.view(rows, -1)).T.contiguous().numpy()
-            image, label = answers.truths[
-                slice(*np.searchsorted(answers.truths[:, 0], [first, first + rows]))
-            ].T
+            scores = self._scores_of(outputs.view(rows, -1).to(self._place)).T.contiguous()
+            own = answers.truths[slice(*np.searchsorted(answers.truths[:, 0], [first, first + rows]))]
+            image, label = torch.tensor(own, dtype=torch.int64, device=self._place).T
             scores[label, image - first] = -1
             yield first, scores
 
     def _rivals(self, answers: Answers) -> np.ndarray:
         """`Answers.rivals`, which can be counted now that each true score is known."""
-        rivals = np.zeros((len(answers.truths), 3))
-        classes = [
-            (index, own, answers.true_scores[own]) for index, own in enumerate(answers.by_class()) if own.size
-        ]
+        true = torch.tensor(answers.true_scores, device=self._place)
+        label = torch.tensor(answers.truths[:, 1], dtype=torch.int64, device=self._place)
+        rivals = true.new_zeros(len(true), 3)
         for _, scores in self._rival_scores(answers):
-            scores.sort(1)
-            rows = scores.shape[1]
-            for index, own, true in classes:
-                below, up_to = (scores[index].searchsorted(true, side) for side in ("left", "right"))
-                lower = np.maximum(rivals[own, 2], np.where(below, scores[index, below - 1], 0))
-                rivals[own] = np.stack(
-                    [rivals[own, 0] + rows - below, rivals[own, 1] + rows - up_to, lower], 1
-                )
-        return rivals
+            if scores.is_cpu:
+                scores.numpy().sort(1)  # numpy's sort is many times as fast as torch's.
+            else:
+                scores = scores.sort(1).values
+            below, up_to = (_count_in_rows(scores, label, true, test) for test in (torch.lt, torch.le))
+            rivals[:, 0] += scores.shape[1] - below
+            rivals[:, 1] += scores.shape[1] - up_to
+            rivals[:, 2] = torch.maximum(rivals[:, 2], torch.where(below > 0, scores[label, below - 1], 0))
+        return rivals.cpu().numpy()
+
+
+def _count_in_rows(table: Tensor, rows: Tensor, limits: Tensor, test: Callable[..., Tensor]) -> Tensor:
+    """For each of the `limits`, how many values of its row of the sorted `table` pass `test(value, limit)`.
+
+    It is a binary search. `searchsorted` would need as many limits for each row as the largest class has.
+    """
+    counts, width = torch.zeros_like(rows), table.shape[1]
+    for bit in reversed(range(width.bit_length())):
+        more = (counts + 2**bit).clamp_(max=width)
+        counts = torch.where(test(table[rows, more - 1], limits), more, counts)
+    return counts
 
 
 def _overflowed(outputs: Tensor) -> Tensor:
@@ -250,7 +269,7 @@ def _overflowed(outputs: Tensor) -> Tensor:
 
 def _single_label(outputs: Tensor, scores: Tensor, labels: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
     # An output that overflowed is a wrong answer. Ties, which 16 bits make common, go to the lower index.
-    answered, classes = ~_overflowed(outputs), torch.arange(outputs.shape[1])
+    answered, classes = ~_overflowed(outputs), torch.arange(outputs.shape[1], device=outputs.device)
     best, own = outputs.argmax(1, keepdim=True), outputs.gather(1, labels[:, None])
     ahead = (outputs > own) | ((outputs == own) & (classes < labels[:, None]))
     score, right = scores.gather(1, best)[:, 0], (best[:, 0] == labels) & answered
@@ -263,6 +282,7 @@ def _single_label(outputs: Tensor, scores: Tensor, labels: Tensor) -> tuple[Tens
 
 
 def _binned(scores: Tensor, right: Tensor) -> Tensor:
+    scores, right = scores.cpu(), right.cpu()  # A GPU would add them up in another order each time.
     bins = (scores * _BINS).long().clamp_(0, _BINS - 1)
     sums = [bins.bincount(weights, _BINS).double() for weights in (None, scores, right.double())]
     return torch.stack(sums)[None]

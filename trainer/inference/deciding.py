@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 
 from trainer.evaluation import thresholds
-from trainer.evaluation.scoring import evaluate
+from trainer.evaluation.operating_point import OperatingPoint
 from trainer.evaluation.tally import Scores
 from trainer.evaluation.thresholds import Thresholds
 from trainer.models.classifier import Classifier
@@ -43,13 +43,12 @@ def _chosen_now(run: SavedRun, classifier: Classifier) -> Thresholds | None:
     log.info(f"{run.path} has no thresholds of its own, so they are chosen on the validation images.")
     try:
         run.require_trusted(run.config.data.eval_transforms)
-        scores = evaluate(classifier, run.images("val"), None, run.config)
+        return OperatingPoint(classifier, run.config).chosen_on(run.images("val"))
     except UserError as error:
         raise UserError(
             f"{error}\nthresholds: none were chosen for {run.path}, and that needs the validation images. "
             f"Use the best checkpoint, give a {thresholds.FILE}, or set thresholds to false."
         ) from None
-    return thresholds.chosen_on(scores.answers, run.config, run.classes)
 
 
 def for_int8(chosen: Thresholds, run: SavedRun, scores: Scores, given: Given) -> Thresholds:

@@ -32,8 +32,10 @@ def load(
     batch_size = convert(Count, batch_size, "batch_size")
     opened = open_run(run, "run", Trust.of({"targets": targets}), deciding.SECTIONS)
     opened.require_trusted(opened.config.model, opened.config.data.eval_transforms)
-    with global_ones_restored():  # Building a model draws weights, from the caller's generator.
-        predictor = Predictor.of(opened, hardware.resolve(str(device)), batch_size, 0, thresholds, page)
+    found = hardware.find(str(device))
+    # Building a model draws weights, from the caller's generator.
+    with global_ones_restored(), hardware.current(found):
+        predictor = Predictor.of(opened, found, batch_size, 0, thresholds, page)
     forking.prepare_for_forks()
     forking.end_idle_threads()  # A server that is written in C may fork without telling Python.
     return predictor

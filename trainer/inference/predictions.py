@@ -26,6 +26,8 @@ from trainer.inference import deciding
 from trainer.inference.inputs import GivenImages, Inputs, one_by_one
 from trainer.models.classifier import Classifier
 from trainer.runs.opening import SavedRun
+from trainer.runtime import device as hardware
+from trainer.runtime import tf32
 from trainer.runtime.errors import UserError, listing
 
 log = logging.getLogger(__name__)
@@ -45,7 +47,7 @@ def labels_of(
     """Each image's predicted classes, best first. This is the one place where scores become labels."""
     most, lowest = default_limits(config, outputs.shape[1])
     # Ties, which 16 bits make common, go to the lower index.
-    order = outputs.sort(dim=1, descending=True, stable=True).indices.cpu()
+    order = outputs.sort(dim=1, descending=True, stable=True).indices
     scores = probabilities(outputs, config)
     if isinstance(threshold, Thresholds):
         kept = torch.from_numpy(threshold.decide(scores.numpy()))
@@ -129,7 +131,8 @@ class Predictor:
             raise UserError("preprocess takes one image.")
         if batch.errors[0]:
             raise UserError(batch.errors[0])
-        return self.classifier.normalize(batch.pixels)[0].contiguous()
+        with hardware.current(self.classifier.device):
+            return self.classifier.normalize(batch.pixels)[0].contiguous()
 
     def predict(
         self, images: Inputs, top_k: int | None = None, threshold: float | None = None
@@ -212,10 +215,11 @@ class Predictor:
 
     @torch.no_grad()
     def _outputs(self, pixels: Tensor, embed: bool) -> tuple[Tensor, Tensor | None]:
-        if not embed:
-            return self.classifier(pixels).float(), None
-        logits, features = self.classifier.features(pixels)
-        return logits.float(), features.float().cpu()
+        """The outputs and the embeddings, in fp32 on the host."""
+        device = self.classifier.device
+        with hardware.current(device), tf32.only_if(bool(self.config.train.tf32), device):
+            logits, features = self.classifier.features(pixels) if embed else (self.classifier(pixels), None)
+        return logits.float().cpu(), None if features is None else features.float().cpu()
 
 
 def _complete(answers: Iterator[Answer]) -> list[Answer]:

@@ -1,5 +1,6 @@
 """The only module that asks what hardware this is and what it supports."""
 
+import contextlib
 import ctypes
 import functools
 import importlib.util
@@ -7,6 +8,7 @@ import logging
 import os
 import platform
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -16,6 +18,7 @@ import torch
 from trainer.compat.python_private import raw_environment
 from trainer.compat.torch_private import system_allows_amx
 from trainer.runtime import limits
+from trainer.runtime import tf32 as tf32_settings
 from trainer.runtime.errors import UserError, first_line, log_once
 
 _COLLECTIVES = {"cuda": "nccl", "xpu": "xccl"}  # ROCm goes by the names of CUDA.
@@ -31,7 +34,31 @@ def accelerator() -> torch.device | None:
 
 
 def resolve(name: str, local_rank: int | None = None) -> torch.device:
-    """The device for the `device` key, made current if it is an accelerator. Each rank gets its own."""
+    """What `find` gives, made current for good. That is for a process that is ours alone."""
+    device = find(name, local_rank)
+    if device.type != "cpu":
+        torch.accelerator.set_device_index(device.index)
+    return device
+
+
+def current(device: torch.device) -> contextlib.AbstractContextManager[None]:
+    """Makes the device current for a block, so that no other card is touched or given memory."""
+    return torch.accelerator.device_index(device.index if device.type in _COLLECTIVES else None)
+
+
+@contextlib.contextmanager
+def borrowed(device: torch.device) -> Iterator[torch.device]:
+    """The device is current in the block. Afterwards the caller has its own again, and its own tuning."""
+    autotune = torch.backends.cudnn.benchmark
+    try:
+        with current(device), tf32_settings.restored():
+            yield device
+    finally:
+        torch.backends.cudnn.benchmark = autotune
+
+
+def find(name: str, local_rank: int | None = None) -> torch.device:
+    """The device for the `device` key. Each rank gets its own."""
     present = accelerator()
     if present is None and name != "cpu" and (reason := _why_the_gpu_is_unusable()):
         if name.startswith("cuda"):
@@ -57,7 +84,6 @@ def resolve(name: str, local_rank: int | None = None) -> torch.device:
     index = local_rank or device.index or 0
     if present is None or device.type != present.type or index >= torch.accelerator.device_count():
         raise UserError(f"device: this machine has no {name!r}. Choose from {choices}.")
-    torch.accelerator.set_device_index(index)
     return _checked(torch.device(device.type, index))
 
 
@@ -79,7 +105,8 @@ def _why_the_gpu_is_unusable() -> str | None:
 def _checked(device: torch.device) -> torch.device:
     """Run one kernel on the device. A card that is too old for this build of torch fails only then."""
     try:
-        torch.ones((), device=device).item()
+        with current(device):
+            torch.ones((), device=device).item()
     except RuntimeError as error:
         raise UserError(
             f"device: torch {torch.__version__} cannot run on {device} ({first_line(error)}). Check that the "
@@ -95,6 +122,12 @@ def collective_backend(device: torch.device) -> str:
 
 def has_sync_batch_norm(device: torch.device) -> bool:
     return device.type in _COLLECTIVES
+
+
+def has_float64(device: torch.device) -> bool:
+    if device.type == "xpu":
+        return torch.xpu.get_device_properties(device).has_fp64
+    return device.type != "mps"
 
 
 def describe(device: torch.device) -> str:
@@ -179,7 +212,7 @@ def resizes_bytes_quickly() -> bool:
 
 
 def tune(device: torch.device, autotune: bool, tf32: bool | None, keep_memory: bool = True) -> None:
-    """Tune torch for the device. This affects the whole process, so only commands call it."""
+    """Tune torch for the device. This affects the whole process, so only commands and `fit` call it."""
     if device.type == "cpu":
         limit_threads()
         if keep_memory:
@@ -187,7 +220,7 @@ def tune(device: torch.device, autotune: bool, tf32: bool | None, keep_memory: b
     elif device.type == "cuda":
         torch.backends.cudnn.benchmark = autotune
         if tf32 is not None:
-            torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = tf32
+            tf32_settings.allow(tf32)
     elif tf32 is not None or not autotune:
         log_once(f"train.autotune and train.tf32 have no effect on {device.type}.", logging.INFO)
 
