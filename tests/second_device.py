@@ -257,6 +257,7 @@ def install():
     )
     hardware.accelerator = lambda: torch.device(NAME)
     hardware.upload = _upload
+    hardware.has_float64 = lambda device: device.type == "cpu" or state.has_float64
     torch.accelerator.synchronize = lambda device=None: _wait("synchronize")
 
     library = torch.library.Library("aten", "IMPL")

@@ -1,6 +1,7 @@
 """The commands on a stand-in for a GPU, which raises when devices mix or the host waits in a step."""
 
 import contextlib
+import io
 
 import pytest
 import torch
@@ -8,8 +9,11 @@ import torch
 import ampclas as api
 from tests import second_device
 from tests.support import EPS32, ampclas, assert_identical
+from trainer.config.train import parse_train_config
 from trainer.engine.objective import Objective
 from trainer.engine.step import TrainingStep
+from trainer.evaluation import scoring, tally
+from trainer.evaluation.thresholds import Thresholds
 from trainer.optim import MasterWeights
 
 SHORT = ["train.max_steps=4", "train.batch_size=8", "eval.batch_size=400", "model.trial=false"]
@@ -29,7 +33,7 @@ RUNS = {
 
 @pytest.fixture(autouse=True)
 def steps_may_not_wait(monkeypatch):
-    """All but the first under each policy, which moves the optimizer's state to the device."""
+    """Nor may an evaluation's batches. The first step under a policy may: it moves state to the device."""
     take, stock_step, warm = TrainingStep.__call__, MasterWeights.step, []
 
     def watched(self, *args, **kwargs):
@@ -42,9 +46,10 @@ def steps_may_not_wait(monkeypatch):
         waits = second_device.state.waits
         with second_device.waiting_allowed():
             stock_step(*args, **kwargs)
-        assert second_device.state.waits <= waits + 1
+        assert second_device.state.waits <= waits + 2  # for the skip, and for the clipping factors
 
     monkeypatch.setattr(TrainingStep, "__call__", watched)
+    monkeypatch.setattr(scoring._Exchange, "_next", second_device.no_waiting()(scoring._Exchange._next))
     monkeypatch.setattr(MasterWeights, "step", deciding_on_the_host)
 
 
@@ -97,6 +102,35 @@ def test_a_healed_run_resumes_to_the_same_bits_and_is_diagnosed(tmp_path):
     assert_identical(halves.tensors(), whole.tensors())
     found = ampclas("diagnose", tmp_path / "diagnosis", *keys, "diagnose.timed_steps=0", "diagnose.batches=1")
     assert found.json("diagnosis.json")["overrides"] == heal["overrides"]
+
+
+@pytest.mark.parametrize("has_float64", [True, False])
+@pytest.mark.parametrize("multilabel", [False, True])
+@second_device.present
+def test_the_device_tallies_to_the_hosts_scores(monkeypatch, multilabel, has_float64):
+    monkeypatch.setattr(tally, "_RANKED_AT_ONCE", 500)
+    outputs = torch.randn(200, 7).round()  # Many tie.
+    outputs[3, 2], outputs[9] = torch.inf, torch.nan
+    labels = (torch.rand(200, 7) < 0.3).float() if multilabel else torch.randint(6, (200,))
+    values = {"data": {"name": "list", "root": ".", "multilabel": multilabel}, "loss": {"name": "auto"}}
+    values |= {"model": {"source": "small_cnn"}, "eval": {"metrics": ["auc", "f1"]}}
+    values |= {"optimizer": {"name": "adamw", "lr": 1}, "schedule": {"name": "constant"}}
+    chosen = Thresholds([{"name": str(each), "threshold": 0.3} for each in range(7)], None, None)
+
+    def scores_on(device):
+        counter = tally.Tally(parse_train_config(values), None, device, 200, io.BytesIO(), chosen)
+        for block in zip(outputs.to(device).split(64), labels.to(device).split(64), strict=True):
+            counter.add(*block)
+        scores = counter.scores()
+        return repr((scores.metrics, scores.at_thresholds)), (scores.state_dict(), scores.influences)
+
+    limit = contextlib.nullcontext() if has_float64 else second_device.without_float64()
+    with limit, second_device.recorded() as calls:
+        text, arrays = scores_on(second_device.device())
+    assert any("sort" in str(op) for op, _, _ in calls) == has_float64
+    expected_text, expected = scores_on(torch.device("cpu"))
+    assert text == expected_text
+    torch.testing.assert_close(arrays, expected, rtol=0, atol=0, equal_nan=True)
 
 
 @second_device.present

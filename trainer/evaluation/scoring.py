@@ -1,6 +1,7 @@
 """Runs a classifier over images and scores its answers."""
 
 import contextlib
+import functools
 import tempfile
 from collections.abc import Generator, Iterator
 
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from trainer.config.train import TrainConfig
-from trainer.data.loading.batches import Batch, load_batches, worth_starting
+from trainer.data.loading.batches import Batch, KeptWorkers, load_batches, worth_starting
 from trainer.data.loading.order import in_order
 from trainer.data.loading.prefetch import on_device
 from trainer.data.sources import FileImages, Images
@@ -17,7 +18,6 @@ from trainer.distributed.world import ALONE, World
 from trainer.evaluation.tally import Scores, Tally
 from trainer.evaluation.thresholds import Thresholds
 from trainer.models.classifier import Classifier
-from trainer.runtime import device as hardware
 from trainer.runtime.errors import UserError, listing
 from trainer.runtime.interrupts import StopRequest
 from trainer.runtime.user_code import TargetError
@@ -33,18 +33,23 @@ def batches_for(
     batch_size: int,
     workers: int | None,
     world: World = ALONE,
+    kept: KeptWorkers | None = None,
 ) -> Generator[Batch, None, None]:
     """This rank's share of the images, in order, prepared for evaluation and on the classifier's device."""
-    loaded = load_batches(
+    load = kept.load if kept else functools.partial(load_batches, strict=False)
+    loaded = load(
         images,
         Pipeline(config.data.eval_transforms, classifier.preprocessing),
         in_order(len(images), batch_size, world.rank, world.size),
         workers and worth_starting(workers, len(images) // world.size),
         classifier.device,
-        strict=False,
     )
+    return _closed_after(loaded, classifier.device)
+
+
+def _closed_after(loaded: Generator[Batch, None, None], device: torch.device) -> Generator[Batch, None, None]:
     with contextlib.closing(loaded):
-        yield from on_device(loaded, classifier.device)
+        yield from on_device(loaded, device)
 
 
 def evaluate(
@@ -55,10 +60,13 @@ def evaluate(
     world: World = ALONE,
     stop: StopRequest | None = None,
     thresholds: Thresholds | None = None,
+    kept: KeptWorkers | None = None,
 ) -> Scores:
     """Every image is scored, or all that cannot be read are named. `stop` ends it in KeyboardInterrupt."""
     classifier.model.eval()
-    batches = batches_for(classifier, images, config, config.eval_batch_size, config.data.workers, world)
+    batches = batches_for(
+        classifier, images, config, config.eval_batch_size, config.data.workers, world, kept
+    )
     exchange = _Exchange(batches, classifier, world, stop or StopRequest())
     with contextlib.closing(batches), tempfile.SpooledTemporaryFile(_SPOOLED_IN_MEMORY) as spool:
         tally = Tally(config, loss, classifier.device, len(images), spool, thresholds)
@@ -74,13 +82,12 @@ class _Exchange:
         self, batches: Iterator[Batch], classifier: Classifier, world: World, stop: StopRequest
     ) -> None:
         self.batches, self.classifier, self.world, self.stop = batches, classifier, world, stop
-        self.device = classifier.device
         self.unreadable: dict[int, str] = {}
         self.failure: TargetError | None = None
 
     @torch.no_grad()
     def _next(self) -> tuple[int, Tensor, Tensor] | None:
-        """The first index, the fp32 outputs and the labels of this rank's next batch, on the host."""
+        """The first index, the fp32 outputs and the labels of this rank's next batch. It does not wait."""
         try:
             if self.stop.requested or (batch := next(self.batches, None)) is None:
                 return None
@@ -88,10 +95,8 @@ class _Exchange:
         except TargetError as error:  # Every rank raises it, so that they can save together.
             self.failure = error
             return None
-        pinned = hardware.can_pin_memory(self.device)
         self.unreadable |= batch.unreadable
-        output, labels = (each.to("cpu", non_blocking=pinned) for each in (output, batch.labels))
-        return batch.request.indices[0], output, labels
+        return batch.request.indices[0], output, batch.labels
 
     def blocks(self, images: int, batch_size: int) -> Iterator[tuple[Tensor, Tensor]]:
         coming = self._next()
@@ -102,7 +107,8 @@ class _Exchange:
             while coming and coming[0] < first + rows:
                 own.append(coming)
                 coming = self._next()
-            hardware.synchronize(self.device)
+            if self.world.size > 1:  # A pickled tensor would arrive on the sender's GPU.
+                own = [(index, outputs.cpu(), labels.cpu()) for index, outputs, labels in own]
             for theirs, unreadable, failure in self.world.gather((own, self.unreadable, self.failure)):
                 if failure:
                     raise failure

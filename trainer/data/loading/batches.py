@@ -20,7 +20,7 @@ from trainer.data.transforms.pipeline import Pipeline
 from trainer.runtime.errors import UserError
 from trainer.runtime.user_code import TargetError
 
-# A spawned worker first imports torch, for seconds, and each evaluation starts workers of its own.
+# A spawned worker first imports torch, which takes seconds.
 _IMAGES_WORTH_A_SPAWN = 250
 
 
@@ -82,13 +82,58 @@ def load_batches(
         workers, requests = default_workers(images, pipeline, requests, device)
     batches = worker_processes.fetch(_Fetcher(images, pipeline), requests, workers, device)
     with contextlib.closing(batches):
-        for batch in batches:
-            # Raised in a worker, an error would come back wrapped in a traceback.
-            if isinstance(batch, TargetError):
-                raise batch
+        for batch in map(_raised_here, batches):
             if strict and batch.unreadable:
                 raise UserError("\n".join(batch.unreadable.values()))
             yield batch
+
+
+def _raised_here(batch: Batch | TargetError) -> Batch:
+    """Raised in a worker, an error would come back wrapped in a traceback."""
+    if isinstance(batch, TargetError):
+        raise batch
+    return batch
+
+
+class KeptWorkers:
+    """Loads one set of images again and again, with workers that stay until `close`.
+
+    The workers are given the requests in an endless cycle, so each pass finds its first batches ready.
+    """
+
+    def __init__(self) -> None:
+        self._requests: list[Request] = []
+        self._cycle: Generator[Batch | TargetError, None, None] | None = None
+
+    def load(
+        self,
+        images: Images,
+        pipeline: Pipeline,
+        requests: Iterable[Request],
+        workers: int | None,
+        device: torch.device,
+    ) -> Generator[Batch, None, None]:
+        """One pass, as from `load_batches` without `strict`. Workers that are not running start now."""
+        requests = list(requests)
+        if self._cycle is None or requests != self._requests:
+            self.close()
+            count = default_workers(images, pipeline, requests, device)[0] if workers is None else workers
+            cycle = itertools.cycle(requests)
+            self._cycle = worker_processes.fetch(_Fetcher(images, pipeline), cycle, count, device)
+            self._requests = requests
+        return self._pass(itertools.islice(self._cycle, len(requests)))
+
+    def _pass(self, batches: Iterable[Batch | TargetError]) -> Generator[Batch, None, None]:
+        try:
+            yield from map(_raised_here, batches)
+        except BaseException:  # The next pass could not start in the middle of this one.
+            self.close()
+            raise
+
+    def close(self) -> None:
+        if self._cycle:
+            self._cycle.close()
+        self._cycle = None
 
 
 def default_workers(

@@ -36,7 +36,7 @@ def default_count(device: torch.device, batch_bytes: int) -> int:
     # On a CPU, workers take their cores from the model.
     by_cores = cores // 4 if device.type == "cpu" else cores - 1
     by_memory = limits.memory_bytes() / 2 / ranks / (_BATCHES_HELD * batch_bytes + _OWN_BYTES)
-    # Evaluation starts workers of its own while those of training wait.
+    # Evaluation has workers of its own, beside those of training.
     return int(min(by_cores, by_memory, limits.open_files() / 2 / _OWN_FILES))
 
 
@@ -114,7 +114,18 @@ def _with_our_main_module() -> Iterator[None]:
 def fetch(
     source: Any, requests: Iterable[Any], count: int, device: torch.device
 ) -> Generator[Any, None, None]:
-    """`source[request]` for each request in order, from `count` workers or from this process."""
+    """`source[request]` for each request in order, from `count` workers or from this process.
+
+    The workers start at once, and end when the generator is closed.
+    """
+    batches = _fetch(source, requests, count, device)
+    next(batches)
+    return batches
+
+
+def _fetch(
+    source: Any, requests: Iterable[Any], count: int, device: torch.device
+) -> Generator[Any, None, None]:
     pinned = hardware.can_pin_memory(device)
     loader = DataLoader(
         source,
@@ -137,6 +148,7 @@ def fetch(
         raise UserError(f"data.workers: cannot start {count} workers ({cause}). Use fewer, or 0.") from None
     processes = loader_workers(batches) if count else []
     try:
+        yield None  # `fetch` takes this one.
         yield from batches
     except (EOFError, OSError, RuntimeError):
         _name_the_dead(processes)
