@@ -10,13 +10,14 @@ from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.report import Bench, ratio
-from benchmarks.timing import median_seconds, print_machine, sample_seconds
+from benchmarks.timing import median_seconds, print_machine
 from trainer import amp, losses, optim
 from trainer.amp import fp32_convolution
 from trainer.config.model import LibraryModel
 from trainer.models.factory import place
 from trainer.reporting.tables import text_table
 from trainer.runtime import device as hardware
+from trainer.runtime.timing import sample_seconds
 
 CPU = torch.device("cpu")
 CLASSES = 10

@@ -12,7 +12,6 @@ from torch.utils.data import DataLoader
 from benchmarks import jpegs
 from benchmarks.peers import tutorial_transform
 from benchmarks.report import Bench, ratio
-from benchmarks.timing import sample_seconds
 from trainer.config import transforms
 from trainer.config.data import FolderData
 from trainer.data.loading.batches import load_batches
@@ -20,6 +19,7 @@ from trainer.data.loading.order import TrainingOrder
 from trainer.data.loading.reductions import attach_cache
 from trainer.data.sources import Images
 from trainer.data.transforms.pipeline import Pipeline, Preprocessing
+from trainer.runtime.timing import sample_seconds
 
 CPU = torch.device("cpu")
 CROP = transforms.RandomResizedCrop()

@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from benchmarks.report import Bench, ratio
-from benchmarks.timing import sample_seconds
 from trainer import losses
+from trainer.runtime.timing import sample_seconds
 
 PADDLE_SHAPE = (16, 3, 64, 64, 1)
 Loss = Callable[[Tensor, Tensor], Tensor]

@@ -11,10 +11,11 @@ import torchvision
 from torch import Tensor, nn
 
 from benchmarks.report import Bench, ratio
-from benchmarks.timing import median_seconds, print_machine, sample_seconds
+from benchmarks.timing import median_seconds, print_machine
 from trainer import amp, optim
 from trainer.models.small_cnn import small_cnn
 from trainer.runtime import device as hardware
+from trainer.runtime.timing import sample_seconds
 
 SCALE, CLIP_NORM = 1024.0, 1.0
 RULES: dict[str, tuple[Any, Any, dict[str, Any]]] = {

@@ -16,7 +16,6 @@ from hydra import compose, initialize_config_dir
 from omegaconf import OmegaConf
 
 from benchmarks.report import Bench, ratio
-from benchmarks.timing import sample_seconds
 from trainer import amp
 from trainer.amp import execute
 from trainer.amp.decoration import low_parameters
@@ -28,6 +27,7 @@ from trainer.engine.rank import make_loop
 from trainer.engine.training import Training
 from trainer.optim import rollback
 from trainer.runtime.interrupts import StopRequest
+from trainer.runtime.timing import sample_seconds
 
 TRAIN = Path(__file__).resolve().parent.parent / "tools/train.py"
 

@@ -12,6 +12,7 @@ from hydra.core.global_hydra import GlobalHydra
 
 from trainer.commands import CONFIG_DIR, Origin, cli, config_files, hydra_errors, open_keys
 from trainer.commands import train as train_command
+from trainer.config.train import TrainConfig
 from trainer.runtime import environment
 from trainer.runtime.errors import UserError, exhausted
 from trainer.runtime.literals import for_override
@@ -40,6 +41,13 @@ def train(*overrides: str, config: str | os.PathLike[str] | None = None) -> dict
         raise
     finally:
         os.environ.pop("AMPCLAS_OVERRIDES", None)
+
+
+def training_config(*overrides: str) -> TrainConfig:
+    """The config that `train` would start a new run with."""
+    values = _composed(cli.all_for_hydra("train", overrides), None)
+    del values["overridden"]
+    return open_keys.training_config(values, values.get("stated"))
 
 
 def _composed(overrides: list[str], file: str | os.PathLike[str] | None) -> dict[str, Any]:

@@ -18,20 +18,25 @@ from trainer.runtime.files import write_json
 _LIBRARIES = "ampclas torch torchvision triton timm hydra-core omegaconf numpy pillow safetensors".split()
 
 
-def record(folder: Path, device: torch.device, ranks: int) -> dict[str, Any]:
-    """Write environment.json. The starts before a resume are kept under `earlier`."""
-    versions = {"python": platform.python_version()}
+def versions() -> dict[str, str]:
+    found = {"python": platform.python_version()}
     for name in _LIBRARIES:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-            versions[name] = importlib.metadata.version(name)
-    versions |= {"torch": str(torch.__version__)} | (
-        {"cuda": torch.version.cuda} if torch.version.cuda else {}
+            found[name] = importlib.metadata.version(name)
+    return (
+        found
+        | {"torch": str(torch.__version__)}
+        | ({"cuda": torch.version.cuda} if torch.version.cuda else {})
     )
+
+
+def record(folder: Path, device: torch.device, ranks: int) -> dict[str, Any]:
+    """Write environment.json. The starts before a resume are kept under `earlier`."""
     start = {
         "started": time.strftime("%Y-%m-%dT%H:%M:%S%z"),
         "command": typed_command(),
         "working_folder": str(Path.cwd()),
-        "versions": versions,
+        "versions": versions(),
         "hardware": {
             "device": hardware.describe(device),
             "cpu": hardware.describe(torch.device("cpu")),
