@@ -3,6 +3,7 @@
 import contextlib
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
@@ -90,16 +91,53 @@ class _AllPassed(defaultdict[Any, bool]):
         return True
 
 
+class _IdleKernel:
+    """A compiled kernel whose launch reads its tensors' addresses, as Triton's does, and then stops."""
+
+    function = packed_metadata = None
+
+    def launch_metadata(self, *_: Any) -> None:
+        return None
+
+    def run(self, *arguments: Any) -> list[int]:
+        return [each.data_ptr() for each in arguments if isinstance(each, Tensor)]
+
+
+def _launches_up_to_the_driver() -> list[tuple[Any, str, Any]]:
+    """Patches under which Triton binds each launch's arguments and looks up its kernel, as on a GPU."""
+    from triton.backends.compiler import GPUTarget
+    from triton.runtime import jit
+    from triton.runtime.interpreter import InterpretedFunction
+
+    def compile_nothing(kernel: Any, key: Any, _signature: Any, device: Any, *_: Any) -> _IdleKernel:
+        return kernel.device_caches[device][0].setdefault(key, _IdleKernel())
+
+    driver = SimpleNamespace(
+        get_current_device=lambda: "stand-in",
+        get_current_stream=lambda _: 0,
+        get_current_target=lambda: GPUTarget("cuda", 90, 32),
+    )
+    return [
+        (jit, "driver", SimpleNamespace(active=driver)),
+        (jit.JITFunction, "_do_compile", compile_nothing),
+        (InterpretedFunction, "run", lambda *_, **__: None),
+    ]
+
+
 @contextlib.contextmanager
-def as_on_a_gpu(device: torch.device) -> Iterator[None]:
-    """Route a CPU's tensors as a GPU's are. Triton's launches do nothing, so the results mean nothing."""
+def as_on_a_gpu(device: torch.device, launch_costs: bool = False) -> Iterator[None]:
+    """Route a CPU's tensors as a GPU's are. Triton's kernels do not run, so the results mean nothing.
+
+    With `launch_costs`, each launch takes the host's time that it would, up to the call into the driver.
+    """
     with contextlib.ExitStack() as patches:
         if device.type == "cpu":
+            free_launches = [(kind, "run", lambda *_, **__: None) for kind in _kernel_classes()]
             replaced: list[tuple[Any, str, Any]] = [
                 (hardware, "kernel_backend", lambda _: "triton"),
                 (execute, "_on_host", lambda _: False),
                 (first_use, "verdicts", _AllPassed(lambda: True)),
-                *((kind, "run", lambda *_, **__: None) for kind in _kernel_classes()),
+                *(_launches_up_to_the_driver() if launch_costs else free_launches),
             ]
             for owner, name, value in replaced:
                 patches.enter_context(mock.patch.object(owner, name, value))

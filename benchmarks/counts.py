@@ -34,13 +34,15 @@ MODELS: dict[str, tuple[int, dict[str, Any], float, float | None]] = {
 
 def host_seconds(bench: Bench, contenders: Mapping[str, Work], rounds: int) -> dict[str, list[float]]:
     """The time that it takes to queue each piece of work on an idle device."""
+    # On a CPU this thread does it all, and its own clock leaves out the turns of other programs.
+    clock = time.thread_time if bench.on_cpu else time.perf_counter
     samples: dict[str, list[float]] = {name: [] for name in contenders}
     for turn in range(bench.size(rounds) + 3):
         for name in list(contenders)[:: -1 if turn % 2 else 1]:
             hardware.synchronize(bench.device)
-            start = time.perf_counter()
+            start = clock()
             contenders[name]()
-            samples[name].append(time.perf_counter() - start)
+            samples[name].append(clock() - start)
     return {name: seconds[3:] for name, seconds in samples.items()}
 
 
@@ -51,16 +53,17 @@ def counted(work: Work) -> Counts:
 
 
 def _passes(model: nn.Module, images: Tensor) -> dict[str, Work]:
-    """A forward and a backward pass, at O2 and under autocast."""
+    """A forward and a backward pass: at O2, under autocast, and with the whole model in bfloat16."""
     ours = amp.decorate(copy.deepcopy(model), amp.Policy("O2", "bfloat16"))
     images = images.contiguous(memory_format=torch.channels_last)
+    plain = copy.deepcopy(model).bfloat16()
 
     def once(net: nn.Module, params: list[Tensor]) -> None:
         with torch.autocast(images.device.type, torch.bfloat16) if net is model else contextlib.nullcontext():
-            output = net(images)
+            output = net(images.bfloat16() if net is plain else images)
         torch.autograd.grad(output.sum(), params)
 
-    nets = {"ours, O2": ours, PEER: model}
+    nets = {"ours, O2": ours, PEER: model, "model.bfloat16()": plain}
     return {row: functools.partial(once, net, list(net.parameters())) for row, net in nets.items()}
 
 
@@ -78,13 +81,16 @@ def _forward_and_backward(bench: Bench) -> None:
                 model = place(timm.create_model(name), bench.device, True)
                 passes = _passes(model, torch.empty(batch_size, 3, 224, 224, device=bench.device))
                 if bench.on_cpu:  # Nothing is computed.
+                    # Launches must be free again, since a fake tensor has no address.
+                    stack.enter_context(as_on_a_gpu(bench.device))
                     stack.enter_context(FakeTensorMode(allow_non_fake_inputs=True))
             counts = {row: counted(work) for row, work in passes.items()}
         moved = {row: [each.bytes / 1e9] for row, each in counts.items()}
         bench.table(f"At batch {batch_size}", {row: [each.ops] for row, each in counts.items()}, "ops", PEER)
         bench.table("What they read and write", moved, "GB", PEER)
         if bytes_target:
-            bench.target(f"{name}: bytes over autocast", ratio(*moved.values()), at_most=bytes_target)
+            over = ratio(moved["ours, O2"], moved[PEER])
+            bench.target(f"{name}: bytes over autocast", over, at_most=bytes_target)
 
 
 def update_of(model: nn.Module, dtype: str, averaged: bool = False) -> Work:
@@ -173,7 +179,7 @@ def _losses(bench: Bench) -> None:
 
 
 def run(bench: Bench) -> None:
-    with as_on_a_gpu(bench.device):
+    with as_on_a_gpu(bench.device, launch_costs=True):
         _forward_and_backward(bench)
         _update(bench)
         _losses(bench)

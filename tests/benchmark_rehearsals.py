@@ -15,7 +15,9 @@ from benchmarks.report import Bench, ratio
         (
             ["--suite", "gpu"],
             [
-                "test_vit, compiled: over torch.autocast",
+                "test_vit  float16",
+                "compiled",
+                "model.bfloat16()",
                 "torch-optimi",
                 "cross_entropy, 256x1000",
                 "the EMA: ms",
