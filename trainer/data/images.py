@@ -6,6 +6,7 @@ import math
 import os
 import warnings
 from collections.abc import Callable, Iterator
+from operator import attrgetter
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +19,7 @@ from trainer.data.decoding.pixels import Picture, Reading, shown
 from trainer.runtime.errors import UserError, first_line
 
 UNDECIDED = Reading()
+# Nothing here decodes these formats.
 _OTHER_IMAGES = tuple(".jxl .dng .cr2 .cr3 .nef .arw .raf .orf .rw2 .svg .dcm .exr .pam".split())
 _CLUTTER = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume information", "lost+found"}
 _CLUTTER |= {"#recycle", "#snapshot", "@recycle", "@recently-snapshot", "recycler", "found.000"}
@@ -30,38 +32,44 @@ logging.getLogger("imagecodecs").setLevel(logging.CRITICAL)
 
 
 def is_clutter(name: str) -> bool:
-    return name.startswith(".") or name.lower() in _CLUTTER
+    return name[:1] == "." or name.lower() in _CLUTTER
 
 
 def has_image_extension(name: str) -> bool:
     return name.lower().endswith(EXTENSIONS)
 
 
-def is_unsupported_image(name: str) -> bool:
-    """Whether the extension is that of an image format which nothing here decodes."""
-    return name.lower().endswith(_OTHER_IMAGES)
-
-
 def visible_entries(folder: Path) -> list[os.DirEntry[str]]:
     try:
         with os.scandir(folder) as entries:
-            return sorted((entry for entry in entries if not is_clutter(entry.name)), key=lambda e: e.name)
+            return sorted([each for each in entries if not is_clutter(each.name)], key=attrgetter("name"))
     except OSError as error:
         raise UserError(f"{folder}: cannot read this folder ({error.strerror}).") from None
 
 
-def find_images(
-    folder: Path, above: frozenset[Path] = frozenset(), unsupported: Callable[[str], None] | None = None
-) -> Iterator[str]:
-    """The image files in and below a folder, in sorted order. Links are followed, but not in circles."""
-    real = folder.resolve()
+def find_images(folder: Path, unsupported: Callable[[str], None] | None = None) -> Iterator[str]:
+    """The image files in and below a folder, in sorted order."""
+    return (own + name for own, names in images_by_folder(folder, frozenset(), unsupported) for name in names)
+
+
+def images_by_folder(
+    folder: Path, above: frozenset[Path], unsupported: Callable[[str], None] | None
+) -> Iterator[tuple[str, list[str]]]:
+    """Each run of images in one folder: the start of their paths, and their names.
+
+    Links are followed, unless they lead to one of the folders `above`.
+    """
+    real, names = folder.resolve(), list[str]()
     for entry in visible_entries(folder) if real not in above else ():
         if os.path.isdir(entry) if entry.is_symlink() else entry.is_dir():  # noqa: PTH112
-            yield from find_images(Path(entry.path), above | {real}, unsupported)
+            yield os.path.join(folder, ""), names  # noqa: PTH118
+            yield from images_by_folder(Path(entry.path), above | {real}, unsupported)
+            names = []
         elif has_image_extension(entry.name):
-            yield entry.path
-        elif unsupported and is_unsupported_image(entry.name):
+            names.append(entry.name)
+        elif unsupported and entry.name.lower().endswith(_OTHER_IMAGES):
             unsupported(entry.path)
+    yield os.path.join(folder, ""), names  # noqa: PTH118
 
 
 def reading_of(config: DataConfig) -> Reading:

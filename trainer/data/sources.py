@@ -1,5 +1,6 @@
 """Labelled images, in memory or in files."""
 
+import itertools
 import os
 from array import array
 from collections.abc import Iterable, Iterator
@@ -64,6 +65,11 @@ class PathBlock:
     def append(self, path: str) -> None:
         self._bytes += path.encode("utf-8", "surrogateescape")
         self._starts.append(len(self._bytes))
+
+    def extend(self, paths: list[str]) -> None:
+        encoded = [path.encode("utf-8", "surrogateescape") for path in paths]
+        self._starts.extend(itertools.accumulate(map(len, encoded), initial=self._starts.pop()))
+        self._bytes += b"".join(encoded)
 
     def __iter__(self) -> Iterator[str]:
         return map(self.__getitem__, range(len(self._starts) - 1))

@@ -1,6 +1,5 @@
 """The image files of one split of class folders, and the class that each one's path names."""
 
-import itertools
 import os
 import re
 import unicodedata
@@ -8,7 +7,7 @@ from array import array
 from pathlib import Path
 
 from trainer.config.data import FolderData
-from trainer.data.images import find_images
+from trainer.data.images import images_by_folder
 from trainer.data.readers.exclusion import Exclusion
 from trainer.data.readers.folder_splits import Place, sub_folders
 from trainer.data.readers.label_map import LabelMap
@@ -18,6 +17,9 @@ from trainer.data.sources import PathBlock
 _FIRST_EXTENSIONS = tuple(
     ".jpg .jpeg .jpe .jfif .png .bmp .gif .webp .avif .tif .tiff .ppm .pgm .pbm .pnm".split()
 )
+
+_MASK_STEMS = ("mask", "gt", "seg", "truth", "label", "annotation", "trimap")
+_EXTENSION = re.compile(r"\.\w+\n")
 
 Parts = tuple[str, ...]  # the folders from a split's own down to an image
 
@@ -39,6 +41,7 @@ class FolderIndex:
         self.classless: dict[str, Parts] = {}  # the images whose path names no class
         self.unsupported: list[str] = []  # the images in formats that are not read
         self.extensions: set[str] = set()
+        self.mentions_masks = False  # whether any path has a part of a word such as `mask`
         self._root = os.path.join(Path(config.root), "")  # noqa: PTH118
         self._pattern = re.compile(config.class_pattern) if config.class_pattern else None
         for place in places:
@@ -63,13 +66,13 @@ class FolderIndex:
     def _read(self, place: Place) -> None:
         depth = len(place.folder.relative_to(self.config.root).parts)
         apart = tuple(f"{self.relative(folder)}/" for folder in place.without)
-        found = find_images(place.folder, frozenset(place.folder.resolve().parents), self._note_unsupported)
-        if self.config.reader_version == 1:
-            found = filter(self._was_always_read, found)
-        below_root = (path.removeprefix(self._root) for path in found)
+        above = frozenset(place.folder.resolve().parents)
         # There may be millions of images, so the work is done once for each folder where it can be.
-        for own, some in itertools.groupby(below_root, lambda path: path.rpartition(os.sep)[0]):
-            folder, paths = self.relative(own), list(some)
+        for own, names in images_by_folder(place.folder, above, self._note_unsupported):
+            start = own.removeprefix(self._root)
+            folder, paths = self.relative(start).rstrip("/"), [start + name for name in names]
+            if self.config.reader_version == 1:
+                paths = list(filter(self._was_always_read, paths))
             if f"{folder}/".startswith(apart):
                 continue
             parts = (*place.above, *filter(None, folder.split("/")[depth:]))
@@ -88,9 +91,10 @@ class FolderIndex:
             self.name_ids.extend([self.names.setdefault(name, len(self.names))] * len(paths))
             self.folders[folder] = parts
             self.sizes[folder] = self.sizes.get(folder, 0) + len(paths)
-            self.extensions.update(path[path.rfind(".") :] for path in paths)
-            for path in paths:
-                self.paths.append(path)
+            self.paths.extend(paths)
+            text = "\n".join([*paths, ""]).lower()
+            self.extensions.update(_EXTENSION.findall(text))
+            self.mentions_masks |= any(stem in text for stem in _MASK_STEMS)
 
     def _was_always_read(self, path: str) -> bool:
         if not (was_read := path.lower().endswith(_FIRST_EXTENSIONS)):

@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-import itertools
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,8 +14,8 @@ from trainer.data.readers.folder_index import FolderIndex
 from trainer.data.sources import sample_of
 from trainer.runtime.errors import UserError, first_few
 
+# Each of these words must hold one of `folder_index._MASK_STEMS`.
 _WORD = r"(?:masks?|gt|seg|segs|segmentations?|ground[ _-]?truths?|labels?|annotations?|trimaps?)"
-_STEMS = ("mask", "gt", "seg", "truth", "label", "annotation", "trimap")  # Each such word has one of these.
 _IN_A_FOLDER = re.compile(rf"(?:^|/)((?:[^/]*[ _-])?{_WORD})(?:/|$)", re.I)
 _IN_A_NAME = re.compile(rf"([ _.-]{_WORD})(?:[ _-]?\d+)?(\.\w+)$|^({_WORD}[ _-])", re.I)
 _FEWEST = 3  # files of one kind, below which a likeness to masks may be chance
@@ -52,7 +51,7 @@ def _suspects(index: FolderIndex) -> dict[str, list[str]]:
     """By a glob that matches them: the files that are named like masks, or share a stem with another."""
     suspects = collections.defaultdict(list)
     by_folder = {each: found[1] for each in index.folders if (found := _IN_A_FOLDER.search(each))}
-    for path in index.paths if _may_have_a_word(index) else ():
+    for path in index.paths if index.mentions_masks else ():
         folder, _, name = index.relative(path).rpartition("/")
         if folder in by_folder:
             suspects[f"{by_folder[folder]}/*"].append(index.relative(path))
@@ -70,13 +69,6 @@ def _suspects(index: FolderIndex) -> dict[str, list[str]]:
         kind: [each for each in paths if not index.exclusion.keeps(each)] for kind, paths in suspects.items()
     }
     return {kind: paths for kind, paths in unclaimed.items() if len(paths) >= _FEWEST}
-
-
-def _may_have_a_word(index: FolderIndex) -> bool:
-    """One search of many paths at once is far quicker than a search of each."""
-    paths = iter(index.paths)
-    blocks = iter(lambda: " ".join(itertools.islice(paths, 1000)).lower(), "")
-    return any(stem in block for block in blocks for stem in _STEMS)
 
 
 def _are_masks(root: Path, paths: Sequence[str]) -> bool:

@@ -71,6 +71,7 @@ class Table:
             self._place("where", column): {_for_matching(value): value for value in values}
             for column, values in config.wanted.items()
         }
+        self._last = max([*self._used, *self._wanted])
         self._seen: dict[int, dict[str, str]] = {place: {} for place in self._wanted}  # cells, for matching
         self._allows_blanks = config.multilabel or "" in (config.label_map or ())
         self._group_above = ""
@@ -157,8 +158,8 @@ class Table:
         number = first
         try:
             for row in reader:
-                if any(cell.strip() for cell in row):
-                    yield number, [cell.strip() for cell in row]
+                if any(stripped := list(map(str.strip, row))):
+                    yield number, stripped
                 number = first + reader.line_num
         except csv.Error as error:
             problem = f"its quotes do not pair up ({first_line(error)})"
@@ -192,8 +193,8 @@ class Table:
         width = self._width = self._width or len(row)
         if len(row) < width or any(row[width:]):
             raise ValueError(f"it has {len(row)} cells, where the first line has {width}")
-        if (last := max([*self._used, *self._wanted])) >= width:
-            raise ValueError(f"it has no column {last}, with {self.between!r} between the cells")
+        if self._last >= width:
+            raise ValueError(f"it has no column {self._last}, with {self.between!r} between the cells")
         inner_lines = [line for cell in row if "\n" in cell for line in cell.split("\n")[1:]]
         if any(self.exists(part.strip()) for line in inner_lines for part in line.split(self.between)):
             raise ValueError("a quote that is not closed on this line takes in the records after it")
