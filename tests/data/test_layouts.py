@@ -142,7 +142,9 @@ def test_leaves_of_one_name_are_joined_only_where_that_is_clear(tmp_path):
     assert counts(tmp_path / "shop", as_meant(message))["orange"] == 6
 
 
-@pytest.mark.parametrize("name", ["{}_{{}}.jpg", "{}.{{}}.png", "{} ({{}}).jpg", "{}-f{{}}a.jpg"])
+@pytest.mark.parametrize(
+    "name", ["{}_{{}}.jpg", "{}.{{}}.png", "{} ({{}}).jpg", "{}-f{{}}a.jpg", "{{}}_{}.jpg"]
+)
 @pytest.mark.parametrize("folders", [".", "train val"])
 def test_the_class_may_be_in_the_files_name(tmp_path, name, folders):
     for kind in ("dent", "scratch"):
@@ -162,7 +164,13 @@ def test_a_pattern_is_taken_as_typed_and_misses_no_image(tmp_path):
 
 @pytest.mark.parametrize(
     ("folders", "name"),
-    [("ok bad", "{}.png"), ("ok bad", "{}_mask.png"), ("ok/masks bad/masks", "{}.png"), ("GT", "{}.bmp")],
+    [
+        ("ok bad", "{}.png"),
+        ("ok bad", "{}_mask.png"),
+        ("ok/masks bad/masks", "{}.png"),
+        ("GT", "{}.bmp"),
+        ("ok bad", "{}_m.png"),
+    ],
 )
 def test_masks_are_not_trained_on(tmp_path, folders, name):
     lay_out(tmp_path, "ok bad"), lay_out(tmp_path, folders, name, mask)
@@ -170,6 +178,14 @@ def test_masks_are_not_trained_on(tmp_path, folders, name):
     message = refused(tmp_path)
     assert counts(tmp_path, advised(message)) == {"bad": 3, "ok": 3}
     assert counts(tmp_path, as_meant(message)).total() == 6 + 3 * len(folders.split())
+
+
+def test_a_mask_may_hold_numbers_of_regions(tmp_path):
+    def regions(path):
+        Image.fromarray(RANDOM.integers(1, 4, size=(8, 8), dtype=np.uint8)).save(path)
+
+    lay_out(tmp_path, "ok bad"), lay_out(tmp_path, "ok bad", "{}.png", regions)
+    assert counts(tmp_path, advised(refused(tmp_path))) == {"bad": 3, "ok": 3}
 
 
 def test_photos_that_share_a_masks_extension_are_kept(tmp_path):
@@ -215,6 +231,29 @@ def test_no_image_is_dropped_unless_the_user_says_so(tmp_path, folders, name, ke
     message = refused(tmp_path, keys)
     assert "8 image(s)" in message
     assert counts(tmp_path, f"{keys} {advised(message)}").total() == 6
+
+
+def test_a_download_without_an_images_extension_is_read_or_named(tmp_path):
+    def download(path):
+        photo(tmp_path / "photo.jpg")
+        (tmp_path / "photo.jpg").rename(path)
+
+    lay_out(tmp_path, "cat dog"), lay_out(tmp_path, "cat", "x{}", download)
+    lay_out(tmp_path, "cat", "{}.jpg.bak", download), (tmp_path / "cat/README").write_text("Cats")
+    assert counts(tmp_path) == {"cat": 6, "dog": 3}
+    lay_out(tmp_path, "dog", "y{}.jpg_large", download)
+    assert "dog/y0.jpg_large" in refused(tmp_path)
+    assert counts(tmp_path, "data.reader_version=1") == {"cat": 3, "dog": 3}
+
+
+def test_a_rare_class_is_not_lost_to_its_format(tmp_path):
+    lay_out(tmp_path, "pets/cat pets/dog"), (tmp_path / "pets/lynx").mkdir()
+    (tmp_path / "pets/cat/raw.dng").touch()
+    keys = "data.class_depth=leaf data.max_unreadable=0.5"
+    assert counts(tmp_path, keys) == {"cat": 3, "dog": 3}
+    (tmp_path / "pets/lynx/raw.dng").touch()
+    assert "pets/lynx/raw.dng" in refused(tmp_path, keys)
+    assert counts(tmp_path, f"{keys} data.label_map={{lynx:null}}") == {"cat": 3, "dog": 3}
 
 
 def test_a_class_needs_one_readable_image(tmp_path):

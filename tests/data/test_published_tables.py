@@ -72,6 +72,8 @@ def test_a_printed_mapping_is_read_back(mapping):
         ("M F m M", "M F M M"),
         ("sea_lion sea-lion 猫 N/A", "sea_lion sea_lion 猫"),
         ("1 0.5 1.0", "1 0.5 1"),
+        ("0 1 (1) 2 1- 3", "0 1 2 3"),
+        ("cat dog cat? cat\u200b \N{EM DASH}", "cat dog cat cat"),
     ],
 )
 def test_markers_and_spellings_become_no_classes_unless_they_are_meant(root, given, right):
@@ -82,7 +84,21 @@ def test_markers_and_spellings_become_no_classes_unless_they_are_meant(root, giv
         assert labels(root, f"{DECLARED} {keys}") == given.split()
 
 
-@pytest.mark.parametrize("given", ["-1 1", "-2 -1 0 1", "known unknown", "none dent missing", "A+ A- A"])
+@pytest.mark.parametrize(
+    "given",
+    [
+        "-1 1",
+        "-2 -1 0 1",
+        "known unknown",
+        "none dent missing",
+        "A+ A- A",
+        "0 1 2 3+",
+        "1 1- 2+ 2",
+        "(1) (2)",
+        "2 3 4a <2 5-9",
+        "0.5 7 99",
+    ],
+)
 def test_ordinary_labels_raise_no_doubt(root, given):
     table(root, given.split())
     assert labels(root, DECLARED) == given.split()
@@ -93,6 +109,8 @@ def test_ordinary_labels_raise_no_doubt(root, given):
     [
         (["cat", "", "dog"], DECLARED, ["cat", "dog"]),
         (["0", "1", "-1"], LISTED, ["0", "1"]),
+        (["0", "1", "999"], LISTED, ["0", "1"]),
+        (["crack", "dent", "crack; dent"], DECLARED, [{"crack"}, {"dent"}, {"crack", "dent"}]),
         (["crack dent", "Crack", "crack"], TAGS, [{"crack", "dent"}, {"crack"}, {"crack"}]),
         (["crack", "dent", "unlabelled"], TAGS, [{"crack"}, {"dent"}]),
     ],
@@ -100,6 +118,61 @@ def test_ordinary_labels_raise_no_doubt(root, given):
 def test_the_advised_map_mends_blanks_plain_lists_and_tags(root, given, keys, right):
     table(root, given)
     assert labels(root, f"{keys} {advised(refused(root, keys))}") == right
+
+
+def classes_named_by(root, text, keys=""):
+    (root / "names.txt").write_text(text)
+    config = configured(root, f"{DECLARED} data.class_names=names.txt {keys}")
+    data = config.build()
+    assert named(config.build_split(data.classes, "val"), data.classes) == named(data.val, data.classes)
+    return data.classes
+
+
+@pytest.mark.parametrize(
+    ("given", "text", "right"),
+    [
+        ("0 1", "cat,0\ndog,1\nTotal,2", "cat dog"),
+        ("0 1", "name\ncat\ndog\nTotal: 2", "cat dog"),
+        ("cat dog", "cat\ndog\nTotal", "cat dog"),
+        ("0 1 2", "name\nBP\nShell\nTotal", "BP Shell Total"),
+        ("1 2", "background\ncat\ndog", "background cat dog"),
+        ("1 2", "0 fox\n1 cat\n2 dog", "fox cat dog"),
+    ],
+)
+def test_a_total_below_the_names_is_a_class_only_if_a_label_uses_it(root, given, text, right):
+    table(root, given.split())
+    assert classes_named_by(root, text) == right.split()
+
+
+def test_names_that_could_be_shifted_by_one_are_refused(root):
+    keys = f"{DECLARED} data.class_names=names.txt"
+    table(root, ["0", "1"])
+    (root / "names.txt").write_text("cat\ndog\nTotal")
+    assert classes_named_by(root, "cat\ndog\nTotal", advised(refused(root, keys))) == ["cat", "dog"]
+    table(root, ["1", "2"])
+    (root / "names.txt").write_text("cat\ndog\nfox")
+    message = refused(root, keys)
+    for more, first in (
+        (f"{advised(message)} data.class_names_skip=0", "cat"),
+        (as_meant(message), "dog"),
+        ("data.reader_version=1", "dog"),
+    ):
+        data = configured(root, f"{keys} {more}").build()
+        assert named(data.train, data.classes)[0] == first
+
+
+def test_a_columns_case_counts_only_where_it_tells_two_apart(root):
+    table(root, ["cat", "dog"], "FILE Label")
+    assert labels(root, DECLARED) == ["cat", "dog"]
+    table(root, [("x", "cat"), ("y", "dog")], "file LABEL label")
+    assert labels(root, DECLARED) == ["cat", "dog"]
+
+
+def test_a_ditto_mark_is_the_group_above(root):
+    table(root, [("cat", "p1"), ("dog", '"'), ("cat", "p2"), ("dog", '"')], "file label lot")
+    keys = f"{DECLARED} data.columns.group=lot"
+    groups = configured(root, f"{keys} {advised(refused(root, keys))}").build().train.groups
+    assert groups.tolist() == [0, 0, 2, 2]
 
 
 def test_rows_are_chosen_and_labels_merged(root, caplog):

@@ -37,9 +37,9 @@ def mark(level, generator):
     return values
 
 
-def marks(*levels, mode="RGBA", suffix=".png"):
+def marks(*levels, mode="RGBA", suffix=".png", kind=None):
     def save(path, label, generator):
-        Image.fromarray(mark(levels[label], generator)).convert(mode).save(path.with_suffix(suffix))
+        Image.fromarray(mark(levels[label], generator)).convert(mode).save(path.with_suffix(suffix), kind)
 
     return save
 
@@ -52,6 +52,7 @@ def marks(*levels, mode="RGBA", suffix=".png"):
         (marks(255, 0, mode="LA"), 128),
         (marks(255, 90, suffix=".gif"), 0),
         (marks(255, 90, suffix=".tif"), 0),
+        (marks(255, 90, suffix=".jpg", kind="PNG"), 0),
     ],
 )
 def test_marks_on_transparency_get_a_background_on_which_they_show(tmp_path, save, background):

@@ -266,7 +266,7 @@ DECLARED = "data.columns.path=f data.columns.label=l"
         ("a.png,cat\nf,l\nb.png,dog\n", DECLARED, "line 1: this record stands above the header"),
         ("f,l\na.png,cat\nf,l\nb.png,dog\n", DECLARED, "line 3: there is no file 'f'"),
         ("f,l,l\na.png,cat,dog\n", DECLARED, "2 columns have that name"),
-        ("f,Label\na.png,cat\n", "data.columns.path=f data.columns.label=label", "Did you mean 'Label'"),
+        ("f,lable\na.png,cat\n", "data.columns.path=f data.columns.label=label", "Did you mean 'lable'"),
         (
             "f,l,s\na.png,cat,holdout\n",
             f"{DECLARED} data.columns.split=s data.val_list=null",

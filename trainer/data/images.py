@@ -5,7 +5,7 @@ import logging
 import math
 import os
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from operator import attrgetter
 from pathlib import Path
 
@@ -20,7 +20,11 @@ from trainer.runtime.errors import UserError, first_line
 
 UNDECIDED = Reading()
 # Nothing here decodes these formats.
-_OTHER_IMAGES = tuple(".jxl .dng .cr2 .cr3 .nef .arw .raf .orf .rw2 .svg .dcm .exr .pam".split())
+_OTHER_IMAGES = tuple(
+    ".jxl .jxr .dng .crw .cr2 .cr3 .nef .nrw .arw .raf .orf .rw2 .pef .srw .svg .dcm .exr .pam".split()
+)
+# Files that often lie beside each image. They are not opened to see whether they are images.
+_NOTES = tuple(".txt .json .xml .csv .xmp .npy .npz .mat .pt .thm".split())
 _CLUTTER = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume information", "lost+found"}
 _CLUTTER |= {"#recycle", "#snapshot", "@recycle", "@recently-snapshot", "recycler", "found.000"}
 
@@ -47,29 +51,43 @@ def visible_entries(folder: Path) -> list[os.DirEntry[str]]:
         raise UserError(f"{folder}: cannot read this folder ({error.strerror}).") from None
 
 
-def find_images(folder: Path, unsupported: Callable[[str], None] | None = None) -> Iterator[str]:
-    """The image files in and below a folder, in sorted order."""
-    return (own + name for own, names in images_by_folder(folder, frozenset(), unsupported) for name in names)
+def find_images(folder: Path, unsupported: list[str] | None = None) -> Iterator[str]:
+    """The image files in and below a folder, in sorted order. Those that are not read join `unsupported`."""
+    for start, names, unread in images_by_folder(folder):
+        yield from (start + name for name in names)
+        if unsupported is not None:
+            unsupported += [start + name for name in unread]
 
 
 def images_by_folder(
-    folder: Path, above: frozenset[Path], unsupported: Callable[[str], None] | None
-) -> Iterator[tuple[str, list[str]]]:
-    """Each run of images in one folder: the start of their paths, and their names.
+    folder: Path, above: frozenset[Path] = frozenset()
+) -> Iterator[tuple[str, list[str], list[str]]]:
+    """Each run of files in one folder: the start of their paths, the images, and the images not to be read.
 
     Links are followed, unless they lead to one of the folders `above`.
     """
-    real, names = folder.resolve(), list[str]()
+    real, start = folder.resolve(), os.path.join(folder, "")  # noqa: PTH118
+    names, unread = list[str](), list[str]()
     for entry in visible_entries(folder) if real not in above else ():
+        name = entry.name
         if os.path.isdir(entry) if entry.is_symlink() else entry.is_dir():  # noqa: PTH112
-            yield os.path.join(folder, ""), names  # noqa: PTH118
-            yield from images_by_folder(Path(entry.path), above | {real}, unsupported)
-            names = []
-        elif has_image_extension(entry.name):
-            names.append(entry.name)
-        elif unsupported and entry.name.lower().endswith(_OTHER_IMAGES):
-            unsupported(entry.path)
-    yield os.path.join(folder, ""), names  # noqa: PTH118
+            yield start, names, unread
+            yield from images_by_folder(Path(entry.path), above | {real})
+            names, unread = [], []
+        elif has_image_extension(name) or ("." not in name and _holds_an_image(entry)):
+            names.append(name)
+        elif name.lower().endswith(_OTHER_IMAGES) or _holds_an_image(entry):
+            unread.append(name)
+    yield start, names, unread
+
+
+def _holds_an_image(entry: os.DirEntry[str]) -> bool:
+    """For a file without an image's extension, as downloads may be."""
+    with contextlib.suppress(Exception):
+        if not entry.name.lower().endswith(_NOTES) and entry.is_file():
+            Image.open(entry.path, formats=("JPEG", "PNG", "GIF", "WEBP", "TIFF")).close()
+            return True
+    return False
 
 
 def reading_of(config: DataConfig) -> Reading:

@@ -112,5 +112,7 @@ def _of_most(ranges: list[Any]) -> Range:
     return float(np.percentile(lows, 5, method="higher")), float(np.percentile(highs, 95, method="lower"))
 
 
-def override(pair: Range) -> str:
-    return shell.quote(f"data.intensity_range=[{pair[0]:g},{pair[1]:g}]")
+def override(value: object, key: str = "intensity_range") -> str:
+    """The argument to paste for a key of the reading. A narrow range far from 0 needs many digits."""
+    text = f"[{','.join(f'{each:.10g}' for each in value)}]" if isinstance(value, tuple) else value
+    return shell.quote(f"data.{key}={text}")

@@ -6,6 +6,7 @@ import logging
 import random
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import numpy as np
 from PIL import Image
@@ -24,9 +25,9 @@ from trainer.data.decoding.pixels import (
     samples_of,
     shown,
 )
+from trainer.data.intensities import override
 from trainer.data.readers.custom import CustomImages
-from trainer.data.sources import FileImages, Images
-from trainer.runtime import shell
+from trainer.data.sources import FileImages, Images, sample_of
 from trainer.runtime.errors import UserError, first_few
 
 log = logging.getLogger(__name__)
@@ -39,7 +40,7 @@ _ITEMS_GLANCED_AT = 8  # images of a user's own data set that say whether it nee
 _ITEMS_READ = 100
 _MOST_ANIMATIONS = 0.1  # the share of the files up to which an animation is a stray among stills
 _NOISE = 16  # 8-bit files that differ by no more levels than this were blank to begin with
-_ALWAYS_PLAIN = (".jpg", ".jpeg", ".jpe", ".jfif", ".heic")
+_JPEG_START = b"\xff\xd8"
 
 
 def recorded_in(config: DataConfig, reading: Reading) -> DataConfig:
@@ -103,7 +104,7 @@ def require_seen_alike(images: Images, student: Reading, teacher: Reading, origi
         keys = {key: value for key, value in teacher._asdict().items() if value != student._asdict()[key]}
         raise UserError(
             f"distill: the teacher {origin} read these images otherwise, and it is shown the student's. "
-            f"Add {' '.join(_override(key, value) for key, value in keys.items())}"
+            f"Add {' '.join(override(value, key) for key, value in keys.items())}"
         )
 
 
@@ -117,16 +118,11 @@ def warn_of_pages(paths: Iterable[str], reading: Reading) -> None:
 
 
 def _header(path: str, reading: Reading) -> Header | None:
-    return None if path.lower().endswith(_ALWAYS_PLAIN) else files.header(path, reading)
-
-
-def _override(key: str, value: object) -> str:
-    text = f"[{','.join(map(str, value))}]" if isinstance(value, tuple) else value
-    return shell.quote(f"data.{key}={text}")
-
-
-def _spread(count: int, most: int) -> list[int]:
-    return np.linspace(0, count - 1, min(count, most)).round().astype(int).tolist()
+    """None for a photo, which needs no decision. A download that is named .jpg may well be a PNG."""
+    with contextlib.suppress(OSError), Path(path).open("rb", buffering=0) as file:
+        if file.read(2) == _JPEG_START or path.lower().endswith(".heic"):
+            return None
+    return files.header(path, reading)
 
 
 class Survey:
@@ -139,12 +135,12 @@ class Survey:
         self.paged: dict[str, Header] = {}
         self.rows: list[int] = []
         if isinstance(images, CustomImages):
-            glanced = map(images.as_given, _spread(len(images), _ITEMS_GLANCED_AT))
+            glanced = map(images.as_given, sample_of(len(images), _ITEMS_GLANCED_AT))
             if any(each.mode[0] in "IF" or each.has_transparency_data for each in glanced):
-                self.rows = _spread(len(images), min(most, _ITEMS_READ))
+                self.rows = sample_of(len(images), min(most, _ITEMS_READ))
             self.count, self.is_typical = len(self.rows), bool(self.rows)
             return
-        deep, others, sample = [], {}, _spread(len(images), most)
+        deep, others, sample = [], {}, sample_of(len(images), most)
         for row in sample:
             path = images.path(row)
             if header := _header(path, reading):
@@ -158,7 +154,7 @@ class Survey:
         affordable = max(_LEAST_READ, _PIXELS_READ * len(others) // max(1, sum(others.values())))
         # An even spread could fall in step with the order of the classes in a list.
         drawn = random.Random(0).sample(list(others), min(len(others), affordable, _IMAGES_READ))
-        self.rows = [deep[index] for index in _spread(len(deep), _IMAGES_READ)] + drawn
+        self.rows = [deep[index] for index in sample_of(len(deep), _IMAGES_READ)] + drawn
 
     def name(self, row: int) -> str:
         return self.images.path(row) if isinstance(self.images, FileImages) else f"image {row}"
@@ -208,7 +204,7 @@ class Survey:
         shared_bands = np.array(list(zip(*stored, strict=False)), float)
         span = max((np.nanmax(band) - np.nanmin(band) for band in shared_bands), default=0)
         if span > (0 if is_deep else _NOISE):
-            used = [_override(key, value) for key, value in reading._asdict().items() if value is not None]
+            used = [override(value, key) for key, value in reading._asdict().items() if value is not None]
             values = np.concatenate(stored)
             raise UserError(
                 f"data: with {' '.join(used)}, the images are all of one colour, such as "
@@ -275,10 +271,10 @@ def _bands_for(seen: _Seen, reading: Reading) -> tuple[int, ...] | None:
         raise UserError(
             "data.bands: the TIFF images have a band that is marked as alpha, but most of its pixels are "
             "neither clear nor opaque. If it is transparency, add data.background=255. If it is a "
-            f"measurement such as infrared, add {_override('bands', bands)}"
+            f"measurement such as infrared, add {override(bands, 'bands')}"
         )
     log.info(
         "The band that the TIFF images mark as alpha is opaque nowhere, so it is taken for a measurement "
-        f"and left out, with {_override('bands', bands)}. If it is transparency, set data.background."
+        f"and left out, with {override(bands, 'bands')}. If it is transparency, set data.background."
     )
     return bands

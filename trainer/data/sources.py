@@ -149,7 +149,7 @@ class Dataset:
 
 def sample_of(count: int, most: int) -> list[int]:
     """At most that many distinct indices below `count`, at even steps from the first to the last."""
-    return list(np.unique(np.linspace(0, count - 1, most).astype(int)).tolist())
+    return list(np.linspace(0, count - 1, min(count, most)).astype(int).tolist())
 
 
 def split(images: Images, fraction: float, seed: int) -> tuple[Images, Images]:

@@ -31,7 +31,7 @@ def find_inputs(given: Sequence[str]) -> list[str]:
     for path in (Path(name).expanduser() for name in given):
         if not path.exists():
             raise UserError(f"input: there is no file or folder {path}.")
-        paths += files.find_images(path, unsupported=unsupported.append) if path.is_dir() else [str(path)]
+        paths += files.find_images(path, unsupported) if path.is_dir() else [str(path)]
     if unsupported:
         names = listing(unsupported)
         log.warning(f"{len(unsupported)} image(s) are left out, in a format that cannot be read:\n{names}")

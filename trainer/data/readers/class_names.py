@@ -20,20 +20,24 @@ _HEADING = re.compile(rf"names?|sep=.?|#\s.*|.+:|{list_text.LABEL_HEADING.patter
 _INDEX_HEADING = re.compile(r"((class|label)[ _-]?)?(id|idx|index|number)", re.I)
 # How JSON or a Python literal starts. Bare names such as `[unknown]` and `[0-10]` do not match.
 _STRUCTURED = re.compile(r"""[\[{](\n|[\s\[]*u?["'])|\{\s*\d|\[\d+,\n""")
+_TOTAL = re.compile(r"((grand |sub-?)?totals?|sum)\W*(\d[\d\W]*( classes)?)?", re.I)
+_NO_OBJECT = re.compile("background", re.I)  # Detectors keep class 0 for this, and no image has it.
 _MOST_HEADINGS = 5
 _AS_JSON = 'If the numbers belong to the names, write the file as a JSON list: ["0 stars", "1 star"].'
 
 Lines = dict[int, str]  # by their numbers
 
 
-def read_class_names(config: ListData, expected: int, used: Sequence[str] = ()) -> list[str]:
+def read_class_names(
+    config: ListData, expected: int, used: Sequence[str] = (), lacks_0: bool = False
+) -> list[str]:
     """The names in `data.class_names`: lines such as `0 tench` in any order, bare names, or JSON.
 
     `expected` is the number of classes that the labels use, which tells a heading from a bare name. `used`
-    are names that are known to be in the file.
+    are names that are known to be in the file. `lacks_0` says that the training labels' numbers start at 1.
     """
     path = Path(config.class_names or "")
-    is_json = path.suffix.lower() == ".json"
+    is_json, is_checked = path.suffix.lower() == ".json", config.reader_version > 1
     lines = dict(list_text.ListFile(path, "class_names", None if is_json else config.encoding).lines())
     lines = dict(list(lines.items())[config.class_names_skip or 0 :])
     text, whole_lines = "\n".join(lines.values()), list(map(unquoted, lines.values()))
@@ -43,6 +47,16 @@ def read_class_names(config: ListData, expected: int, used: Sequence[str] = ()) 
         names = whole_lines
     else:
         names = _from_lines(config, lines, expected, used)
+        if is_checked and len(names) > expected > 0 and _is_a_total(names[-1], used):
+            log.info(f"{path}: the last line is taken as a total, and is no class: {names.pop()!r}")
+        is_settled = config.first_label or config.num_classes or config.class_names_skip is not None
+        is_numbered = names[0] not in whole_lines
+        if is_checked and lacks_0 and not (is_settled or is_numbered or _NO_OBJECT.search(names[0])):
+            raise UserError(
+                f"{path}: no training label is 0, so the label 1 may be {names[0]!r} or the name after it. "
+                f"If {names[0]!r} is class 0, say so with data.num_classes={len(names)}\n"
+                "If the labels count from 1, add: data.first_label=1"
+            )
     if shared := [name for name, count in collections.Counter(names).items() if count > 1]:
         places = [str(place) for place, name in enumerate(names) if name == shared[0]]
         log.warning(f"{path}: classes {' and '.join(places[:5])} share the name {shared[0]!r}.")
@@ -168,12 +182,19 @@ def _is_heading(line: str) -> bool:
     return _HEADING.fullmatch(unquoted(line)) is not None
 
 
+def _is_a_total(name: str, used: Sequence[str]) -> bool:
+    return name not in used and _TOTAL.fullmatch(name) is not None
+
+
 def _bare(path: Path, lines: Lines, expected: int, used: Sequence[str], is_checked: bool) -> list[str]:
     """One name a line. Lines beyond the `expected` number may be headings."""
     numbers, names = list(lines), [unquoted(line) or line for line in lines.values()]
     spare = len(names) - expected
     if spare <= 0 or expected <= 0:
         return names
+    has_a_total = is_checked and _is_a_total(names[-1], used)
+    if has_a_total and re.search(r"\d", names[-1]):
+        return _bare(path, dict(list(lines.items())[:-1]), expected, used, is_checked)
     where = f"{path}, line {numbers[0]}"
     is_set_apart = numbers[spare] - numbers[spare - 1] > numbers[-1] - numbers[-2]
     if spare <= _MOST_HEADINGS and (is_set_apart or _is_heading(names[spare - 1])):
@@ -183,7 +204,7 @@ def _bare(path: Path, lines: Lines, expected: int, used: Sequence[str], is_check
     may_be_a_title = is_checked and (spare <= _MOST_HEADINGS or stands_out) and names[0] not in used
     if may_be_a_title or _is_heading(names[0]):
         # Where the labels are names, the lines above the first of those can be counted.
-        titles = next((place for place, name in enumerate(names) if name in used), spare)
+        titles = next((place for place, name in enumerate(names) if name in used), spare - has_a_total)
         titles = titles if titles <= _MOST_HEADINGS else 1
         raise UserError(
             f"{where}: {names[0]!r} may be a heading or class 0, since the file has {len(names)} names "

@@ -39,7 +39,7 @@ class FolderIndex:
         self.folders: dict[str, Parts] = {}  # each folder that has images of a class
         self.sizes: dict[str, int] = {}  # the number of those
         self.classless: dict[str, Parts] = {}  # the images whose path names no class
-        self.unsupported: list[str] = []  # the images in formats that are not read
+        self.unsupported: dict[str, str | None] = {}  # the images in formats that are not read, with classes
         self.extensions: set[str] = set()
         self.mentions_masks = False  # whether any path has a part of a word such as `mask`
         self._root = os.path.join(Path(config.root), "")  # noqa: PTH118
@@ -66,20 +66,29 @@ class FolderIndex:
     def _read(self, place: Place) -> None:
         depth = len(place.folder.relative_to(self.config.root).parts)
         apart = tuple(f"{self.relative(folder)}/" for folder in place.without)
-        above = frozenset(place.folder.resolve().parents)
         # There may be millions of images, so the work is done once for each folder where it can be.
-        for own, names in images_by_folder(place.folder, above, self._note_unsupported):
+        for own, names, unread in images_by_folder(place.folder, frozenset(place.folder.resolve().parents)):
             start = own.removeprefix(self._root)
-            folder, paths = self.relative(start).rstrip("/"), [start + name for name in names]
-            if self.config.reader_version == 1:
-                paths = list(filter(self._was_always_read, paths))
+            folder = self.relative(start).rstrip("/")
             if f"{folder}/".startswith(apart):
                 continue
+            if self.config.reader_version == 1:
+                unread += [name for name in names if not name.lower().endswith(_FIRST_EXTENSIONS)]
+                names = [name for name in names if name.lower().endswith(_FIRST_EXTENSIONS)]
             parts = (*place.above, *filter(None, folder.split("/")[depth:]))
-            if self.exclusion.globs:
-                paths = [path for path in paths if not self.exclusion.leaves_out(self.relative(path))]
+            for path in map(self.relative, self._wanted(start, unread)):
+                written = self._class_of(path, parts)
+                if not written or (name := self.label_map(written)):
+                    self.unsupported[path] = written and name
+            paths = self._wanted(start, names)
             for alike in [[path] for path in paths] if self._pattern or not paths else [paths]:
                 self._add(alike, folder, parts)
+
+    def _wanted(self, start: str, names: list[str]) -> list[str]:
+        paths = [start + name for name in names]
+        if not self.exclusion.globs:
+            return paths
+        return [path for path in paths if not self.exclusion.leaves_out(self.relative(path))]
 
     def _add(self, paths: list[str], folder: str, parts: Parts) -> None:
         """For images of one folder and one class."""
@@ -95,15 +104,6 @@ class FolderIndex:
             text = "\n".join([*paths, ""]).lower()
             self.extensions.update(_EXTENSION.findall(text))
             self.mentions_masks |= any(stem in text for stem in _MASK_STEMS)
-
-    def _was_always_read(self, path: str) -> bool:
-        if not (was_read := path.lower().endswith(_FIRST_EXTENSIONS)):
-            self._note_unsupported(path)
-        return was_read
-
-    def _note_unsupported(self, path: str) -> None:
-        if not self.exclusion.leaves_out(plain := self.relative(path)):
-            self.unsupported.append(plain)
 
     def _class_of(self, path: str, parts: Parts) -> str | None:
         if self._pattern:

@@ -32,6 +32,7 @@ _OCCASIONS = frozenset(
 )
 _CLASS_BEFORE_A_NUMBER = r"([^/]+?)[ _.-]*\(?\d+\)?\.\w+$"
 _FIRST_WORD = r"([^/_.-]+)[_.-][^/]*\.\w+$"
+_LAST_WORD = r"[ _.-]([^\W\d_]+)\.\w+$"
 _OWN_FOLDER = "([^/]+)/[^/]+$"
 _TWO_FOLDERS = "([^/]+/[^/]+)/[^/]+$"
 _PAGE_PICTURES = 2  # A data set's top folder may hold this many pictures for its README, whatever its size.
@@ -183,11 +184,15 @@ def way_to_classes(index: FolderIndex) -> str:
         if len({parts[depth] for parts in index.folders.values() if len(parts) > depth}) > 1:
             return f"\nTo take the folders at another depth as the classes, add: data.class_depth={depth + 1}"
     paths = [*index.classless, *map(index.relative, index.paths)]
-    for pattern in (_CLASS_BEFORE_A_NUMBER, _FIRST_WORD):
+    guesses = {}
+    for pattern in (_CLASS_BEFORE_A_NUMBER, _FIRST_WORD, _LAST_WORD):
         found = [match[1] for path in paths if (match := re.search(pattern, path))]
         if 1 < len(names := sorted(set(found))) <= len(found) / 2 > len(paths) / 4:
-            keys = ("data.class_depth=null " if config.class_depth else "") + _key("class_pattern", pattern)
-            return f"\nTo take {first_few(names, 5)} from the files' names, add: {keys}"
+            guesses[pattern] = names
+    if guesses:  # Words are likelier classes than numbers.
+        pattern = min(guesses, key=lambda each: guesses[each][0].isdecimal())
+        keys = ("data.class_depth=null " if config.class_depth else "") + _key("class_pattern", pattern)
+        return f"\nTo take {first_few(guesses[pattern], 5)} from the files' names, add: {keys}"
     if index.classless and any(name.lower() not in SIDES for name in splits) and not config.class_depth:
         return f"\nIf {index.where.name} is a class, add: data.class_depth=1"
     return " If the files' names hold the classes, set data.class_pattern."
@@ -209,9 +214,14 @@ def require_none_dropped(index: FolderIndex) -> None:
             )
         reason = "do not match data.class_pattern" if config.class_pattern else "are in no class folder"
         raise UserError(_left_out(index, loose, reason, _globs_for(index, loose)))
-    if config.reader_version > 1 and len(unread) > config.max_unreadable * count:
+    # However few they are in the whole set, they may be most of a rare class.
+    lost = collections.Counter(name for path in unread if (name := index.unsupported[path]))
+    kept = collections.Counter(index.name_ids if lost else ())
+    starves_a_class = any(some > kept[index.names.get(name, -1)] for name, some in lost.items())
+    if config.reader_version > 1 and (len(unread) > config.max_unreadable * count or starves_a_class):
         globs = sorted({f"*{Path(path).suffix}" for path in unread})
-        raise UserError(_left_out(index, unread, "are in a format that cannot be read. Convert them", globs))
+        reason = "are in a format that cannot be read, or have no image's extension. Convert or rename them"
+        raise UserError(_left_out(index, unread, reason, globs))
     for paths, reason in ((loose, "no class folder"), (unread, "a format that cannot be read")):
         if paths:
             log.warning(f"{len(paths)} image(s) are left out, being in {reason}: {first_few(paths, 5)}")
@@ -225,9 +235,11 @@ def _left_out(index: FolderIndex, paths: list[str], reason: str, globs: list[str
 
 
 def _without_a_readable_twin(index: FolderIndex) -> list[str]:
-    """A camera may save each photo as a raw file and as a JPEG, and then no photo is lost."""
+    """No photo is lost where a.dng or a.jpg.bak lies beside a.jpg."""
     stems = {index.relative(path).rpartition(".")[0] for path in index.paths} if index.unsupported else set()
-    return [path for path in index.unsupported if path.rpartition(".")[0] not in stems]
+    return [
+        path for path in index.unsupported if stems.isdisjoint(path.rsplit(".", cuts)[0] for cuts in (1, 2))
+    ]
 
 
 def _globs_for(index: FolderIndex, paths: list[str]) -> list[str]:

@@ -9,9 +9,11 @@ from trainer.data.content import NO_MARK, mark
 from trainer.data.readers.label_map import MISSING_VALUE, plain_value
 from trainer.runtime.errors import first_few
 
+DITTO = ('"', "''", "〃", "ditto")  # ways to write "as above"
+
 
 def is_blank(cell: str) -> bool:
-    return not cell.strip("-") or cell == "None" or MISSING_VALUE.fullmatch(cell) is not None
+    return not cell.strip("-") or cell in ("None", *DITTO) or MISSING_VALUE.fullmatch(cell) is not None
 
 
 def mark_of(cell: str | None, config: ListData) -> int:
@@ -60,4 +62,4 @@ def twins(cells: Iterable[str], config: ListData) -> str:
 def _spelling(cell: str) -> str:
     """The same for P3, p3 and P-03, and for 3 and 3.0."""
     plain = plain_value(cell).casefold()
-    return " ".join(each.lstrip("0") or "0" for each in re.findall(r"\d+|[^\d\s_-]+", plain))
+    return " ".join(each.lstrip("0") or "0" for each in re.findall(r"\d+|[^\d\s_.#-]+", plain))

@@ -12,7 +12,7 @@ _STARTS_AS_JSON = re.compile(r"""\[\s*(\{|\]$)|\{\s*["']|\[\s*["'].*\]$""", re.D
 
 
 def is_json(file: ListFile) -> bool:
-    return file.path.suffix.lower() in (".json", ".jsonl") and file.text(100).lstrip().startswith(("[", "{"))
+    return file.path.suffix.lower() in (".json", ".jsonl")
 
 
 def rows_of(file: ListFile) -> Iterator[tuple[int, list[str]]]:
@@ -21,7 +21,7 @@ def rows_of(file: ListFile) -> Iterator[tuple[int, list[str]]]:
     try:
         records = (
             json.loads(text)
-            if text[0] == "["
+            if text[:1] == "["
             else [json.loads(each) for each in text.split("\n") if each.strip()]
         )
     except (ValueError, RecursionError) as error:

@@ -13,9 +13,16 @@ log = logging.getLogger(__name__)
 
 # How people and tools say that an image has no label. The first kind is known in the name of a folder too.
 UNLABELLED = re.compile(r"_?(un|not?[ _-]?)label(l?ed)?|_?unsorted|_?unannotated", re.I)
-MISSING_VALUE = re.compile(r"#?n/?a|n\.a\.|<na>|nan|null|\\N|\?+|tbd|todo|#[\w/]+[!?]|-?inf", re.I)
+MISSING_VALUE = re.compile(r"#?n/?a|n\.a\.|<na>|nan|null|\\N|\?+|tbd|todo|#[\w/]+[!?]|-?inf(inity)?", re.I)
 # These are often one of two real classes, as in -1 and 1, so they are doubted only beside two others.
-_PERHAPS_UNLABELLED = re.compile(r"-(1|9+|100)|-+|None|(?i:unknown|undefined)")
+_PERHAPS_UNLABELLED = re.compile(
+    r"-(1|9+|100)|[-.\u2013\u2014]+|None|(?i:unknown|undefined|unsure|unclear|ignored?)"
+)
+_LONGEST_RUN = 50  # of numbered classes, beside which a far code stands out
+_FAR_CODES = {"99", "255", "999", "9999"}  # Surveys and masks use these for "no label", among small numbers.
+_NUMBER = re.compile(r"[+-]?\d*\.?\d+")
+# Such as (1), 1- and "about 1". A bound such as 3+ or <5, a range, and a grade such as 4a are names.
+_NUMBER_AND_MORE = re.compile(r"([^\d+<>]+ )?[^\w+<>≤≥]*\d+(\.\d+)?[^\w+%]*")
 _WRITTEN_AS_A_FLOAT = re.compile(r"-?\d+(\.\d*|(\.\d*)?[eE][+-]\d+)")
 _LEAST_PAIRS_OF_AN_ALPHABET = 5  # With this many pairs such as A and a, the classes are letters.
 
@@ -77,6 +84,8 @@ class LabelMap:
         if markers:
             mended |= dict.fromkeys(markers)
             lines.append(f"{source}: {first_few(list(map(repr, markers)))} may mean that there is no label.")
+            if any(map(_NUMBER_AND_MORE.fullmatch, markers)):
+                lines[-1] += " If a number is miswritten, data.label_map can give the right one."
         for some in twins:
             usual = max(some, key=lambda each: (each in meant, counts[each]))
             mended |= {each: usual for each in some if each != usual}
@@ -107,12 +116,26 @@ def _markers(labels: Collection[str], folders: bool) -> list[str]:
     unsure = [each for each in labels if _PERHAPS_UNLABELLED.fullmatch(plain_value(each))]
     is_a_scale = any(re.fullmatch(r"-[\d.]+", each) for each in labels if each not in unsure)
     unsure = [each for each in unsure if not (is_a_scale and each.startswith("-"))]
-    return markers + unsure if len(labels) - len(markers) - len(unsure) > 1 else markers
+    if len(labels) - len(markers) - len(unsure) > 1:
+        markers += unsure
+    return markers + _strays_among_numbers([each for each in labels if each not in markers])
+
+
+def _strays_among_numbers(labels: list[str]) -> list[str]:
+    """The few labels that are almost numbers where the rest are, or a code far above a run of numbers."""
+    numbers = {each: float(plain) for each in labels if _NUMBER.fullmatch(plain := plain_value(each))}
+    strays = [each for each in labels if each not in numbers and _NUMBER_AND_MORE.fullmatch(each)]
+    if any(each.endswith("+") for each in labels):  # Grades run 1+, 1, 1-.
+        strays = [each for each in strays if not each.endswith("-")]
+    codes = [each for each in numbers if plain_value(each) in _FAR_CODES]
+    rest = [value for each, value in numbers.items() if each not in codes]
+    is_a_short_run = len(rest) > 1 and max(rest) <= len(rest) < _LONGEST_RUN
+    return (strays if len(strays) < len(numbers) else []) + (codes if is_a_short_run else [])
 
 
 def _spelling(label: str) -> str:
-    plain = plain_value(label).casefold()
-    return re.sub(r"(?<=[^\W\d_])[\s_-]+(?=[^\W_])", "", plain).rstrip(" .") or label
+    plain = re.sub(r"[\u00ad\u200b\u200e\u200f\u2060]", "", plain_value(label).casefold())  # invisible
+    return re.sub(r"(?<=[^\W\d_])[\s_-]+(?=[^\W_])", "", plain).rstrip(" .?") or label
 
 
 def _twins(labels: Iterable[str]) -> list[list[str]]:

@@ -56,10 +56,10 @@ class ListFile:
             for number, line in enumerate(iter(lambda: file.readline(MAX_LINE + 2), ""), 1):
                 yield self._checked(number, line.lstrip("\ufeff") if number == 1 else line)
 
-    def text(self, most: int = -1) -> str:
-        """The first `most` characters, or all of them, however long the lines are."""
+    def text(self) -> str:
+        """The whole text, however long the lines are."""
         with self._opened() as file:
-            return file.read(most).lstrip("\ufeff")
+            return file.read().lstrip("\ufeff")
 
     @contextlib.contextmanager
     def _opened(self) -> Iterator[IO[str]]:

@@ -23,6 +23,7 @@ from trainer.data.readers.list_text import ListFile
 from trainer.data.readers.table import Table
 from trainer.data.sources import Dataset, FileImages, Images, Pool
 from trainer.data.splits import SIDES
+from trainer.runtime import shell
 from trainer.runtime.errors import UserError, first_few
 
 log = logging.getLogger(__name__)
@@ -167,7 +168,7 @@ def _classes(config: ListData, lists: list[ListIndex]) -> Classes:
         or (len(own) if by_name else highest - config.first_label + 1)
     )
     if config.class_names:
-        names = read_class_names(config, used, own)
+        names = read_class_names(config, used, own, lacks_0=not words and 1 in distinct and 0 not in distinct)
     elif by_name and own:
         names = own
     elif len(train.labels.column_names) == used:
@@ -193,7 +194,17 @@ def _doubtful_labels(lists: list[ListIndex], classes: Classes, label_map: LabelM
         for text, count in index.labels.counts().items():
             number = as_number(text) if config.class_names or not classes.named else None
             counts[as_name(text) if number is None else str(number)] += count
-    return label_map.doubts(counts, config.train_list, classes.names if config.class_names else ())
+    known = classes.names if config.class_names or (config.num_classes and not classes.named) else ()
+    may_be_tags = config.is_table and not (config.multilabel or known)
+    for label in sorted(counts.keys() - label_map.given.values()) if may_be_tags else ():
+        mark = re.search("[,;|]", label)
+        if mark and all(part.strip() in counts for part in label.split(mark[0])) and not label[0].isdigit():
+            return (
+                f"{config.train_list}: the label {label!r} lists other labels. If it is a class of its own, "
+                f"say so with {label_map.override_with({label: label})}\nTo take the labels as tags, add: "
+                f"data.multilabel=true {shell.quote(f'data.tag_separator={mark[0]}')}"
+            )
+    return label_map.doubts(counts, config.train_list, known)
 
 
 def _require_labels_to_learn(

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 
 from trainer.config.data import Column, ListData
 from trainer.data.readers import json_rows, list_text
+from trainer.data.readers.groups import DITTO
 from trainer.data.readers.label_map import LabelMap, plain_value
 from trainer.data.readers.list_text import (
     LABEL_HEADING,
@@ -31,6 +32,12 @@ def _plain(name: str) -> str:
     return unicodedata.normalize("NFC", name.strip())
 
 
+def _places_of(name: str, header: list[str]) -> list[int]:
+    """The columns of that name. Its case counts only where that tells columns apart."""
+    alike = [at for at, each in enumerate(header) if _plain(each).casefold() == _plain(name).casefold()]
+    return [at for at in alike if _plain(header[at]) == _plain(name)] or alike
+
+
 class Table:
     """The records of one table. `exists` says whether a path names an image."""
 
@@ -44,7 +51,7 @@ class Table:
         given = (columns.path, *columns.labels, group, columns.split_column, *config.wanted)
         self._names = [_plain(column) for column in given if isinstance(column, str)]
         self._candidates, self.between = config.between or list_text.DELIMITERS, ","
-        is_json = json_rows.is_json(file)
+        is_json = config.reader_version > 1 and json_rows.is_json(file)
         self.rows = json_rows.rows_of(file) if is_json else self._rows_of_text()
         self.header: list[str] = []
         if config.header or config.names_a_column or is_json:
@@ -62,7 +69,7 @@ class Table:
                 f"data.columns: one column of {file.path} would have two uses. Give both path and label."
             )
         if group is None and columns.group is not None:
-            named = isinstance(columns.group, str) and _plain(columns.group) in self.header
+            named = isinstance(columns.group, str) and _places_of(columns.group, self.header)
             place = self._place("group", columns.group) if named else columns.group
             self._group = place if isinstance(place, int) and place not in self._used else None
         names_classes = self.header and len(self._labels) > 1
@@ -95,7 +102,7 @@ class Table:
         line = sample[min(sample)]
         between = guess_delimiter([line], self.config.between or list_text.MARKS, len)
         found = list(map(_plain, cells(line, between)))
-        missing = next(name for name in self._names if name not in found)
+        missing = next(name for name in self._names if not _places_of(name, found))
         raise self._no_column(missing, found)
 
     def _no_column(self, missing: str, found: list[str]) -> UserError:
@@ -106,7 +113,7 @@ class Table:
         )
 
     def _has_the_names(self, row: list[str]) -> bool:
-        return set(map(_plain, row)) >= set(self._names)
+        return all(_places_of(name, row) for name in self._names)
 
     def _skip_titles(self, titles: dict[int, str], between: str) -> None:
         for number, line in titles.items():
@@ -141,7 +148,7 @@ class Table:
             places = [place for place, name in enumerate(self.header) if usual.fullmatch(name)]
             problem = "say which it is"
         else:
-            places = [place for place, name in enumerate(self.header) if name == _plain(column)]
+            places = _places_of(column, self.header)
             problem = f"{len(places)} columns have that name. Give its number"
             if not places:
                 raise self._no_column(column, self.header)
@@ -200,7 +207,7 @@ class Table:
             raise ValueError("a quote that is not closed on this line takes in the records after it")
         group = row[self._group] if self._group is not None and self._group < width else None
         if group is not None and self.config.blank_groups == "above":
-            group = self._group_above = group or self._group_above
+            group = self._group_above = self._group_above if group in ("", *DITTO) else group
         if self._wanted and not self._is_wanted(row, group):
             return None
         side = "train" if self._split is None else row[self._split]
