@@ -22,6 +22,8 @@ train:
   max_steps: null         # optimizer steps, skipped ones included; replaces epochs
   batch_size: 64          # per process
   accumulate: 1           # batches per optimizer step
+  micro_batch: null       # the most images in one pass; a larger batch is taken in parts
+  on_out_of_memory: heal  # heal: halve micro_batch and repeat the step | stop
   drop_last: false
   log_every: 20           # steps between log lines
   checkpoint_every: null  # steps between saves; the run also saves at the end of each epoch
@@ -31,14 +33,15 @@ train:
   channels_last: true
   autotune: true          # on a GPU, let cuDNN time its convolutions and take the fastest
   tf32: null              # on a GPU, compute fp32 products in TF32; null: torch's default, convolutions only
-  compile: false
+  compile: false          # true, or auto: only if that makes the whole run shorter
+  cuda_graphs: false      # on an NVIDIA GPU, record a step once and replay it
   activation_checkpointing: false  # true, or the names or globs of the blocks to recompute
   tensorboard: false
   keep_freed_memory: true # on a CPU with glibc, reuse freed memory instead of returning it: faster, but larger
 
 eval:
   every: 1                # epochs between evaluations; the run also evaluates at its end
-  batch_size: null        # null: train.batch_size
+  batch_size: null        # null: train.batch_size, or train.micro_batch if that is less
   metrics: []             # f1, precision, recall, auc; topK, mean_per_class; for multi-label data map
   monitor: null           # the metric that picks the best checkpoint; null: top1, or map for multi-label data
   target_recall: null     # the recall that thresholds must reach (two classes or multi-label); null: best F1

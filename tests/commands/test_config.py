@@ -170,4 +170,6 @@ def test_a_config_without_our_defaults_is_told_to_start_with_them(tmp_path, monk
 
 def test_running_out_of_memory_in_a_step_names_the_key(tmp_path):
     message = refusal("train", tmp_path, "model=custom", "model._target_=tests.models.Greedy")
-    assert message.startswith("Error: Out of memory. Lower train.batch_size")
+    assert message.startswith(
+        "Error: Out of memory. Not even 1 image(s) at a time fit. Lower data.image_size"
+    )

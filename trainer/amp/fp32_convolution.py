@@ -15,6 +15,8 @@ from trainer.kernels.cpu.geometry import Geometry
 
 def conv2d(input: Tensor, weight: Tensor, bias: Tensor | None, **geometry: Any) -> Tensor:
     """`F.conv2d`, by our kernel where that applies. A mode sees one call, so counting changes no result."""
+    if torch.compiler.is_compiling():
+        return F.conv2d(input, weight, bias, **geometry)
     if has_torch_function((input,)):
         return handle_torch_function(conv2d, (input,), input, weight, bias, **geometry)
     in_fp32 = input.dtype is weight.dtype is torch.float32 and not torch.is_autocast_enabled("cpu")

@@ -31,7 +31,7 @@ class LossScaler:
         self.dynamic = self.enabled and self.settings.dynamic
         self._scale = torch.tensor(self.settings.init if self.enabled else 1.0, dtype=torch.float32)
         self._counters = {name: torch.tensor(0) for name in COUNTERS}
-        self._last_skipped = torch.tensor(False)
+        self.skipped = torch.tensor(False)  # whether the last step was skipped; a tensor on the device
         self._begin_step()
 
     def _begin_step(self) -> None:
@@ -92,13 +92,8 @@ class LossScaler:
             bad_loss = torch.zeros_like(skipped) if self._bad_loss is None else self._bad_loss
             counters = [self._counters[name] for name in COUNTERS]
             count_step(self._scale, counters, skipped, bad_loss, self.settings, self.dynamic)
-            self._last_skipped = skipped
+            self.skipped = skipped
             self._begin_step()
-
-    @property
-    def skipped(self) -> Tensor:
-        """Whether the last step was skipped, as a tensor on the device."""
-        return self._last_skipped
 
     # The methods below wait for the device, so call them at log lines rather than at every step.
 
@@ -134,8 +129,9 @@ class LossScaler:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Continue from `state`. Its scale is taken only if both scalers are dynamic."""
         if self.dynamic and state["dynamic"]:
-            self._scale = self._scale.new_tensor(state["scale"])
-        self._counters = {name: torch.tensor(state[name], device=self._scale.device) for name in COUNTERS}
+            self._scale.fill_(state["scale"])  # in place, since a CUDA graph may hold its address
+        for name, counter in self._counters.items():
+            counter.fill_(state[name])
 
 
 def _either(first: Tensor | None, second: Any) -> Any:

@@ -38,6 +38,8 @@ def _after_a_restart(values: dict[str, Any]) -> dict[str, Any]:
     if folder is None:
         return values
     resume = "auto" if folders.resumable(folder) else values.get("resume") or "auto"
+    if micro_batch := restarts.asked_micro_batch():
+        values = values | {"train": values["train"] | {"micro_batch": micro_batch}}
     return values | {"output_dir": folder, "resume": resume}
 
 

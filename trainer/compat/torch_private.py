@@ -139,6 +139,22 @@ def stop_reducing(engine: nn.parallel.DistributedDataParallel) -> None:
     engine._remove_autograd_hooks()
 
 
+def finish_reducing(engine: nn.parallel.DistributedDataParallel, started: int) -> None:
+    """Join, with zeros, the collectives that DDP's other ranks have left in this step, as `Join` does.
+
+    `started` counts the buckets of gradients that this rank has sent.
+    """
+    # In its second step, DDP's first forward pass has the ranks agree on new buckets. This call does that if
+    # it is still due. It raises if the backward pass has begun, and by then the buckets are agreed.
+    with contextlib.suppress(RuntimeError):
+        engine.reducer._rebuild_buckets()
+    buckets = engine.reducer._get_zeros_like_grad_buckets()[started:]
+    for bucket in buckets:
+        torch.distributed.all_reduce(bucket.buffer())
+    if buckets and engine.find_unused_parameters:
+        engine._match_unused_params_allreduce()
+
+
 def mark_stepped(optimizer: torch.optim.Optimizer) -> None:
     """Keep a scheduler from warning, after a skipped step, that it was stepped before its optimizer."""
     vars(optimizer)["_opt_called"] = True

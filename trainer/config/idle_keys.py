@@ -61,6 +61,8 @@ def idle_keys(config: TrainConfig, low: str, ranks: int, on_cpu: bool) -> Iterat
     for key in ("data", "model", "loss", "optimizer", "schedule"):
         for names, reason in getattr(config, key).idle_keys():
             yield from _changed(getattr(config, key), key, names, reason)
+    if train.images_per_pass == train.batch_size:
+        yield from _changed(train, "train", "micro_batch", "it holds a whole batch")
     if train.max_steps is not None:
         yield IdleKey("train.epochs", "train.max_steps sets the length of the run")
     if config.data.folds:

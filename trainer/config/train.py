@@ -26,6 +26,8 @@ class Loop:
     max_steps: Natural | None = None
     batch_size: Count = 64
     accumulate: Count = 1
+    micro_batch: Count | None = None
+    on_out_of_memory: Literal["heal", "stop"] = "heal"
     drop_last: bool = False
     log_every: Count = 20
     checkpoint_every: Count | None = None
@@ -35,10 +37,16 @@ class Loop:
     channels_last: bool = True
     autotune: bool = True
     tf32: bool | None = None
-    compile: bool = False
+    compile: bool | Literal["auto"] = False
+    cuda_graphs: bool = False
     activation_checkpointing: bool | tuple[str, ...] = False
     tensorboard: bool = False
     keep_freed_memory: bool = True
+
+    @property
+    def images_per_pass(self) -> int:
+        """How many images one process puts through the model at a time."""
+        return min(self.batch_size, self.micro_batch or self.batch_size)
 
 
 @dataclass(frozen=True)
@@ -113,6 +121,10 @@ class TrainConfig:
         if self.distill.enabled and self.outputs_probabilities:
             raise UserError("distill: a student must output logits. Use loss=bce instead of bce_probability.")
 
+    def with_train(self, **values: Any) -> "TrainConfig":
+        """A copy with other values for these keys of the `train` section."""
+        return dataclasses.replace(self, train=dataclasses.replace(self.train, **values))
+
     def on_the_unit_scale(self, earlier: "TrainConfig | None") -> "TrainConfig":
         """With each mean and std for pixels from 0 to 1, unless an `earlier` run was trained with them."""
         config = self
@@ -147,7 +159,7 @@ class TrainConfig:
 
     @property
     def eval_batch_size(self) -> int:
-        return self.eval.batch_size or self.train.batch_size
+        return self.eval.batch_size or self.train.images_per_pass
 
     def spelled_out(self, classes: int) -> "TrainConfig":
         """With the value of each key that the other keys decide."""

@@ -12,7 +12,7 @@ from typing import Any
 
 from torch.distributed import PrefixStore
 
-from trainer.distributed import meeting, watchdog
+from trainer.distributed import meeting, restarts, watchdog
 from trainer.runtime import limits
 from trainer.runtime.errors import UserError
 from trainer.runtime.interrupts import stop_on_signals
@@ -60,6 +60,9 @@ def launch(values: dict[str, Any], ranks: int) -> dict[str, Any]:
     if failure or folder is None:
         if folder:
             watchdog.mark_failed(folder, str(failure))
+            if store.check([restarts.MICRO_BATCH_KEY]):
+                micro_batch = int(store.get(restarts.MICRO_BATCH_KEY))
+                raise restarts.SmallerBatchError(str(failure), folder, micro_batch)
         raise UserError(failure)
     if processes[0].returncode == _INTERRUPTED:
         raise KeyboardInterrupt

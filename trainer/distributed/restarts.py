@@ -1,16 +1,25 @@
-"""Remembers a run's folder in torchrun's store, so that ranks which torchrun restarts continue that run."""
+"""Leaves notes in a launcher's store, so that the ranks which it starts next continue the same run."""
 
 import os
 from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from trainer.runtime.errors import typed_command
+from trainer.runtime.errors import UserError, typed_command
 
 if TYPE_CHECKING:
     from torch.distributed import Store
 
 _TIMEOUT = timedelta(minutes=5)
+MICRO_BATCH_KEY = "micro_batch"  # in our own launcher's store
+
+
+class SmallerBatchError(UserError):
+    """The ranks ran out of memory and have ended. New ones can continue `folder` with this micro-batch."""
+
+    def __init__(self, message: str, folder: Path, micro_batch: int) -> None:
+        super().__init__(message)
+        self.folder, self.micro_batch = folder, micro_batch
 
 
 def unfinished_folder() -> str | None:
@@ -27,6 +36,20 @@ def remember(folder: Path) -> None:
 def forget() -> None:
     if store := _store():
         store.delete_key(_key())
+        store.delete_key(f"{_key()}/{MICRO_BATCH_KEY}")
+
+
+def ask_for_micro_batch(images: int, own_store: "Store") -> None:
+    """Our launcher reads the run's `own_store`, and ranks that torchrun restarts read torchrun's."""
+    own_store.set(MICRO_BATCH_KEY, str(images))
+    if store := _store():
+        store.set(f"{_key()}/{MICRO_BATCH_KEY}", str(images))
+
+
+def asked_micro_batch() -> int | None:
+    """What an earlier attempt of this torchrun job asked for, when it ran out of memory."""
+    store = _store()
+    return int(store.get(key)) if store and store.check([key := f"{_key()}/{MICRO_BATCH_KEY}"]) else None
 
 
 def _key() -> str:

@@ -13,6 +13,7 @@ from trainer.config.train import TrainConfig
 from trainer.data.identity import names_of
 from trainer.data.readers.custom import CustomImages
 from trainer.data.sources import FileImages
+from trainer.engine import micro_batches
 from trainer.engine.training import Training
 from trainer.evaluation import assessment
 from trainer.evaluation.tally import describe_metrics
@@ -64,6 +65,8 @@ def start(training: Training, given: TrainConfig) -> None:
     if ranks > 1:
         batch = ranks * config.train.batch_size
         log.info(f"Ranks: {ranks} under {config.distributed.strategy}, with {batch} images in a batch")
+    if config.train.images_per_pass < config.train.batch_size:
+        log.info(micro_batches.describe_parts(training))
     for idle in training.idle_keys:
         log.info(idle)
     _balancing(given, config, data.classes)

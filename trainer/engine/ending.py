@@ -8,6 +8,7 @@ from trainer.compat.dynamo_private import BackendCompilerFailed
 from trainer.config import trust
 from trainer.config.registry import Target, within
 from trainer.config.schema import to_plain
+from trainer.engine import micro_batches
 from trainer.engine.training import Training
 from trainer.evaluation import results
 from trainer.runtime import device as hardware
@@ -45,6 +46,9 @@ def summary(training: Training, status: str) -> dict[str, Any]:
         "ranks": training.world.size,
         "amp": to_plain(training.config.amp),
         "heals": progress.heals,
+        "micro_batch": training.config.train.images_per_pass,
+        "compiled": training.config.train.compile is True,
+        "cuda_graphs": {"replayed_steps": live.replayed_steps},
         "no_effect": sorted(idle),
         "promote_decided_calls": progress.promote_decided,
     }
@@ -92,4 +96,4 @@ def _as_user_error(error: Exception, training: Training) -> UserError | None:
         return UserError("train.batch_size: this model's batch norm needs at least 2 images in a batch.")
     if training.progress.evaluation_due:
         return exhausted(error, "Lower eval.batch_size.")
-    return exhausted(error, "Lower train.batch_size, and raise train.accumulate to make up for it.")
+    return exhausted(error, micro_batches.advice(training))

@@ -1,6 +1,7 @@
 """Config in, finished run out. It starts the ranks or joins them, and can run many times in a process."""
 
 import contextlib
+import dataclasses
 import os
 import sys
 from collections.abc import Iterator
@@ -8,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from trainer.config.schema import to_plain
 from trainer.config.train import TrainConfig
+from trainer.distributed.restarts import SmallerBatchError
 from trainer.runs import folders
 from trainer.runtime import slurm
 from trainer.runtime.errors import UserError, require_extra
@@ -38,14 +40,26 @@ def fit(config: TrainConfig) -> dict[str, Any]:
     output_dir, resume = folders.for_training(config.output_dir, config.resume)
 
     if ranks is None and config.distributed.nproc > 1:
-        from trainer.distributed.launcher import launch
-
-        return launch(to_plain(config), config.distributed.nproc)
+        return _in_new_ranks(config)
 
     from trainer.engine.rank import train_as
 
     with _joined(config, ranks or 1) as (world, device):
         return train_as(world, config, device, output_dir, resume)
+
+
+def _in_new_ranks(config: TrainConfig) -> dict[str, Any]:
+    from trainer.distributed.launcher import launch
+
+    while True:
+        try:
+            return launch(to_plain(config), config.distributed.nproc)
+        except SmallerBatchError as ended:
+            smaller, folder = ended.micro_batch, str(ended.folder)
+            print(f"Out of memory. The ranks start again with train.micro_batch={smaller}.", file=sys.stderr)
+            resume = "auto" if folders.resumable(folder) else config.resume or "auto"
+            config = dataclasses.replace(config, output_dir=folder, resume=resume)
+            config = config.with_train(micro_batch=smaller)
 
 
 @contextlib.contextmanager

@@ -1,13 +1,13 @@
 """The training loop: steps and evaluations. Hooks do the logging, the saving and all else."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from typing import NamedTuple, Protocol
 
 from trainer.data.loading.batches import Batch
 from trainer.engine import validation
 from trainer.engine.callbacks.hook import Hook
-from trainer.engine.counting import CountedSteps
+from trainer.engine.healing.memory import MemoryHealer, Reloading
 from trainer.engine.log_window import LogWindow, Outcome
 from trainer.engine.news import News
 from trainer.engine.training import Training
@@ -34,7 +34,7 @@ class _Due(NamedTuple):
 
 class Loop:
     def __init__(
-        self, training: Training, hooks: Sequence[Hook], step: CountedSteps, healer: Healer, stop: StopRequest
+        self, training: Training, hooks: Sequence[Hook], step: MemoryHealer, healer: Healer, stop: StopRequest
     ) -> None:
         self.training, self.hooks, self.step, self.healer, self.stop = training, hooks, step, healer, stop
         self.progress, self.live = training.progress, training.live
@@ -43,13 +43,12 @@ class Loop:
     def run(self) -> bool:
         """Returns False if a signal stopped it before the end. The last checkpoint is current either way."""
         training, progress = self.training, self.progress
-        with contextlib.closing(training.remaining_batches()) as loaded:
+        with contextlib.closing(Reloading(training, self._batches)) as batches:
             for hook in self.hooks:
                 hook.on_start()
             self.news.hear_callbacks()
             if progress.evaluation_due or self.news.failure:
                 self._pause(evaluating=not self.news.failure, saving=False)
-            batches = self.news.watching(self.window.timed(loaded))
             training.step.enter_training_mode()
             self.window.open()
             while progress.steps < training.total_steps and not self.live.stopped_early:
@@ -60,17 +59,23 @@ class Loop:
             hook.on_finish()
         return True
 
+    def _batches(self) -> Generator[Batch, None, None]:
+        with contextlib.closing(self.training.remaining_batches()) as loaded:
+            yield from self.news.watching(self.window.timed(loaded))
+
     def advance(self, batches: Iterator[Batch]) -> bool:
         """Takes one step, and does what is due after it. Returns whether the run must stop."""
+        settings = self.training.config
         self._take_step(batches)
         due = self._due()
-        stopping = self.news.must_stop(pausing=any(due))
-        if any(due) or stopping:
+        adapted = self.training.config is not settings  # A resumed run must learn of the change.
+        stopping = self.news.must_stop(pausing=any(due) or adapted)
+        if any(due) or adapted or stopping:
             healed = self._log(due)
             self.news.hear_callbacks()
             self.progress.evaluation_due = due.evaluation or self.live.stopped_early
             evaluating = self.progress.evaluation_due and not (stopping or self.news.failure)
-            self._pause(evaluating, saving=due.checkpoint or healed or stopping)
+            self._pause(evaluating, saving=due.checkpoint or healed or adapted or stopping)
             self.window.open()
         self.training.skipped_images.check()
         return stopping

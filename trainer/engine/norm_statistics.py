@@ -25,7 +25,7 @@ _IMAGES = 256  # that the statistics are taken from
 _LARGEST_JOINT_BATCH = 64
 _USUAL_MOMENTUM = 0.1
 _SETTLED = 15  # batches times momentum, at which 3e-7 of the start is left in a running average
-_BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
+BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
 
 @dataclasses.dataclass
@@ -34,18 +34,17 @@ class NormStatistics:
     pipeline: Pipeline
     order: TrainingOrder
     world: World
-    is_compiled: bool
     _batches: list[Tensor] = dataclasses.field(default_factory=list)
 
     def renew(self, classifier: Classifier, step: TrainingStep, which: str, steps: int) -> None:
         """In the `classifier` that is about to be scored, and in the `raw` or `ema` weights that it holds."""
         step.enter_training_mode()
-        if not (names := _lagging(step.replica.model, steps * self.order.accumulate)):
+        if not (names := _lagging(step.replica.model, steps * self.order.parts_in_a_step)):
             self._batches = []
             return
         self._batches = self._batches or self._loaded()
         # A compiled model would be compiled again for the hooks.
-        with torch.compiler.set_stance("force_eager") if self.is_compiled else contextlib.nullcontext():
+        with torch.compiler.set_stance("force_eager") if step.is_compiled else contextlib.nullcontext():
             fresh = self.world.gather(_taken_anew(classifier, names, self._batches))[0]
         _put(classifier.model, fresh)
         if which == "ema" and step.ema:
@@ -58,6 +57,7 @@ class NormStatistics:
         """The first batches of training. Every rank takes the same ones, as one process would."""
         order = self.order
         size = min(order.batch_size * order.ranks, max(order.batch_size, _LARGEST_JOINT_BATCH))
+        size = min(size, order.micro_batch or size)
         alone = dataclasses.replace(order, batch_size=size, accumulate=1, rank=0, ranks=1, sizes=())
         requests = alone.requests(0, min(alone.steps_per_epoch, -(-_IMAGES // size)))
         loaded = load_batches(self.images, self.pipeline, requests, 0, torch.device("cpu"), strict=False)
@@ -69,7 +69,7 @@ def _lagging(model: nn.Module, batches: int) -> list[str]:
     return [
         name
         for name, layer in model.named_modules()
-        if isinstance(layer, _BATCH_NORMS)
+        if isinstance(layer, BATCH_NORMS)
         and layer.training
         and layer.track_running_stats
         and 0 < batches * (_USUAL_MOMENTUM if layer.momentum is None else layer.momentum) < _SETTLED

@@ -18,7 +18,7 @@ from trainer.runtime.errors import UserError
 
 
 class Objective:
-    """A step calls `begin_step`, then `inputs` and the objective itself for each batch, then `end_step`."""
+    """A step calls `weigh_step` and `begin_step`, then the objective for each batch, and then `end_step`."""
 
     def __init__(
         self,
@@ -32,21 +32,22 @@ class Objective:
         self.loss, self.augment, self.teacher, self.policy = loss, augment, teacher, policy
         self._order, self._images = order, training_images
         self._buffers = BufferRollback(loss) if loss.state_dict() else None
-        step_has_one_batch = order.accumulate == order.ranks == 1
-        self._weighted_terms = [
-            (term, term.class_weights.cpu(), term.class_weights.device)
-            for term in terms_of(loss)
-            if isinstance(term, losses.CrossEntropy)
-            and term.class_weights is not None
-            and not step_has_one_batch
-        ]
+        step_has_one_batch = order.parts_in_a_step == order.ranks == 1
+        self._weighted_terms = []
+        for term in terms_of(loss):
+            if isinstance(term, losses.CrossEntropy) and term.class_weights is not None:
+                term.mean_weight = None if step_has_one_batch else term.class_weights.mean()
+                if term.mean_weight is not None:
+                    self._weighted_terms.append((term.class_weights.cpu(), term.mean_weight))
 
-    def begin_step(self, index: int) -> None:
+    def weigh_step(self, index: int) -> None:
         # A weighted mean divides by the weights of its own images. Each batch must divide by those of the
         # whole step, or the result would depend on how the step's images are divided into batches.
-        for term, weights, device in self._weighted_terms:
+        for weights, mean in self._weighted_terms:
             labels = self._images.labels[torch.from_numpy(self._order.images_of(index))]
-            term.mean_weight = hardware.upload(weights[labels].mean(), device)
+            mean.copy_(hardware.upload(weights[labels].mean(), mean.device))
+
+    def begin_step(self) -> None:
         if self._buffers:
             self._buffers.remember()
 

@@ -22,6 +22,7 @@ from trainer.engine.callbacks.progress_log import ProgressLog
 from trainer.engine.callbacks.user import UserCallbacks, build_callbacks
 from trainer.engine.counting import CountedSteps
 from trainer.engine.healing.healer import OverflowHealer
+from trainer.engine.healing.memory import MemoryHealer
 from trainer.engine.loop import Loop
 from trainer.engine.training import Training
 from trainer.reporting.logs import logging_to_console
@@ -108,7 +109,7 @@ def _hooks(training: Training, users: UserCallbacks) -> list[Hook]:
 
 
 def make_loop(training: Training, hooks: Sequence[Hook], stop: StopRequest) -> Loop:
-    step = CountedSteps(training, hooks)
+    step = MemoryHealer(training, hooks, CountedSteps(training, hooks))
     return Loop(training, hooks, step, OverflowHealer(training, hooks, step), stop)
 
 

@@ -24,6 +24,7 @@ class Progress:
     symptoms: Symptoms = field(default_factory=Symptoms)
     heals: list[dict[str, Any]] = field(default_factory=list)
     unhealed: dict[str, Any] = field(default_factory=dict)  # what the healed keys of `amp` were at first
+    chose_compile: bool = False  # whether `train.compile` was `auto`, and is now what the run chose
 
     def has_stalled(self, config: TrainConfig) -> bool:
         """A fold's run never has, since its length may not be chosen on the fold."""
@@ -46,4 +47,5 @@ class LiveState:
     # As of the latest log line. A device that has failed may not answer when the summary is written.
     skipped_steps: int = 0
     last_skipped_step: int = 0
+    replayed_steps: int = 0  # by CUDA graphs, in this process
     best: Evaluated | None = None

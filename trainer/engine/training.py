@@ -18,7 +18,7 @@ from trainer import amp, optim
 from trainer.amp import fp32_convolution
 from trainer.config import references
 from trainer.config.amp import AmpConfig
-from trainer.config.idle_keys import idle_keys
+from trainer.config.idle_keys import IdleKey, idle_keys
 from trainer.config.schema import parse, to_plain
 from trainer.config.train import TrainConfig
 from trainer.data import identity
@@ -33,10 +33,11 @@ from trainer.data.loading.order import TrainingOrder
 from trainer.data.loading.prefetch import on_device
 from trainer.data.loading.reductions import attach_cache
 from trainer.data.loading.unreadable import SkippedImages
+from trainer.distributed.exchange import exchange_of
 from trainer.distributed.replica import DataParallel
 from trainer.distributed.strategies import distribute
 from trainer.distributed.world import ALONE, World
-from trainer.engine import build, inheriting, objective
+from trainer.engine import build, graphs, inheriting, objective
 from trainer.engine.norm_statistics import NormStatistics
 from trainer.engine.state import LiveState, Progress
 from trainer.engine.step import TrainingStep
@@ -81,6 +82,7 @@ class Training:
             resuming.require_same_run(saved, config, classes)
             dtype = build.make_policy(config.amp, device).dtype
             config = dataclasses.replace(config, amp=resuming.with_heals(saved, config.amp, dtype))
+            config = resuming.with_choices(saved, config)
         parts = self._parts = build.build_parts(config, self.data, device, resumed)
         self.config, self.pipeline = parts.config, parts.pipeline()
         self.idle_keys = [
@@ -92,7 +94,9 @@ class Training:
         self.steps_per_epoch, loop = self.order.steps_per_epoch, config.train
         self.total_steps = loop.epochs * self.steps_per_epoch if loop.max_steps is None else loop.max_steps
         self.step = self._step(teacher=None)
-        self.norm_statistics = NormStatistics(self.data.train, self.pipeline, self.order, world, loop.compile)
+        if loop.cuda_graphs and (reason := graphs.obstacle(device, world.size, self.step.optimizer)):
+            self.idle_keys.append(IdleKey("train.cuda_graphs", reason))
+        self.norm_statistics = NormStatistics(self.data.train, self.pipeline, self.order, world)
         self.validation_loss = objective.for_another_split(
             config.loss, parts.loss, len(classes), self.data.val
         )
@@ -147,6 +151,7 @@ class Training:
             self.world.size,
             data.training_sizes,
             sampling_shares(data, self.data.train),
+            loop.micro_batch,
         )
 
     def _step(self, teacher: Teacher | None) -> TrainingStep:
@@ -154,7 +159,7 @@ class Training:
         config, loop, parts = self.config, self.config.train, self._parts
         student, policy = parts.student, parts.policy
         example = student.normalize(student.blank_pixels())
-        if policy.level == "O0" and student.device.type == "cpu" and not loop.compile:
+        if policy.level == "O0" and student.device.type == "cpu":
             fp32_convolution.install(student.model)
         head = student.head_parameters()  # A sharded model's tensors have no shapes to find the head by.
         if not head and config.optimizer.head_lr_multiplier != 1:
@@ -178,7 +183,7 @@ class Training:
             )
         if config.distill.enabled and teacher is None:
             teacher = Teacher(config, self.data, student, policy)
-        return TrainingStep(
+        step = TrainingStep(
             classifier=student,
             replica=replica,
             frozen_norms=frozen_norms(student.model) if config.model.freeze else [],
@@ -192,10 +197,25 @@ class Training:
             scaler=amp.LossScaler(policy),
             ema=optim.EMA(replica.owned, loop.ema_decay, loop.ema_warmup, fused) if loop.ema_decay else None,
             seed=config.seed,
+            exchange=exchange_of(replica, self.world, config.distributed),
         )
+        if loop.cuda_graphs and fused and not graphs.obstacle(self.device, self.world.size, fused):
+            step.graphs = graphs.StepGraphs(replica, step.objective, fused, step.scaler, self._note_replay)
+        return step
+
+    def _note_replay(self) -> None:
+        self.live.replayed_steps += 1
+
+    def rebuild(self, **train_keys: Any) -> None:
+        """Go on with other values for keys of `train`, after a step that was abandoned."""
+        self.config = self.config.with_train(**train_keys)
+        self.order = dataclasses.replace(self.order, micro_batch=self.config.train.micro_batch)
+        self.norm_statistics = NormStatistics(self.data.train, self.pipeline, self.order, self.world)
+        self.recast(self.policy)
 
     def recast(self, policy: amp.Policy) -> None:
         """Go on under another policy, in just the state that a resumed run would have."""
+        self.step.graphs = None  # That frees their memory.
         state, tensors = self.step.saved_state()
         tensors = {section: on_host(part) for section, part in tensors.items()}
         teacher, student = self.step.objective.teacher, self._parts.student
@@ -207,7 +227,8 @@ class Training:
         if teacher:
             teacher.follow(policy)
         self._parts.policy = policy
-        self.step = self._step(teacher)
+        phase, self.step = self.step.phase, self._step(teacher)
+        self.step.phase = phase
         self.step.load_state(state, tensors)
         self.step.enter_training_mode()
 
@@ -312,6 +333,7 @@ class Training:
         self.step.load_state(state | {"scaler": scaler}, saved.tensors)
         names = {each.name for each in dataclasses.fields(Progress)} - {"symptoms"}
         progress = Progress(**{name: state[name] for name in names})
+        progress.chose_compile &= self.config.train.compile == saved.config.train.compile
         before = state["steps_per_epoch"] or self.steps_per_epoch
         if before == self.steps_per_epoch and not recast:
             progress.symptoms = Symptoms(**state["symptoms"])

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from trainer.compat.torch_private import in_forward_mode, in_functorch_transform
 from trainer.runtime import device as hardware
-from trainer.runtime.errors import first_line, log_once
+from trainer.runtime.errors import first_line, is_out_of_memory, log_once
 
 Results = tuple[Sequence[Tensor], Sequence[Tensor]]  # a fast kernel's, and the portable path's
 _CPU = torch.device("cpu")
@@ -39,9 +39,9 @@ def is_trusted(key: Hashable, name: str, device: torch.device, rehearse: Callabl
             with torch.no_grad():
                 _require_agreement(*rehearse())
             verdicts[key] = True
-        except torch.OutOfMemoryError:
-            raise
         except Exception as error:
+            if is_out_of_memory(error):  # That says nothing about the kernel.
+                raise
             verdicts[key] = False
             warnings.warn(
                 f"The fast {name} kernel is not usable on {device} ({first_line(error)}). "

@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import logging
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -77,6 +78,7 @@ class Classifier:
 
     def __post_init__(self) -> None:
         self.normalize = Normalize(self.preprocessing, self.device, self.channels_last)
+        self._most_images = sys.maxsize
 
     @classmethod
     def build(cls, config: ModelConfig, classes: list[str], wanted: Preprocessing) -> "Classifier":
@@ -125,7 +127,17 @@ class Classifier:
         return cls(model, classes, wanted, from_timm=config.source == "timm")
 
     def __call__(self, pixels: Tensor) -> Tensor:
-        return logits_of(self.model(self.normalize(pixels)))
+        """In evaluation mode, a batch that does not fit in memory is taken in parts."""
+        while True:
+            most = len(pixels) if self.model.training else min(len(pixels), self._most_images)
+            try:
+                if most == len(pixels):
+                    return logits_of(self.model(self.normalize(pixels)))
+                return torch.cat([logits_of(self.model(self.normalize(part))) for part in pixels.split(most)])
+            except Exception as error:
+                if self.model.training or most == 1 or not is_out_of_memory(error):
+                    raise
+            self._most_images = most // 2
 
     def features(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
         """The logits, and the [image, feature] values from which the last layer computed them."""

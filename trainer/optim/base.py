@@ -1,8 +1,9 @@
 """What the optimizers share: masters, unscaling, clipping, skipping and exact state."""
 
+import contextlib
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any, ClassVar, Protocol
@@ -78,6 +79,7 @@ class MultiPrecisionOptimizer(torch.optim.Optimizer):
         self._plan: _Plan | None = None
         self._layout: list[Any] = []
         self._versions: list[int] = []  # the parameters' version counters after the last step
+        self._captured_settings: Tensor | None = None
 
     def _coefficients(self, group: dict[str, Any]) -> list[float]:
         """The group's part of a kernel's coefficient row, which starts after `factor`."""
@@ -157,9 +159,7 @@ class MultiPrecisionOptimizer(torch.optim.Optimizer):
         if self._add_up:
             self._add_up(squares.mul_(plan.counted))
 
-        rows = [[0.0, *map(float, self._coefficients(group))] for group in self.param_groups]
-        padded = [row + [0.0] * (COEFFICIENTS - len(row)) for row in rows]
-        by_group = hardware.upload(torch.tensor(padded, dtype=torch.float32, device="cpu"), device)
+        by_group = self.settings_on(device) if self._captured_settings is None else self._captured_settings
         settings = Settings(self.rule, by_group, plan.groups, self.clip_norm, self.clip_tensor_norm)
         decide = plan.launches[0][0].decide
         self.skipped, self.grad_norm = decide(plan.rows, plan.steps, squares, inverse_scale, skip, settings)
@@ -176,11 +176,41 @@ class MultiPrecisionOptimizer(torch.optim.Optimizer):
             bundle.grads = []
         self.averaged = plan.averaged
 
+    def settings_on(self, device: torch.device) -> Tensor:
+        """Each group's learning rate and other hyperparameters, as a row of coefficients."""
+        rows = [[0.0, *map(float, self._coefficients(group))] for group in self.param_groups]
+        padded = [row + [0.0] * (COEFFICIENTS - len(row)) for row in rows]
+        return hardware.upload(torch.tensor(padded, dtype=torch.float32, device="cpu"), device)
+
+    def host_state(self) -> list[Any]:
+        """What a step depends on, apart from the values in tensors and `settings_on`."""
+        # A master must be renewed once something else has written to its parameter.
+        untouched = list(map(version_of, self._parameters())) == self._versions
+        lengths = [len(group["params"]) for group in self.param_groups]
+        return [id(self._plan), untouched, lengths, self.clip_norm, self.clip_tensor_norm]
+
+    @contextlib.contextmanager
+    def capturing(self, settings: Tensor) -> Iterator[object]:
+        """Encloses the capture of a step as a CUDA graph, and yields what must be kept as long as the graph.
+
+        The graph reads its hyperparameters from `settings`. Copy `settings_on` there before each replay.
+        """
+        with contextlib.ExitStack() as stack:
+            bundles = [bundle for _, bundle, _ in self._plan.launches] if self._plan else []
+            tables = [stack.enter_context(bundle.reserving_grad_table()) for bundle in bundles]
+            self._captured_settings = settings
+            try:
+                yield self._plan, tables
+            finally:
+                self._captured_settings = None
+
     def _gather(self, params: list[Any]) -> _Plan | None:
         """The plan for the parameters that have gradients. It is reused until a tensor moves or changes."""
         grads = [param.grad for param in params]
         changed = self._plan is None or self._describe(params, grads) != self._layout
         if changed or list(map(version_of, params)) != self._versions:
+            if self._captured_settings is not None:
+                raise RuntimeError("The parameters or their gradients differ from those of the step before.")
             self.adopt_masters()
             if changed or self._describe(params, grads) != self._layout:
                 self._plan = self._make_plan(params)

@@ -39,6 +39,7 @@ _ADDED_TO_STATE: dict[str, Any] = {
     "symptoms": {},
     "unhealed": {},
     "training_images": None,
+    "chose_compile": False,
 }
 _ADDED_TO_BEST = {"assessment": None, "images": None}
 

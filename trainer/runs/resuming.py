@@ -20,7 +20,7 @@ _HARMLESS = """
     output_dir resume profile device model.pretrained distributed.timeout distributed.find_unused_parameters
     eval.thumbnails eval.target_recall eval.positive_class data.workers data.max_unreadable
     train.log_every train.checkpoint_every train.tensorboard train.keep_freed_memory
-    model.trial model.definition
+    train.on_out_of_memory train.cuda_graphs model.trial model.definition
 """.split()
 # These say what is learnt, so weights from before a change of theirs are the result of another experiment.
 _RECIPE = """
@@ -31,6 +31,7 @@ _RECIPE = """
 _CIRCUMSTANCES = """
     amp. distributed. distill. loss.class_weights data.args data._target_ data.fast_decode
     train.batch_size train.accumulate train.drop_last train.compile train.activation_checkpointing
+    train.micro_batch
 """.split()
 _SCORING = "amp. loss. eval.metrics data.eval_transforms data.cache train.tf32".split()
 _MODEL_KEYS_THAT_MAY_DIFFER = ("pretrained", "freeze", "definition", "trial")
@@ -78,6 +79,18 @@ def with_heals(checkpoint: Checkpoint, given: AmpConfig, dtype: str) -> AmpConfi
     if healed:
         log.info(f"{', '.join(f'amp.{key}' for key in healed)}: the run keeps what it was healed with.")
     return dataclasses.replace(given, **healed)
+
+
+def with_choices(checkpoint: Checkpoint, config: TrainConfig) -> TrainConfig:
+    """With what the run found out about its memory and about compiling, where the config leaves that open."""
+    saved, given = checkpoint.config.train, config.train
+    if given.micro_batch is None and saved.micro_batch:
+        config = config.with_train(micro_batch=saved.micro_batch)
+    # Whether compiling pays depends on the run's length.
+    same_length = (given.epochs, given.max_steps) == (saved.epochs, saved.max_steps)
+    if given.compile == "auto" and checkpoint.state["chose_compile"] and same_length:
+        config = config.with_train(compile=saved.compile)
+    return config
 
 
 def require_a_step_left(

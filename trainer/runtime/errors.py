@@ -15,7 +15,7 @@ from trainer.runtime import environment, shell
 LISTED_PROBLEMS = 10
 _OUT_OF_MEMORY = (
     *("can't allocate memory", "Cannot allocate memory", "Unable to allocate", "std::bad_alloc"),
-    *("out of memory", "Storage size calculation overflowed"),
+    *("out of memory", "Storage size calculation overflowed", "_STATUS_ALLOC_FAILED"),
     # These come from Windows, whose error 1455 means that the paging file is full.
     *("not enough memory", "bad allocation", "[WinError 8]", "[WinError 1455]", "error code: <1455>"),
 )

@@ -38,7 +38,7 @@ class TrainingOrder:
     """The batches of any step follow from the seed alone, so a run can continue anywhere.
 
     With `sizes`, each batch takes one of them. `batch_size` is for the first, and the others hold as many
-    pixels.
+    pixels. A batch of more than `micro_batch` images is requested in equal parts.
     """
 
     images: int
@@ -50,21 +50,42 @@ class TrainingOrder:
     ranks: int = 1
     sizes: tuple[Size, ...] = ()
     shares: np.ndarray | None = field(default=None, compare=False)  # of an epoch, for each image
+    micro_batch: int | None = None
     _recent: dict[int, _Epoch] = field(default_factory=dict, init=False, repr=False, compare=False)
 
-    def _length_at(self, size: Size | None) -> int:
+    def _length_at(self, size: Size | None, images: int) -> int:
+        """How many images of this size all ranks take together, if each takes `images` of the first size."""
         if size is None:
-            return self.batch_size * self.ranks
+            return images * self.ranks
         height, width = self.sizes[0]
-        fitting = self.batch_size * height * width // (size[0] * size[1])
-        return max(fitting, min(2, self.batch_size)) * self.ranks
+        fitting = images * height * width // (size[0] * size[1])
+        return max(fitting, min(2, images)) * self.ranks
+
+    @property
+    def _images_per_pass(self) -> int:
+        return min(self.batch_size, self.micro_batch or self.batch_size)
+
+    @property
+    def parts_in_a_step(self) -> int:
+        """How many times a rank runs the model in a full step."""
+        return self.accumulate * -(-self.batch_size // self._images_per_pass)
+
+    def _parts(self, start: int, end: int, size: Size | None) -> list[np.ndarray]:
+        """The places in an epoch's order of each part of a batch, for all ranks together."""
+        count = 1
+        if self._images_per_pass < self.batch_size:
+            count = -(-(end - start) // self._length_at(size, self._images_per_pass))
+            fewest = min(2, self._images_per_pass)  # Batch norm cannot train on one image.
+            count = max(1, min(count, (end - start) // fewest))
+        return np.array_split(np.arange(start, end), count)
 
     @functools.cached_property
     def _batches(self) -> list[tuple[int, Size | None]]:
         """The length and image size of each batch of an epoch. Every epoch has the same, in its own order."""
         batches: list[tuple[int, Size | None]] = []
         left = self.images
-        for full in itertools.cycle([(self._length_at(size), size) for size in self.sizes or (None,)]):
+        in_turn = [(self._length_at(size, self.batch_size), size) for size in self.sizes or (None,)]
+        for full in itertools.cycle(in_turn):
             if full[0] > left:
                 break
             batches.append(full)
@@ -81,10 +102,14 @@ class TrainingOrder:
         return -(-len(self._batches) // self.accumulate)
 
     @functools.cached_property
-    def usual_lengths(self) -> dict[Size | None, int]:
-        """This rank's share of a full batch at each size, or of the only batch if that is short."""
+    def usual_shapes(self) -> set[tuple[int, Size | None]]:
+        """The lengths and image sizes that this rank gets from full batches, or from the only batch."""
         first = {size: length for length, size in reversed(self._batches)}
-        return {size: len(range(self.rank, length, self.ranks)) for size, length in first.items()}
+        return {
+            (len(part[self.rank :: self.ranks]), size)
+            for size, length in first.items()
+            for part in self._parts(0, length, size)
+        }
 
     def _epoch(self, epoch: int) -> _Epoch:
         if epoch not in self._recent:
@@ -118,15 +143,15 @@ class TrainingOrder:
             first = within * self.accumulate
             bounds = edges[first : first + self.accumulate + 1]
             for index, (start, end) in enumerate(itertools.pairwise(bounds), first):
-                own = np.array_split(np.arange(start, end), self.ranks)[self.rank]
-                # Gradients are averaged over the ranks, whose shares of a short batch differ.
-                weight = self.ranks * len(own) / (bounds[-1] - bounds[0])
-                if self.ranks > 1 and len(own) < min(2, self.batch_size):
-                    # Every rank must take part, and batch norm needs two images. Repeats change no mean.
-                    own = np.repeat(own if len(own) else start, 2)
-                yield Request(
-                    order[own].tolist(), seeds[own].tolist(), weight, end == bounds[-1], sizes[index]
-                )
+                for part in self._parts(start, end, sizes[index]):
+                    own = np.array_split(part, self.ranks)[self.rank]
+                    # Gradients are averaged over the ranks, whose shares of a short batch differ.
+                    weight = self.ranks * len(own) / (bounds[-1] - bounds[0])
+                    if self.ranks > 1 and len(own) < min(2, self._images_per_pass):
+                        # Every rank must take part, and batch norm needs two images. Repeats change no mean.
+                        own = np.repeat(own if len(own) else part[0], 2)
+                    is_last = int(part[-1]) + 1 == bounds[-1]
+                    yield Request(order[own].tolist(), seeds[own].tolist(), weight, is_last, sizes[index])
 
 
 def _drawn(order: np.ndarray, shares: np.ndarray, offset: float) -> np.ndarray:

@@ -24,6 +24,9 @@ class Hook:
     def on_heal(self) -> None:
         """After the run has been put under a policy that cures an overflow."""
 
+    def on_new_settings(self) -> None:
+        """After the run has changed a key of `train`: to fit in memory, or to settle `compile=auto`."""
+
     def on_evaluation(self, scores: dict[str, Scores]) -> None:
         """With the scores of the `raw` weights, and those of the `ema` if there is one."""
 

@@ -75,6 +75,9 @@ class ProgressLog(Hook):
         self._skipped = self.training.step.scaler.skipped_steps
         announcing.write_settings(self.training)
 
+    def on_new_settings(self) -> None:
+        announcing.write_settings(self.training)
+
     def on_evaluation(self, scores: dict[str, Scores]) -> None:
         for which, each in scores.items():
             label = "val" if which == "raw" else "val_ema"

@@ -1,6 +1,7 @@
 """Heals overflow: has the operator found, moves it to fp32, and repeats the skipped steps."""
 
 import contextlib
+import functools
 import logging
 from collections.abc import Sequence
 from typing import Any
@@ -8,11 +9,10 @@ from typing import Any
 from trainer import amp
 from trainer.config.schema import to_plain
 from trainer.engine.callbacks.hook import Hook
-from trainer.engine.counting import CountedSteps
 from trainer.engine.healing import replay
+from trainer.engine.healing.memory import MemoryHealer, Reloading
 from trainer.engine.healing.replay import Case, Finding
 from trainer.engine.log_window import Outcome
-from trainer.engine.step import of_one_step
 from trainer.engine.symptoms import Symptoms
 from trainer.engine.training import Training
 from trainer.evaluation import divergence
@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 class OverflowHealer:
     """With `amp.on_overflow=stop`, and at O0, it only ends a run whose overflow persists."""
 
-    def __init__(self, training: Training, hooks: Sequence[Hook], take_step: CountedSteps) -> None:
+    def __init__(self, training: Training, hooks: Sequence[Hook], take_step: MemoryHealer) -> None:
         self.training, self.progress, self.hooks, self.take_step = (
             training,
             training.progress,
@@ -132,16 +132,17 @@ class OverflowHealer:
         while row - 1 in steps:
             row -= 1
         still_lost = 0
-        with contextlib.closing(self.training.batches_of(steps)) as loaded:
-            for step in steps:
-                batches = of_one_step(loaded)
-                while True:
-                    scale = scaler.get_scale()
-                    loss = self.take_step(step, iter(batches), min(row, self.progress.steps - 1))[0]
-                    if not (scaler.skipped and scaler.dynamic and scale > 1 and loss.isfinite()):
-                        break
-                self._note(Outcome(step, float(loss), bool(scaler.skipped), scale))
-                still_lost += bool(scaler.skipped)
+        for step in steps:
+            load = functools.partial(self.training.batches_of, [step])
+            while True:
+                scale = scaler.get_scale()
+                with contextlib.closing(Reloading(self.training, load)) as batches:
+                    loss = self.take_step(step, batches, min(row, self.progress.steps - 1))[0]
+                scaler = self.training.step.scaler  # It is a new one if the step ran out of memory.
+                if not (scaler.skipped and scaler.dynamic and scale > 1 and loss.isfinite()):
+                    break
+            self._note(Outcome(step, float(loss), bool(scaler.skipped), scale))
+            still_lost += bool(scaler.skipped)
         scaler.load_state_dict(scaler.state_dict() | {"skipped_steps": others + still_lost})
         return len(steps) - still_lost
 

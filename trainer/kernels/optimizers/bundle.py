@@ -1,8 +1,10 @@
 """The tensors of one multi-tensor launch, and the tables that let a kernel find them."""
 
+import contextlib
 import enum
 import functools
 import itertools
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -58,6 +60,7 @@ class Bundle:
     workspace: Any = None  # scratch memory that the backend reuses from step to step
     _grad_addresses: list[int] = field(default_factory=list)
     _grad_table: Tensor | None = None
+    _reserved_table: Tensor | None = None
 
     @property
     def device(self) -> torch.device:
@@ -74,9 +77,26 @@ class Bundle:
     def grad_table(self) -> Tensor:
         """The gradients' addresses. The allocator usually hands out the same ones at every step."""
         addresses = [grad.data_ptr() for grad in self.grads]
+        if self._reserved_table is not None:
+            self._grad_addresses, self._grad_table = addresses, self._reserved_table
         if self._grad_table is None or addresses != self._grad_addresses:
             self._grad_addresses, self._grad_table = addresses, self._upload(addresses)
         return self._grad_table
+
+    @contextlib.contextmanager
+    def reserving_grad_table(self) -> Iterator[Tensor]:
+        """Encloses the capture of a CUDA graph, and yields the `grad_table` that the graph will read.
+
+        The table is made before the capture, since the graph's own memory is overwritten in each replay. It
+        is filled afterwards, since a capture cannot copy from a passing tensor on the host.
+        """
+        table = self._reserved_table = self._upload([0] * len(self.params))
+        try:
+            yield table
+            if self._grad_table is table:
+                table.copy_(self._upload(self._grad_addresses))
+        finally:
+            self._reserved_table = self._grad_table = None
 
     @functools.cached_property
     def chunk_table(self) -> Tensor:
