@@ -4,7 +4,6 @@ import shlex
 import sys
 from pathlib import Path
 
-import mslex
 import pytest
 import safetensors.torch
 import torch
@@ -44,6 +43,8 @@ def pairwise(**axes):
 def as_the_shell_reads(command):
     if sys.platform != "win32":
         return shlex.split(command)
+    import mslex  # Only here, since the GPU's tests run without the extras.
+
     # mslex refuses a !, which cmd.exe expands only if it was started with /V:ON.
     return [each.replace("\uf021", "!") for each in mslex.split(command.replace("!", "\uf021"), ucrt=True)]
 
