@@ -72,8 +72,9 @@ def _joined(config: TrainConfig, ranks: int) -> Iterator[tuple["World", "torch.d
         with srun.joined_tasks(config) as place:
             yield place
     elif ranks > 1:
-        device = hardware.resolve(config.device, int(os.environ.get("LOCAL_RANK", "0")))
-        with world.joined(device, config.distributed.timeout) as others:
+        device = hardware.find(config.device, int(os.environ.get("LOCAL_RANK", "0")))
+        with hardware.borrowed(device), world.joined(device, config.distributed.timeout) as others:
             yield others, device
     else:
-        yield world.ALONE, hardware.resolve(config.device)
+        with hardware.borrowed(hardware.find(config.device)) as device:
+            yield world.ALONE, device

@@ -43,7 +43,8 @@ class Loop:
     def run(self) -> bool:
         """Returns False if a signal stopped it before the end. The last checkpoint is current either way."""
         training, progress = self.training, self.progress
-        with contextlib.closing(Reloading(training, self._batches)) as batches:
+        batches = Reloading(training, self._batches)
+        with validation.workers_kept(training), contextlib.closing(batches):
             for hook in self.hooks:
                 hook.on_start()
             self.news.hear_callbacks()

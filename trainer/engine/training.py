@@ -24,6 +24,7 @@ from trainer.config.train import TrainConfig
 from trainer.data import identity
 from trainer.data.loading.batches import (
     Batch,
+    KeptWorkers,
     default_workers,
     load_batches,
     sampling_shares,
@@ -64,6 +65,7 @@ class Training:
     """
 
     folder: Path  # set by `write_to`
+    validation_workers: KeptWorkers | None = None  # set while the loop runs
 
     def __init__(
         self, config: TrainConfig, device: torch.device, resumed: SavedRun | None = None, world: World = ALONE

@@ -8,9 +8,10 @@ import numpy as np
 from torch import Tensor
 
 from trainer.config.train import TrainConfig
+from trainer.data.loading.batches import KeptWorkers
 from trainer.data.sources import Dataset
 from trainer.engine.training import Training
-from trainer.evaluation.scoring import evaluate
+from trainer.evaluation.scoring import batches_for, evaluate
 from trainer.evaluation.tally import Scores
 from trainer.models.classifier import Classifier
 from trainer.reporting import class_counts
@@ -18,6 +19,23 @@ from trainer.runtime.errors import UserError, first_few
 from trainer.runtime.interrupts import StopRequest
 
 Weights = dict[str, Tensor]
+
+
+@contextlib.contextmanager
+def workers_kept(training: Training) -> Iterator[None]:
+    """One set of workers serves every evaluation in the block.
+
+    They start before the first step, since a later fork would keep a copy of all the memory that steps use.
+    """
+    config, kept = training.config, KeptWorkers()
+    with contextlib.closing(kept):
+        size, workers = config.eval_batch_size, config.data.workers
+        batches_for(training.step.classifier, training.data.val, config, size, workers, training.world, kept)
+        training.validation_workers = kept
+        try:
+            yield
+        finally:
+            training.validation_workers = None
 
 
 def scores(training: Training, stop: StopRequest) -> dict[str, Scores]:
@@ -46,9 +64,8 @@ def in_fp32(training: Training, saved: Weights) -> Classifier:
 
 
 def _evaluate(training: Training, classifier: Classifier, stop: StopRequest | None = None) -> Scores:
-    return evaluate(
-        classifier, training.data.val, training.validation_loss, training.config, training.world, stop
-    )
+    images, loss, kept = training.data.val, training.validation_loss, training.validation_workers
+    return evaluate(classifier, images, loss, training.config, training.world, stop, kept=kept)
 
 
 def _on_device(training: Training, weights: Weights) -> Weights:

@@ -227,4 +227,5 @@ def _keep_to_itself(model: nn.Module, trained: nn.Module, frozen: list[nn.Module
             copied.eval()
         elif isinstance(copied, nn.SyncBatchNorm) and copied.training:
             # It then uses this batch's statistics, and asks no other rank for theirs.
-            copied.eval().running_mean = copied.running_var = None
+            copied.training = False  # Not `eval`, which would also reach a dropout inside the norm.
+            copied.running_mean = copied.running_var = None
