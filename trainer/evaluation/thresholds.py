@@ -10,7 +10,7 @@ import numpy as np
 from trainer.config.idle_keys import IdleKey
 from trainer.config.train import Evaluation, TrainConfig
 from trainer.evaluation.answers import Answers, Curve
-from trainer.runtime.errors import UserError, first_line, suggest
+from trainer.runtime.errors import UserError, first_few, first_line, suggest
 
 FILE = "thresholds.json"
 
@@ -99,11 +99,17 @@ def read(given: Path, classes: list[str]) -> Thresholds:
     path = given / FILE if given.is_dir() else given
     try:
         found = Thresholds(**json.loads(path.read_bytes()))
-        names, usable = [row["name"] for row in found.classes], all(0 <= value <= 1 for value in found.values)
-    except (OSError, ValueError, TypeError, KeyError) as error:
+        names, values = [str(row["name"]) for row in found.classes], found.values
+    except KeyError as error:
+        raise UserError(f"thresholds: each class in {path} needs the key {error}.") from None
+    except (OSError, ValueError, TypeError) as error:
         raise UserError(f"thresholds: cannot read {path} as a {FILE} ({first_line(error)}).") from None
     if names != classes or found.positive not in (None, *classes):
-        raise UserError(f"thresholds: {path} is for other classes than the checkpoint's.")
-    if not usable:
-        raise UserError(f"thresholds: each one in {path} must be from 0 to 1.")
+        raise UserError(
+            f"thresholds: {path} is for other classes than the checkpoint's. It has "
+            f"{first_few(list(map(repr, names)))}, with {found.positive!r} as the positive one, and the "
+            f"checkpoint has {first_few(list(map(repr, classes)))}."
+        )
+    if not all(type(value) in (int, float) and 0 <= value <= 1 for value in values):
+        raise UserError(f"thresholds: each one in {path} must be from 0 to 1, as a number without quotes.")
     return found
