@@ -14,6 +14,7 @@ Mixing it with the host raises where CUDA would. It has no streams, so it cannot
 
 import contextlib
 import functools
+import importlib
 import os
 import sys
 import tempfile
@@ -94,6 +95,7 @@ def present(test):
     @functools.wraps(test)
     def in_a_fork(*args, **kwargs):
         prepare_for_forks()
+        importlib.import_module("trainer.engine.rank")  # Once here, rather than in each fork.
         with tempfile.TemporaryFile("w+") as failure:
             if not (child := os.fork()):
                 try:
