@@ -30,6 +30,7 @@ class _Cases:
 
     def __init__(self, device: torch.device) -> None:
         self.backend, self.count, self.problems = hardware.kernel_backend(device), 0, list[str]()
+        hardware.resolve(str(device))  # Triton launches on the current GPU.
         torch.set_num_threads(max(2, torch.get_num_threads()))  # The C kernels must share out their work.
         torch.manual_seed(0)
 

@@ -21,6 +21,7 @@ from trainer.runtime.timing import sample_seconds
 
 _FP32 = "torch in fp32"
 _LOSS_SCALE = 128  # so low that no step overflows, since a skipped step does less work
+_ROUNDS = 3
 _LR = 1e-5
 # A GPU's largest batch, and the GiB for each image. Our step and the peer's each keep their own memory.
 _BATCHES = {"resnet50": (256, 0.14), "vit_base_patch16_224": (128, 0.25)}
@@ -36,7 +37,7 @@ def rows(
     image_size: int = 224,
 ) -> Iterator[dict[str, Any]]:
     """Yields a row for each peer, and on a GPU one more for our step as a CUDA graph."""
-    hardware.tune(device, autotune=True, tf32=None)
+    hardware.tune(hardware.resolve(str(device)), autotune=True, tf32=None)
     batch_size = batch_size or _batch_that_fits(device, model)
     work = {"model": model, "dtype": dtype, "batch_size": batch_size, "image_size": image_size}
     mode = "compiled" if compiled else "eager"
@@ -129,8 +130,8 @@ def _plain_step(
 
 def _timed(ours: _Ours, theirs: Callable[[], None], device: torch.device) -> dict[str, float]:
     # A GPU gets several steps between two waits, so that the host can run ahead as it does in a run.
-    rounds, repeats = (3, 1) if device.type == "cpu" else (5, 5)
-    samples = sample_seconds({"ours": ours, "theirs": theirs}, rounds, device, warmup=1, repeats=repeats)
+    repeats = 1 if device.type == "cpu" else 5
+    samples = sample_seconds({"ours": ours, "theirs": theirs}, _ROUNDS, device, warmup=1, repeats=repeats)
     require(not ours.training.step.scaler.skipped_steps, "Some of the timed steps overflowed.")
     ms, peer_ms = (1e3 * statistics.median(seconds) for seconds in samples.values())
     return {"ms": round(ms, 1), "peer_ms": round(peer_ms, 1), "speed_up": round(peer_ms / ms, 2)}

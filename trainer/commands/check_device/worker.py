@@ -8,6 +8,8 @@ import sys
 import traceback
 from pathlib import Path
 
+import torch
+
 from trainer.commands.check_device.jobs import (
     PROBE,
     CheckFailedError,
@@ -17,7 +19,6 @@ from trainer.commands.check_device.jobs import (
     require,
 )
 from trainer.kernels import first_use
-from trainer.runtime import device as hardware
 from trainer.runtime.errors import UserError
 from trainer.runtime.files import write_json
 
@@ -25,6 +26,7 @@ _GRACE_SECONDS = 30  # past its limit, after which a process ends itself, since 
 
 
 def run(job: Job, device_name: str) -> Outcome:
+    """The device is not opened here, since a GPU that serves one process must stay free for a job's ranks."""
     outcome = Outcome()
     try:
         function = pkgutil.resolve_name(f"{__package__}.{job.function}")
@@ -33,12 +35,12 @@ def run(job: Job, device_name: str) -> Outcome:
             require(not warning, warning)
             outcome.detail = outcome.machine["description"]
         elif job.is_timing:
-            for row in function(hardware.resolve(device_name), **job.arguments):
+            for row in function(torch.device(device_name), **job.arguments):
                 outcome.timings.append(row)
                 _save(outcome)
             outcome.detail = f"Timed at batch {row['batch_size']}."
         else:
-            outcome.detail = function(hardware.resolve(device_name), **job.arguments)
+            outcome.detail = function(torch.device(device_name), **job.arguments)
         refused = [str(key) for key, trusted in first_use.verdicts.items() if not trusted]
         require(not refused, f"{outcome.detail} But the portable path ran in place of: {', '.join(refused)}")
         outcome.status = "passed"
