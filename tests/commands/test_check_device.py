@@ -1,10 +1,12 @@
 """`check_device`: that sound code passes, and that each planted fault is reported."""
 
+import dataclasses
 import getpass
 import json
 import os
 import platform
 import signal
+import sys
 import textwrap
 from pathlib import Path
 
@@ -12,15 +14,17 @@ import psutil
 import pytest
 import torch
 
+from tests import processes, replaying
 from tests.support import ROOT, Output, ampclas, posix_only, refusal
 from trainer.amp import LossScaler
 from trainer.commands import cli
-from trainer.commands.check_device import jobs, kernels, pool, report, timing, worker
+from trainer.commands.check_device import jobs, kernels, report, timing, worker
+from trainer.engine.graphs import StepGraphs
 from trainer.engine.step import TrainingStep
 from trainer.kernels import first_use
 from trainer.kernels.cpu import activations, attention
 from trainer.kernels.optimizers import update_cpu, update_portable
-from trainer.optim import EMA
+from trainer.optim import EMA, MultiPrecisionOptimizer
 from trainer.runtime import device as hardware
 
 pytestmark = pytest.mark.slow
@@ -82,10 +86,8 @@ def statuses(found):
 
 def assert_all_ended(tmp_path):
     pids = [int(pid) for pid in (tmp_path / "pids").read_text().split()]
-    processes = [psutil.Process(pid) for pid in pids if psutil.pid_exists(pid)]
-    assert [
-        each for each in psutil.wait_procs(processes, 5)[1] if each.status() != psutil.STATUS_ZOMBIE
-    ] == []
+    left = [psutil.Process(pid) for pid in pids if psutil.pid_exists(pid)]
+    assert [each for each in psutil.wait_procs(left, 5)[1] if each.status() != psutil.STATUS_ZOMBIE] == []
 
 
 def test_the_command_runs_a_check_on_this_machine(tmp_path, capsys):
@@ -142,7 +144,7 @@ def test_ctrl_c_keeps_the_results_so_far_and_ends_every_process(tmp_path, plant)
 
 def test_when_the_time_runs_out_a_timing_keeps_its_rows_and_only_a_check_fails(tmp_path, plant, monkeypatch):
 
-    monkeypatch.setattr(pool, "_SHORTEST_TIMING", 0)
+    monkeypatch.setattr(jobs.Job, "least_seconds", property(lambda _: 0, lambda *_: None))
     row = dict.fromkeys(["model", "dtype", "batch_size", "image_size", "mode", "peer"], "x")
     row |= {"ms": 1, "peer_ms": 2, "speed_up": 2}
     plant(f"""
@@ -217,9 +219,34 @@ def test_a_skipped_step_that_moves_the_average_fails(outcome_of, monkeypatch):
     assert outcome_of("skipped_step").detail == "A skipped step changed the state."
 
 
-def test_runs_that_are_neither_compiled_nor_replayed_fail(outcome_of, monkeypatch):
+def test_a_run_that_is_not_compiled_fails(outcome_of, monkeypatch):
     monkeypatch.setattr(TrainingStep, "compile", lambda *_: None)
     assert outcome_of("compile").detail == "Only 0 of 20 steps ran compiled."
+
+
+def test_graphs_pass_only_if_they_are_replayed_and_follow_the_learning_rate(outcome_of, monkeypatch):
+    assert outcome_of("cuda_graphs").detail == "Only 0 of 20 steps were replayed."
+    replaying.install(monkeypatch, "portable")
+    outcome = outcome_of("cuda_graphs")
+    assert outcome.status == "passed", outcome.detail
+    replay = StepGraphs._replay
+
+    def at_the_captured_rate(graphs, graph, inputs):
+        with monkeypatch.context() as patch:
+            patch.setattr(MultiPrecisionOptimizer, "settings_on", lambda *_: graph.settings.clone())
+            return replay(graphs, graph, inputs)
+
+    monkeypatch.setattr(StepGraphs, "_replay", at_the_captured_rate)
+    outcome = outcome_of("cuda_graphs")
+    assert (outcome.status, "The replayed run has a loss of" in outcome.detail) == ("failed", True)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux caps a process's memory")
+def test_the_memory_check_meets_a_real_cap(tmp_path):
+    job = next(job for job in jobs.CHECKS if job.name == "out_of_memory")
+    order = json.dumps({"job": dataclasses.asdict(job), "device": "cpu", "seconds": 240})
+    processes.output_of("-m", worker.__name__, order, cwd=tmp_path)
+    assert "went on in passes of 32" in Output(tmp_path).json("outcome.json")["detail"]
 
 
 def test_a_gpu_that_torch_cannot_use_fails_the_first_check(tmp_path, monkeypatch):
@@ -230,10 +257,14 @@ def test_a_gpu_that_torch_cannot_use_fails_the_first_check(tmp_path, monkeypatch
     assert "its driver is planted" in outcome.detail
 
 
-def test_a_timing_has_a_row_for_each_peer(monkeypatch):
+def test_a_timing_has_a_row_for_each_peer_and_one_for_graphs(monkeypatch):
     monkeypatch.setattr(hardware, "tune", lambda *_, **__: None)
-    rows = list(timing.rows(CPU, "test_vit", "bfloat16", False, 2, image_size=32))
-    assert rows[-1]["peer"] == "torch in fp32"
+    replaying.install(monkeypatch, "portable")
+    rows = list(timing.rows(CPU, "test_resnet", "bfloat16", False, 2, image_size=32))
+    assert [(row["mode"], row["peer"]) for row in rows[-2:]] == [
+        ("eager", "torch in fp32"),
+        ("eager + graphs", "torch in fp32"),
+    ]
     assert all(row["ms"] > 0 < row["peer_ms"] and row["batch_size"] == 2 for row in rows)
 
 

@@ -46,7 +46,7 @@ def main(values: dict[str, Any]) -> dict[str, Any]:
             pool = dataclasses.replace(pool, device=machine["name"], lacks=machine["lacks"])
             checks = [job for job in jobs.CHECKS if matching([job.name], patterns)]
             pool.run(checks, request.at_once or _room_for_checks(machine))
-            timings = jobs.timings(machine["dtype"], request.batch_size)
+            timings = jobs.timings(machine["dtype"], request.batch_size, machine["name"] == "cpu")
             pool.run([job for job in timings if matching([job.name], patterns)])
     report.finish()
     if report.failures:

@@ -31,6 +31,7 @@ class Job:
     function: str
     needs: Sequence[str] = ()  # what the machine must have, in the words of machine.py
     arguments: dict[str, Any] = field(default_factory=dict)
+    least_seconds: float = 0  # With less time left it would come to no result, so it is not started.
 
     @property
     def is_timing(self) -> bool:
@@ -65,15 +66,17 @@ CHECKS = [
 MODELS = {"resnet50": "resnet50", "vit_b": "vit_base_patch16_224"}  # and timm's names for them
 
 
-def timings(default_dtype: str, batch_size: int | None) -> list[Job]:
+def timings(default_dtype: str, batch_size: int | None, on_cpu: bool = False) -> list[Job]:
     """The quickest and the most needed come first, since the time may run out."""
     dtypes = sorted(("bfloat16", "float16"), key=lambda dtype: dtype != default_dtype)
+    least_seconds = {"eager": 15, "compiled": 180 if on_cpu else 45}
     return [
         Job(
             f"time_{short}_{mode}_{dtype}",
             "timing:rows",
             [dtype, "compiler"] if mode == "compiled" else [dtype],
             {"model": model, "dtype": dtype, "compiled": mode == "compiled", "batch_size": batch_size},
+            least_seconds[mode],
         )
         for mode in ("eager", "compiled")
         for dtype in dtypes

@@ -13,8 +13,8 @@ from typing import Any
 import torch
 
 from trainer.reporting import provenance
+from trainer.runtime import cuda_graphs, limits
 from trainer.runtime import device as hardware
-from trainer.runtime import limits
 
 
 def facts(device_name: str) -> tuple[dict[str, Any], str]:
@@ -62,7 +62,7 @@ def _lacks(device: torch.device) -> dict[str, str]:
     """Each thing that a job may need and this machine lacks, with the reason that the report gives."""
     on_cpu, on_cuda = device.type == "cpu", device.type == "cuda"
     lacks = {}
-    if not on_cuda:
+    if not cuda_graphs.are_supported(device):
         lacks["graphs"] = "CUDA graphs need a CUDA device."
     if not (on_cuda or (on_cpu and sys.platform == "linux")):
         lacks["memory cap"] = "Only a CUDA device's memory can be capped, or a CPU's on Linux."

@@ -20,7 +20,6 @@ from trainer.runtime.processes import child_environment
 
 _POLL_SECONDS = 0.2
 _LAST_LINES = 12  # of what a process printed before it crashed or hung
-_SHORTEST_TIMING = 15  # seconds. With less, a timing would not get as far as its first row.
 
 
 @dataclass(frozen=True)
@@ -58,8 +57,8 @@ class Pool:
     def _without_running(self, job: Job, seconds_left: float) -> Outcome | None:
         if reasons := [self.lacks[need] for need in job.needs if need in self.lacks]:
             return Outcome("skipped", reasons[0])
-        if seconds_left <= (_SHORTEST_TIMING if job.is_timing else 0):
-            return _out_of_time(job, "No time was left. Raise minutes.")
+        if seconds_left <= job.least_seconds:
+            return _out_of_time(job, "Too little time was left. Raise minutes.")
         return None
 
 

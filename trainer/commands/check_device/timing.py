@@ -16,12 +16,15 @@ from trainer.commands.check_device.jobs import NotApplicableError, require
 from trainer.commands.check_device.report import AUTOCAST
 from trainer.engine.counting import CountedSteps
 from trainer.engine.training import Training
+from trainer.runtime import cuda_graphs
 from trainer.runtime import device as hardware
+from trainer.runtime.errors import is_out_of_memory
 from trainer.runtime.timing import sample_seconds
 
 _FP32 = "torch in fp32"
 _LOSS_SCALE = 128  # so low that no step overflows, since a skipped step does less work
 _ROUNDS = 3
+_STEPS_TO_CAPTURE = 6
 _LR = 1e-5
 # A GPU's largest batch, and the GiB for each image. Our step and the peer's each keep their own memory.
 _BATCHES = {"resnet50": (256, 0.14), "vit_base_patch16_224": (128, 0.25)}
@@ -46,13 +49,18 @@ def rows(
         for peer in _peers(device, compiled):
             theirs = _plain_step(device, compiled, peer == AUTOCAST, **work)
             yield work | {"mode": mode, "peer": peer} | _timed(ours, theirs, device)
-        if device.type == "cuda":
+        if cuda_graphs.are_supported(device):
             del ours
             gc.collect()
             torch.cuda.empty_cache()
             ours = _Ours(device, f"train.compile={compiled}", "train.cuda_graphs=true", **work)
+            for _ in range(_STEPS_TO_CAPTURE):
+                ours()
+            require(ours.training.live.replayed_steps, "The step was not replayed as a graph.")
             yield work | {"mode": f"{mode} + graphs", "peer": peer} | _timed(ours, theirs, device)
-    except torch.OutOfMemoryError:
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
         raise NotApplicableError(f"A batch of {batch_size} does not fit. Lower batch_size.") from None
 
 
