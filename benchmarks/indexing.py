@@ -1,4 +1,4 @@
-"""The time and memory that reading a list of ImageNet's length takes, each size in a new process."""
+"""The time and memory that indexing takes for a list or folders of ImageNet's size, each in a new process."""
 
 import os
 import subprocess
@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from benchmarks.report import Bench
-from trainer.config.data import ListData
+from trainer.config.data import FolderData, ListData
 from trainer.runtime import device as hardware
 
 LINES, CLASSES = 1_300_000, 1000
@@ -30,13 +30,20 @@ def run(bench: Bench) -> None:
     print("\nIndexing a list, with the check that each file exists")
     for count in (lines // 4, lines // 2, lines):
         (root / "train_list.txt").write_text("".join(records[:count]))
-        command = [sys.executable, "-m", "benchmarks.indexing", str(root)]
-        seconds, megabytes = map(
-            float, subprocess.check_output(command, cwd=Path(__file__).parent.parent).split()
-        )
+        seconds, megabytes = _measured(root, "list")
         print(f"{count:>10,} lines {seconds:6.1f} s {megabytes:6.0f} MB")
     bench.target("indexing 1.3 million lines: seconds", seconds, at_most=15)
     bench.target("indexing 1.3 million lines: MB", megabytes, at_most=300)
+    seconds, megabytes = _measured(root, "folder")
+    print(
+        f"Indexing the same files by their folders\n{lines:>10,} files {seconds:6.1f} s {megabytes:6.0f} MB"
+    )
+
+
+def _measured(root: Path, kind: str) -> list[float]:
+    """The seconds and megabytes that a new process needs."""
+    command = [sys.executable, "-m", "benchmarks.indexing", str(root), kind]
+    return list(map(float, subprocess.check_output(command, cwd=Path(__file__).parent.parent).split()))
 
 
 def _peak_bytes() -> int:
@@ -48,9 +55,12 @@ def _peak_bytes() -> int:
 
 
 def main() -> None:
-    config = ListData(root=sys.argv[1]).with_absolute_paths()
+    kind, spelling = (FolderData, "n{:08}") if sys.argv[2] == "folder" else (ListData, "{}")
+    config = kind(root=sys.argv[1]).with_absolute_paths()
     before, started = _peak_bytes(), time.perf_counter()
-    config.build_split([str(label) for label in range(CLASSES)], "train")  # `hashing` times what follows it.
+    config.build_split(
+        list(map(spelling.format, range(CLASSES))), "train"
+    )  # `hashing` times what follows it.
     print(time.perf_counter() - started, (_peak_bytes() - before) / 1e6)
 
 

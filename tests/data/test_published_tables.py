@@ -161,6 +161,13 @@ def test_names_that_could_be_shifted_by_one_are_refused(root):
         assert named(data.train, data.classes)[0] == first
 
 
+def test_a_table_beside_the_images_is_offered_whatever_its_name(tmp_path):
+    lay_out(tmp_path, ".", count=4)
+    write(tmp_path / "about.csv", [("key", "value"), ("year", "2024")])
+    write(tmp_path / "grades.csv", [("photo", "grade"), *((f"{at}.jpg", "ab"[at % 2]) for at in range(4))])
+    assert configured(tmp_path, advised(refused(tmp_path))).build().classes == ["a", "b"]
+
+
 def test_a_columns_case_counts_only_where_it_tells_two_apart(root):
     table(root, ["cat", "dog"], "FILE Label")
     assert labels(root, DECLARED) == ["cat", "dog"]

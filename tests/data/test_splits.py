@@ -223,7 +223,7 @@ def test_repeats_are_counted_and_stay_on_one_side(root, caplog):
     data = load(ListData, root, val_fraction=0.3, conflicts="keep")
     train, val = ({os.path.normpath(path) for path in paths(images)} for images in (data.train, data.val))
     assert (len(train), len(val), train & val) == (14, 6, set())
-    assert "21 line(s) of the train split repeat a path, 1 of them with another label" in caplog.text
+    assert "21 line(s) repeat a path, 1 of them with another label" in caplog.text
 
 
 @given(st.lists(st.integers(0, 3), min_size=5, max_size=60), st.integers(2, 5), st.integers(0, 9))

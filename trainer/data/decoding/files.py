@@ -17,12 +17,14 @@ from trainer.data.decoding.tiff import decode_tiff, is_tiff, oriented, tiff_head
 # Given an image's upright width and height, says by what factor the decoded image may be smaller.
 Spare = Callable[[int, int], float]
 
-EXTENSIONS = tuple(
-    """
-    .jpg .jpeg .jpe .jfif .png .bmp .gif .webp .avif .tif .tiff .ppm .pgm .pbm .pnm .heic .heif .hif .tga .icb
-    .vda .vst .jp2 .j2k .jpc .jpf .jpx .j2c .apng .mpo .btf .dib .pcx .dcx .psd .qoi .sgi .rgb .rgba .bw .ras
-    .dds .blp .ico .icns .cur .pfm .xbm .xpm .fits .fit .im .msp .pcd .pxr .fli .flc
-    """.split()
+# The formats of `data.reader_version=1`.
+FIRST_EXTENSIONS = tuple(
+    ".jpg .jpeg .jpe .jfif .png .bmp .gif .webp .avif .tif .tiff .ppm .pgm .pbm .pnm".split()
+)
+EXTENSIONS = FIRST_EXTENSIONS + tuple(
+    """.heic .heif .hif .tga .icb .vda .vst .jp2 .j2k .jpc .jpf .jpx .j2c .apng .mpo .btf .dib .pcx .dcx .psd
+    .qoi .sgi .rgb .rgba .bw .ras .dds .blp .ico .icns .cur .pfm .xbm .xpm .fits .fit .im .msp .pcd .pxr .fli
+    .flc""".split()
 )
 # Their other frames are previews, depth maps or layers of the one picture.
 _ONE_PICTURE = ("JPEG", "MPO", "HEIF", "PSD")

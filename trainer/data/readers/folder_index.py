@@ -7,17 +7,14 @@ from array import array
 from pathlib import Path
 
 from trainer.config.data import FolderData
+from trainer.data.decoding.files import FIRST_EXTENSIONS
 from trainer.data.images import images_by_folder
 from trainer.data.readers.exclusion import Exclusion
 from trainer.data.readers.folder_splits import Place, sub_folders
 from trainer.data.readers.label_map import LabelMap
 from trainer.data.sources import PathBlock
 
-# The formats of `data.reader_version=1`.
-_FIRST_EXTENSIONS = tuple(
-    ".jpg .jpeg .jpe .jfif .png .bmp .gif .webp .avif .tif .tiff .ppm .pgm .pbm .pnm".split()
-)
-
+# Each word that raises a doubt in mask_files.py holds one of these.
 _MASK_STEMS = ("mask", "gt", "seg", "truth", "label", "annotation", "trimap")
 _EXTENSION = re.compile(r"\.\w+\n")
 
@@ -73,8 +70,8 @@ class FolderIndex:
             if f"{folder}/".startswith(apart):
                 continue
             if self.config.reader_version == 1:
-                unread += [name for name in names if not name.lower().endswith(_FIRST_EXTENSIONS)]
-                names = [name for name in names if name.lower().endswith(_FIRST_EXTENSIONS)]
+                unread += [name for name in names if not name.lower().endswith(FIRST_EXTENSIONS)]
+                names = [name for name in names if name.lower().endswith(FIRST_EXTENSIONS)]
             parts = (*place.above, *filter(None, folder.split("/")[depth:]))
             for path in map(self.relative, self._wanted(start, unread)):
                 written = self._class_of(path, parts)

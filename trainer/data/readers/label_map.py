@@ -83,9 +83,8 @@ class LabelMap:
         lines, mended = [], dict[str, str | None]()
         if markers:
             mended |= dict.fromkeys(markers)
-            lines.append(f"{source}: {first_few(list(map(repr, markers)))} may mean that there is no label.")
-            if any(map(_NUMBER_AND_MORE.fullmatch, markers)):
-                lines[-1] += " If a number is miswritten, data.label_map can give the right one."
+            shown = first_few(list(map(repr, markers)))
+            lines.append(f"{source}: {shown} may mean that there is no label, or be miswritten.")
         for some in twins:
             usual = max(some, key=lambda each: (each in meant, counts[each]))
             mended |= {each: usual for each in some if each != usual}

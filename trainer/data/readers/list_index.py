@@ -57,7 +57,7 @@ class ListIndex:
         # A list may have millions of rows, so what each row has is kept in arrays.
         self._paths = PathBlock()
         self._line_numbers = array("q")
-        self._identities = array("q")
+        self._identities = array("q")  # the same for rows that name one file
         self._hashes = array("q")  # of the paths as they are written
         self._group_ids = array("q")
         self._sides = array("b")
@@ -143,12 +143,19 @@ class ListIndex:
             log.warning(f"data.where: {sentence}")
         if len(self._line_numbers) < count and not self._problem_count:
             log.info(f"{self.file.path}: {len(self._line_numbers):,} of the {count:,} rows are used.")
-        if is_checked and len(conflicts := self._conflicts(firsts := self._firsts())):
+        firsts = self._firsts()
+        if is_checked and len(conflicts := self._conflicts(firsts)):
             self._settle(conflicts, firsts)
+            firsts = self._firsts()
+        if len(repeats := np.flatnonzero(firsts != np.arange(len(firsts)))) and not self._conflict:
+            log.warning(
+                f"{self.file.path}: {len(repeats)} line(s) repeat a path, {len(self._conflicts(firsts))} of "
+                f"them with another label. One is {self._paths[repeats[0]]}"
+            )
 
     def _firsts(self) -> np.ndarray:
         """For each row, the first row of its split that names the same file."""
-        files = self.identities ^ np.asarray(self._sides) if self.declared else self.identities
+        files = np.array(self._identities) ^ (np.array(self._sides) if self.declared else 0)
         _, firsts, members = np.unique(files, return_index=True, return_inverse=True)
         return firsts[members]
 
@@ -248,11 +255,6 @@ class ListIndex:
     def used_groups(self) -> list[str]:
         cells = list(self.groups)
         return [cell for place in np.unique(self._group_ids).tolist() if (cell := cells[place])]
-
-    @property
-    def identities(self) -> np.ndarray:
-        """A number for each row. Rows of any list that name one file have the same number."""
-        return np.array(self._identities)
 
     @property
     def sides(self) -> dict[str, np.ndarray]:

@@ -12,7 +12,7 @@ import torch
 from trainer.config.data import Column, ListData
 from trainer.data import splits
 from trainer.data.images import visible_entries
-from trainer.data.readers import groups, list_warnings
+from trainer.data.readers import groups
 from trainer.data.readers.class_names import read_class_names
 from trainer.data.readers.exclusion import Exclusion
 from trainer.data.readers.label_map import LabelMap
@@ -51,17 +51,11 @@ def load(config: ListData) -> Dataset:
         raise UserError(
             f"{config.train_list}: every label is {classes.names[0]}. A classifier needs two classes or more."
         )
-    index, rows = lists["train"], lists["train"].sides
+    rows = lists["train"].sides
     if "train" not in rows:
         raise UserError(f"{config.train_list}: no line has train as its split.")
     parts |= {side: _part(parts["train"], some) for side, some in rows.items()}
-    files = {side: each.identities for side, each in lists.items()}
-    files |= {side: index.identities[some] for side, some in rows.items()}
-    list_warnings.warn_of_repeats(parts, files)
-    if is_checked:
-        _require_labels_to_learn(parts["train"], classes, config, label_map)
-    if not config.multilabel:
-        list_warnings.warn_of_empty_classes(parts["train"], classes.names, config.train_list)
+    _require_labels_to_learn(parts["train"], classes, config, label_map)
     if "val" in parts and not config.folds:
         return splits.of_files(parts["train"], parts["val"], config, classes.names)
     if "val" in parts:
@@ -210,19 +204,27 @@ def _doubtful_labels(lists: list[ListIndex], classes: Classes, label_map: LabelM
 def _require_labels_to_learn(
     train: FileImages, classes: Classes, config: ListData, label_map: LabelMap
 ) -> None:
-    if config.multilabel and not train.labels.max() > 0:
-        raise UserError(
-            f"{config.train_list}: no training image has any tag, so there is nothing to learn. "
-            "Give the columns that hold the tags as data.columns.label."
-        )
-    if config.multilabel or not classes.named or config.class_names:
+    is_checked = config.reader_version > 1
+    if config.multilabel:
+        if is_checked and not train.labels.max() > 0:
+            raise UserError(
+                f"{config.train_list}: no training image has any tag, so there is nothing to learn. "
+                "Give the columns that hold the tags as data.columns.label."
+            )
         return
     counts = train.labels.bincount(minlength=len(classes.names)).tolist()
-    if absent := [name for name, count in zip(classes.names, counts, strict=True) if not count]:
+    absent = [name for name, count in zip(classes.names, counts, strict=True) if not count]
+    if absent and is_checked and classes.named and not config.class_names:
         raise UserError(
             f"{config.train_list}: no training row has the label {first_few(list(map(repr, absent)))}. "
             "To keep such a class all the same, list the classes in data.class_names.\n"
             f"To drop its other rows, add: {label_map.override_with(dict.fromkeys(absent))}"
+        )
+    if absent:  # A subset of a data set keeps the whole set's numbering.
+        hint = " If labels count from 1, add data.first_label=1." if absent == classes.names[:1] else ""
+        log.warning(
+            f"{config.train_list} has no image for {len(absent)} of the {len(counts)} classes: "
+            f"{first_few(absent, 5)}.{hint}"
         )
 
 

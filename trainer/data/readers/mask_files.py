@@ -15,7 +15,6 @@ from trainer.data.readers.folder_index import FolderIndex
 from trainer.data.sources import sample_of
 from trainer.runtime.errors import UserError, first_few
 
-# Each of these words must hold one of `folder_index._MASK_STEMS`.
 _WORD = r"(?:masks?|gt|seg|segs|segmentations?|ground[ _-]?truths?|labels?|annotations?|trimaps?)"
 _IN_A_FOLDER = re.compile(rf"(?:^|/)((?:[^/]*[ _-])?{_WORD})(?:/|$)", re.I)
 _IN_A_NAME = re.compile(rf"([ _.-]{_WORD})(?:[ _-]?\d+)?(\.\w+)$|^({_WORD}[ _-])", re.I)

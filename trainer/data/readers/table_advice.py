@@ -21,19 +21,23 @@ _MOST_COLUMNS = 30  # in which a path is looked for
 _MOST_FOLDERS = 8  # With more than these, the folders in the root are classes, and none holds all images.
 _CHOICE_HEADING = re.compile("choices?", re.I)  # Label Studio's usual name for the labels
 _BOOKKEEPING = re.compile(r"(.*[ _])?(id|at|time|date)|annotator", re.I)
-_TABLES_OF_TOOLS = ("_classes.csv", "metadata.csv", "metadata.jsonl")  # Roboflow's and Hugging Face's
+_MOST_TABLES = 5  # that are tried in a folder, where each image may have a file of its own
 
 
 def keys_for_folder(root: Path, folder: Path) -> str:
     """The overrides that read a table in the `folder` of the training images, or an empty string."""
-    tables = [Path(entry) for entry in visible_entries(folder) if entry.name in _TABLES_OF_TOOLS]
-    for table in tables:
+    tables = [
+        Path(each) for each in visible_entries(folder) if each.name.endswith((".csv", ".tsv", ".jsonl"))
+    ]
+    # A table for another split may lie beside that for training.
+    for table in sorted(tables, key=lambda path: "train" not in path.name)[:_MOST_TABLES]:
         config = ListData(root=str(root), train_list=str(table))
         file = list_text.ListFile(table, "train_list", None)
         keys = shell.join(["data=list", f"data.train_list={table.relative_to(root).as_posix()}"])
         with contextlib.suppress(UserError):
             advice = keys_to_add(file, config, ListRoot(config, "train").has_file, doubtful=True)
-            return f"{keys} {advice.rpartition('add: ')[2]}".strip()
+            if advice or json_rows.is_json(file):
+                return f"{keys} {advice.rpartition('add: ')[2]}".strip()
     return ""
 
 
