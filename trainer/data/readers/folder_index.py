@@ -16,7 +16,6 @@ from trainer.data.sources import PathBlock
 
 # Each word that raises a doubt in mask_files.py holds one of these.
 _MASK_STEMS = ("mask", "gt", "seg", "truth", "label", "annotation", "trimap")
-_EXTENSION = re.compile(r"\.\w+\n")
 
 Parts = tuple[str, ...]  # the folders from a split's own down to an image
 
@@ -37,7 +36,8 @@ class FolderIndex:
         self.sizes: dict[str, int] = {}  # the number of those
         self.classless: dict[str, Parts] = {}  # the images whose path names no class
         self.unsupported: dict[str, str | None] = {}  # the images in formats that are not read, with classes
-        self.extensions: set[str] = set()
+        self.mixes_extensions = False
+        self._ending = ""  # how an early image's name ends, with a line break
         self.mentions_masks = False  # whether any path has a part of a word such as `mask`
         self._root = os.path.join(Path(config.root), "")  # noqa: PTH118
         self._pattern = re.compile(config.class_pattern) if config.class_pattern else None
@@ -99,7 +99,8 @@ class FolderIndex:
             self.sizes[folder] = self.sizes.get(folder, 0) + len(paths)
             self.paths.extend(paths)
             text = "\n".join([*paths, ""]).lower()
-            self.extensions.update(_EXTENSION.findall(text))
+            self._ending = self._ending or text[-len(".jpg\n") :]
+            self.mixes_extensions |= text.count(self._ending) < len(paths)
             self.mentions_masks |= any(stem in text for stem in _MASK_STEMS)
 
     def _class_of(self, path: str, parts: Parts) -> str | None:

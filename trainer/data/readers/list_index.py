@@ -61,7 +61,7 @@ class ListIndex:
         self._hashes = array("q")  # of the paths as they are written
         self._group_ids = array("q")
         self._sides = array("b")
-        self._folders = collections.Counter[str]()
+        self._folders = collections.defaultdict[str, int](int)  # how many rows each has
         self._first_problems: list[tuple[int, ValueError]] = []
         self._problem_count = 0
         self._doubtful = False

@@ -63,7 +63,7 @@ def identity_of(root: str, path: str) -> int:
     """A hash that is the same for each way of writing a file's path. pathlib would be too slow here."""
     whole = path if path[0] == "/" or path[1:3] == ":/" else root + path
     whole = os.path.normpath(whole) if "./" in whole or "//" in whole else whole
-    return hash(os.path.normcase(whole))
+    return hash(os.path.normcase(whole) if os.name == "nt" else whole)
 
 
 def _is_file(folder: str, path: str) -> bool:

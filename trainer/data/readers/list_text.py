@@ -2,6 +2,7 @@
 
 import contextlib
 import csv
+import functools
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -53,7 +54,7 @@ class ListFile:
 
     def raw_lines(self) -> Iterator[str]:
         with self._opened() as file:
-            for number, line in enumerate(iter(lambda: file.readline(MAX_LINE + 2), ""), 1):
+            for number, line in enumerate(iter(functools.partial(file.readline, MAX_LINE + 2), ""), 1):
                 yield self._checked(number, line.lstrip("\ufeff") if number == 1 else line)
 
     def text(self) -> str:

@@ -68,7 +68,7 @@ def _suspects(index: FolderIndex) -> dict[str, list[str]]:
         own = (index.relative(path) for path in index.paths if path.endswith(ending))
         suspects[f"*{ending}"] += [path for path in own if path not in named]
         named.update(suspects[f"*{ending}"])
-    if len(index.extensions) > 1:
+    if index.mixes_extensions:
         paths = [path for path in map(index.relative, index.paths) if path not in named]
         stems = collections.Counter(path.rpartition(".")[0] for path in paths)
         for path in paths:
