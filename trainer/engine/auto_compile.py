@@ -16,11 +16,11 @@ from trainer.runtime.errors import first_line, is_out_of_memory
 
 log = logging.getLogger(__name__)
 
-# The time that compiling takes with an empty cache. docs/gpu.md says where these figures come from.
+# The time that compiling takes with an empty cache. docs/tuning.md says where these figures come from.
 _SECONDS_TO_START = 30.0
 _SECONDS_PER_CALL = 0.3
 # The share of a step that compiling may be hoped to save. Our own kernels leave it less to gain on a CPU.
-_HOPED_GAIN = {"cpu": 0.05, "accelerator": 0.2}
+_HOPED_GAIN = {"cpu": 0.02, "accelerator": 0.2}
 _LEAST_GAIN = 0.02  # A smaller difference between two timings may be noise.
 _TIMED_STEPS = 3
 
