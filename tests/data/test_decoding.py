@@ -156,3 +156,12 @@ def test_all_16_bits_of_colour_are_read(tmp_path, kind):
 def test_the_earlier_decoding_gives_what_pillow_does(tiff):
     tiff(GREY.astype(np.uint16) * 257, photometric="miniswhite")
     assert np.array_equal(read(tiff(LEVELS[..., 1]), 1, decoding="pillow"), GREY)
+
+
+def test_a_stack_behind_a_single_page_is_not_taken_for_one_image(tmp_path):
+    tifffile.imwrite(tmp_path / "a.tif", np.stack([GREY, 255 - GREY]), imagej=True, truncate=True)
+    with pytest.raises(UserError, match="stack of 2 slices"):
+        read(tmp_path / "a.tif", 1)
+    assert np.array_equal(read(tmp_path / "a.tif", 1, page=0), GREY)
+    tifffile.imwrite(tmp_path / "b.tif", COLOUR, imagej=True)
+    assert np.array_equal(read(tmp_path / "b.tif"), COLOUR)

@@ -345,3 +345,13 @@ def test_an_earlier_releases_run_keeps_classes_that_a_new_run_refuses(root, tmp_
     assert ampclas("eval", tmp_path / "eval", f"checkpoint={run}").summary["val"] == run.summary["val"]
     resumed = ampclas("train", run.folder, *keys, "train.max_steps=2", "resume=auto")
     assert (resumed.summary["steps"], resumed.summary["classes"]) == (2, ["-1", "0", "1"])
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["- cat\n- dog", "0: cat\n1: dog", "path: .\nnc: 2\nnames: [cat, dog]", "names:\n  1: dog\n  0: cat"],
+)
+def test_class_names_in_yaml(root, text):
+    table(root, ["0", "1"])
+    (root / "names.yaml").write_text(text)
+    assert configured(root, f"{DECLARED} data.class_names=names.yaml").build().classes == ["cat", "dog"]

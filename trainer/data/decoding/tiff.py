@@ -54,6 +54,12 @@ def decode_tiff(path: str, reading: Reading) -> Picture:
         require_usual_size(page.imagewidth, page.imagelength)
         if page.imagedepth > 1:
             raise ValueError(f"it is a volume of {page.imagedepth} slices")
+        # ImageJ gives a large stack only one page, and stores the other slices behind that page's pixels.
+        slices = (file.imagej_metadata or {}).get("images", 1)
+        if slices > len(pages) == 1 and reading.follows_tags and reading.page != 0:
+            raise ValueError(
+                f"it is a stack of {slices} slices, of which only the first can be read, as page 0"
+            )
         if _holds_samples(page):
             # Some versions of the decoders fill in what is missing.
             ends = (

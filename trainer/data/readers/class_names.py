@@ -6,8 +6,10 @@ import logging
 import re
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from trainer.config.data import ListData
+from trainer.config.yaml_files import read_yaml
 from trainer.data.readers import list_text
 from trainer.data.readers.list_text import MARKS, SEPARATORS, cells, unquoted
 from trainer.runtime.errors import UserError, first_line
@@ -31,7 +33,7 @@ Lines = dict[int, str]  # by their numbers
 def read_class_names(
     config: ListData, expected: int, used: Sequence[str] = (), lacks_0: bool = False
 ) -> list[str]:
-    """The names in `data.class_names`: lines such as `0 tench` in any order, bare names, or JSON.
+    """The names in `data.class_names`: lines such as `0 tench` in any order, bare names, JSON or YAML.
 
     `expected` is the number of classes that the labels use, which tells a heading from a bare name. `used`
     are names that are known to be in the file. `lacks_0` says that the training labels' numbers start at 1.
@@ -43,6 +45,11 @@ def read_class_names(
     text, whole_lines = "\n".join(lines.values()), list(map(unquoted, lines.values()))
     if is_json or (_STRUCTURED.match(text) and text.endswith(("]", "}"))):
         names = _from_json(path, text, config.first_label)
+    elif is_checked and path.suffix.lower() in (".yaml", ".yml"):
+        listed = read_yaml(path)
+        # ultralytics' data.yaml has the names under this key, beside its paths.
+        listed = listed.get("names", listed) if isinstance(listed, dict) else listed
+        names = _from_structure(path, listed, config.first_label)
     elif used and set(used) == set(whole_lines):
         names = whole_lines
     else:
@@ -64,12 +71,17 @@ def read_class_names(
 
 
 def _from_json(path: Path, text: str, first: int) -> list[str]:
-    """The JSON is a list of names, or a mapping from numbers to names or from names to numbers."""
     try:
         names = json.loads(text)
     except (ValueError, RecursionError) as error:
         raise UserError(f"{path}: this is not valid JSON ({first_line(error)}).") from None
+    return _from_structure(path, names, first)
+
+
+def _from_structure(path: Path, names: Any, first: int) -> list[str]:
+    """From a list of names, or a mapping from numbers to names or from names to numbers."""
     if isinstance(names, dict):
+        names = {str(key): value for key, value in names.items()}
         if all(type(value) is int for value in names.values()):
             names = {str(number): name for name, number in names.items()}
         names = [names.get(str(first + place)) for place in range(len(names))]
