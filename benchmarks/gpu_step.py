@@ -11,7 +11,7 @@ from trainer.commands.check_device import jobs, machine, report, timing
 def _timed(bench: Bench, compiled: bool) -> None:
     models = ["test_vit"] if bench.tiny else jobs.MODELS.values()
     batch_size, image_size = (2, 32) if bench.tiny else (None, 224)
-    rows = []
+    rows: list[report.Row] = []
     for model in models:
         for dtype in machine.low_dtypes(bench.device):
             torch.compiler.reset()

@@ -104,7 +104,7 @@ _LAYERS: dict[str, tuple[str, Callable[..., Tensor], list[tuple[int, ...]]]] = {
     "3x3 conv2d": ("winograd", partial(F.conv2d, padding=1), [_IMAGES, (24, 24, 3, 3), (24,)]),
     "depthwise conv2d": ("depthwise", partial(F.conv2d, padding=1, groups=24), [_IMAGES, (24, 1, 3, 3)]),
     "attention": ("attention", F.scaled_dot_product_attention, [(2, 3, 101, 32)] * 3),
-    "batch_norm": ("norm", lambda x, *w: F.batch_norm(x, None, None, *w, True), [_IMAGES, (24,), (24,)]),
+    "batch_norm": ("norm", lambda x, w, b: F.batch_norm(x, None, None, w, b, True), [_IMAGES, (24,), (24,)]),
     "group_norm": ("norm", lambda x, *w: F.group_norm(x, 4, *w), [_IMAGES, (24,), (24,)]),
     "layer_norm": ("norm", lambda x, *w: F.layer_norm(x, (131,), *w), [(201, 131), (131,), (131,)]),
     "max_pool2d": ("max pooling", lambda x: F.max_pool2d(x, 3, 2, 1), [_IMAGES]),

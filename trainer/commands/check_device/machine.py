@@ -22,6 +22,7 @@ def facts(device_name: str) -> tuple[dict[str, Any], str]:
     warnings = logging.handlers.BufferingHandler(capacity=100)
     logging.getLogger("trainer").addHandler(warnings)
     device = hardware.resolve(device_name)
+    logging.getLogger("trainer").removeHandler(warnings)
     free, total = torch.cuda.mem_get_info(device) if device.type == "cuda" else (limits.memory_bytes(), None)
     driver = _ask_the_driver("driver_version")
     details: dict[str, Any] = {"system": platform.platform(), "driver": driver and driver[0]}

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from trainer.commands import api
 from trainer.commands.check_device import parts
 from trainer.commands.check_device.jobs import NotApplicableError, require
-from trainer.commands.check_device.report import AUTOCAST
+from trainer.commands.check_device.report import AUTOCAST, Row
 from trainer.engine.counting import CountedSteps
 from trainer.engine.training import Training
 from trainer.runtime import cuda_graphs
@@ -38,11 +38,11 @@ def rows(
     compiled: bool,
     batch_size: int | None,
     image_size: int = 224,
-) -> Iterator[dict[str, Any]]:
+) -> Iterator[Row]:
     """Yields a row for each peer, and on a GPU one more for our step as a CUDA graph."""
     hardware.tune(hardware.resolve(str(device)), autotune=True, tf32=None)
     batch_size = batch_size or _batch_that_fits(device, model)
-    work = {"model": model, "dtype": dtype, "batch_size": batch_size, "image_size": image_size}
+    work: Row = {"model": model, "dtype": dtype, "batch_size": batch_size, "image_size": image_size}
     mode = "compiled" if compiled else "eager"
     try:
         ours = _Ours(device, f"train.compile={compiled}", **work)
