@@ -20,6 +20,9 @@ callbacks: []             # your own loggers and hooks, as [{_target_: pkg.Logge
 train:
   epochs: 10              # 0: only score and save the starting weights
   max_steps: null         # optimizer steps, skipped ones included; replaces epochs
+  minutes: null           # the time for the whole command; the run's length and schedule are fitted to it
+  fill_minutes: null      # go on past epochs or max_steps to use that time; null: unless you set one of them
+  stretch: []             # how a timed run went through its schedule; it writes this into its config.yaml
   batch_size: 64          # per process
   accumulate: 1           # batches per optimizer step
   micro_batch: null       # the most images in one pass; a larger batch is taken in parts

@@ -50,6 +50,8 @@ def training_config(values: dict[str, Any], stated: Sequence[str] | None) -> Tra
         is_changed = key in given and (key not in defaults or given[key] != defaults[key])
         return is_changed or key in stated or (key == "model.source" and "model" in stated)
 
+    if config.train.minutes and config.train.fill_minutes is None:
+        config = config.with_train(fill_minutes=not {"train.epochs", "train.max_steps"} & {*stated})
     resumed = _resumed_run(config)
     if config.model.pretrained or config.distill.model:
         from trainer.engine import inheriting

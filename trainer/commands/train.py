@@ -9,6 +9,7 @@ from trainer.config.trust import Trust, teacher_of
 from trainer.distributed import restarts
 from trainer.engine.fit import fit
 from trainer.runs import folders
+from trainer.runtime import clock
 
 
 def with_origin(values: dict[str, Any], origin: Origin) -> dict[str, Any]:
@@ -27,6 +28,7 @@ def with_origin(values: dict[str, Any], origin: Origin) -> dict[str, Any]:
 COMMAND = Command("train a classifier; with -m, a sweep", run_key="resume", with_origin=with_origin)
 
 
+@clock.running()
 def main(values: dict[str, Any]) -> dict[str, Any]:
     merged = _after_a_restart(_on_top_of_the_resumed_run(dict(values)))
     return fit(open_keys.training_config(merged, values.get("stated")))
@@ -64,6 +66,8 @@ def _on_top_of_the_resumed_run(values: dict[str, Any]) -> dict[str, Any]:
     merged = on_top(run.config, values, keys)
     if "train.epochs" in keys and "train.max_steps" not in keys:
         merged["train"]["max_steps"] = None
+    if {"train.epochs", "train.max_steps"} & {*keys} and "train.minutes" not in keys:
+        merged["train"] |= {"minutes": None, "fill_minutes": None}
     config = parse_train_config(merged)
     run.require_trusted(config, teacher_of(config.distill, values["distill"]))
     run.require_paths(config)

@@ -63,6 +63,10 @@ def idle_keys(config: TrainConfig, low: str, ranks: int, on_cpu: bool) -> Iterat
             yield from _changed(getattr(config, key), key, names, reason)
     if train.images_per_pass == train.batch_size:
         yield from _changed(train, "train", "micro_batch", "it holds a whole batch")
+    if train.minutes is None:
+        yield from _changed(train, "train", "fill_minutes", "train.minutes is not set")
+    elif train.stretch:
+        yield IdleKey("train.stretch", "train.minutes fits the schedule anew")
     if train.max_steps is not None:
         yield IdleKey("train.epochs", "train.max_steps sets the length of the run")
     if config.data.folds:

@@ -12,7 +12,7 @@ from trainer.config.model import Distill, ModelConfig
 from trainer.config.optimizers import OptimizerConfig
 from trainer.config.registry import Target
 from trainer.config.schedules import ScheduleConfig
-from trainer.config.schema import Between, Bound, Count, Natural, Positive, convert, parse
+from trainer.config.schema import Between, Bound, Count, Natural, NonNegative, Positive, convert, parse
 from trainer.runtime.errors import UserError
 
 _METRICS = {False: ("single-label", r"top[1-9]\d*|mean_per_class"), True: ("multi-label", "map")}
@@ -24,6 +24,9 @@ _Recall = Annotated[float, Bound("above 0 and at most 1", lambda value: 0 < valu
 class Loop:
     epochs: Natural = 10
     max_steps: Natural | None = None
+    minutes: Positive | None = None
+    fill_minutes: bool | None = None
+    stretch: tuple[tuple[Natural, NonNegative], ...] = ()
     batch_size: Count = 64
     accumulate: Count = 1
     micro_batch: Count | None = None
@@ -42,6 +45,12 @@ class Loop:
     activation_checkpointing: bool | tuple[str, ...] = False
     tensorboard: bool = False
     keep_freed_memory: bool = True
+
+    def __post_init__(self) -> None:
+        if any(list(column) != sorted(column) for column in zip(*self.stretch, strict=True)):
+            raise UserError(
+                "train.stretch: both numbers of its pairs must rise. To do without, set it to []."
+            )
 
     @property
     def images_per_pass(self) -> int:

@@ -47,18 +47,21 @@ def settle(training: Training, first: FirstStep, index: int, batches: list[Batch
 
 
 def _choose(training: Training, first: FirstStep, index: int, batches: list[Batch]) -> tuple[bool, str]:
-    steps_left, shapes = training.total_steps - training.progress.steps, training.order.usual_shapes
+    steps_left, shapes = training.most_steps - training.progress.steps, training.order.usual_shapes
     calls = first.calls / training.order.parts_in_a_step
     cost = _SECONDS_TO_START + _SECONDS_PER_CALL * calls * len(shapes)
     cost, eager = map(max, zip(*training.world.gather((cost, first.seconds)), strict=True))
+    seconds_left = training.world.gather(training.seconds_left)[0]
     hope = _HOPED_GAIN["cpu" if training.device.type == "cpu" else "accelerator"]
 
     def could_pay(step_seconds: float) -> bool:
-        return steps_left * step_seconds * hope > cost + 2 * (_TIMED_STEPS + 1) * step_seconds
+        return (
+            min(steps_left * step_seconds, seconds_left) * hope > cost + 2 * (_TIMED_STEPS + 1) * step_seconds
+        )
 
     # The first step is the slowest. If even steps like it could not repay the cost, none need be timed.
     if not (could_pay(eager) and could_pay(eager := _step_seconds(training, index, batches))):
-        return False, f"Its {steps_left} remaining steps would not repay about {cost:.0f} s of compiling."
+        return False, f"Its remaining steps would not repay about {cost:.0f} s of compiling."
     log.info(f"train.compile=auto: trying the compiler, for about {cost:.0f} s.")
     training.step.compile(shapes)
     try:

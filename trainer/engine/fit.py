@@ -11,7 +11,7 @@ from trainer.config.schema import to_plain
 from trainer.config.train import TrainConfig
 from trainer.distributed.restarts import SmallerBatchError
 from trainer.runs import folders
-from trainer.runtime import slurm
+from trainer.runtime import clock, slurm
 from trainer.runtime.errors import UserError, require_extra
 from trainer.runtime.interrupts import warnings_passed_on
 from trainer.runtime.processes import launched_ranks
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from trainer.distributed.world import World
 
 
+@clock.running()
 @warnings_passed_on()
 def fit(config: TrainConfig) -> dict[str, Any]:
     """Returns the run's summary. An interrupted run ends in KeyboardInterrupt, once it has been saved."""

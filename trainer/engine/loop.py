@@ -92,8 +92,9 @@ class Loop:
         config, steps = self.training.config, self.progress.steps
         epoch, within = divmod(steps, self.training.steps_per_epoch)
         is_last, every = steps == self.training.total_steps, config.train.checkpoint_every
+        is_timed = steps <= self.live.warm_steps or steps == self.live.next_log_step
         return _Due(
-            log_line=steps % config.train.log_every == 0 or steps <= self.live.warm_steps,
+            log_line=steps % config.train.log_every == 0 or is_timed,
             checkpoint=is_last or within == 0 or (every is not None and steps % every == 0),
             evaluation=is_last or (within == 0 and epoch % config.eval.every == 0),
         )

@@ -21,7 +21,7 @@ from trainer.distributed.world import World
 from trainer.engine.step import TrainingStep
 from trainer.models.classifier import Classifier
 
-_IMAGES = 256  # that the statistics are taken from
+IMAGES = 256  # that the statistics are taken from
 _LARGEST_JOINT_BATCH = 64
 _USUAL_MOMENTUM = 0.1
 _SETTLED = 15  # batches times momentum, at which 3e-7 of the start is left in a running average
@@ -59,7 +59,7 @@ class NormStatistics:
         size = min(order.batch_size * order.ranks, max(order.batch_size, _LARGEST_JOINT_BATCH))
         size = min(size, order.micro_batch or size)
         alone = dataclasses.replace(order, batch_size=size, accumulate=1, rank=0, ranks=1, sizes=())
-        requests = alone.requests(0, min(alone.steps_per_epoch, -(-_IMAGES // size)))
+        requests = alone.requests(0, min(alone.steps_per_epoch, -(-IMAGES // size)))
         loaded = load_batches(self.images, self.pipeline, requests, 0, torch.device("cpu"), strict=False)
         return [batch.pixels for batch in map(without_unreadable, loaded)]
 

@@ -17,6 +17,7 @@ from trainer.engine.callbacks.best import BestWeights, EarlyStopping
 from trainer.engine.callbacks.best_files import ReportPage
 from trainer.engine.callbacks.checkpoints import Checkpoints
 from trainer.engine.callbacks.hook import Hook
+from trainer.engine.callbacks.pacing import Pacer
 from trainer.engine.callbacks.profiling import Profiler
 from trainer.engine.callbacks.progress_log import ProgressLog
 from trainer.engine.callbacks.user import UserCallbacks, build_callbacks
@@ -105,7 +106,8 @@ def _hooks(training: Training, users: UserCallbacks) -> list[Hook]:
     """In the order in which they are called."""
     log_lines, page = ([ProgressLog(training)], [ReportPage(training)]) if training.world.leads else ([], [])
     before_users = [BestWeights(training), *log_lines, EarlyStopping(training)]
-    return [*before_users, users, Checkpoints(training, users), Profiler(training), *page]
+    pacer = [Pacer(training)] if training.config.train.minutes else []
+    return [*before_users, users, Checkpoints(training, users), *pacer, Profiler(training), *page]
 
 
 def make_loop(training: Training, hooks: Sequence[Hook], stop: StopRequest) -> Loop:

@@ -40,6 +40,7 @@ class LiveState:
     # The steps up to this one are slow, since they warm up, compile or are profiled. Each gets a log line
     # of its own, and none counts towards the run's speed.
     warm_steps: int
+    next_log_step: int = 0  # a step after which a timed run wants a log line, to look at the clock
     save_due: bool = False
     stop_requested: bool = False  # by a callback on this rank
     stopped_early: bool = False  # by a callback on any rank

@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import gc
 import logging
+import math
 import random
 from collections.abc import Generator, Iterable
 from pathlib import Path
@@ -38,7 +39,7 @@ from trainer.distributed.exchange import exchange_of
 from trainer.distributed.replica import DataParallel
 from trainer.distributed.strategies import distribute
 from trainer.distributed.world import ALONE, World
-from trainer.engine import build, graphs, inheriting, objective
+from trainer.engine import build, graphs, inheriting, length, objective
 from trainer.engine.norm_statistics import NormStatistics
 from trainer.engine.state import LiveState, Progress
 from trainer.engine.step import TrainingStep
@@ -53,6 +54,7 @@ from trainer.runs import resuming, run_data
 from trainer.runs.checkpoint import Checkpoint, on_host
 from trainer.runs.folders import checkpoint_in
 from trainer.runs.opening import SavedRun, open_run
+from trainer.runtime import clock
 from trainer.runtime.errors import UserError, log_once
 
 log = logging.getLogger(__name__)
@@ -94,7 +96,7 @@ class Training:
 
         self.order = self._order()
         self.steps_per_epoch, loop = self.order.steps_per_epoch, config.train
-        self.total_steps = loop.epochs * self.steps_per_epoch if loop.max_steps is None else loop.max_steps
+        self.length = length.of_run(loop, self.steps_per_epoch, saved)
         self.step = self._step(teacher=None)
         if loop.cuda_graphs and (reason := graphs.obstacle(device, world.size, self.step.optimizer)):
             self.idle_keys.append(IdleKey("train.cuda_graphs", reason))
@@ -116,6 +118,32 @@ class Training:
     @property
     def policy(self) -> amp.Policy:
         return self._parts.policy
+
+    @property
+    def total_steps(self) -> int:
+        return self.length.steps
+
+    @property
+    def most_steps(self) -> int:
+        """The most that `total_steps` can become."""
+        return self.length.most_steps
+
+    @property
+    def seconds_spent(self) -> float:
+        """By a timed run, in this command and in those that it continues."""
+        return self.length.earlier_seconds + clock.seconds()
+
+    @property
+    def seconds_left(self) -> float:
+        minutes = self.config.train.minutes
+        return 60 * minutes - self.seconds_spent if minutes else math.inf
+
+    def end_at(self, steps: int) -> None:
+        """Gives a timed run another length, and fits the rest of its schedule to that."""
+        assert self.length.stretch
+        stretch = self.length.stretch.ending_at(steps, self.progress.steps)
+        self.length = self.length._replace(steps=steps, stretch=stretch)
+        self.step.schedule = dataclasses.replace(self.step.schedule, stretch=stretch)
 
     @property
     def epoch(self) -> int:
@@ -185,6 +213,8 @@ class Training:
             )
         if config.distill.enabled and teacher is None:
             teacher = Teacher(config, self.data, student, policy)
+        lr, steps = config.optimizer.lr, self.length.schedule_steps
+        schedule = build.build_schedule(config.schedule, lr, steps, self.steps_per_epoch)
         step = TrainingStep(
             classifier=student,
             replica=replica,
@@ -193,9 +223,7 @@ class Training:
                 parts.loss, parts.augment, teacher, policy, self.order, self.data.train
             ),
             optimizer=optimizer,
-            schedule=build.build_schedule(
-                config.schedule, config.optimizer.lr, self.total_steps, self.steps_per_epoch
-            ),
+            schedule=dataclasses.replace(schedule, stretch=self.length.stretch),
             scaler=amp.LossScaler(policy),
             ema=optim.EMA(replica.owned, loop.ema_decay, loop.ema_warmup, fused) if loop.ema_decay else None,
             seed=config.seed,
@@ -236,7 +264,7 @@ class Training:
 
     def remaining_batches(self) -> Generator[Batch, None, None]:
         """This rank's batches from the current step to the last, on the device."""
-        requests = self.order.requests(self.progress.steps, self.total_steps)
+        requests = self.order.requests(self.progress.steps, self.most_steps)
         workers = self.config.data.workers
         loader = load_batches(self.data.train, self.pipeline, requests, workers, self.device, strict=False)
         with contextlib.closing(loader):
@@ -253,6 +281,9 @@ class Training:
         """The config with every automatic choice filled in, even those for this machine alone."""
         values, device = to_plain(self.config.spelled_out(len(self.data.classes))), self.device
         values["resume"] = None  # That says how this process began, and is no setting of the run.
+        if self.config.train.minutes and (stretch := self.length.stretch):  # It trains again without a clock.
+            values["train"] |= {"minutes": None, "fill_minutes": None, "max_steps": self.total_steps}
+            values["train"]["stretch"] = to_plain(stretch.points)
         values["device"] = device.type if self.world.size > 1 else str(device)
         if self.config.data.workers is None:
             requests = self.order.requests(0, self.total_steps)
@@ -308,6 +339,8 @@ class Training:
             "unreadable": list(self.skipped_images.reasons),
             **to_plain(self.progress),
         }
+        if self.config.train.minutes and self.length.stretch:
+            state["timed"] = {"seconds": self.seconds_spent, "stretch": to_plain(self.length.stretch.points)}
         return self._checkpoint(state, {"model": self.weights(), **tensors})
 
     def overflow_checkpoint(self, step: int) -> Checkpoint:
@@ -339,7 +372,7 @@ class Training:
         before = state["steps_per_epoch"] or self.steps_per_epoch
         if before == self.steps_per_epoch and not recast:
             progress.symptoms = Symptoms(**state["symptoms"])
-        if before != self.steps_per_epoch and self.config.train.max_steps is None:
+        if before != self.steps_per_epoch and self.config.train.max_steps is None and not self.length.stretch:
             progress.steps = progress.steps * self.steps_per_epoch // before
             log.info(
                 f"An epoch now has {self.steps_per_epoch} steps, not {before}, so the steps are renumbered."

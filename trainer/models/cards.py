@@ -13,6 +13,7 @@ from trainer.data.images import UNDECIDED, Reading
 from trainer.models import hugging_face, image_processors
 from trainer.models.fitting import Size
 from trainer.models.paddleclas import catalogue
+from trainer.runtime import clock
 from trainer.runtime.errors import UserError, first_line
 
 Statistics = tuple[tuple[float, ...], tuple[float, ...]]
@@ -66,6 +67,7 @@ def of_folder(folder: Path, key: str) -> Card | None:
     return None
 
 
+@clock.downloading()
 def of_published(config: ModelConfig, key: str) -> Card:
     """The card of the weights that `pretrained=true` stands for. `key` is the model's section."""
     if isinstance(config, TransformersModel):

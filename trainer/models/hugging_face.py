@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from trainer.config.model import TransformersModel
 from trainer.models import image_processors
+from trainer.runtime import clock
 from trainer.runtime.errors import UserError, first_line, require_extra, suggest
 
 _LABELS = ("id2label", "label2id", "num_labels")
@@ -143,6 +144,7 @@ def definition_of(config: TransformersModel, key: str) -> dict[str, Any]:
     return definition
 
 
+@clock.downloading()
 def _settings(config: TransformersModel, key: str) -> dict[str, Any]:
     require_extra("transformers", f"{key}.source=transformers", "transformers")
     from transformers import AutoConfig

@@ -17,6 +17,7 @@ from trainer.models.paddleclas import catalogue, pdparams
 from trainer.models.paddleclas.weights import converted
 from trainer.models.torch_files import read_tensors
 from trainer.models.wrappers import head_among, unwrapped
+from trainer.runtime import clock
 from trainer.runtime.errors import UserError, first_few
 
 log = logging.getLogger(__name__)
@@ -90,6 +91,7 @@ def read(config: ModelConfig, card: Card, model: nn.Module, size: Size, key: str
     return read_tensors(path, key)
 
 
+@clock.downloading()
 def _from_library(config: ModelConfig, size: Size, key: str) -> Weights:
     assert isinstance(config, LibraryModel | TransformersModel)
     try:

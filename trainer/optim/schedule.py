@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from trainer.optim.master_weights import MasterWeights
+from trainer.optim.stretch import Stretch
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,9 +32,17 @@ class Schedule:
     milestones: Sequence[float] = ()
     factors: Sequence[float] | None = None
     decay: Callable[[int], float] | None = None  # in place of `name`: the rate by steps since the warm-up
+    stretch: Stretch | None = None  # for a run that has another length than `total_steps`
 
     def __call__(self, step: int) -> float:
         """The rate that optimizer step `step`, counted from 0, uses."""
+        if self.stretch is None:
+            return self._rate_at(step)
+        place = self.stretch.place_of(step)
+        before, after = self._rate_at(math.floor(place)), self._rate_at(math.ceil(place))
+        return before + (after - before) * (place % 1)
+
+    def _rate_at(self, step: int) -> float:
         if self.by_epoch:
             step -= step % self.steps_per_epoch
         if step < self.warmup_steps:

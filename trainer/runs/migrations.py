@@ -40,6 +40,7 @@ _ADDED_TO_STATE: dict[str, Any] = {
     "unhealed": {},
     "training_images": None,
     "chose_compile": False,
+    "timed": None,
 }
 _ADDED_TO_BEST = {"assessment": None, "images": None}
 

@@ -87,7 +87,9 @@ def with_choices(checkpoint: Checkpoint, config: TrainConfig) -> TrainConfig:
     if given.micro_batch is None and saved.micro_batch:
         config = config.with_train(micro_batch=saved.micro_batch)
     # Whether compiling pays depends on the run's length.
-    same_length = (given.epochs, given.max_steps) == (saved.epochs, saved.max_steps)
+    same_length = all(
+        getattr(given, key) == getattr(saved, key) for key in ("epochs", "max_steps", "minutes")
+    )
     if given.compile == "auto" and checkpoint.state["chose_compile"] and same_length:
         config = config.with_train(compile=saved.compile)
     return config
@@ -111,7 +113,8 @@ def require_a_step_left(
     if changes:
         raise UserError(
             f"resume: this run is finished, so nothing would be trained, but {changes}. "
-            "To train on, raise what ended it: train.epochs, train.max_steps or train.early_stopping. "
+            "To train on, raise what ended it: train.epochs, train.max_steps, train.minutes or "
+            "train.early_stopping. "
             "To start again, choose a new output_dir."
         )
 

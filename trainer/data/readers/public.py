@@ -14,6 +14,7 @@ from torchvision.datasets.utils import check_md5, extract_archive
 
 from trainer.config.data import PublicData
 from trainer.data.sources import ArrayImages, Dataset, split
+from trainer.runtime import clock
 from trainer.runtime.errors import UserError, first_line
 from trainer.runtime.files import replacing_in
 from trainer.runtime.storage import cache_folder
@@ -41,6 +42,7 @@ def _root(config: PublicData) -> Path:
     return cache_folder() / config.name
 
 
+@clock.downloading()
 def _download(config: PublicData, default_url: str, md5: str, target: Path) -> Path:
     """The file appears under its name only once it is whole and has the right checksum."""
     import pooch

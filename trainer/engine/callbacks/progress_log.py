@@ -63,6 +63,7 @@ class ProgressLog(Hook):
             )
             self._skipped = record["skipped_steps"]
         figures = "loss {loss:.4f}  {images_per_s:.0f} img/s  loss scale {loss_scale:g}".format(**record)
+        self._bar.total = self.training.total_steps  # A timed run changes it.
         self._bar.set_description(f"epoch {record['epoch']}", refresh=False)
         self._bar.set_postfix_str(figures)
         log.info(
