@@ -31,6 +31,7 @@ def summary(training: Training, status: str) -> dict[str, Any]:
     best = progress.best
     return {
         "status": status,
+        "output_dir": str(training.folder),
         "steps": progress.steps,
         "skipped_steps": live.skipped_steps,
         "skipped_images": len(training.skipped_images.reasons),
