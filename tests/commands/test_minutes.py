@@ -9,7 +9,7 @@ from omegaconf import OmegaConf
 
 from tests import processes
 from tests.support import Output, ampclas, assert_identical, refusal
-from trainer.engine import validation
+from trainer.engine import log_window, validation
 from trainer.engine.callbacks import pacing
 from trainer.engine.step import TrainingStep
 from trainer.runtime import clock
@@ -37,7 +37,7 @@ def machine(monkeypatch):
     def now():
         return machine.now
 
-    for module in (clock, pacing):
+    for module in (clock, log_window, pacing):
         monkeypatch.setattr(
             module, "time", types.SimpleNamespace(time=now, perf_counter=now, process_time=now)
         )

@@ -28,15 +28,15 @@ class Pacer(Hook):
         self._evaluation: float | None = None  # the seconds of one, with its checkpoints
         parameters = sum(param.numel() for param in training.step.classifier.model.parameters())
         self._save = parameters / _PARAMETERS_SAVED_PER_SECOND
-        self._has_evaluated, self._waits_for_data = False, False
-        self._has_announced = False
+        self._data_wait = 0.0
+        self._has_evaluated = self._has_announced = False
 
     def on_start(self) -> None:
         self._resumed, self._step = time.perf_counter(), self.progress.steps
         self._paused = self._resumed
 
     def on_log(self, record: dict[str, float]) -> None:
-        self._paused, self._waits_for_data = time.perf_counter(), record["data_wait"] > 0.1
+        self._paused, self._data_wait = time.perf_counter(), record["data_wait"]
         if self.progress.steps > self.training.live.warm_steps:
             self._seconds = self._seconds * _MEMORY + self._paused - self._resumed
             self._steps = self._steps * _MEMORY + self.progress.steps - self._step
@@ -108,4 +108,5 @@ class Pacer(Hook):
         training = self.training
         images = len(training.data.val) + min(NORM_IMAGES, len(training.data.train)) * training.world.size
         steps = images * training.steps_per_epoch / len(training.data.train) * (2 if training.step.ema else 1)
-        return steps * step_seconds * (1 if self._waits_for_data else _FORWARD_SHARE)
+        # An evaluation computes less than training, but loads its images just as slowly.
+        return steps * step_seconds * min(1, _FORWARD_SHARE + self._data_wait)
