@@ -20,6 +20,7 @@ _MOST_GRAPHS = 256  # Blocks of many shapes, at several image sizes, share one f
 def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     # Inductor would otherwise drop each cast down and back up, and with it any overflow. A graph for
     # dynamic shapes would lose its choice of layouts.
+    dynamo_private.keep_casts_on_a_cpu()
     return torch.compile(function, dynamic=False, options={"emulate_precision_casts": True})
 
 
