@@ -12,13 +12,13 @@ from pathlib import Path
 import filelock
 import numpy as np
 from PIL import Image
-from tqdm import tqdm
 
 from trainer.data.decoding import files
 from trainer.data.sources import FileImages
 from trainer.runtime import limits, storage
 from trainer.runtime.errors import UserError
 from trainer.runtime.files import replacing
+from trainer.runtime.progress import progress_bar
 
 NO_MARK = 0
 _LOSSLESS = (".png", ".bmp")
@@ -99,7 +99,7 @@ def _hash_files(images: FileImages, entries: np.ndarray, rows: np.ndarray) -> No
     if not len(rows):
         return
     tasks = np.array_split(rows, 1 + len(rows) // _FILES_IN_A_TASK)
-    progress = tqdm(None, "Hashing images", len(rows), leave=False, unit="image", disable=None, delay=1)
+    progress = progress_bar(None, "Hashing images", len(rows), unit="image", delay=1)
     with ThreadPool(limits.cores()) as pool, progress:
         for count in pool.imap_unordered(hash_some, tasks):
             progress.update(count)

@@ -12,6 +12,7 @@ from typing import Any
 from tqdm import tqdm
 
 from trainer.runtime import environment
+from trainer.runtime.progress import in_a_notebook
 
 log = logging.getLogger("trainer")
 
@@ -20,7 +21,8 @@ class _Console(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         if getattr(record, "console", True):
             warning = record.levelno >= logging.WARNING
-            stream = sys.stderr if warning else sys.stdout
+            # A notebook shows stderr in red blocks, apart from the lines around them.
+            stream = sys.stderr if warning and not in_a_notebook() else sys.stdout
             line = ("Warning: " if warning else "") + record.getMessage()
             # The stream may be a caller's, whose handling of errors is not ours to change.
             encoding = getattr(stream, "encoding", None) or "utf-8"

@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
-from tqdm import tqdm
 
 from trainer.data import images as files
 from trainer.data.checking import duplicates
@@ -17,6 +16,7 @@ from trainer.data.decoding.files import depth_of
 from trainer.data.sources import FileImages, Images
 from trainer.runtime import limits
 from trainer.runtime.errors import UserError
+from trainer.runtime.progress import progress_bar
 
 _AT_ONCE = 256  # images that the threads are given at a time
 
@@ -50,7 +50,7 @@ class Inspection:
 def inspect(splits: Mapping[str, Images]) -> Inspection:
     total = sum(map(len, splits.values()))
     found, fingerprints, digests = Inspection(), duplicates.Fingerprints(total), []
-    for place, seen in tqdm(_looks(splits), "reading", total, unit="image", disable=None, leave=False):
+    for place, seen in progress_bar(_looks(splits), "reading", total, unit="image"):
         if isinstance(seen, str):
             found.unreadable[place] = seen
             continue

@@ -21,12 +21,12 @@ from typing import Protocol
 import numpy as np
 import PIL
 from PIL import Image
-from tqdm import tqdm
 
 from trainer.data.images import Spare, from_pixels, header
 from trainer.data.sources import CachedCopy, FileImages
 from trainer.runtime import files, limits
 from trainer.runtime.errors import UserError, log_once
+from trainer.runtime.progress import progress_bar
 
 log = logging.getLogger(__name__)
 
@@ -150,7 +150,7 @@ def fill(sets: list[CachedImages], shown: bool = True, any_rank: Callable[[bool]
     ranks, own = limits.local_ranks(), int(os.environ.get("LOCAL_RANK", "0"))
     jobs = [(images, range(own, len(images), ranks)) for images in sets]
     count, busy = sum(len(indices) for _, indices in jobs), True
-    bar = tqdm(total=count, desc="caching", unit="image", disable=None if shown else True, leave=False)
+    bar = progress_bar(None, "caching", count, unit="image", shown=shown)
     with bar, ThreadPool(limits.cores_per_rank()) as pool:  # Pillow releases the interpreter's lock.
         outcomes = (each for images, indices in jobs for each in pool.imap_unordered(images.keep, indices))
         # The ranks meet often, since one may have hours of work and another none.

@@ -9,13 +9,13 @@ import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
-from tqdm import trange
 
 from trainer.config.data import CustomData
 from trainer.data.images import as_shown, reading_of
 from trainer.data.sources import Dataset, Images
 from trainer.data.splits import folded
 from trainer.runtime.errors import UserError
+from trainer.runtime.progress import progress_bar
 
 
 class CustomImages:
@@ -66,7 +66,7 @@ class CustomImages:
 
     @functools.cached_property
     def labels(self) -> Tensor:
-        every = trange(len(self), desc=f"Reading the {self.split} labels", disable=None, leave=False)
+        every = progress_bar(range(len(self)), f"Reading the {self.split} labels")
         return torch.stack([self._item(index)[1] for index in every])
 
     def _place(self, index: int) -> str:

@@ -14,6 +14,7 @@ from trainer.evaluation.results import Evaluated
 from trainer.evaluation.tally import Scores, describe_metrics
 from trainer.reporting import metrics_file, plots
 from trainer.runtime.files import write_json
+from trainer.runtime.progress import progress_bar
 
 log = logging.getLogger(__name__)
 
@@ -31,13 +32,8 @@ class ProgressLog(Hook):
         self._plotted = time.monotonic()
         self._drawn: Evaluated | None = None
         self._has_shown_calls = bool(progress.heals)
-        self._bar = tqdm(
-            total=training.total_steps,
-            initial=progress.steps,
-            unit="step",
-            dynamic_ncols=True,
-            disable=None,
-            leave=False,
+        self._bar = progress_bar(
+            total=training.total_steps, initial=progress.steps, unit="step", stays_in_a_notebook=True
         )
         self._board: Any = None
         if training.config.train.tensorboard:
@@ -88,6 +84,7 @@ class ProgressLog(Hook):
             self._plot()
 
     def on_end(self, summary: dict[str, Any]) -> None:
+        self._bar.total = self.training.total_steps
         self._bar.close()
         if self._board:
             self._board.close()

@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from tqdm import tqdm
 
 from trainer.data.sources import Images
 from trainer.engine.objective import loss_for
@@ -17,6 +16,7 @@ from trainer.inference.predictions import labels_of
 from trainer.inference.sessions import open_session
 from trainer.models.classifier import Classifier
 from trainer.runs.opening import SavedRun
+from trainer.runtime.progress import progress_bar
 
 _IMAGES_A_CALL = 8  # More gain nothing on a CPU, and take memory.
 
@@ -72,7 +72,7 @@ class Judge:
     def _score(self, model: Path | bytes) -> tuple[float, list[list[int]], Scores]:
         config = self._config
         answers: list[list[int]] = []
-        with tqdm(total=len(self.images), desc="scoring", unit="image", disable=None, leave=False) as bar:
+        with progress_bar(None, "scoring", len(self.images), unit="image") as bar:
 
             def seen(outputs: Tensor) -> None:
                 answers.extend(map(sorted, labels_of(outputs, config, None if config.multilabel else 1)))

@@ -12,7 +12,6 @@ import numpy as np
 import onnx
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
 from trainer.config.after_training import ExportConfig
 from trainer.config.train import TrainConfig
@@ -30,6 +29,7 @@ from trainer.inference.sessions import latencies
 from trainer.runs.opening import SavedRun
 from trainer.runtime import device as hardware
 from trainer.runtime.errors import UserError
+from trainer.runtime.progress import progress_bar
 
 log = logging.getLogger(__name__)
 
@@ -133,7 +133,7 @@ def _read(images: Images, indices: list[int], run: SavedRun, purpose: str) -> It
         images, pipeline, [Request(part, part) for part in parts], run.config.data.workers, _CPU, False
     )
     with contextlib.closing(batches):
-        for batch in tqdm(batches, purpose, len(parts), unit="batch", disable=None, leave=False):
+        for batch in progress_bar(batches, purpose, len(parts), unit="batch"):
             skipped |= batch.unreadable
             rows = zip(batch.request.indices, batch.pixels, batch.labels, strict=True)
             yield from ((pixels, label.clone()) for index, pixels, label in rows if index not in skipped)

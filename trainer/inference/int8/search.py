@@ -7,11 +7,11 @@ from collections.abc import Callable, Collection, Iterator
 
 import numpy as np
 import onnx
-from tqdm import tqdm
 
 from trainer.inference.int8.calibration import Statistics
 from trainer.inference.int8.graph import Graph
 from trainer.inference.sessions import open_session
+from trainer.runtime.progress import progress_bar
 
 log = logging.getLogger(__name__)
 
@@ -81,7 +81,7 @@ class Search:
     def _harms(self) -> dict[str, float]:
         """The error in the outputs with each layer alone in int8. Such errors roughly add up."""
         log.info(f"Ranking {len(self.graph.layers)} layers by the harm that int8 does in each.")
-        names = tqdm(self.graph.layers, "ranking", unit="layer", disable=None, leave=False)
+        names = progress_bar(self.graph.layers, "ranking", unit="layer")
         return {name: self._error(self.graph.quantized([name], self._ranges)) for name in names}
 
     @functools.cached_property
