@@ -14,6 +14,10 @@ __all__ = [
     "Run",
     "UserError",
     "amp",
+    "check_data",
+    "compare",
+    "evaluate",
+    "export",
     "load",
     "losses",
     "optim",
@@ -23,7 +27,7 @@ __all__ = [
 
 _SUBMODULES = ("amp", "losses", "optim")
 _HOMES = {
-    "train": "trainer.commands.api",
+    **dict.fromkeys(("train", "evaluate", "export", "compare", "check_data"), "trainer.commands.api"),
     "paddleclas_model": "trainer.models.paddleclas_api",
     "load": "trainer.inference.loading",
     "Predictor": "trainer.inference.predictions",
@@ -35,7 +39,7 @@ _shared_name.install()
 
 if TYPE_CHECKING:
     from ampclas import amp, losses, optim
-    from trainer.commands.api import train
+    from trainer.commands.api import check_data, compare, evaluate, export, train
     from trainer.engine.callbacks.interface import Callback, Run
     from trainer.inference.loading import load
     from trainer.inference.predictions import Predictor

@@ -49,9 +49,10 @@ def main(values: dict[str, Any]) -> dict[str, Any]:
         reading.apply(reading_of(data_config), *splits.values())
         check = DataCheck(config, data, splits, inspect(splits))
         with output.writing() as folder:
-            write_json(folder / "check_data.json", check.found)
+            found = {"status": "completed", "output_dir": str(folder), **check.found}
+            write_json(folder / "check_data.json", found)
             check.write_page(folder / "check_data.html", wanted)
         for finding in check.findings():
             log.warning(finding)
         log.info(f"Checked {check.found['images']:,} images. The report is {folder / 'check_data.html'}")
-        return {"status": "completed"}
+        return found

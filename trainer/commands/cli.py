@@ -81,12 +81,19 @@ def exit_on_user_error(command: str = "train") -> Iterator[None]:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(141)
     except Exception as error:
-        advice = f"Lower {_about(command).batch_size_key} or data.image_size, or choose a smaller model."
-        if explained := exhausted(error, advice):
+        if explained := as_user_error(error, command):
             sys.exit(f"Error: {explained}")
-        if isinstance(error, OSError) and error.filename:
-            sys.exit(f"Error: {error.filename}: {error.strerror}.")
         raise
+
+
+def as_user_error(error: Exception, command: str) -> UserError | None:
+    """For a lack of memory or of disk space, and for a file that cannot be used."""
+    advice = f"Lower {_about(command).batch_size_key} or data.image_size, or choose a smaller model."
+    if explained := exhausted(error, advice):
+        return explained
+    if isinstance(error, OSError) and error.filename:
+        return UserError(f"{error.filename}: {error.strerror}.")
+    return None
 
 
 @contextlib.contextmanager
@@ -105,10 +112,13 @@ def _as_command_line(arguments: list[str], typed: Sequence[str]) -> Iterator[Non
 
 def all_for_hydra(command: str, arguments: Sequence[str]) -> list[str]:
     """The arguments as people type them, quoted and prefixed so that Hydra reads what was meant."""
-    names_a_run = f"{_about(command).run_key}=(?!(null|auto)$)"
-    from_checkpoint = any(re.match(names_a_run, argument) for argument in arguments)
+    from_checkpoint = names_a_run(command, arguments)
     sweeping = any(re.fullmatch("-m|--multirun|hydra.mode=MULTIRUN", argument) for argument in arguments)
     return [_for_hydra(command, argument, from_checkpoint, sweeping) for argument in arguments]
+
+
+def names_a_run(command: str, arguments: Sequence[str]) -> bool:
+    return any(re.match(f"{_about(command).run_key}=(?!(null|auto)$)", each) for each in arguments)
 
 
 def _for_hydra(command: str, argument: str, from_checkpoint: bool, sweeping: bool) -> str:

@@ -9,17 +9,20 @@ from typing import Any
 from omegaconf import OmegaConf
 
 from trainer.commands import Command
+from trainer.config import stored_table
 from trainer.config.schema import flattened, parse, to_plain
 from trainer.config.train import parse_train_config
 from trainer.reporting import ranking, sweep_table
 from trainer.runs.results import Results
 from trainer.runtime import shell
 from trainer.runtime.errors import UserError, first_line
+from trainer.runtime.files import write_json
 
 COMMAND = Command("set runs side by side: their settings, scores and curves", path_lists=("runs",))
 
 # A run may have worked these out from its training images, and then each fold has values of its own.
 _FITTED = ("loss.class_weights", "data.intensity_range", "data.background")
+_REPORTED = ("folder", "status", "monitor", "val", "assessment", "train_images_per_s", "peak_memory_bytes")
 
 
 @dataclass(frozen=True)
@@ -46,10 +49,16 @@ def main(values: dict[str, Any]) -> dict[str, Any]:
         job["overrides"] = {key: settings.get(key) for key in differing}
     if not differing:
         print("These runs have the same settings.")
-    files = ("compare.csv", "compare.png", sweep_table.FOLDS_FILE)
+    files = ("compare.csv", "compare.png", "compare.json", sweep_table.FOLDS_FILE)
     with Results("compare", request.output_dir, files).writing() as folder:
-        sweep_table.side_by_side(jobs, folder / "compare", "run")
-    return {"status": "completed"}
+        verdicts = sweep_table.side_by_side(jobs, folder / "compare", "run")
+        rows = [
+            {"run": job["number"], "settings": job["overrides"], **{key: job[key] for key in _REPORTED}}
+            for job in jobs
+        ]
+        result = {"status": "completed", "output_dir": str(folder), "runs": rows, "verdicts": verdicts}
+        write_json(folder / "compare.json", result)
+    return result
 
 
 def _hide_fitted_values(jobs: list[dict[str, Any]]) -> None:
@@ -67,17 +76,20 @@ def _hide_fitted_values(jobs: list[dict[str, Any]]) -> None:
 
 def _read(run: Path) -> tuple[dict[str, Any], dict[str, str]]:
     """A run's summary, and each of its settings as text. A key that its config lacks has the default."""
-    for name in ("config.yaml", "summary.json"):
-        if not (run / name).is_file():
-            raise UserError(f"runs: {run} has no {name}. Give folders that train wrote.")
+    for file in ("config.yaml", "summary.json"):
+        if not (run / file).is_file():
+            raise UserError(f"runs: {run} has no {file}. Give folders that train wrote.")
     try:
         summary = json.loads((run / "summary.json").read_bytes())
         written: Any = OmegaConf.to_container(OmegaConf.load(run / "config.yaml"))
         config = parse_train_config(written).spelled_out(len(summary.get("classes", ())))
     except Exception as error:  # JSON, YAML and OmegaConf each have errors of their own.
         raise UserError(f"runs: cannot read {run} ({first_line(error)}).") from None
+    settings = flattened(to_plain(config))
+    if name := stored_table.name_in(settings.get("data.train_list")):
+        settings["data.train_list"] = name  # Each run has its own copy of a table.
     return summary, {
         key: value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, separators=(",", ":"))
-        for key, value in flattened(to_plain(config)).items()
+        for key, value in settings.items()
         if key not in ("output_dir", "resume") and value is not None
     }

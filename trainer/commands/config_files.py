@@ -2,6 +2,7 @@
 
 import io
 from pathlib import Path
+from typing import Any
 
 import yaml
 from hydra.plugins.config_source import ConfigResult
@@ -9,10 +10,10 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from trainer.compat import hydra_private
-from trainer.config import yaml_files
+from trainer.config import stored_table, yaml_files
 from trainer.runs.folders import holds_a_run
 from trainer.runtime.errors import UserError
-from trainer.runtime.literals import with_text_quoted
+from trainer.runtime.literals import with_text_quoted, without_references
 
 
 # Hydra lets a source stand for its own only if the class has the same name.
@@ -39,6 +40,9 @@ class FileConfigSource(hydra_private.FileConfigSource):
         if path.name == "config.yaml" and "defaults" not in config and holds_a_run(path.parent):
             # A run saves only its own keys, and none of Hydra's.
             config = OmegaConf.merge({"defaults": ["_hydra", "_self_"]}, config)
+            data: Any = OmegaConf.to_container(config).get("data")  # type: ignore[union-attr]
+            if isinstance(data, dict) and (table := stored_table.found_again(data, path.parent)):
+                config.data.train_list = without_references(table)
         return ConfigResult(self.provider, self.full_path(), config, self._get_header_dict(text[:512]))
 
 

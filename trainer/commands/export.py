@@ -20,5 +20,4 @@ def main(values: dict[str, Any]) -> dict[str, Any]:
     from trainer.inference.shipping import export_run
 
     with logging_to_console():
-        export_run(request, Trust.of(values))
-    return {"status": "completed"}
+        return export_run(request, Trust.of(values))

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from trainer.config import mappings
+from trainer.config import mappings, stored_table
 from trainer.config.data import LIST_FILE_KEYS
 from trainer.config.idle_keys import IdleKey
 from trainer.config.schema import Count, Fraction, Natural, NonNegative, parse, to_plain
@@ -101,7 +101,8 @@ def _leave_the_root(data: dict[str, Any]) -> None:
     data.pop("val_root", None)
     data.pop("test_root", None)
     for key in LIST_FILE_KEYS:
-        if (path := data.get(key)) and Path(path).is_relative_to(data["root"]):
+        path = data.get(key)
+        if path and Path(path).is_relative_to(data["root"]) and not stored_table.name_in(path):
             data[key] = str(Path(path).relative_to(data["root"]))
 
 

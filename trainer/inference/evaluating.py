@@ -74,6 +74,7 @@ def evaluate_run(request: EvalConfig, trusted: trust.Trust) -> dict[str, Any]:
     records = thinned_records(run.saved.folder) if run.path.parent.name == "checkpoints" else []
     evaluated = results.Evaluated(config, run.classes, split, images, scores, chosen)
     with output.writing() as folder:
+        summary["output_dir"] = str(folder)
         write_json(folder / "summary.json", summary)
         evaluated.write_per_class(folder)
         evaluated.write_thresholds(folder)

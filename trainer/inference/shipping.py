@@ -33,7 +33,8 @@ _FILES = {
 }
 
 
-def export_run(request: ExportConfig, trust: Trust) -> None:
+def export_run(request: ExportConfig, trust: Trust) -> dict[str, Any]:
+    """Returns what model.json holds, and the folder, which is no part of a file that users hand on."""
     run = open_run(request.checkpoint, "checkpoint", trust, ("loss", *deciding.SECTIONS))
     # float16 is what inference runtimes have kernels for.
     run = run.under(for_inference(run.config, request.amp, "float16"))
@@ -91,10 +92,12 @@ def export_run(request: ExportConfig, trust: Trust) -> None:
             about["op_stats"] = stats.counts
             log.info(f"Calls in the exported graph:\n{stats.table()}")
             log.info(f"The file's output is within {difference:.1e} of the model's.")
-        write_json(folder / "model.json", description.describe(run, chosen) | about)
+        about = description.describe(run, chosen) | about
+        write_json(folder / "model.json", about)
         if request.format == "onnx":
             description.write_script(folder / beside[-1])
     log.info(f"Wrote {folder / name}, with {' and '.join(beside)}.")
+    return {"status": "completed", "output_dir": str(folder), **about}
 
 
 def _data_to_quantize_on(run: SavedRun) -> Dataset:

@@ -56,7 +56,8 @@ def report(folder: Path, command_id: str | None = None) -> int:
     return sum(job["status"] != "completed" for job in jobs)
 
 
-def side_by_side(jobs: list[dict[str, Any]], stem: Path, noun: str) -> None:
+def side_by_side(jobs: list[dict[str, Any]], stem: Path, noun: str) -> list[str]:
+    """Returns the sentences that rank the jobs."""
     from trainer.reporting import plots
 
     keys = list(dict.fromkeys(key for job in jobs for key in job["overrides"]))
@@ -84,7 +85,8 @@ def side_by_side(jobs: list[dict[str, Any]], stem: Path, noun: str) -> None:
         _report_folds(stem.parent, jobs, [key for key in swept if key != "data.fold"], metrics)
     else:
         remove(stem.with_name(FOLDS_FILE))  # It would be of other runs. A user's own has been set aside.
-    for verdict in ranking.verdicts(done, swept, monitor, noun):
+    verdicts = list(ranking.verdicts(done, swept, monitor, noun))
+    for verdict in verdicts:
         print(verdict)
     for note in _differences_without_effect(done, swept, noun):
         print(note)
@@ -97,6 +99,7 @@ def side_by_side(jobs: list[dict[str, Any]], stem: Path, noun: str) -> None:
         labels, panels, stem.with_suffix(".png"), [thinned_records(Path(job["folder"])) for job in jobs]
     )
     print(f"Results are in {stem.with_suffix('.csv')} and {stem.name}.png.")
+    return verdicts
 
 
 def _differences_without_effect(jobs: list[dict[str, Any]], swept: list[str], noun: str) -> Iterator[str]:

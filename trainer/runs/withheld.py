@@ -15,7 +15,7 @@ from typing import Any
 
 from omegaconf.errors import OmegaConfBaseException
 
-from trainer.config import references
+from trainer.config import references, stored_table
 from trainer.config.references import DATA_PATH_KEY, PATH_KEY, rewritten
 from trainer.config.registry import Target, within
 from trainer.config.schema import parse, to_plain
@@ -57,6 +57,8 @@ class Hider:
             if isinstance(value, str) and (found := _ENV.fullmatch(value)):
                 if any(each.text == found[1] for each in environment.references()):
                     self._interpolations.add(found[1])
+            elif key == "data.train_list" and (name := stored_table.name_in(value)):
+                return f"{self._without_paths(str(Path(value).parent))}/{name}"
             elif isinstance(value, str) and root and DATA_PATH_KEY.fullmatch(key):
                 if not Path(value).is_relative_to(root):
                     return self._without_paths(value)
@@ -117,7 +119,10 @@ def restored_config(saved: dict[str, Any], folder: Path) -> TrainConfig:
         is_data_path = DATA_PATH_KEY.fullmatch(key) and _is_placeholder(value)
         return str(Path(restored)) if is_data_path else restored  # with the separators of this system
 
-    return parse(TrainConfig, rewritten(saved, change))
+    values = rewritten(saved, change)
+    if table := stored_table.found_again(values["data"], folder):
+        values["data"]["train_list"] = table
+    return parse(TrainConfig, values)
 
 
 def restored_state(state: Any, folder: Path) -> Any:
