@@ -28,15 +28,14 @@ def of_run(loop: Loop, steps_per_epoch: int, resumed: Checkpoint | None) -> Leng
         return Length(stated, stated, Stretch(loop.stretch).scaled_to(stated) if loop.stretch else None)
     most = _ENDLESS if loop.fill_minutes else stated
     timed, taken = (resumed.state["timed"], resumed.state["steps"]) if resumed else (None, 0)
-    if resumed and timed:
-        before = resumed.config.train
-        keys = ("minutes", "fill_minutes", "epochs", "max_steps")
-        if all(getattr(before, key) == getattr(loop, key) for key in keys):
-            stretch = Stretch([(step, place) for step, place in timed["stretch"]])
-            return Length(stretch.steps, most, stretch, timed["seconds"])
-    earlier = timed["seconds"] if timed else 0.0
-    steps = min(most, max(stated, taken + _FIRST_GUESS))
-    if earlier:
-        # The run is now as far through its schedule as it is through its time, as a longer one would be.
-        steps = min(most, max(taken, round(taken * 60 * loop.minutes / earlier)))
+    if not (resumed and timed):
+        steps = min(most, max(stated, taken + _FIRST_GUESS))
+        return Length(steps, most, Stretch.evenly(steps, stated))
+    earlier, planned = timed["seconds"], Stretch([(step, place) for step, place in timed["stretch"]])
+    keys = ("minutes", "fill_minutes", "epochs", "max_steps")
+    if all(getattr(resumed.config.train, key) == getattr(loop, key) for key in keys):
+        return Length(planned.steps, most, planned, earlier)
+    # The run is now as far through its schedule as through its time. If unfinished, it needs a last step.
+    fewest = min(taken + 1, planned.steps)
+    steps = min(most, max(fewest, round(taken * 60 * loop.minutes / earlier)))
     return Length(steps, most, Stretch.evenly(steps, stated), earlier)

@@ -49,7 +49,8 @@ def prepare(config: TrainConfig, run: SavedRun | None, count: int, device: torch
 def _first_batches(parts: build.Parts, data: Dataset, count: int) -> _Loaded:
     config, loop = parts.config, parts.config.train
     shares = sampling_shares(config.data, data.train)
-    order = TrainingOrder(len(data.train), loop.batch_size, 1, loop.drop_last, config.seed, shares=shares)
+    size = loop.images_per_pass
+    order = TrainingOrder(len(data.train), size, 1, loop.drop_last, config.seed, shares=shares)
     requests = order.requests(0, count)
     loaded = load_batches(data.train, parts.pipeline(), requests, 0, parts.student.device, strict=False)
     return [(batch.pixels, batch.labels, batch.request.seed) for batch in map(without_unreadable, loaded)]
