@@ -111,6 +111,7 @@ def test_a_run_on_a_table_evaluates_and_resumes_after_it_has_moved(tmp_path, col
     shutil.move("run", "moved")
     assert support.ampclas("eval", tmp_path / "eval", "checkpoint=moved").summary["val"] == summary["val"]
     repeated = ampclas.train(Path("moved/config.yaml"))
+    assert len(list(Path(repeated["output_dir"]).glob("table-*"))) == 1
     assert_identical(Output(Path(repeated["output_dir"])).tensors(), Output(Path("moved")).tensors())
     cli.run("train", ["resume=moved", "train.max_steps=3"])
     assert_identical(Output(Path("moved")).tensors(), Output(Path(whole["output_dir"])).tensors())

@@ -6,9 +6,10 @@ from typing import Any
 from omegaconf import OmegaConf
 
 from trainer import amp
-from trainer.config import op_names
+from trainer.config import op_names, stored_table
 from trainer.config.losses import loss_terms
 from trainer.config.model import SmallCnn
+from trainer.config.schema import to_plain
 from trainer.config.train import TrainConfig
 from trainer.data.identity import names_of
 from trainer.data.readers.custom import CustomImages
@@ -37,6 +38,7 @@ def start(training: Training, given: TrainConfig) -> None:
     config, data, policy, folder = training.config, training.data, training.policy, training.folder
     student, ranks = training.step.classifier, training.world.size
     write_settings(training)
+    stored_table.copy_to(folder, to_plain(config.data))
     log.info(f"Run folder: {folder}")
     started = provenance.record(folder, training.device, ranks)
     versions = ", ".join(f"{name} {version}" for name, version in started["versions"].items())

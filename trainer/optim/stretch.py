@@ -27,7 +27,8 @@ class Stretch:
         return round(self.points[-1][1]) + 1
 
     def place_of(self, step: int) -> float:
-        return float(np.interp(step, *zip(*self.points, strict=True)))
+        steps, places = zip(*self.points, strict=True)
+        return float(np.interp(step, steps, places))
 
     def ending_at(self, steps: int, taken: int) -> "Stretch":
         """For a run of `steps` in all. The steps that are `taken` keep their places, so no rate jumps."""
