@@ -76,6 +76,7 @@ def test_every_shipped_config_composes_and_round_trips(choice):
             "'top1' is no metric for multi-label",
         ),
         ("data=list data.root=x data.multilabel=true loss=cross_entropy", "Use loss=bce"),
+        ("experiment=null", "experiment: null is none of its choices"),
         ("data.image_size=3000000", "Out of memory. Lower train.batch_size or data.image_size"),
         (
             "model=custom model._target_=tests.models.Plain data.multi_scale=[8,12]",

@@ -16,6 +16,9 @@ from trainer.runtime.errors import UserError, first_line, suggest
 
 @contextlib.contextmanager
 def explained(command: str, arguments: Sequence[str]) -> Iterator[None]:
+    for group, _, value in (argument.partition("=") for argument in arguments):
+        if value == "null" and group.isidentifier() and (CONFIG_DIR / group).is_dir():
+            raise UserError(f"{group}: null is none of its choices. For the default, leave this key out.")
     try:
         yield
     except (HydraException, OmegaConfBaseException, yaml.YAMLError, UnicodeError) as error:
