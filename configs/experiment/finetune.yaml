@@ -8,6 +8,6 @@ model:
   pretrained: true
 optimizer:
   lr: 0.001
-  head_lr_multiplier: 10.0  # the head starts from random weights, so it has the furthest to go
+  head_lr_multiplier: auto  # the head starts from random weights, so it has the furthest to go
 schedule:
   warmup_epochs: 0.5

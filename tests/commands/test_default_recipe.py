@@ -82,6 +82,15 @@ def test_fine_tuning_moves_only_the_head_faster(tmp_path, on_colours, keys, fact
     assert not torch.equal(fast["head.weight"], plain["head.weight"])
 
 
+@pytest.mark.parametrize(("steps", "factor"), [(3, 10), (100, 5), (10000, 1.2)])
+def test_the_heads_rate_follows_the_runs_length(tmp_path, on_colours, steps, factor):
+    stop = "callbacks=[{_target_:tests.own_parts.Recorder,stop_at:1}]"
+    run = ampclas("train", tmp_path, *FINETUNE, *on_colours, f"train.max_steps={steps}", stop)
+    assert recorded(run)["optimizer"]["head_lr_multiplier"] == factor
+    ampclas("train", tmp_path, *FINETUNE, *on_colours, f"train.max_steps={2 * steps}", stop, "resume=auto")
+    assert recorded(run)["optimizer"]["head_lr_multiplier"] == factor
+
+
 def test_a_head_is_found_in_a_library_model_and_as_a_bare_parameter():
     def head(model):
         return Classifier(model, list("abc"), Preprocessing(3, (8, 8), (0,), (1,))).head_parameters()

@@ -58,10 +58,9 @@ def training_config(values: dict[str, Any], stated: Sequence[str] | None) -> Tra
 
         card = inheriting.card_of_run(resumed) if resumed else None
         config = inheriting.completed(config, is_chosen, Trust.of(values), card)
-    # The head's rate is set by an experiment, so only a stated one is the user's.
-    open_names = set() if "optimizer.head_lr_multiplier" in stated else {"head_lr_multiplier"}
+    open_names: set[str] = set()
     if config.data.stated_channels is not None:  # A built-in data set has transforms of its own.
-        open_names |= {
+        open_names = {
             name for name in ("train_transforms", "eval_transforms") if not is_chosen(f"data.{name}")
         }
     config = _with_one_letterbox(config, open_names)
@@ -95,21 +94,19 @@ def _with_one_letterbox(config: TrainConfig, open_names: set[str]) -> TrainConfi
         letterboxes = [step for step in other if isinstance(step, Letterbox)]
         # A list that pretrained weights have brought is theirs to keep.
         if letterboxes and name in open_names and own in ((RandomShrink(),), (Resize(),)):
-            return _replaced(config, "data", name, tuple(letterboxes[-1:]))
+            return _with_transforms(config, name, tuple(letterboxes[-1:]))
     return config
 
 
 def _with_former_defaults(config: TrainConfig, recorded: TrainConfig, open_names: set[str]) -> TrainConfig:
     """A run of an earlier release goes on with the defaults that it began with."""
-    from trainer.runs.migrations import FORMER_DEFAULTS
+    from trainer.runs.migrations import FORMER_TRANSFORMS
 
-    for section, defaults in FORMER_DEFAULTS.items():
-        for name, value in defaults.items():
-            if name in open_names and getattr(getattr(recorded, section), name) == value:
-                config = _replaced(config, section, name, value)
+    for name in open_names:
+        if getattr(recorded.data, name) == FORMER_TRANSFORMS[name]:
+            config = _with_transforms(config, name, FORMER_TRANSFORMS[name])
     return config
 
 
-def _replaced(config: TrainConfig, section: str, name: str, value: Any) -> TrainConfig:
-    changed = dataclasses.replace(getattr(config, section), **{name: value})
-    return dataclasses.replace(config, **{section: changed})
+def _with_transforms(config: TrainConfig, name: str, steps: Any) -> TrainConfig:
+    return dataclasses.replace(config, data=dataclasses.replace(config.data, **{name: steps}))

@@ -16,6 +16,12 @@ if TYPE_CHECKING:
 
 Groups = list[dict[str, Any]]
 
+# A new head has about the same way to go in any run. If it goes further, it fits the training images before
+# the other layers have learnt much, and a long run scores worse. docs/results.md has the figures.
+_STEPS_FOR_A_NEW_HEAD = 500
+_LEAST_HEAD_FACTOR = 1.2
+_MOST_HEAD_FACTOR = 10.0
+
 
 @dataclass(frozen=True, kw_only=True)
 class OptimizerConfig(Part):
@@ -25,11 +31,18 @@ class OptimizerConfig(Part):
     decay_norms_and_biases: bool = False
     no_decay: tuple[str, ...] = ()
     no_decay_if_present: tuple[str, ...] = ()
-    head_lr_multiplier: NonNegative = 1.0
+    head_lr_multiplier: NonNegative | Literal["auto"] = 1.0
     lr_multipliers: tuple[tuple[str, NonNegative], ...] = ()
     layer_decay: Annotated[float, Bound("above 0 and at most 1", lambda value: 0 < value <= 1)] | None = None
     clip_norm: Positive | None = None
     clip_tensor_norm: Positive | None = None
+
+    def head_factor(self, steps: int) -> float:
+        """`head_lr_multiplier` as a number, for a run of so many steps."""
+        if self.head_lr_multiplier != "auto":
+            return self.head_lr_multiplier
+        factor = round(_STEPS_FOR_A_NEW_HEAD / max(1, steps), 1)
+        return min(_MOST_HEAD_FACTOR, max(_LEAST_HEAD_FACTOR, factor))
 
     @property
     def code(self) -> UserCode:

@@ -97,6 +97,9 @@ class Training:
         self.order = self._order()
         self.steps_per_epoch, loop = self.order.steps_per_epoch, config.train
         self.length = length.of_run(loop, self.steps_per_epoch, saved)
+        head_factor = config.optimizer.head_factor(self.length.schedule_steps)
+        optimizer = dataclasses.replace(self.config.optimizer, head_lr_multiplier=head_factor)
+        self.config = dataclasses.replace(self.config, optimizer=optimizer)
         self.step = self._step(teacher=None)
         if loop.cuda_graphs and (reason := graphs.obstacle(device, world.size, self.step.optimizer)):
             self.idle_keys.append(IdleKey("train.cuda_graphs", reason))

@@ -39,7 +39,7 @@ def build_optimizer(
         layer_decay=config.layer_decay,
         further=None if loss is None else loss_parameters(loss, model),
         head=head,
-        head_lr_multiplier=config.head_lr_multiplier,
+        head_lr_multiplier=config.head_factor(steps=1),  # Training has replaced `auto` by now.
     )
     if owned is not None:
         stand_ins = {id(param): owned[name] for name, param in model.named_parameters()}

@@ -50,13 +50,10 @@ _FORMER_READING: dict[str, dict[str, Any]] = {
     "custom": {"decoding": "pillow"},
 }
 
-# What earlier releases gave a run on the user's own images, by section and key, where the user chose nothing.
-FORMER_DEFAULTS: dict[str, dict[str, Any]] = {
-    "data": {
-        "train_transforms": (transforms.RandomResizedCrop(scale=(0.5, 1.0)), transforms.Flip()),
-        "eval_transforms": (transforms.CenterCrop(fraction=0.875),),
-    },
-    "optimizer": {"head_lr_multiplier": 1.0},
+# What earlier releases gave a run on the user's own images, where the user chose nothing.
+FORMER_TRANSFORMS: dict[str, Any] = {
+    "train_transforms": (transforms.RandomResizedCrop(scale=(0.5, 1.0)), transforms.Flip()),
+    "eval_transforms": (transforms.CenterCrop(fraction=0.875),),
 }
 
 
@@ -80,10 +77,7 @@ def current_state(saved: dict[str, Any]) -> dict[str, Any]:
 
 
 def is_the_former_recipe(train_transforms: object, eval_transforms: object) -> bool:
-    return FORMER_DEFAULTS["data"] == {
-        "train_transforms": train_transforms,
-        "eval_transforms": eval_transforms,
-    }
+    return (train_transforms, eval_transforms) == tuple(FORMER_TRANSFORMS.values())
 
 
 def have_the_same_classes(saved: list[str], classes: list[str], multilabel: bool) -> bool:

@@ -82,8 +82,13 @@ def with_heals(checkpoint: Checkpoint, given: AmpConfig, dtype: str) -> AmpConfi
 
 
 def with_choices(checkpoint: Checkpoint, config: TrainConfig) -> TrainConfig:
-    """With what the run found out about its memory and about compiling, where the config leaves that open."""
+    """With what the run chose for its head's rate, its memory and compiling, where the config is open."""
     saved, given = checkpoint.config.train, config.train
+    if config.optimizer.head_lr_multiplier == "auto":
+        factor = checkpoint.config.optimizer.head_lr_multiplier
+        config = dataclasses.replace(
+            config, optimizer=dataclasses.replace(config.optimizer, head_lr_multiplier=factor)
+        )
     if given.micro_batch is None and saved.micro_batch:
         config = config.with_train(micro_batch=saved.micro_batch)
     # Whether compiling pays depends on the run's length.
