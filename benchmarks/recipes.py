@@ -21,9 +21,9 @@ from benchmarks.peers import CROP_AND_FLIP
 RECIPES = {
     "default": [],
     "crop": [*CROP_AND_FLIP, "optimizer.head_lr_multiplier=1"],
-    "crop_fast_head": CROP_AND_FLIP,
-    "slow_head": ["optimizer.head_lr_multiplier=1"],
-    "resize": ["data.train_transforms=[resize]"],
+    "crop_without_flip": ["data.train_transforms=[{name:random_resized_crop,scale:[0.5,1]}]"],
+    "fast_head": ["optimizer.head_lr_multiplier=10"],
+    "shrink": ["data.train_transforms=[random_shrink]"],
     "letterbox": ["data.train_transforms=[letterbox]", "data.eval_transforms=[letterbox]"],
 }
 SHARED = [
@@ -33,7 +33,6 @@ SHARED = [
     "device=cpu",
     "data.cache=true",
     "data.workers=0",
-    "train.batch_size=32",
     "eval.metrics=[f1]",
     "eval.thumbnails=false",
 ]
@@ -61,12 +60,12 @@ def of_each_class(rows: Rows, start: int, stop: int) -> Rows:
 
 
 def grocery(root: Path) -> Splits:
-    """As published."""
+    """As published, but every third test photo joins the few validation photos."""
     train, val, test = (
         [(path, path.parent.name) for path in sorted((root / "dataset" / split).rglob("*.jpg"))]
         for split in ("train", "val", "test")
     )
-    return Splits(of_each_class(train, 0, 10), val, train, test)
+    return Splits(train, val + test[::3], train, [row for place, row in enumerate(test) if place % 3])
 
 
 def flowers(root: Path) -> Splits:
@@ -118,11 +117,12 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1])
     parser.add_argument("--epochs", type=int, default=4)
     parser.add_argument("--size", type=int, default=96)
+    parser.add_argument("--batch", type=int, default=32)
     parser.add_argument("--choose", action="store_true", help="score the validation images, not the test's")
     options = parser.parse_args()
     # Only the last epoch is scored, so the scored images choose no checkpoint.
     keys = [f"train.epochs={options.epochs}", f"eval.every={options.epochs}"]
-    keys.append(f"data.image_size={options.size}")
+    keys += [f"data.image_size={options.size}", f"train.batch_size={options.batch}"]
     for name in options.sets:
         root = (options.folder / name).resolve()
         splits = SETS[name](root)

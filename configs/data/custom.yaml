@@ -8,6 +8,6 @@ args: {}
 channels: 3               # 1 makes the images grey
 multilabel: false         # true: a label is a row with a 0 or 1 for each class
 train_transforms:         # nothing is cut off or mirrored; add {name: flip} if left and right mean the same
-  - {name: random_shrink}
+  - {name: random_zoom}
 eval_transforms:
   - {name: resize}

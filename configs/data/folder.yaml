@@ -14,6 +14,6 @@ split_seed: 0
 max_unreadable: 0.01      # the share of training images that may be skipped; 0 allows none
 fast_decode: true         # in training, decode large JPEG files at a reduced size
 train_transforms:         # nothing is cut off or mirrored; add {name: flip} if left and right mean the same
-  - {name: random_shrink}
+  - {name: random_zoom}
 eval_transforms:
   - {name: resize}

@@ -119,7 +119,7 @@ def test_an_old_runs_crop_is_kept_to_score_its_weights_but_not_to_train_them_ane
     keys = [f"model.pretrained={place / 'format_3'}", "data=folder", f"data.root={place / 'pets'}"]
     assert steps_of(ampclas("train", tmp_path / "a", *keys, "train.epochs=0"))[1] == ["center_crop"]
     trained = ampclas("train", tmp_path / "b", *keys, "train.max_steps=1")
-    assert steps_of(trained) == [["random_shrink"], ["resize"]]
+    assert steps_of(trained) == [["random_zoom"], ["resize"]]
 
 
 def test_a_library_models_bare_file_is_scored_on_the_usual_crop(tmp_path, on_colours):

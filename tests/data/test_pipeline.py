@@ -34,7 +34,7 @@ def through(steps, source, seed=0, size=(12, 12)):
 
 RANDOM = (
     "random_resized_crop random_shift flip color_jitter auto_augment rand_augment trivial_augment "
-    "random_crop random_shrink random_rotation aug_mix"
+    "random_crop random_zoom random_shrink random_rotation aug_mix"
 ).split()
 
 
@@ -49,7 +49,7 @@ def test_each_random_step_follows_its_seed(name, channels):
 
 
 @pytest.mark.parametrize(
-    "name", ["resize", "letterbox", "center_crop", "random_shrink", "random_resized_crop"]
+    "name", ["resize", "letterbox", "center_crop", "random_zoom", "random_shrink", "random_resized_crop"]
 )
 def test_the_interpolation_is_the_chosen_one(name):
     source, modes = images(), ("nearest", "bilinear", "bicubic", "lanczos")

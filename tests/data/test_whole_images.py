@@ -74,7 +74,11 @@ def test_a_letterbox_keeps_a_line_of_the_thinnest_grey_strip():
 
 @pytest.mark.parametrize(
     ("step", "orientation", "channels"),
-    [(transforms.RandomShrink(), 6, 3), (transforms.RandomShrink(), 1, 1), (transforms.Letterbox(), 6, 3)],
+    [
+        (transforms.RandomZoom(fraction=0.95), 6, 3),
+        (transforms.RandomShrink(), 1, 1),
+        (transforms.Letterbox(), 6, 3),
+    ],
 )
 def test_a_large_photo_is_decoded_at_a_reduced_size(tmp_path, monkeypatch, step, orientation, channels):
     widths, read_image = [], sources.read_image

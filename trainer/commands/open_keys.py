@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from trainer.commands import CONFIG_DIR, Origin
 from trainer.config.schema import flattened
 from trainer.config.train import TrainConfig, parse_train_config
-from trainer.config.transforms import Letterbox, RandomShrink, Resize
+from trainer.config.transforms import Letterbox, RandomZoom, Resize
 from trainer.config.trust import Trust
 from trainer.config.yaml_files import read_yaml
 from trainer.paddleclas.draft import group_option
@@ -93,7 +93,7 @@ def _with_one_letterbox(config: TrainConfig, open_names: set[str]) -> TrainConfi
     ):
         letterboxes = [step for step in other if isinstance(step, Letterbox)]
         # A list that pretrained weights have brought is theirs to keep.
-        if letterboxes and name in open_names and own in ((RandomShrink(),), (Resize(),)):
+        if letterboxes and name in open_names and own in ((RandomZoom(),), (Resize(),)):
             return _with_transforms(config, name, tuple(letterboxes[-1:]))
     return config
 

@@ -272,7 +272,7 @@ class FileData(DataConfig):
     def idle_keys(self) -> Iterator[tuple[str, str]]:
         first = self.train_transforms[:1]
         if not (self.cache or (first and isinstance(first[0], DECODING_FAST))):
-            yield "fast_decode", "the first step is no random_shrink, letterbox or random_resized_crop"
+            yield "fast_decode", "the first step is no random zoom, shrink or resized crop, and no letterbox"
         if self.folds:
             yield "val_fraction", "data.folds is set"
 

@@ -12,7 +12,7 @@ from trainer.config.schema import Bound, Count, Fraction, NonNegative, Positive
 from trainer.runtime.errors import UserError
 
 if TYPE_CHECKING:
-    from trainer.data.transforms.image_steps import Padding, Steps
+    from trainer.data.transforms.image_steps import Padding, Steps, Zoom
 
 Step = Callable[[Any], Any]
 Interpolation = Literal["nearest", "bilinear", "bicubic", "lanczos"]
@@ -71,6 +71,17 @@ class RandomShrink(Sizing):
 
     def build(self, make: Steps) -> Padding:
         return make.random_shrink(self.fraction, self.interpolation, self.p)
+
+
+@dataclass(frozen=True)
+class RandomZoom(Sizing):
+    name: Literal["random_zoom"] = "random_zoom"
+    fraction: CropFraction = 0.6
+    margins: CropFraction = 0.25
+    interpolation: Interpolation = "bilinear"
+
+    def build(self, make: Steps) -> Zoom:
+        return make.random_zoom(self.fraction, self.margins, self.interpolation)
 
 
 @dataclass(frozen=True)
@@ -262,4 +273,4 @@ class CustomTransform(Target, Transform):
 
 EvalSteps = tuple[Resize | Letterbox | CenterCrop | CustomTransform, ...]
 # As the first step of training, these know how far a JPEG file may be reduced while it is decoded.
-DECODING_FAST = (RandomResizedCrop, RandomShrink, Letterbox)
+DECODING_FAST = (RandomResizedCrop, RandomZoom, RandomShrink, Letterbox)

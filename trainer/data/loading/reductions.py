@@ -87,7 +87,9 @@ def for_training(config: DataConfig, channels: int, sizes: tuple[Size, ...]) -> 
         return ForTraining(channels, None)
     if isinstance(first, steps.RandomResizedCrop):
         return ForTraining(channels, (height, width), first.scale[0], first.ratio, config.decodes_fast)
-    fraction = first.fraction if isinstance(first, steps.CenterCrop | steps.RandomCrop) else 1.0
+    fraction = (
+        first.fraction if isinstance(first, steps.CenterCrop | steps.RandomCrop | steps.RandomZoom) else 1.0
+    )
     least = math.ceil(height / fraction), math.ceil(width / fraction)
     return ForTraining(channels, least, fast_decode=config.decodes_fast)
 

@@ -12,7 +12,7 @@ from torchvision.transforms import v2
 from trainer.config import transforms as steps
 from trainer.data.images import from_pixels
 from trainer.data.sources import CachedCopy, FileImages
-from trainer.data.transforms.image_steps import Padding, Place
+from trainer.data.transforms.image_steps import Padding, Place, Zoom
 from trainer.runtime import device as hardware
 
 _SMALLEST_FOR_TORCH = 128 * 128  # pixels of a crop; below it, Pillow is done before torch has started
@@ -82,6 +82,22 @@ class FastPadding:
         size = place.height, place.width
         resized = _resized(whole, area, size, self.step.interpolation)
         return resized if size == self.step.size else self.step.padded(as_image(resized), place)
+
+
+class FastZoom:
+    """Decodes a file at a size that suffices for the largest zoom."""
+
+    def __init__(self, step: Zoom) -> None:
+        self.step = step
+
+    def of_file(self, images: FileImages, index: int) -> Image.Image:
+        (rows, columns), fraction = self.step.size, self.step.fraction
+        return self.step(
+            images.image(index, lambda width, height: fraction * min(width / columns, height / rows))
+        )
+
+    def of_copy(self, copy: CachedCopy) -> Image.Image:
+        return self.step(from_pixels(copy.pixels))
 
 
 def as_image(result: Image.Image | Tensor) -> Image.Image:

@@ -1,5 +1,6 @@
 """What the transforms of a config are built from. Each step takes a PIL image and gives one."""
 
+import itertools
 import math
 import random
 from collections.abc import Callable, Sequence
@@ -46,6 +47,9 @@ class Steps:
 
     def random_shrink(self, fraction: float, interpolation: str, p: float) -> "Padding":
         return _RandomShrink(self.size, interpolation, self.fill, fraction, p)
+
+    def random_zoom(self, fraction: float, margins: float, interpolation: str) -> "Zoom":
+        return Zoom(self.size, fraction, margins, Image.Resampling[interpolation.upper()])
 
     def shift(self, pixels: int) -> Step:
         return _Shift(pixels)
@@ -167,6 +171,36 @@ class _RandomShrink(Padding):
         least = self.fraction if random.random() < self.p else 1.0
         width, height = (random.randint(math.ceil(least * side), side) for side in (columns, rows))
         return Place(random.randint(0, columns - width), random.randint(0, rows - height), width, height)
+
+
+@dataclass
+class Zoom:
+    """Enlarges a random part as a crop would, but squeezes what lies around it into narrow margins."""
+
+    size: tuple[int, int]
+    fraction: float  # the least share of each side that the enlarged part has
+    margins: float  # the share of its usual width that a margin keeps
+    interpolation: Image.Resampling
+
+    def __call__(self, image: Image.Image) -> Image.Image:
+        columns, rows = self._bands(image.width, self.size[1]), self._bands(image.height, self.size[0])
+        result = Image.new(image.mode, self.size[::-1])
+        for (left, right, x, width), (top, bottom, y, height) in itertools.product(columns, rows):
+            result.paste(
+                image.resize((width, height), self.interpolation, (left, top, right, bottom)), (x, y)
+            )
+        return result
+
+    def _bands(self, given: int, wanted: int) -> list[tuple[float, float, int, int]]:
+        """Divides a side: where each band starts and ends in the image, and its start and length after it."""
+        span = random.uniform(self.fraction, 1)
+        start = random.uniform(0, 1 - span)
+        before, after = (round(share * self.margins * wanted) for share in (start, 1 - span - start))
+        # A margin that would get no pixel joins the middle, so that nothing is cut off.
+        ends = [0, start * given if before else 0, (start + span) * given if after else given, given]
+        places = [0, before, wanted - after, wanted]
+        bands = zip(itertools.pairwise(ends), itertools.pairwise(places), strict=True)
+        return [(*band, first, last - first) for band, (first, last) in bands if last > first]
 
 
 @dataclass

@@ -13,7 +13,7 @@ from torch import Tensor
 from trainer.config import transforms as steps
 from trainer.data.images import from_pixels
 from trainer.data.sources import ArrayImages, FileImages, Images
-from trainer.data.transforms.fast_crop import FastCrop, FastPadding, as_image
+from trainer.data.transforms.fast_crop import FastCrop, FastPadding, FastZoom, as_image
 from trainer.data.transforms.generators import seed_global
 from trainer.data.transforms.image_steps import Steps
 from trainer.runtime.errors import UserError
@@ -49,11 +49,13 @@ class Pipeline:
         never_random = steps.Resize | steps.Letterbox | steps.CenterCrop
         self._random = not all(isinstance(step, never_random) for step in self.steps)
         first = self.steps[0] if self.steps else None
-        self._fast_step: FastCrop | FastPadding | None = None
+        self._fast_step: FastCrop | FastPadding | FastZoom | None = None
         if fast_decode and isinstance(first, steps.RandomResizedCrop):
             self._fast_step = FastCrop(first, wanted.size)
         elif fast_decode and isinstance(first, steps.RandomShrink | steps.Letterbox):
             self._fast_step = FastPadding(first.build(make))
+        elif fast_decode and isinstance(first, steps.RandomZoom):
+            self._fast_step = FastZoom(first.build(make))
         self._only_flips_follow = all(isinstance(step, steps.Flip) for step in self.steps[1:])
 
     def works_on_batches(self, images: Images) -> bool:
