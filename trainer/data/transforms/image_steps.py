@@ -15,6 +15,8 @@ from trainer.data.images import as_shown
 from trainer.data.transforms import generators
 
 LONGEST_ASPECT = 200  # the largest ratio of an image's sides that is resized whole
+# A zoom's margins keep the detail of an image of this many pixels a side, or small marks there would fade.
+_COARSEST_MARGIN = 32
 
 
 class Steps:
@@ -195,7 +197,8 @@ class Zoom:
         """Divides a side: where each band starts and ends in the image, and its start and length after it."""
         span = random.uniform(self.fraction, 1)
         start = random.uniform(0, 1 - span)
-        before, after = (round(share * self.margins * wanted) for share in (start, 1 - span - start))
+        squeezed = min(wanted, max(self.margins * wanted, _COARSEST_MARGIN))
+        before, after = (round(share * squeezed) for share in (start, 1 - span - start))
         # A margin that would get no pixel joins the middle, so that nothing is cut off.
         ends = [0, start * given if before else 0, (start + span) * given if after else given, given]
         places = [0, before, wanted - after, wanted]
