@@ -47,6 +47,11 @@ _READ_BACK = "nonzero masked_select bincount histc equal _unique2 unique_dim uni
 
 state = types.SimpleNamespace(may_wait=True, has_float64=True, waits=0, on_op=None)
 
+# Autograd counts the devices at its first call. After an export it would count a fake GPU, start a thread for
+# that, and then refuse to run in a fork.
+if not torch.cuda.is_available():
+    torch.ones((), requires_grad=True).backward()
+
 
 class HostWaitsError(AssertionError):
     """On a GPU, the host would stand still here until the device had done all its queued work."""

@@ -85,9 +85,12 @@ def test_fine_tuning_moves_only_the_head_faster(tmp_path, on_colours, keys, fact
 @pytest.mark.parametrize(("steps", "factor"), [(3, 10), (100, 5), (10000, 1.2)])
 def test_the_heads_rate_follows_the_runs_length(tmp_path, on_colours, steps, factor):
     stop = "callbacks=[{_target_:tests.own_parts.Recorder,stop_at:1}]"
+    stop_again = stop.replace("stop_at:1", "stop_at:2")
     run = ampclas("train", tmp_path, *FINETUNE, *on_colours, f"train.max_steps={steps}", stop)
     assert recorded(run)["optimizer"]["head_lr_multiplier"] == factor
-    ampclas("train", tmp_path, *FINETUNE, *on_colours, f"train.max_steps={2 * steps}", stop, "resume=auto")
+    ampclas(
+        "train", tmp_path, *FINETUNE, *on_colours, f"train.max_steps={2 * steps}", stop_again, "resume=auto"
+    )
     assert recorded(run)["optimizer"]["head_lr_multiplier"] == factor
 
 

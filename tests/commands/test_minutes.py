@@ -140,8 +140,8 @@ def test_a_stretch_must_rise(tmp_path):
 
 @pytest.mark.skipif(os.name == "nt", reason="on Windows a run is one process")
 def test_ranks_end_at_the_same_step_by_the_launchers_clock(tmp_path):
-    """All but two seconds of the time are gone when the ranks start."""
+    """The time is up already when the ranks start."""
     keys = [*TINY, TEN, "distributed.nproc=2", f"output_dir={tmp_path}"]
-    done = processes.run(processes.TRAIN_SCRIPT, *keys, AMPCLAS_STARTED_AT=str(time.time() - 598))
+    done = processes.run(processes.TRAIN_SCRIPT, *keys, AMPCLAS_STARTED_AT=str(time.time() - 600))
     assert (done.returncode, Output(tmp_path).summary["status"]) == (0, "completed"), done.stderr
     assert Output(tmp_path).summary["steps"] <= 3

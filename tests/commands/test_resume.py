@@ -243,7 +243,8 @@ def test_auto_never_starts_afresh_over_a_run_that_it_cannot_continue(copy):
 
 def test_resuming_a_finished_run_changes_none_of_its_results(finished, copy):
     again = ampclas("train", copy, *TINY, "train.epochs=2", "train.batch_size=500", "resume=auto")
-    assert {**again.summary, "peak_memory_bytes": 0} == {**finished.summary, "peak_memory_bytes": 0}
+    of_this_command = {"peak_memory_bytes": again.summary["peak_memory_bytes"], "output_dir": str(copy)}
+    assert again.summary == finished.summary | of_this_command
     assert again.lines("metrics.jsonl") == finished.lines("metrics.jsonl")
     assert "differ" not in again.log
 

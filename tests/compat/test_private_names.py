@@ -281,6 +281,32 @@ def test_timm_reads_the_settings_in_a_folder(tmp_path):
     assert (card["crop_pct"], architecture, args) == (0.5, "resnet18", {"width": 2})
 
 
+@pytest.mark.parametrize("kept", [True, False])
+def test_the_compiler_takes_no_note_of_casts_that_are_kept(monkeypatch, kept):
+    from torch._inductor import config
+    from torch._inductor.codegen.cpp import CppKernel
+
+    notes = []
+    monkeypatch.setattr(CppKernel, "cache_dtype_convert", lambda *arguments: notes.append(arguments))
+    dynamo_private.keep_casts_on_a_cpu.__wrapped__()
+    with config.patch(emulate_precision_casts=kept):
+        CppKernel.cache_dtype_convert("kernel", "cast")
+    assert notes == ([] if kept else [("kernel", "cast")])
+
+
+def test_a_rank_can_join_the_reductions_that_are_left(tmp_path, monkeypatch):
+    torch.distributed.init_process_group("gloo", (tmp_path / "store").as_uri(), rank=0, world_size=1)
+    try:
+        engine, sent = nn.parallel.DistributedDataParallel(nn.Linear(3, 2)), []
+        monkeypatch.setattr(torch.distributed, "all_reduce", lambda tensor: sent.append(tensor.tolist()))
+        private.finish_reducing(engine, started=1)
+        assert sent == []
+        private.finish_reducing(engine, started=0)
+        assert sent == [[0.0] * 8]
+    finally:
+        torch.distributed.destroy_process_group()
+
+
 def test_every_name_in_compat_is_tested_here_and_none_is_imported_elsewhere():
     sources = {path: path.read_text() for path in (ROOT / "trainer").rglob("*.py")}
     defined = [

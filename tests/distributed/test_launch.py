@@ -54,7 +54,9 @@ def test_a_rank_that_fails_ends_the_job_and_is_named(tmp_path, how, strategy, ex
     keys += ["train.checkpoint_every=1", "data.workers=1"]
     keys += ["callbacks=[{_target_:tests.own_parts.ProcessIds,every_rank:true}]"]
     done = processes.run(*TRAIN, *model, *keys, f"output_dir={tmp_path}")
-    ranks, workers = zip(*(Output(tmp_path).json(f"pids{rank}.json") for rank in (0, 1)), strict=True)
+    noted = [Output(tmp_path).json(f"pids{rank}.json") for rank in (0, 1)]
+    ranks, workers = [pids[0] for pids in noted], [pid for pids in noted for pid in pids[1:]]
+    assert len(workers) == 4  # Each rank has one for training and one for evaluation.
     # The launcher waits for its ranks. Their workers are not its children, and take a moment to go.
     assert (alive_after(0, ranks), alive_after(2, workers)) == ([], [])
     assert (done.returncode, done.stderr.count(f"Error: {expected}")) == (1, 1), done.stderr
