@@ -60,6 +60,8 @@ class InferConfig(_FromCheckpoint):
 @dataclass(frozen=True, kw_only=True)
 class ExportConfig(_FromCheckpoint):
     format: Literal["onnx", "pt2", "timm"] = "onnx"
+    input: Literal["tensor", "image"] = "tensor"
+    opset: Count | None = None
     amp: dict[str, Any] = field(default_factory=dict)
     quantize: Literal["int8"] | None = None
     max_drop: NonNegative = 0.01
@@ -70,17 +72,25 @@ class ExportConfig(_FromCheckpoint):
     def __post_init__(self) -> None:
         if self.quantize and self.format != "onnx":
             raise UserError(f"quantize: int8 is written as ONNX, not as format={self.format}.")
+        if self.format != "onnx" and (self.input == "image" or self.opset):
+            raise UserError(
+                f"{'opset' if self.opset else 'input=image'}: it is for ONNX, not format={self.format}."
+            )
         if self.amp not in ({}, {"level": "O0"}) and (self.quantize or self.format == "timm"):
             other = "quantize=int8 starts from" if self.quantize else "format=timm holds"
             raise UserError(f"amp: {other} the fp32 weights. Leave out the amp keys.")
         if fixed := [key for key in self.data if key in _PREPROCESSING and key != "workers"]:
             raise UserError(f"data.{fixed[0]}: an exported model keeps the preprocessing of its run.")
 
+    @property
+    def reads_images(self) -> bool:
+        return bool(self.quantize) or self.input == "image"
+
     def idle_keys(self) -> Iterator[IdleKey]:
         if not self.quantize:
             own = ("max_drop", "calibration_images")
             changed = [key for key in own if getattr(self, key) != getattr(ExportConfig, key)]
-            for key in (*changed, *(f"data.{key}" for key in self.data)):
+            for key in (*changed, *(f"data.{key}" for key in self.data if not self.reads_images)):
                 yield IdleKey(key, "it is for quantize=int8")
 
 

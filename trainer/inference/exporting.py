@@ -1,6 +1,7 @@
 """Writes a model as ONNX or torch.export, and keeps the file only if running it agrees with the model."""
 
 import contextlib
+import functools
 import logging
 import warnings
 from collections.abc import Callable, Iterator
@@ -13,7 +14,7 @@ from torch import Tensor, nn
 from trainer import amp
 from trainer.models.factory import logits_of, place
 from trainer.runtime.errors import UserError, first_line
-from trainer.runtime.files import remove, replacing_in
+from trainer.runtime.files import replacing_in
 
 ONNX_DATA_FILE = "model.onnx.data"  # ONNX puts the weights of a model over 2 GB in a second file.
 
@@ -21,6 +22,7 @@ ONNX_DATA_FILE = "model.onnx.data"  # ONNX puts the weights of a model over 2 GB
 _FP32_TOLERANCE = 1e-3
 # In units of a 16-bit dtype's epsilon. A runtime may fuse two ops in each layer, and skip a rounding.
 _LOW_TOLERANCE = 16
+_OLDEST_OPSET = 18  # that torch writes. onnx_options.py converts to older ones.
 _TRACED_BATCH = 2
 _CHECKED_BATCHES = (1, 5)
 
@@ -37,7 +39,7 @@ class _LogitsOnly(nn.Module):
 
 
 def export(
-    model: nn.Module, policy: amp.Policy, image_shape: tuple[int, ...], path: Path
+    model: nn.Module, policy: amp.Policy, image_shape: tuple[int, ...], path: Path, opset: int | None = None
 ) -> tuple[float, amp.OperatorStats]:
     """Write the format of `path`'s suffix. Returns the largest error of the file, and its operator counts."""
     amp.decorate(place(model, torch.device("cpu"), channels_last=False), policy)
@@ -54,7 +56,7 @@ def export(
             f"The model's output is not finite at amp.level={policy.level}. Run diagnose on this checkpoint."
         )
     tolerance = _FP32_TOLERANCE if policy.level == "O0" else _LOW_TOLERANCE * torch.finfo(policy.low).eps
-    write = _write_onnx if path.suffix == ".onnx" else _write_pt2
+    write = functools.partial(_write_onnx, opset=opset) if path.suffix == ".onnx" else _write_pt2
     with replacing_in(path.parent) as scratch:
         try:
             with _quiet_exporters():
@@ -69,9 +71,6 @@ def export(
             cause = first_line(error.__cause__ or error)
             raise UserError(f"format={path.suffix[1:]}: this model cannot be exported ({cause}).") from None
         difference = max(compare(*pair, tolerance) for pair in zip(outputs, expected, strict=True))
-        has_second_file = (scratch / ONNX_DATA_FILE).exists()
-    if path.suffix == ".onnx" and not has_second_file:
-        remove(path.with_name(ONNX_DATA_FILE))  # It held the weights of the model that was just replaced.
     return difference, stats
 
 
@@ -93,7 +92,9 @@ def _forget_the_source(program: torch.export.ExportedProgram) -> None:
             node.meta.pop("stack_trace", None)
 
 
-def _write_onnx(program: torch.export.ExportedProgram, path: Path) -> Callable[[Tensor], Tensor]:
+def _write_onnx(
+    program: torch.export.ExportedProgram, path: Path, opset: int | None
+) -> Callable[[Tensor], Tensor]:
     import onnx
 
     from trainer.inference.sessions import open_session
@@ -103,6 +104,7 @@ def _write_onnx(program: torch.export.ExportedProgram, path: Path) -> Callable[[
         input_names=["images"],
         output_names=["logits"],
         dynamic_shapes=({0: "batch"},),
+        opset_version=opset and max(opset, _OLDEST_OPSET),
         verbose=False,
     )
     # The conversion traces the graph again, and notes its source anew. The modules' names are of use later.

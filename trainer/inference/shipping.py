@@ -18,7 +18,7 @@ from trainer.inference import deciding, description, exporting
 from trainer.runs.opening import SavedRun, open_run
 from trainer.runs.results import Results, is_the_users
 from trainer.runtime.errors import UserError
-from trainer.runtime.files import write_json
+from trainer.runtime.files import remove, replacing_in, write_json
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +41,7 @@ def export_run(request: ExportConfig, trust: Trust) -> dict[str, Any]:
     policy = make_policy(run.config.amp, _CPU)
     if request.format == "onnx" and policy.level != "O0" and policy.dtype == "bfloat16":
         raise UserError("amp.dtype: onnxruntime cannot run a bfloat16 graph. Use float16, or format=pt2.")
-    sections = {"amp": request.amp, "data": request.data if request.quantize else {}}
+    sections = {"amp": request.amp, "data": request.data if request.reads_images else {}}
     for idle in (*request.idle_keys(), *idle_after_training(run.config, **sections)):
         log.info(idle)
     if request.format == "timm" and run.config.model.source != "timm":
@@ -61,8 +61,13 @@ def export_run(request: ExportConfig, trust: Trust) -> dict[str, Any]:
     identity = f"{run.saved.identity}-{request.quantize}" if request.quantize else run.saved.identity
     output = Results("export", request.output_dir, files, identity)
     output.require_room()
-    if request.quantize:
+    if request.reads_images:
         run = run.under(overridden(run.config, data=request.data))
+    if request.format == "onnx":
+        from trainer.inference import onnx_options
+
+        onnx_options.require_possible(request, run)
+    if request.quantize:
         data = _data_to_quantize_on(run)
     classifier = run.classifier(_CPU)
     model, chosen = classifier.model, deciding.thresholds_for(run, classifier, request.thresholds)
@@ -74,25 +79,33 @@ def export_run(request: ExportConfig, trust: Trust) -> dict[str, Any]:
 
     shape = (run.preprocessing.channels, *run.preprocessing.size)
     about: dict[str, Any] = {"amp": to_plain(policy)}
+    # Exporting casts the model, so what the predictor answers is noted first.
+    examples = onnx_options.examples(run, classifier) if request.input == "image" else []
     with output.writing() as folder:
-        if request.quantize:
-            from trainer.inference.int8.quantizing import quantize
+        with replacing_in(folder) as scratch:
+            if request.quantize:
+                from trainer.inference.int8.quantizing import quantize
 
-            with tempfile.TemporaryDirectory(dir=folder, ignore_cleanup_errors=True) as scratch:
-                fp32 = Path(scratch) / name
-                about["op_stats"] = exporting.export(model, policy, shape, fp32)[1].counts
-                about["quantization"], scores = quantize(fp32, folder / name, run, data, request)
-            chosen = chosen and deciding.for_int8(chosen, run, scores, request.thresholds)
-        elif request.format == "timm":
-            from trainer.inference import timm_folder
+                with tempfile.TemporaryDirectory(dir=folder, ignore_cleanup_errors=True) as trials:
+                    fp32 = Path(trials) / name
+                    about["op_stats"] = exporting.export(model, policy, shape, fp32, request.opset)[1].counts
+                    about["quantization"], scores = quantize(fp32, scratch / name, run, data, request)
+                chosen = chosen and deciding.for_int8(chosen, run, scores, request.thresholds)
+            elif request.format == "timm":
+                from trainer.inference import timm_folder
 
-            timm_folder.export(model, run, folder)
-        else:
-            difference, stats = exporting.export(model, policy, shape, folder / name)
-            about["op_stats"] = stats.counts
-            log.info(f"Calls in the exported graph:\n{stats.table()}")
-            log.info(f"The file's output is within {difference:.1e} of the model's.")
-        about = description.describe(run, chosen) | about
+                timm_folder.export(model, run, scratch)
+            else:
+                difference, stats = exporting.export(model, policy, shape, scratch / name, request.opset)
+                about["op_stats"] = stats.counts
+                log.info(f"Calls in the exported graph:\n{stats.table()}")
+                log.info(f"The file's output is within {difference:.1e} of the model's.")
+            about = description.describe(run, chosen) | about
+            if request.opset or examples:
+                about |= onnx_options.apply(scratch / name, request, about, examples)
+            has_second_file = (scratch / exporting.ONNX_DATA_FILE).exists()
+        if request.format == "onnx" and not has_second_file:
+            remove(folder / exporting.ONNX_DATA_FILE)  # It held the weights of the model that was replaced.
         write_json(folder / "model.json", about)
         if request.format == "onnx":
             description.write_script(folder / beside[-1])
