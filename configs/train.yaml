@@ -16,6 +16,7 @@ resume: null              # a run folder, or auto: continue output_dir if it hol
 targets: []               # with resume: your own code that the checkpoint may call, such as [pkg.factory]
 profile: false            # true, or a number of steps: write a trace, and print where a step's time goes
 callbacks: []             # your own loggers and hooks, as [{_target_: pkg.Logger, args: {}}]
+auto: null                # what to search among; experiment=auto fills it
 
 train:
   epochs: 10              # 0: only score and save the starting weights
@@ -23,6 +24,7 @@ train:
   minutes: null           # the time for the whole command; the run's length and schedule are fitted to it
   fill_minutes: null      # go on past epochs or max_steps to use that time; null: unless you set one of them
   stretch: []             # how a timed run went through its schedule; it writes this into its config.yaml
+  fit_head: false         # true, or a number of images: start from a head fitted to the frozen network
   batch_size: 64          # per process
   accumulate: 1           # batches per optimizer step
   micro_batch: null       # the most images in one pass; a larger batch is taken in parts

@@ -3,7 +3,9 @@ import re
 import shlex
 import shutil
 
+import timm
 from PIL import Image
+from timm.models import save_for_hf
 
 from tests.support import ROOT, ampclas
 from trainer.commands import cli
@@ -37,12 +39,13 @@ def test_the_readme_gets_from_photos_to_a_prediction(tmp_path, monkeypatch, colo
     shutil.copytree(colours / "train", "photos")
     Image.open(next(colours.glob("val/red/*.png"))).convert("RGB").save("new.jpg")
     commands = re.findall(r"(?m)^ampclas (\w+ \w+=.*)", text_of(ROOT / "README.md"))
-    check, train, infer = map(shlex.split, commands)
+    train, infer, export = (shlex.split(command, comments=True) for command in commands)
     # These keep the run short, and need no download.
-    small = ["model=small_cnn", "model.pretrained=false", "data.image_size=16", "train.max_steps=2"]
-    cli.run(check[0], [*check[1:], *small])
-    cli.run(train[0], [*train[1:], *small])
+    save_for_hf(timm.create_model("test_resnet"), "weights", safe_serialization=True)
+    cli.run(train[0], [*train[1:], "model.name=local-dir:weights", "data.image_size=32"])
     cli.run(infer[0], infer[1:])
+    cli.run(export[0], export[1:])
+    assert list(tmp_path.glob("outputs/export-*/model.onnx"))
     assert (tmp_path / "runs/mine/report.html").is_file()
     [predictions] = tmp_path.glob("outputs/infer-*/predictions.jsonl")
     assert sorted(json.loads(text_of(predictions))["labels"]) == ["blue", "green", "red"]

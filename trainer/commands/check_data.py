@@ -4,7 +4,7 @@ import dataclasses
 import logging
 from typing import Any
 
-from trainer.commands import Command
+from trainer.commands import Command, auto_values
 from trainer.config.data import CustomData
 from trainer.config.train import parse_train_config
 from trainer.reporting.logs import logging_to_console
@@ -18,7 +18,7 @@ COMMAND = Command("look for duplicates, leaks and unreadable files, and show the
 
 
 def main(values: dict[str, Any]) -> dict[str, Any]:
-    config = parse_train_config(values)
+    config = parse_train_config(auto_values.with_a_table(values))
     output = Results("check_data", config.output_dir, ("check_data.json", "check_data.html"))
     output.require_room()
 

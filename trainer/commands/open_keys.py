@@ -8,10 +8,11 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from trainer.commands import CONFIG_DIR, Origin
+from trainer.config.after_training import on_top
 from trainer.config.schema import flattened
 from trainer.config.train import TrainConfig, parse_train_config
 from trainer.config.transforms import Letterbox, RandomZoom, Resize
-from trainer.config.trust import Trust
+from trainer.config.trust import Trust, teacher_of
 from trainer.config.yaml_files import read_yaml
 from trainer.paddleclas.draft import group_option
 from trainer.runs import folders
@@ -52,7 +53,7 @@ def training_config(values: dict[str, Any], stated: Sequence[str] | None) -> Tra
 
     if config.train.minutes and config.train.fill_minutes is None:
         config = config.with_train(fill_minutes=not {"train.epochs", "train.max_steps"} & {*stated})
-    resumed = _resumed_run(config)
+    resumed = resumed_run(config)
     if config.model.pretrained or config.distill.model:
         from trainer.engine import inheriting
 
@@ -67,7 +68,20 @@ def training_config(values: dict[str, Any], stated: Sequence[str] | None) -> Tra
     return _with_former_defaults(config, resumed.config, open_names) if resumed else config
 
 
-def _resumed_run(config: TrainConfig) -> SavedRun | None:
+def on_top_of(run: SavedRun, values: dict[str, Any], keys: Sequence[str]) -> dict[str, Any]:
+    """The config of a run that is resumed, with the `values` of the `keys` that are given again."""
+    merged = on_top(run.config, values, keys)
+    if "train.epochs" in keys and "train.max_steps" not in keys:
+        merged["train"]["max_steps"] = None
+    if {"train.epochs", "train.max_steps"} & {*keys} and "train.minutes" not in keys:
+        merged["train"] |= {"minutes": None, "fill_minutes": None}
+    config = parse_train_config(merged)
+    run.require_trusted(config, teacher_of(config.distill, values["distill"]))
+    run.require_paths(config)
+    return merged
+
+
+def resumed_run(config: TrainConfig) -> SavedRun | None:
     source = folders.for_training(config.output_dir, config.resume)[1] if config.resume else None
     if not source:
         return None

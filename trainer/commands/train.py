@@ -2,12 +2,10 @@
 
 from typing import Any
 
-from trainer.commands import Command, Origin, open_keys
-from trainer.config.after_training import on_top
-from trainer.config.train import parse_train_config
-from trainer.config.trust import Trust, teacher_of
+from trainer.commands import Command, Origin, auto_values, open_keys
+from trainer.config.trust import Trust
 from trainer.distributed import restarts
-from trainer.engine.fit import fit
+from trainer.engine.fit import Planned, fit
 from trainer.runs import folders
 from trainer.runtime import clock
 
@@ -30,8 +28,16 @@ COMMAND = Command("train a classifier; with -m, a sweep", run_key="resume", with
 
 @clock.running()
 def main(values: dict[str, Any]) -> dict[str, Any]:
+    values = auto_values.completed(_after_a_restart(values) if values.get("auto") else values)
     merged = _after_a_restart(_on_top_of_the_resumed_run(dict(values)))
-    return fit(open_keys.training_config(merged, values.get("stated")))
+    config = open_keys.training_config(merged, values.get("stated"))
+    return fit(config, _searched if config.auto else None)
+
+
+def _searched(*arguments: Any) -> Planned:
+    from trainer.plans import auto  # It imports torch, which a refusal of the config need not wait for.
+
+    return auto.planned(*arguments)
 
 
 def _after_a_restart(values: dict[str, Any]) -> dict[str, Any]:
@@ -63,12 +69,4 @@ def _on_top_of_the_resumed_run(values: dict[str, Any]) -> dict[str, Any]:
         run = open_run(str(source), "resume", Trust.of(values), sections=(), preferred="last")
     except DamagedCheckpointError:  # `fit` says what to do about that.
         return values
-    merged = on_top(run.config, values, keys)
-    if "train.epochs" in keys and "train.max_steps" not in keys:
-        merged["train"]["max_steps"] = None
-    if {"train.epochs", "train.max_steps"} & {*keys} and "train.minutes" not in keys:
-        merged["train"] |= {"minutes": None, "fill_minutes": None}
-    config = parse_train_config(merged)
-    run.require_trusted(config, teacher_of(config.distill, values["distill"]))
-    run.require_paths(config)
-    return merged
+    return open_keys.on_top_of(run, values, keys)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
 from trainer.config.amp import AmpConfig
+from trainer.config.auto import Auto
 from trainer.config.data import DataConfig, on_the_unit_scale, without_list_keys
 from trainer.config.losses import Activation, LossConfig
 from trainer.config.model import Distill, ModelConfig
@@ -27,6 +28,7 @@ class Loop:
     minutes: Positive | None = None
     fill_minutes: bool | None = None
     stretch: tuple[tuple[Natural, NonNegative], ...] = ()
+    fit_head: bool | Count = False
     batch_size: Count = 64
     accumulate: Count = 1
     micro_batch: Count | None = None
@@ -96,6 +98,7 @@ class TrainConfig:
     output_dir: str | None = None
     resume: str | None = None
     profile: bool | Count = False
+    auto: Auto | None = None
     train: Loop = field(default_factory=Loop)
     eval: Evaluation = field(default_factory=Evaluation)
     distributed: Distributed = field(default_factory=Distributed)
@@ -127,6 +130,11 @@ class TrainConfig:
     def check_for_training(self) -> None:
         """The combinations that only training refuses."""
         self.schedule.check_rate(self.optimizer.lr)
+        if self.auto and not (self.train.minutes and self.train.fit_head and self.model.pretrained):
+            raise UserError(
+                "experiment=auto fits a head to pretrained models in a given time. It needs train.minutes, "
+                "train.fit_head and model.pretrained. To train without one of them, use experiment=finetune."
+            )
         if self.distill.enabled and self.outputs_probabilities:
             raise UserError("distill: a student must output logits. Use loss=bce instead of bce_probability.")
 

@@ -12,10 +12,9 @@ from trainer.engine import micro_batches
 from trainer.engine.training import Training
 from trainer.evaluation import results
 from trainer.runtime import device as hardware
-from trainer.runtime import shell
 from trainer.runtime.errors import UserError, command_line, exhausted, first_line
 from trainer.runtime.literals import for_override
-from trainer.runtime.resume_hint import resume_command
+from trainer.runtime.resume_hint import how_to_go_on
 from trainer.runtime.user_code import TargetError
 
 
@@ -52,16 +51,14 @@ def summary(training: Training, status: str) -> dict[str, Any]:
         "cuda_graphs": {"replayed_steps": live.replayed_steps},
         "no_effect": sorted(idle),
         "promote_decided_calls": progress.promote_decided,
+        **({"auto": progress.tried} if progress.tried else {}),
     }
 
 
 def how_to_resume(training: Training) -> str:
     step = training.live.saved_step
     saved = f"Step {step} is saved." if step else "No step is saved."
-    if command := resume_command(training.folder):
-        return f"{saved} To go on, run:\n  {command}"
-    place = shell.quote(f"output_dir={for_override(str(training.folder))}")
-    return f"{saved} To go on, repeat the command with {place} resume=auto"
+    return f"{saved} {how_to_go_on(training.folder)}"
 
 
 def explain(error: Exception, training: Training) -> UserError | None:

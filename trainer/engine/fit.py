@@ -4,8 +4,8 @@ import contextlib
 import dataclasses
 import os
 import sys
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from trainer.config.schema import to_plain
 from trainer.config.train import TrainConfig
@@ -22,9 +22,17 @@ if TYPE_CHECKING:
     from trainer.distributed.world import World
 
 
+class Planned(NamedTuple):
+    config: TrainConfig  # of a new run, with its output_dir
+    tried: list[dict[str, Any]]  # for the summary
+
+
+Plan = Callable[[TrainConfig, "World", "torch.device"], Planned]  # It runs in each rank.
+
+
 @clock.running()
 @warnings_passed_on()
-def fit(config: TrainConfig) -> dict[str, Any]:
+def fit(config: TrainConfig, plan: Plan | None = None) -> dict[str, Any]:
     """Returns the run's summary. An interrupted run ends in KeyboardInterrupt, once it has been saved."""
     config.check_for_training()
     if config.train.tensorboard:
@@ -46,7 +54,10 @@ def fit(config: TrainConfig) -> dict[str, Any]:
     from trainer.engine.rank import train_as
 
     with _joined(config, ranks or 1) as (world, device):
-        return train_as(world, config, device, output_dir, resume)
+        if plan is None:
+            return train_as(world, config, device, output_dir, resume)
+        chosen, tried = plan(config, world, device)
+        return train_as(world, chosen, device, chosen.output_dir, None, tried)
 
 
 def _in_new_ranks(config: TrainConfig) -> dict[str, Any]:

@@ -89,9 +89,10 @@ def card_of_run(run: SavedRun) -> Card:
     )
 
 
-def takes_no_step(config: TrainConfig) -> bool:
+def trains_nothing(config: TrainConfig) -> bool:
     """Whether the run only scores and saves the weights as they are."""
-    return (config.train.epochs if config.train.max_steps is None else config.train.max_steps) == 0
+    loop = config.train
+    return (loop.epochs if loop.max_steps is None else loop.max_steps) == 0 and not loop.fit_head
 
 
 def completed(config: TrainConfig, is_chosen: IsChosen, trust: Trust, resumed: Card | None) -> TrainConfig:
@@ -152,13 +153,13 @@ def _for_the_student(config: TrainConfig, card: Card, is_chosen: IsChosen) -> Se
     # A run's crop is dropped too, if it was only the default of an earlier release.
     is_former = migrations.is_the_former_recipe(card.train_transforms, card.eval_transforms)
     brings_its_steps = card.is_ours and reads_own_images and not is_former
-    if card.eval_transforms is not None and (takes_no_step(config) or brings_its_steps):
+    if card.eval_transforms is not None and (trains_nothing(config) or brings_its_steps):
         offered["data.eval_transforms"] = to_plain(card.eval_transforms)
         # A step of the user's own, such as a filter, must reach the training images too.
         has_own_step = any(within(card.eval_transforms, Target)) and not is_chosen("data.eval_transforms")
         if has_own_step and card.train_transforms is not None:
             offered["data.train_transforms"] = to_plain(card.train_transforms)
-    elif takes_no_step(config) and reads_own_images and card.statistics:
+    elif trains_nothing(config) and reads_own_images and card.statistics:
         # A bare file of a library's model is taken to hold published weights, which are scored on a crop.
         offered["data.eval_transforms"] = to_plain((CenterCrop(),))
     return taken | {key: value for key, value in offered.items() if not is_chosen(key)}
@@ -216,7 +217,7 @@ def reading_for(config: TrainConfig, images: Images, given: Reading) -> Reading:
     card = card_of(model, "model")
     # Weights that are trained on adapt to what an earlier release misread.
     taken = reading.filled(
-        given, card.reading if takes_no_step(config) else card.reading._replace(decoding=None)
+        given, card.reading if trains_nothing(config) else card.reading._replace(decoding=None)
     )
     if given.intensity_range is None:
         _require_fitting_range(images, taken, card.origin)

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import shutil
 from collections.abc import Sequence
 from typing import Any
 
@@ -39,7 +40,12 @@ log = logging.getLogger(__name__)
 
 
 def train_as(
-    world: World, config: TrainConfig, device: torch.device, output_dir: str | None, resume: str | None
+    world: World,
+    config: TrainConfig,
+    device: torch.device,
+    output_dir: str | None,
+    resume: str | None,
+    tried: Sequence[dict[str, Any]] = (),
 ) -> dict[str, Any]:
     """Returns the summary. `output_dir` and `resume` are what `folders.for_training` made of the config's."""
     prepare_for_forks()
@@ -62,6 +68,7 @@ def train_as(
         checks.check(config, device, world.size, resumed is not None)
         callbacks = build_callbacks(config.callbacks, world)
         training = Training(config, device, resumed, world)
+        training.progress.tried += tried
         validation.require_a_score(training.config, training.data)
         users = UserCallbacks(callbacks, training)
         if resumed:
@@ -99,6 +106,8 @@ def train_as(
         summary = _run(training, _hooks(training, users))
         if world.leads:
             restarts.forget()
+            if search := folders.search_in(str(folder)):
+                shutil.rmtree(search, ignore_errors=True)
         return summary
 
 

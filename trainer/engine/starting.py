@@ -29,7 +29,7 @@ _IMAGENET_CLASSES = 1000
 
 def student(config: TrainConfig, data: Dataset, device: torch.device) -> Classifier:
     card = inheriting.card_of(config.model, "model") if config.model.pretrained else None
-    settings, as_they_are = config.data, inheriting.takes_no_step(config)
+    settings, as_they_are = config.data, inheriting.trains_nothing(config)
     # Published weights that are trained on adapt to the recipe's size, which may be far below their own.
     if card and (card.is_ours or as_they_are):
         size = settings.image_size or inheriting.size_for(config.model, card)

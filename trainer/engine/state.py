@@ -25,6 +25,7 @@ class Progress:
     heals: list[dict[str, Any]] = field(default_factory=list)
     unhealed: dict[str, Any] = field(default_factory=dict)  # what the healed keys of `amp` were at first
     chose_compile: bool = False  # whether `train.compile` was `auto`, and is now what the run chose
+    tried: list[dict[str, Any]] = field(default_factory=list)  # by the search that chose the settings
 
     def has_stalled(self, config: TrainConfig) -> bool:
         """A fold's run never has, since its length may not be chosen on the fold."""

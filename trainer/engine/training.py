@@ -39,7 +39,7 @@ from trainer.distributed.exchange import exchange_of
 from trainer.distributed.replica import DataParallel
 from trainer.distributed.strategies import distribute
 from trainer.distributed.world import ALONE, World
-from trainer.engine import build, graphs, inheriting, length, objective
+from trainer.engine import build, fitted_head, graphs, inheriting, length, objective
 from trainer.engine.norm_statistics import NormStatistics
 from trainer.engine.state import LiveState, Progress
 from trainer.engine.step import TrainingStep
@@ -47,7 +47,7 @@ from trainer.engine.symptoms import Symptoms
 from trainer.engine.teacher import Teacher
 from trainer.evaluation import thresholds
 from trainer.evaluation.tally import Scores
-from trainer.models.factory import frozen_norms
+from trainer.models.factory import frozen_norms, norms_with_statistics
 from trainer.models.recompute import recompute_activations
 from trainer.optim.building import build_optimizer, require_steppable
 from trainer.runs import resuming, run_data
@@ -74,8 +74,7 @@ class Training:
     ) -> None:
         self.device, self.world = device, world
         saved = resumed.saved if resumed else None
-        _seed(config.seed)  # A user's own data set may draw its split.
-        self.data, data_config, record = run_data.for_training(config.data, saved, _start(config, saved))
+        self.data, data_config, record = data_for(config, saved)
         self._split = record.state_dict() if record else {}
         self.train_images = identity.fingerprint(self.data.train, self.data.classes)
         self.val_images = identity.fingerprint(self.data.val, self.data.classes)
@@ -94,6 +93,10 @@ class Training:
             *idle_thresholds,
         ]
 
+        unreadable = saved.state["unreadable"] if saved else ()
+        self.skipped_images = SkippedImages(self.data.train, config.data.unreadable_share, unreadable)
+        if config.train.fit_head and not saved:
+            fitted_head.fit(parts.student, self.skipped_images, self.config, parts.policy, world)
         self.order = self._order()
         self.steps_per_epoch, loop = self.order.steps_per_epoch, config.train
         self.length = length.of_run(loop, self.steps_per_epoch, saved)
@@ -109,10 +112,10 @@ class Training:
         )
         self.validation_loss.to(device)
 
-        unreadable = saved.state["unreadable"] if saved else ()
-        self.skipped_images = SkippedImages(self.data.train, config.data.unreadable_share, unreadable)
         self.resumed_step = saved.state["steps"] if saved else 0  # as the checkpoint numbered it
-        self.progress = self._restore(saved) if saved else Progress(evaluation_due=not self.total_steps)
+        # A fitted head is scored too, so that it stays the best if training does harm.
+        scores_the_start = not self.total_steps or bool(loop.fit_head and not config.data.folds)
+        self.progress = self._restore(saved) if saved else Progress(evaluation_due=scores_the_start)
         steps = self.progress.steps
         self.live = LiveState(saved_step=steps, warm_steps=steps + (2 if loop.compile else 1))
         if saved:
@@ -218,10 +221,13 @@ class Training:
             teacher = Teacher(config, self.data, student, policy)
         lr, steps = config.optimizer.lr, self.length.schedule_steps
         schedule = build.build_schedule(config.schedule, lr, steps, self.steps_per_epoch)
+        kept_norms = frozen_norms(student.model) if config.model.freeze else []
+        if loop.fit_head:  # A batch's own statistics would give other features than the head was fitted to.
+            kept_norms = norms_with_statistics(student.model)
         step = TrainingStep(
             classifier=student,
             replica=replica,
-            frozen_norms=frozen_norms(student.model) if config.model.freeze else [],
+            frozen_norms=kept_norms,
             objective=objective.Objective(
                 parts.loss, parts.augment, teacher, policy, self.order, self.data.train
             ),
@@ -284,9 +290,9 @@ class Training:
         """The config with every automatic choice filled in, even those for this machine alone."""
         values, device = to_plain(self.config.spelled_out(len(self.data.classes))), self.device
         values["resume"] = None  # That says how this process began, and is no setting of the run.
-        if self.config.train.minutes and (stretch := self.length.stretch):  # It trains again without a clock.
-            values["train"] |= {"minutes": None, "fill_minutes": None, "max_steps": self.total_steps}
-            values["train"]["stretch"] = to_plain(stretch.points)
+        values["train"] |= {"minutes": None, "fill_minutes": None}  # It trains again without a clock.
+        if self.config.train.minutes and (stretch := self.length.stretch):
+            values["train"] |= {"max_steps": self.total_steps, "stretch": to_plain(stretch.points)}
         values["device"] = device.type if self.world.size > 1 else str(device)
         if self.config.data.workers is None:
             requests = self.order.requests(0, self.total_steps)
@@ -400,13 +406,15 @@ class Training:
             progress.best, progress.last, progress.evaluations_since_best = None, {}, 0
 
 
-def _start(config: TrainConfig, resumed: Checkpoint | None) -> run_data.Start:
+def data_for(config: TrainConfig, resumed: Checkpoint | None) -> run_data.RunData:
+    _seed(config.seed)  # A user's own data set may draw its split.
     path = None if resumed else inheriting.run_named_by(config.model)
-    return run_data.Start(
+    start = run_data.Start(
         open_run(path, "model.pretrained", sections=("split",)).saved if path else None,
         functools.partial(inheriting.reading_for, config),
-        trains=not inheriting.takes_no_step(config),
+        trains=not inheriting.trains_nothing(config),
     )
+    return run_data.for_training(config.data, resumed, start)
 
 
 def _seed(seed: int) -> None:

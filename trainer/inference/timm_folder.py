@@ -39,6 +39,8 @@ def export(model: Any, run: SavedRun, folder: Path) -> None:
     wanted, card = run.preprocessing, model.pretrained_cfg
     shipped = withheld.as_shipped(run.config).model
     assert isinstance(shipped, LibraryModel)
+    if shipped.args.get("pooled_blocks"):
+        raise UserError("format=timm: timm has no head for model.args.pooled_blocks. Use format=onnx or pt2.")
     config = {
         "architecture": card["architecture"],
         "num_classes": len(run.classes),

@@ -84,14 +84,16 @@ def freeze(model: nn.Module, patterns: Sequence[str]) -> None:
         raise UserError("model.freeze: no parameter is left to train.")
 
 
+def norms_with_statistics(model: nn.Module) -> list[nn.Module]:
+    return [module for module in model.modules() if getattr(module, "running_mean", None) is not None]
+
+
 def frozen_norms(model: nn.Module) -> list[nn.Module]:
     """The norm layers whose weights are frozen. Their running statistics must not change either."""
     return [
         module
-        for module in model.modules()
-        if getattr(module, "running_mean", None) is not None
-        and (own := list(module.parameters(recurse=False)))
-        and not any(param.requires_grad for param in own)
+        for module in norms_with_statistics(model)
+        if (own := list(module.parameters(recurse=False))) and not any(param.requires_grad for param in own)
     ]
 
 

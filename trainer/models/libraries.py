@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 from trainer.config.model import LibraryModel
-from trainer.config.schema import to_plain
+from trainer.config.schema import Natural, convert, to_plain
 
 # timm adds these arguments only while it loads the published weights, which were trained with them.
 _WITH_PUBLISHED_WEIGHTS = {"fbnetc_100": {"bn_eps": 1e-3}}
@@ -25,6 +25,10 @@ def from_library(config: LibraryModel, classes: int, channels: int, size: tuple[
         model = timm_model(config, size, num_classes=classes, in_chans=channels)
     else:
         model = _torchvision(config, classes, channels, size)
+    if blocks := config.args.get("pooled_blocks"):
+        from trainer.models.pooled_blocks import pool_blocks
+
+        pool_blocks(model, convert(tuple[Natural, ...], blocks, "model.args.pooled_blocks"))
     if (momentum := config.args.get("bn_momentum")) is not None:
         norms = [each for each in model.modules() if isinstance(each, nn.BatchNorm1d | nn.BatchNorm2d)]
         if not norms:
@@ -114,5 +118,7 @@ def _torchvision(config: LibraryModel, classes: int, channels: int, size: tuple[
 
 
 def _constructor_args(config: LibraryModel) -> dict[str, Any]:
-    """Few constructors take `bn_momentum`, so `from_library` sets it on the finished model."""
-    return {name: value for name, value in config.args.items() if name != "bn_momentum"}
+    """Without the arguments that `from_library` applies to the finished model."""
+    return {
+        name: value for name, value in config.args.items() if name not in ("bn_momentum", "pooled_blocks")
+    }

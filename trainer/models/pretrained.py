@@ -28,6 +28,17 @@ Weights = dict[str, Tensor]
 _MOST_RENAMED = 0.2
 
 
+class NotFetchedError(UserError):
+    """Published weights are not cached, and cannot be downloaded."""
+
+    def __init__(self, config: ModelConfig, key: str, cause: str) -> None:
+        super().__init__(
+            f"{key}: cannot get weights for {config.title} from {config.source} ({cause}). "
+            f"To use a local file, set {key}=FILE."
+        )
+        self.cause = cause
+
+
 class Pretrained(NamedTuple):
     origin: str
     weights: Weights
@@ -103,10 +114,7 @@ def _from_library(config: ModelConfig, size: Size, key: str) -> Weights:
 
         return models.get_model(config.name, weights="DEFAULT").state_dict()
     except Exception as error:  # Each download library has errors of its own.
-        raise UserError(
-            f"{key}: cannot get weights for {config.name} from {config.source} "
-            f"({hugging_face.why_not_fetched(error)}). To use a local file, set {key}=FILE."
-        ) from None
+        raise NotFetchedError(config, key, hugging_face.why_not_fetched(error)) from None
 
 
 def load_matching(

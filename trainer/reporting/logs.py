@@ -12,6 +12,7 @@ from typing import Any
 from tqdm import tqdm
 
 from trainer.runtime import environment
+from trainer.runtime.errors import log_once
 from trainer.runtime.progress import in_a_notebook
 
 log = logging.getLogger("trainer")
@@ -85,3 +86,15 @@ def logging_to_console(silent: bool = False) -> Iterator[Logs]:
         for handler in logs.handlers:
             log.removeHandler(handler)
             handler.close()
+
+
+@contextlib.contextmanager
+def silenced() -> Iterator[None]:
+    """For work that is done again later, and should speak only then."""
+    level = log.level
+    log.setLevel(logging.CRITICAL)
+    try:
+        yield
+    finally:
+        log.setLevel(level)
+        log_once.cache_clear()

@@ -24,6 +24,9 @@ log = logging.getLogger(__name__)
 WEIGHTS_FILE = "weights.safetensors"
 LOCK_FILE = ".lock"
 HOLDER_FILE = ".lock-holder"  # It is a file of its own, because Windows lets no one read a locked file.
+# Until a run of experiment=auto is finished, this folder in it holds its config, trials and features.
+SEARCH_FOLDER = ".search"
+SEARCH_CONFIG = "config.yaml"
 
 # What a run needs from its earlier folder, besides checkpoints, when it continues in a new one.
 _HISTORY = (
@@ -63,6 +66,11 @@ def holds_a_run(folder: Path) -> bool:
 def existing(output_dir: str | None) -> Path | None:
     folder = None if output_dir is None else Path(output_dir).expanduser()
     return folder if folder and folder.is_dir() else None
+
+
+def search_in(output_dir: str | None) -> Path | None:
+    folder = existing(output_dir)
+    return folder / SEARCH_FOLDER if folder and (folder / SEARCH_FOLDER / SEARCH_CONFIG).is_file() else None
 
 
 def resumable(output_dir: str | None) -> str | None:

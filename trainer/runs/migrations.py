@@ -41,6 +41,7 @@ _ADDED_TO_STATE: dict[str, Any] = {
     "training_images": None,
     "chose_compile": False,
     "timed": None,
+    "tried": [],
 }
 _ADDED_TO_BEST = {"assessment": None, "images": None}
 

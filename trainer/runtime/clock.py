@@ -25,6 +25,11 @@ def seconds() -> float:
     return time.time() - float(os.environ[_STARTED])
 
 
+def add(earlier_seconds: float) -> None:
+    """Counts the time of a command that this one continues."""
+    os.environ[_STARTED] = repr(float(os.environ[_STARTED]) - earlier_seconds)
+
+
 @contextlib.contextmanager
 def downloading() -> Iterator[None]:
     """The clock stands still while this block waits. What the block computes still counts."""
@@ -34,4 +39,4 @@ def downloading() -> Iterator[None]:
     finally:
         waited = time.time() - started - (time.process_time() - computed)
         if _STARTED in os.environ and waited > 0:
-            os.environ[_STARTED] = repr(float(os.environ[_STARTED]) + waited)
+            add(-waited)

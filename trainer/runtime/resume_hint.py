@@ -5,9 +5,16 @@ import os
 import re
 from pathlib import Path
 
-from trainer.runtime import slurm
+from trainer.runtime import shell, slurm
 from trainer.runtime.errors import command_line
 from trainer.runtime.literals import for_override
+
+
+def how_to_go_on(folder: Path) -> str:
+    if command := resume_command(folder):
+        return f"To go on, run:\n  {command}"
+    place = shell.quote(f"output_dir={for_override(str(folder))}")
+    return f"To go on, repeat the command with {place} resume=auto"
 
 
 def resume_command(folder: Path) -> str | None:
