@@ -5,7 +5,6 @@ the `elpv-dataset` package, and none is kept here.
 """
 
 import argparse
-import importlib.resources
 import json
 import shutil
 import statistics
@@ -24,6 +23,7 @@ import torch.nn.functional as F
 
 from benchmarks import peers
 from benchmarks.end_to_end import output_of
+from benchmarks.real_sets import elpv_cells
 from trainer.reporting.tables import text_table
 from trainer.runtime.errors import require_extra
 
@@ -32,15 +32,14 @@ BATCH_SIZE, LR, WARMUP_EPOCHS = 64, 0.001, 0.5  # as in configs/experiment/finet
 
 def write_folders(root: Path) -> Counter[str]:
     """A fifth of each grade is held out. Returns the counts of those."""
-    data = Path(str(importlib.resources.files("elpv_dataset"))) / "data"
-    records = [line.split()[:2] for line in (data / "labels.csv").read_text().splitlines()]
+    cells = elpv_cells()
     seen: Counter[str] = Counter()
-    for index in np.random.RandomState(0).permutation(len(records)):
-        path, probability = records[index]
-        seen[grade := f"grade{round(3 * float(probability))}"] += 1
+    for index in np.random.RandomState(0).permutation(len(cells)):
+        path, grade = cells[index]
+        seen[grade] += 1
         folder = root / ("train" if seen[grade] % 5 else "val") / grade
         folder.mkdir(parents=True, exist_ok=True)
-        shutil.copy(data / path, folder)
+        shutil.copy(path, folder)
     return Counter({grade: count // 5 for grade, count in seen.items()})
 
 
