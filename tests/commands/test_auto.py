@@ -148,7 +148,8 @@ def test_time_that_is_left_goes_to_fine_tuning_and_a_start_that_is_better_stays(
 ):
     assert ampclas("train", tmp_path / "few images", *AUTO, f"data.root={colours}").summary["steps"] == 0
     monkeypatch.setattr(search, "_FEWEST_TO_FINE_TUNE", 24)
-    run = ampclas("train", tmp_path, *AUTO, f"data.root={colours}", "optimizer.lr=1", "eval.every=10")
+    harmful = ["optimizer.weight_decay=5000", "eval.every=10"]
+    run = ampclas("train", tmp_path, *AUTO, f"data.root={colours}", *harmful)
     assert run.summary["steps"] == 40
     assert (run.summary["best"]["step"], run.summary["val"]["top1"]) == (0, 1)
 

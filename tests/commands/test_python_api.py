@@ -61,6 +61,7 @@ def test_config_yaml_has_every_choice_and_repeats_the_run(tmp_path, on_colours):
     assert (saved["device"], saved["eval"]["monitor"], saved["eval"]["batch_size"]) == ("cpu", "top1", 8)
     assert (saved["amp"]["dtype"], saved["eval"]["metrics"]) == ("bfloat16", ["top1"])
     assert isinstance(saved["data"]["workers"], int)
+    assert saved.pop("auto") is None
     assert "auto" not in json.dumps(saved).replace("autotune", "")
     ampclas.train(f"output_dir={tmp_path / 'b'}", config=tmp_path / "a/config.yaml")
     assert_identical(support.Output(tmp_path / "b").tensors(), support.Output(tmp_path / "a").tensors())

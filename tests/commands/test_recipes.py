@@ -6,6 +6,7 @@ import torchvision
 import yaml
 from sklearn.metrics import average_precision_score, f1_score
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from timm.models import save_for_hf
 
 from tests.data.test_public import write_fashion_mnist
 from tests.support import ROOT, ampclas, assert_identical, refusal
@@ -19,6 +20,10 @@ def test_every_experiment_takes_a_step_on_tiny_data(tmp_path, colours, name):
     data = [f"data.root={colours}", "data.image_size=32", "model.pretrained=false"]
     if name == "fashion_mnist":
         data = [f"data.root={write_fashion_mnist(tmp_path / 'data')}"]
+    if name == "auto":  # It needs pretrained weights.
+        save_for_hf(timm.create_model("test_resnet"), tmp_path / "weights", safe_serialization=True)
+        # Its fitted head is right about every image, so only smoothed labels leave a loss.
+        data[-1:] = [f"model.name=local-dir:{tmp_path / 'weights'}", "loss.label_smoothing=0.1"]
     data = {"promote": [], "multilabel": [*data, "data.train_list=train_multi.txt"]}.get(name, data)
     run = ampclas(
         "train", tmp_path / "run", f"experiment={name}", *data, "train.max_steps=1", "train.batch_size=4"
