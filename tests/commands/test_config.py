@@ -174,3 +174,9 @@ def test_running_out_of_memory_in_a_step_names_the_key(tmp_path):
     assert message.startswith(
         "Error: Out of memory. Not even 1 image(s) at a time fit. Lower data.image_size"
     )
+
+
+def test_the_default_job_has_no_idle_key_of_its_data(tmp_path):
+    assert "data.decoding" not in ampclas("train", tmp_path / "a", "train.epochs=0").summary["no_effect"]
+    given = ampclas("train", tmp_path / "b", "train.epochs=0", "data.decoding=pillow")
+    assert "data.decoding" in given.summary["no_effect"]

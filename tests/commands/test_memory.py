@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from omegaconf import OmegaConf
 
-from tests import faults, processes
+from tests import faults, processes, second_device
 from tests.hungry import exhaust, hungry
 from tests.support import EPS32, Output, ampclas, assert_identical, refusal
 from trainer.data.loading.order import TrainingOrder
@@ -37,6 +37,13 @@ def test_a_healed_run_is_the_one_that_accumulates_from_the_start(tmp_path, where
     assert "Batch norm now takes its statistics from fewer images" in healed.log
     saved = OmegaConf.load(healed.folder / "config.yaml").train
     assert (saved.batch_size, saved.micro_batch) == (64, 16)
+
+
+@second_device.present
+def test_a_timed_run_heals_on_a_second_device(tmp_path):
+    keys = [*hungry(room=20), *SHORT, *EVERYTHING, "train.minutes=60", "device=second"]
+    run = ampclas("train", tmp_path, *keys)
+    assert (run.summary["micro_batch"], run.summary["steps"], "on second" in run.log) == (16, 4, True)
 
 
 @pytest.mark.parametrize("more", [["loss.class_weights={3:9}"], ["loss=bce", "train.accumulate=2"]])

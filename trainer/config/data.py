@@ -186,7 +186,9 @@ class DataConfig(Part):
         yield "cache", "it is for the image files of data=folder and data=list"
         if not isinstance(self, CustomData):
             yield "intensity_range", "these images have 8 bits"
-            yield "page bands background decoding", "these images are not read from files"
+            # Every run records `declared`, so only another decoding can be the user's.
+            keys = "page bands background" + ("" if self.decoding == "declared" else " decoding")
+            yield keys, "these images are not read from files"
 
 
 @dataclass(frozen=True, kw_only=True)
