@@ -22,6 +22,7 @@ from trainer.features import frozen
 from trainer.models import pretrained
 from trainer.models.libraries import timm_model
 from trainer.plans import search, shapes
+from trainer.runs.opening import open_run
 from trainer.runtime import clock
 
 CNN, VIT, LARGER_VIT = "test_resnet", "test_vit", "test_vit3"
@@ -287,6 +288,7 @@ def test_a_repeated_command_resumes_the_chosen_run(tmp_path, machine, colours):
     machine.seen = []
     assert "a file may not choose what code runs" in refusal("train", tmp_path / "run", *keys)
     run = ampclas("train", tmp_path / "run", *keys, "callbacks=[]")
+    assert open_run(run.folder, "run", preferred="last").config.train.minutes == 5
     assert (machine.seen, tried(run), (run.folder / ".search").exists()) == ([], tried(straight), False)
     assert_identical(run.tensors(), straight.tensors())
 

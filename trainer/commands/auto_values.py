@@ -37,6 +37,8 @@ def completed(values: Values) -> Values:
             keys.append("data.train_list")
         if values["train"]["micro_batch"]:  # The launcher sets it for ranks that ran out of memory.
             keys.append("train.micro_batch")
+        if {"train.epochs", "train.max_steps"} & {*keys}:  # Alone, these would lift the limit on the time.
+            keys.append("train.minutes")
         return open_keys.on_top_of(run, values, keys) | {"stated": stated}
     auto = dict(values["auto"])
     if any(key.partition(".")[0] == "model" and key != "model.trial" for key in keys):
