@@ -13,7 +13,8 @@ import torch
 from PIL import Image
 
 from trainer.config.after_training import ExportConfig
-from trainer.data.images import from_pixels
+from trainer.config.train import TrainConfig
+from trainer.data.images import from_pixels, mode_for
 from trainer.data.sources import sample_of
 from trainer.data.transforms.pipeline import Pipeline
 from trainer.evaluation.tally import probabilities
@@ -63,7 +64,7 @@ def examples(run: SavedRun, classifier: Classifier) -> list[Example]:
 
 
 def _validation_images(run: SavedRun) -> list[Image.Image]:
-    found, mode = [], "L" if run.preprocessing.channels == 1 else "RGB"
+    found, mode = [], mode_for(run.preprocessing.channels)
     with contextlib.suppress(UserError):  # An export does not need the run's data.
         images = run.images("val")
         found = [images.image(index).convert(mode) for index in sample_of(len(images), _EXAMPLES)]
@@ -80,7 +81,9 @@ def _made_up_images(channels: int) -> list[Image.Image]:
     return [each.resize(size, Image.Resampling.BICUBIC) for each, size in zip(blots, sizes, strict=True)]
 
 
-def apply(path: Path, request: ExportConfig, about: dict[str, Any], checked: list[Example]) -> dict[str, Any]:
+def apply(
+    path: Path, request: ExportConfig, config: TrainConfig, about: dict[str, Any], checked: list[Example]
+) -> dict[str, Any]:
     """Rewrites the file, whose model.json is `about`. Returns what to add to that."""
     if request.opset:
         _convert(path, request.opset, about["preprocessing"])
@@ -88,9 +91,7 @@ def apply(path: Path, request: ExportConfig, about: dict[str, Any], checked: lis
         return {}
     is_exact = not request.quantize and about["amp"]["level"] == "O0"
     # Fewer bits have their own budget, so the network that has them is what the whole file must agree with.
-    expected = (
-        [each.scores for each in checked] if is_exact else _scores_of(path, checked, about["activation"])
-    )
+    expected = [each.scores for each in checked] if is_exact else _scores_of(path, checked, config)
     model = onnx.load(path, load_external_data=False)
     image_input.wrap(model, about)
     _save(model, path)
@@ -111,13 +112,10 @@ def apply(path: Path, request: ExportConfig, about: dict[str, Any], checked: lis
     return {"image_input": {"checked_images": len(checked), "largest_difference": difference}}
 
 
-def _scores_of(path: Path, checked: list[Example], activation: str | None) -> list[np.ndarray]:
+def _scores_of(path: Path, checked: list[Example], config: TrainConfig) -> list[np.ndarray]:
     session = open_session(path)
-    outputs = torch.from_numpy(
-        np.concatenate([session.run(None, {"images": e.prepared})[0] for e in checked])
-    )
-    scores = outputs.softmax(1) if activation == "softmax" else outputs.sigmoid() if activation else outputs
-    return list(scores.numpy())
+    outputs = np.concatenate([session.run(None, {"images": each.prepared})[0] for each in checked])
+    return list(probabilities(torch.from_numpy(outputs), config).numpy())
 
 
 def _convert(path: Path, opset: int, wanted: dict[str, Any]) -> None:

@@ -102,7 +102,7 @@ def export_run(request: ExportConfig, trust: Trust) -> dict[str, Any]:
                 log.info(f"The file's output is within {difference:.1e} of the model's.")
             about = description.describe(run, chosen) | about
             if request.opset or examples:
-                about |= onnx_options.apply(scratch / name, request, about, examples)
+                about |= onnx_options.apply(scratch / name, request, run.config, about, examples)
             has_second_file = (scratch / exporting.ONNX_DATA_FILE).exists()
         if request.format == "onnx" and not has_second_file:
             remove(folder / exporting.ONNX_DATA_FILE)  # It held the weights of the model that was replaced.

@@ -45,9 +45,8 @@ class Model:
 
     def scores(self, path: str | Path) -> np.ndarray:
         """The image's score for each class, in class order."""
-        if (
-            self.session.get_inputs()[0].name == "image"
-        ):  # The file holds the preprocessing and the activation.
+        # A file from `export input=image` holds the preprocessing and the activation.
+        if self.session.get_inputs()[0].name == "image":
             pixels = np.atleast_3d(np.asarray(read(path, self.wanted)))
             return self.session.run(["scores"], {"image": pixels})[0].astype(np.float64)
         output = self.session.run(None, {"images": self.preprocess(path)[None]})[0][0].astype(np.float64)
