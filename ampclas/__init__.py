@@ -22,12 +22,15 @@ __all__ = [
     "losses",
     "optim",
     "paddleclas_model",
+    "shrink",
     "train",
 ]
 
 _SUBMODULES = ("amp", "losses", "optim")
 _HOMES = {
-    **dict.fromkeys(("train", "evaluate", "export", "compare", "check_data"), "trainer.commands.api"),
+    **dict.fromkeys(
+        ("train", "evaluate", "export", "shrink", "compare", "check_data"), "trainer.commands.api"
+    ),
     "paddleclas_model": "trainer.models.paddleclas_api",
     "load": "trainer.inference.loading",
     "Predictor": "trainer.inference.predictions",
@@ -39,7 +42,7 @@ _shared_name.install()
 
 if TYPE_CHECKING:
     from ampclas import amp, losses, optim
-    from trainer.commands.api import check_data, compare, evaluate, export, train
+    from trainer.commands.api import check_data, compare, evaluate, export, shrink, train
     from trainer.engine.callbacks.interface import Callback, Run
     from trainer.inference.loading import load
     from trainer.inference.predictions import Predictor

@@ -67,5 +67,7 @@ distill:
   target: null            # the teacher's factory, if its run used model=custom
   weight: 0.5             # the teacher's share of the loss
   temperature: 1.0
+  once: false             # true, or a number of images: score each before training, and not in each step
+  unlabelled: null        # a folder of further images, which the teacher labels once
   mean: null              # normalisation for distill.model; null: that of its published weights
   std: null

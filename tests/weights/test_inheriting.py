@@ -179,3 +179,20 @@ def test_a_timm_folders_head_is_matched_by_name(tmp_path, colours):
     assert_identical(
         ampclas("train", tmp_path / "run", *keys).tensors()["fc.weight"], model.fc.weight[[2, 3, 0]]
     )
+
+
+@pytest.mark.parametrize(("name", "is_changed"), [("test_efficientnet", True), ("test_resnet", False)])
+def test_a_new_head_starts_with_small_logits(tmp_path, colours, name, is_changed):
+    """An EfficientNet's own head for three classes is several times as large as torch's usual one."""
+    torch.save(timm.create_model(name).state_dict(), weights := tmp_path / "published.pth")
+    keys = ["data=folder", f"data.root={colours}", "data.image_size=32", "model=timm", f"model.name={name}"]
+    keys += ["train.max_steps=1", "optimizer.lr=1e-9"]
+    layer = timm.create_model(name).default_cfg["classifier"]
+    own, new = (
+        ampclas("train", tmp_path / str(index), *keys, f"model.pretrained={source}").tensors()[
+            f"{layer}.weight"
+        ]
+        for index, source in enumerate(("false", weights))
+    )
+    assert new.norm(dim=1).max() < 1
+    assert torch.allclose(own, new, atol=1e-6) != is_changed

@@ -59,6 +59,13 @@ def export(run: SavedRun, *settings: Setting) -> dict[str, Any]:
     return _run("export", _overrides({"checkpoint": _path_of(run)}, *settings))
 
 
+@clock.running()
+@environment.recording()
+def shrink(run: SavedRun, *settings: Setting) -> dict[str, Any]:
+    """Distil a run into a small model as `ampclas shrink` does, and return what its summary.json holds."""
+    return _run("shrink", _overrides({"checkpoint": _path_of(run)}, *settings))
+
+
 @environment.recording()
 def compare(*runs_and_settings: SavedRun | Sequence[SavedRun] | Setting) -> dict[str, Any]:
     """Compare runs, given one by one or as a list, and return what compare.json holds."""
@@ -144,7 +151,8 @@ def _run(command: str, overrides: list[str], file: Path | None = None) -> dict[s
     warnings.filterwarnings("ignore", "IProgress not found")
     log_once.cache_clear()  # Each call says what a command of its own would say.
     values = _values(command, overrides, file)
-    if command == "train":  # for the run's record
+    if command in ("train", "shrink"):  # for the run's record
+        os.environ["AMPCLAS_COMMAND"] = command
         flags = [f"--config-dir={file.parent}", f"--config-name={file.name}"] if file else []
         os.environ["AMPCLAS_OVERRIDES"] = json.dumps([*flags, *overrides])
     try:
@@ -156,6 +164,7 @@ def _run(command: str, overrides: list[str], file: Path | None = None) -> dict[s
         raise
     finally:
         os.environ.pop("AMPCLAS_OVERRIDES", None)
+        os.environ.pop("AMPCLAS_COMMAND", None)
 
 
 def _values(command: str, overrides: Sequence[str], file: Path | None) -> dict[str, Any]:

@@ -45,7 +45,7 @@ def run(command: str, arguments: Sequence[str] | None = None) -> None:
         re.sub(r"^'(.*=.*)'$", r"\1", each) for each in (sys.argv[1:] if arguments is None else arguments)
     ]
     if not _about(command).uses_hydra:
-        with exit_on_user_error(), _as_command_line(list(arguments), arguments):
+        with exit_on_user_error(), _as_command_line(command, list(arguments), arguments):
             commands.module_of(command).main(arguments)
         return
     typed, arguments = arguments, all_for_hydra(command, arguments)
@@ -57,7 +57,7 @@ def run(command: str, arguments: Sequence[str] | None = None) -> None:
             return _run_job(command, config)
 
     explained = hydra_errors.explained(command, arguments)
-    with exit_on_user_error(command), _as_command_line(arguments, typed), explained:
+    with exit_on_user_error(command), _as_command_line(command, arguments, typed), explained:
         hydra.main(config_path=str(CONFIG_DIR), config_name=command, version_base="1.3")(task)()
 
 
@@ -97,17 +97,19 @@ def as_user_error(error: Exception, command: str) -> UserError | None:
 
 
 @contextlib.contextmanager
-def _as_command_line(arguments: list[str], typed: Sequence[str]) -> Iterator[None]:
+def _as_command_line(command: str, arguments: list[str], typed: Sequence[str]) -> Iterator[None]:
     argv, sys.argv = sys.argv, [sys.argv[0], *arguments]
     # Hydra then raises its errors instead of printing them.
     os.environ["HYDRA_FULL_ERROR"] = "1"
     os.environ["AMPCLAS_STARTED_BY"] = argv[0]  # The jobs of a sweep inherit these.
+    os.environ["AMPCLAS_COMMAND"] = command
     os.environ["AMPCLAS_ARGUMENTS"] = json.dumps(list(typed))
     try:
         yield
     finally:
         sys.argv = argv
         os.environ.pop("AMPCLAS_ARGUMENTS", None)
+        os.environ.pop("AMPCLAS_COMMAND", None)
 
 
 def all_for_hydra(command: str, arguments: Sequence[str]) -> list[str]:

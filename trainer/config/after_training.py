@@ -21,7 +21,7 @@ class Factory:
 
 
 @dataclass(frozen=True, kw_only=True)
-class _FromCheckpoint:
+class FromCheckpoint:
     checkpoint: str
     output_dir: str | None = None
     model: Factory = field(default_factory=Factory)
@@ -29,7 +29,7 @@ class _FromCheckpoint:
 
 
 @dataclass(frozen=True, kw_only=True)
-class EvalConfig(_FromCheckpoint):
+class EvalConfig(FromCheckpoint):
     device: str = "auto"
     split: Literal["val", "test"] = "val"
     amp: dict[str, Any] = field(default_factory=dict)
@@ -39,7 +39,7 @@ class EvalConfig(_FromCheckpoint):
 
 
 @dataclass(frozen=True, kw_only=True)
-class InferConfig(_FromCheckpoint):
+class InferConfig(FromCheckpoint):
     input: str | tuple[str, ...]
     device: str = "auto"
     batch_size: Count = 64
@@ -58,7 +58,7 @@ class InferConfig(_FromCheckpoint):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ExportConfig(_FromCheckpoint):
+class ExportConfig(FromCheckpoint):
     format: Literal["onnx", "pt2", "timm"] = "onnx"
     input: Literal["tensor", "image"] = "tensor"
     opset: Count | None = None

@@ -156,6 +156,8 @@ class Distill:
     target: str | None = None
     weight: Fraction = 0.5
     temperature: Positive = 1.0
+    once: bool | Count = False
+    unlabelled: str | None = None
     mean: tuple[float, ...] | None = None
     std: tuple[Positive, ...] | None = None
 
@@ -166,7 +168,14 @@ class Distill:
             raise UserError("distill.mean and distill.std are for a teacher that distill.model names.")
         if self.model and not self.model.pretrained:
             raise UserError("distill.model.pretrained: a teacher needs weights. Give true or a file.")
+        if self.unlabelled is not None and not self.enabled:
+            raise UserError("distill.unlabelled: only a teacher can label those. Set distill.checkpoint.")
 
     @property
     def enabled(self) -> bool:
         return bool(self.checkpoint or self.model)
+
+    @property
+    def scores_once(self) -> bool:
+        """Whether there is a teacher that scores the images before training, and not in each step."""
+        return self.enabled and (bool(self.once) or self.unlabelled is not None)

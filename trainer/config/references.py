@@ -23,7 +23,8 @@ from trainer.runtime.literals import without_references
 
 DATA_PATH_KEY = re.compile(r"data\.(root|(val|test)_root|cache|class_names|(train|val|test)_list)")
 PATH_KEY = re.compile(
-    rf"{DATA_PATH_KEY.pattern}|data\.download_url|output_dir|distill\.checkpoint|(distill\.)?model\.pretrained"
+    rf"{DATA_PATH_KEY.pattern}|data\.download_url|output_dir|distill\.(checkpoint|unlabelled)"
+    r"|(distill\.)?model\.pretrained"
 )
 _REFERS_TO_THE_CONFIG = re.compile(r"\$\{(?!\s*oc\.(env|decode)\s*:)")
 

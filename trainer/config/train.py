@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 
 from trainer.config.amp import AmpConfig
 from trainer.config.auto import Auto
-from trainer.config.data import DataConfig, on_the_unit_scale, without_list_keys
+from trainer.config.data import DataConfig, FileData, on_the_unit_scale, without_list_keys
 from trainer.config.losses import Activation, LossConfig
 from trainer.config.model import Distill, ModelConfig
 from trainer.config.optimizers import OptimizerConfig
@@ -137,6 +137,8 @@ class TrainConfig:
             )
         if self.distill.enabled and self.outputs_probabilities:
             raise UserError("distill: a student must output logits. Use loss=bce instead of bce_probability.")
+        if self.distill.unlabelled is not None and not isinstance(self.data, FileData):
+            raise UserError("distill.unlabelled: image files can join only data=folder or data=list.")
 
     def with_train(self, **values: Any) -> "TrainConfig":
         """A copy with other values for these keys of the `train` section."""

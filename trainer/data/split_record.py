@@ -66,6 +66,9 @@ class SplitRecord:
             record.looks = _looks(train, paths)
         return record
 
+    def having_seen(self, images: FileImages) -> "SplitRecord":
+        return dataclasses.replace(self, trained=distinct(self.trained, marks_of(images)))
+
     def with_kin_among(self, images: FileImages) -> "SplitRecord":
         """A table may put trained images into groups that the run did not know of."""
         return dataclasses.replace(self, trained=distinct(self.trained, marks_of(images)[self.leaks(images)]))

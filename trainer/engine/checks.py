@@ -6,6 +6,7 @@ from trainer.config.model import LibraryModel, ModelConfig, TransformersModel
 from trainer.config.optimizers import OptimizerConfig
 from trainer.config.registry import Target, within
 from trainer.config.train import TrainConfig
+from trainer.data import unlabelled
 from trainer.data.transforms.pipeline import Preprocessing
 from trainer.distributed.strategies import require_supported
 from trainer.models import hugging_face, pretrained
@@ -25,6 +26,8 @@ def check(config: TrainConfig, device: torch.device, ranks: int, resuming: bool)
         check_model(config.distill.model, "distill.model", needs_weights=True)
     if config.distill.checkpoint:
         open_run(config.distill.checkpoint, "distill.checkpoint", sections=())
+    if (folder := config.distill.unlabelled) is not None:
+        unlabelled.require_folder(folder, "distill.unlabelled")
     if channels := config.data.stated_channels:  # A mean or a std of another length is refused.
         preprocessing_for(config.data, Preprocessing(channels, (1, 1), (0.0,), (1.0,)))
     check_optimizer(config.optimizer, device, ranks > 1 and config.distributed.strategy != "ddp")

@@ -28,9 +28,10 @@ class Objective:
         policy: amp.Policy,
         order: TrainingOrder,
         training_images: Images,
+        soft_labels: Tensor | None = None,
     ) -> None:
         self.loss, self.augment, self.teacher, self.policy = loss, augment, teacher, policy
-        self._order, self._images = order, training_images
+        self._order, self._images, self._soft_labels = order, training_images, soft_labels
         self._buffers = BufferRollback(loss) if loss.state_dict() else None
         step_has_one_batch = order.parts_in_a_step == order.ranks == 1
         self._weighted_terms = []
@@ -52,11 +53,9 @@ class Objective:
             self._buffers.remember()
 
     def inputs(self, batch: Batch, images: Tensor) -> tuple[Tensor, Tensor]:
-        """The batch's normalised `images` and its labels, erased and mixed.
-
-        `batch.request.indices` says which training images these are.
-        """
-        return self.augment(images, hardware.upload(batch.labels, images.device), batch.request.seed)
+        """The batch's normalised `images` and its labels, erased and mixed."""
+        labels = batch.labels if self._soft_labels is None else self._soft_labels[batch.request.indices]
+        return self.augment(images, hardware.upload(labels, images.device), batch.request.seed)
 
     def __call__(self, logits: Tensor, images: Tensor, labels: Tensor) -> Tensor:
         with amp.auto_cast(self.policy):

@@ -25,6 +25,8 @@ log = logging.getLogger(__name__)
 
 _WORDNET_ID = re.compile(r"n\d{8}")  # as ImageNet names its folders
 _IMAGENET_CLASSES = 1000
+_USUAL_ROW = 3**-0.5  # the length of a row of weights in a new nn.Linear
+_LONGEST_ROW = 1.0
 
 
 def student(config: TrainConfig, data: Dataset, device: torch.device) -> Classifier:
@@ -89,6 +91,7 @@ def _load_pretrained(
 ) -> list[str]:
     """Gives `built` the weights. Returns the tensors and classes that had none."""
     size, new_classes = built.preprocessing.size, list[str]()
+    _calm_the_head(built)
     if run := inheriting.run_named_by(config):
         weights = open_run(run, key).saved.tensors["model"]
     else:
@@ -120,6 +123,17 @@ def _load_pretrained(
         built.model, found, key, size, len(built.classes), match_head, as_they_are
     )
     return fresh or [f"the class {name!r}" for name in new_classes]
+
+
+def _calm_the_head(built: Classifier) -> None:
+    """Gives a head's random weights at most the size that torch's own layers start with.
+
+    MobileNets and EfficientNets size theirs by the number of classes. With few classes the first logits are
+    then so large that their gradients undo what the pretrained layers have learnt.
+    """
+    for weight in built.head().values():
+        if weight.dim() > 1 and (length := float(weight.flatten(1).norm(dim=1).mean())) > _LONGEST_ROW:
+            weight.mul_(_USUAL_ROW / length)
 
 
 def _known_classes(card: Card, wanted: list[str]) -> list[str]:

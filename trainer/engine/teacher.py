@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -28,27 +29,43 @@ from trainer.runs.opening import SavedRun, open_run
 from trainer.runtime.errors import UserError, first_few
 
 
+class Source(NamedTuple):
+    """A teacher in fp32, and how it differs from its student."""
+
+    classifier: Classifier
+    columns: list[int | None] | None  # where it has each of the student's classes, if in another order
+    ranges: tuple[Range, Range] | None  # of intensities: the student's, and its own
+    outputs_probabilities: bool
+
+
+def opened(config: TrainConfig, data: Dataset, device: torch.device) -> Source:
+    settings = config.distill
+    config.check_for_training()  # A user's own loss has only now said whether it reads probabilities.
+    card, run = _source(settings)
+    outputs_probabilities = bool(run and run.config.outputs_probabilities)
+    if outputs_probabilities and not settings.scores_once:
+        raise UserError(f"distill: {card.origin} outputs probabilities, but a teacher needs logits.")
+    _require_own_steps(card, config.data)
+    require_seen_alike(data.train, reading_of(config.data), card.reading, card.origin)
+    if settings.model:
+        classifier = starting.teacher(config, settings.model, card, data, device)
+    else:
+        assert run
+        _require_classes(run, data.classes)
+        classifier = run.classifier(device)
+    classifier.model.eval().requires_grad_(False)
+    columns = None if classifier.classes == data.classes else match_classes(classifier.classes, data.classes)
+    ranges = _both_ranges(config.data.intensity_range, card.reading.intensity_range)
+    return Source(classifier, columns, ranges, outputs_probabilities)
+
+
 class Teacher:
+    """It runs in each step, on the student's images."""
+
     def __init__(self, config: TrainConfig, data: Dataset, student: Classifier, policy: amp.Policy) -> None:
         settings = config.distill
-        config.check_for_training()  # A user's own loss has only now said whether it reads probabilities.
-        card, run = _source(settings)
-        if run and run.config.outputs_probabilities:
-            raise UserError(f"distill: {run.path} outputs probabilities, but a teacher needs logits.")
-        _require_own_steps(card, config.data)
-        require_seen_alike(data.train, reading_of(config.data), card.reading, card.origin)
-        if settings.model:
-            self.classifier = starting.teacher(config, settings.model, card, data, student.device)
-        else:
-            assert run
-            _require_classes(run, data.classes)
-            self.classifier = run.classifier(student.device)
-        self._ranges = _both_ranges(config.data.intensity_range, card.reading.intensity_range)
-        self._columns = None  # where the teacher has each of the student's classes, if in another order
-        if self.classifier.classes != data.classes:
-            columns = match_classes(self.classifier.classes, data.classes)
-            self._columns = torch.tensor(columns, device=student.device)
-        self.classifier.model.eval().requires_grad_(False)
+        self.classifier, columns, self._ranges, _ = opened(config, data, student.device)
+        self._columns = None if columns is None else torch.tensor(columns, device=student.device)
         self.follow(policy)
         self.student, self.weight = student.normalize, settings.weight
         self.loss = losses.Distillation(settings.temperature, independent=config.scores_are_independent)

@@ -35,11 +35,12 @@ from trainer.data.loading.order import TrainingOrder
 from trainer.data.loading.prefetch import on_device
 from trainer.data.loading.reductions import attach_cache
 from trainer.data.loading.unreadable import SkippedImages
+from trainer.data.sources import FileImages
 from trainer.distributed.exchange import exchange_of
 from trainer.distributed.replica import DataParallel
 from trainer.distributed.strategies import distribute
 from trainer.distributed.world import ALONE, World
-from trainer.engine import build, fitted_head, graphs, inheriting, length, objective
+from trainer.engine import build, fitted_head, graphs, inheriting, length, objective, stored_scores
 from trainer.engine.norm_statistics import NormStatistics
 from trainer.engine.state import LiveState, Progress
 from trainer.engine.step import TrainingStep
@@ -75,7 +76,6 @@ class Training:
         self.device, self.world = device, world
         saved = resumed.saved if resumed else None
         self.data, data_config, record = data_for(config, saved)
-        self._split = record.state_dict() if record else {}
         self.train_images = identity.fingerprint(self.data.train, self.data.classes)
         self.val_images = identity.fingerprint(self.data.val, self.data.classes)
         config, classes = dataclasses.replace(config, data=data_config), self.data.classes
@@ -93,6 +93,13 @@ class Training:
             *idle_thresholds,
         ]
 
+        self._soft_labels = None
+        if config.distill.scores_once:
+            taught = stored_scores.taught(self.config, self.data, parts.policy, device, world)
+            self.data.train, self._soft_labels = taught
+            if record and isinstance(taught.images, FileImages):
+                record = record.having_seen(taught.images)
+        self._split = record.state_dict() if record else {}
         unreadable = saved.state["unreadable"] if saved else ()
         self.skipped_images = SkippedImages(self.data.train, config.data.unreadable_share, unreadable)
         if config.train.fit_head and not saved:
@@ -217,7 +224,7 @@ class Training:
                 f"After this run's {self.total_steps} steps the EMA is still {stale:.0%} initial weights. "
                 "Lower train.ema_decay, or set train.ema_warmup=true."
             )
-        if config.distill.enabled and teacher is None:
+        if config.distill.enabled and not config.distill.scores_once and teacher is None:
             teacher = Teacher(config, self.data, student, policy)
         lr, steps = config.optimizer.lr, self.length.schedule_steps
         schedule = build.build_schedule(config.schedule, lr, steps, self.steps_per_epoch)
@@ -229,7 +236,7 @@ class Training:
             replica=replica,
             frozen_norms=kept_norms,
             objective=objective.Objective(
-                parts.loss, parts.augment, teacher, policy, self.order, self.data.train
+                parts.loss, parts.augment, teacher, policy, self.order, self.data.train, self._soft_labels
             ),
             optimizer=optimizer,
             schedule=dataclasses.replace(schedule, stretch=self.length.stretch),
@@ -408,11 +415,14 @@ class Training:
 
 def data_for(config: TrainConfig, resumed: Checkpoint | None) -> run_data.RunData:
     _seed(config.seed)  # A user's own data set may draw its split.
-    path = None if resumed else inheriting.run_named_by(config.model)
+    key, path = "model.pretrained", None if resumed else inheriting.run_named_by(config.model)
+    if not (path or resumed) and config.distill.scores_once and config.distill.checkpoint:
+        key, path = "distill.checkpoint", Path(config.distill.checkpoint)
     start = run_data.Start(
-        open_run(path, "model.pretrained", sections=("split",)).saved if path else None,
+        open_run(path, key, sections=("split",)).saved if path else None,
         functools.partial(inheriting.reading_for, config),
         trains=not inheriting.trains_nothing(config),
+        parent_key=key,
     )
     return run_data.for_training(config.data, resumed, start)
 

@@ -30,6 +30,7 @@ _LONGEST_NAME = 300  # characters of a class's name
 _LISTED_CLASSES = 2000
 _TABLED_CLASSES = 25  # With more, the confusion matrix is a picture.
 _CURVES = 8  # of precision against recall
+_ROOM_AROUND_SCORES = 0.02
 _PAIRS = 15  # of classes that are confused
 
 
@@ -67,6 +68,7 @@ def write(
         listed=order[:_LISTED_CLASSES].tolist(),
         training=_training_charts(records, config.monitor, [heal["step"] for heal in summary["heals"]]),
         quality=_quality_charts(answers, order, names, config.multilabel) if answers else [],
+        shrink=_trade_off(summary["shrink"], config.monitor) if "shrink" in summary else None,
         thresholds=evaluated.thresholds,
         at_thresholds=scores.at_thresholds,
         confusion=_confusion(scores) if answers and not config.multilabel else None,
@@ -75,6 +77,19 @@ def write(
         folder=shared[: shared.rfind(os.sep) + 1] if len(shared) > _SHORT_PATH else "",
         operators=operators,
     )
+
+
+def _trade_off(shrink: dict[str, Any], monitor: str) -> dict[str, Any]:
+    """The score against the latency, for a student and its teacher."""
+    points = [
+        Line(f"{who}: {shrink[name]}", [shrink[f"{key}latency_ms"]], [shrink[f"{key}score"]])
+        for who, name, key in (("student", "model", ""), ("teacher", "teacher", "teacher_"))
+    ]
+    scores = [point.y[0] for point in points if point.y[0] is not None] or [0]
+    span = min(scores) - _ROOM_AROUND_SCORES, max(scores) + _ROOM_AROUND_SCORES
+    asked = Line("the latency asked for", [shrink["asked_latency_ms"]] * 2, span, dashed=True)
+    slowest = max(line.x[0] for line in (*points, asked))
+    return charts.chart(f"{monitor} against latency", "ms", [*points, asked], span, (0, 1.05 * slowest))
 
 
 def _training_charts(

@@ -53,7 +53,10 @@ def sampling_order(images: Images, seed: int) -> np.ndarray:
 
 
 class FrozenNetwork:
-    """Ranks share the work, so all must make the same calls. The `classifier` itself is not changed."""
+    """Ranks share the work, so all must make the same calls. The `classifier` itself is not changed.
+
+    `with_head` gives the network's outputs in place of its features.
+    """
 
     def __init__(
         self,
@@ -62,12 +65,13 @@ class FrozenNetwork:
         policy: amp.Policy,
         world: World,
         store: Path | None,
+        with_head: bool = False,
     ) -> None:
-        self.config, self.world, self.store = config, world, store
+        self.config, self.world, self.store, self.with_head = config, world, store, with_head
         self._exact = classifier
         self._pipeline = Pipeline(config.data.eval_transforms, classifier.preprocessing)
         on_cpu = classifier.device.type == "cpu"
-        self._batch_size = _CPU_BATCH if on_cpu else CHUNK
+        self.batch_size = _CPU_BATCH if on_cpu else CHUNK
         if on_cpu and not hardware.cpu_has_low_matmul(getattr(torch, policy.dtype)):
             policy = amp.Policy(level="O0")  # Without a backward pass, the casts would only cost time.
         self._policy = policy
@@ -101,7 +105,7 @@ class FrozenNetwork:
     def _requests(self, rows: np.ndarray) -> list[Request]:
         """This rank's batches of a chunk."""
         own = np.array_split(rows, self.world.size)[self.world.rank]
-        batches = np.split(own, range(self._batch_size, len(own), self._batch_size))
+        batches = np.split(own, range(self.batch_size, len(own), self.batch_size))
         return [Request(batch.tolist(), [0] * len(batch)) for batch in batches if len(batch)]
 
     def _computed(self, rows: np.ndarray, loader: Iterator[Batch]) -> Chunk:
@@ -122,20 +126,24 @@ class FrozenNetwork:
     def _features(self, pixels: Tensor) -> Tensor:
         try:
             with amp.auto_cast(self._policy):
-                features = self._quick.features(pixels)[1].float().cpu()
+                features = self._through(self._quick, pixels).float().cpu()
             if features.isfinite().all():
                 return features
             self._exact.model.eval()
-            return self._exact.features(pixels)[1].cpu()  # 16 bits have overflowed.
+            return self._through(self._exact, pixels).cpu()  # 16 bits have overflowed.
         except Exception as error:
             if len(pixels) == 1 or not is_out_of_memory(error):
                 raise
         return torch.cat([self._features(half) for half in pixels.chunk(2)])
 
+    def _through(self, classifier: Classifier, pixels: Tensor) -> Tensor:
+        return classifier(pixels) if self.with_head else classifier.features(pixels)[1]
+
     def _what_decides_the_features(self) -> bytes:
         classifier, data = self._exact, self.config.data
         settings = self.config.model.title, classifier.preprocessing, data.eval_transforms
-        digest, head = hashlib.sha256(repr((settings, self._policy.level)).encode()), classifier.head()
+        digest = hashlib.sha256(repr((settings, self._policy.level)).encode())
+        head = {} if self.with_head else classifier.head()
         for name, value in classifier.model.state_dict().items():
             if name in head:
                 digest.update(repr(value.shape).encode())

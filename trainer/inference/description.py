@@ -29,11 +29,16 @@ _LETTERBOXED = (
 
 
 def describe(run: SavedRun, thresholds: Thresholds | None = None) -> dict[str, Any]:
-    config, wanted = withheld.as_shipped(run.config), run.preprocessing
-    top_k, threshold = default_limits(config, len(run.classes))
+    return of_model(withheld.as_shipped(run.config), run.preprocessing, run.classes, thresholds)
+
+
+def of_model(
+    config: TrainConfig, wanted: Preprocessing, classes: list[str], thresholds: Thresholds | None = None
+) -> dict[str, Any]:
+    top_k, threshold = default_limits(config, len(classes))
     reading = reading_of(config.data)
     return {
-        "classes": run.classes,
+        "classes": classes,
         "multilabel": config.multilabel,
         "activation": None if config.outputs_probabilities else config.activation,
         "top_k": top_k,

@@ -27,7 +27,7 @@ _TRACED_BATCH = 2
 _CHECKED_BATCHES = (1, 5)
 
 
-class _LogitsOnly(nn.Module):
+class LogitsOnly(nn.Module):
     """Takes fp32 images and returns only the class scores, in fp32, whatever the policy."""
 
     def __init__(self, model: nn.Module) -> None:
@@ -43,7 +43,7 @@ def export(
 ) -> tuple[float, amp.OperatorStats]:
     """Write the format of `path`'s suffix. Returns the largest error of the file, and its operator counts."""
     amp.decorate(place(model, torch.device("cpu"), channels_last=False), policy)
-    model = _LogitsOnly(model).eval()
+    model = LogitsOnly(model).eval()
     generator = torch.Generator().manual_seed(0)
     example, *checks = (
         torch.randn(batch, *image_shape, generator=generator) for batch in (_TRACED_BATCH, *_CHECKED_BATCHES)
@@ -59,7 +59,7 @@ def export(
     write = functools.partial(_write_onnx, opset=opset) if path.suffix == ".onnx" else _write_pt2
     with replacing_in(path.parent) as scratch:
         try:
-            with _quiet_exporters():
+            with quiet_exporters():
                 batch = torch.export.Dim.DYNAMIC
                 program = torch.export.export(model, (example,), dynamic_shapes=({0: batch},))
                 stats = amp.graph_operator_stats(program)
@@ -128,7 +128,7 @@ def _write_pt2(program: torch.export.ExportedProgram, path: Path) -> Callable[[T
 
 
 @contextlib.contextmanager
-def _quiet_exporters() -> Iterator[None]:
+def quiet_exporters() -> Iterator[None]:
     """The exporters warn about their own internals. `compare` is what tells whether a file is right."""
     logging.disable(logging.WARNING)
     try:

@@ -92,7 +92,7 @@ def _write_request(config: TrainConfig, store: Path) -> None:
 
 def _searched(tester: Tester, opening: float) -> Search:
     config, data, world = tester.config, tester.data, tester.world
-    assert config.auto and config.train.minutes
+    assert config.auto and config.train.minutes and tester.store
     file, trials = tester.store / _TRIALS_FILE, list[Trial]()
     subject = [config.seed, config.monitor, config.auto, config.model, config.data, config.train.fit_head]
     asked = json.dumps([to_plain(subject), identity.fingerprint(data.train, data.classes)])
@@ -104,7 +104,7 @@ def _searched(tester: Tester, opening: float) -> Search:
         log.info(f"Resuming the search after {len(trials)} trial(s).")
 
     def note_trial() -> None:
-        log.info(_described(trials[-1], config))
+        log.info(trials[-1].described(config))
         if world.leads:
             records = list(map(dataclasses.asdict, trials))
             write_json(file, {"asked": asked, "seconds": clock.seconds(), "trials": records})
@@ -115,15 +115,6 @@ def _searched(tester: Tester, opening: float) -> Search:
     search = Search(tester, config.auto, 60 * config.train.minutes, opening, trials, note_trial)
     search.run()
     return search
-
-
-def _described(trial: Trial, config: TrainConfig) -> str:
-    fit = ", in a letterbox" if trial.candidate.letterbox else ""
-    return (
-        f"{trial.model} at {trial.image_size[0]}x{trial.image_size[1]}{fit}: loss {trial.loss:.3f}, "
-        f"{'map' if config.multilabel else 'top1'} {trial.score:.3f} by cross-validation on {trial.images} "
-        f"training images ({trial.seconds:.0f} s)"
-    )
 
 
 def _chosen(search: Search) -> Planned:

@@ -23,7 +23,7 @@ class Candidate(NamedTuple):
 
     def config(self, given: TrainConfig, shapes: Shapes) -> TrainConfig:
         """What the user has set stays."""
-        model = given.model if self.model is None else _with_pooling(given.model, self.model)
+        model = given.model if self.model is None else pooled(given.model, self.model)
         multiple = outline(model).patch if model.source == "timm" else _STRIDE
         size = given.data.image_size or shapes.size(self.side, multiple)
         data = dataclasses.replace(given.data, image_size=size)
@@ -58,11 +58,12 @@ def _outline_of(name: str) -> Outline:
     return Outline(parameters)
 
 
-def _with_pooling(given: ModelConfig, name: str) -> LibraryModel:
+def pooled(given: ModelConfig, name: str) -> LibraryModel:
+    """timm's pretrained model of that name. A vision transformer's head reads several of its blocks."""
     model = LibraryModel(source="timm", name=name, pretrained=True, trial=given.trial)
     if blocks := outline(model).blocks:
-        pooled = sorted({max(0, blocks * twelfths // 12 - 1) for twelfths in (3, 8, 12)})
-        return dataclasses.replace(model, args={"pooled_blocks": pooled})
+        chosen = sorted({max(0, blocks * twelfths // 12 - 1) for twelfths in (3, 8, 12)})
+        return dataclasses.replace(model, args={"pooled_blocks": chosen})
     return model
 
 

@@ -19,6 +19,22 @@ _LONGEST = 8
 _MIXED = 2.5  # how far the ratios of the sides must differ for a letterbox to be worth a try
 
 
+def _sampled_sizes(images: Images) -> np.ndarray:
+    """The width and the height of a few of the images."""
+    sizes = []
+    for index in sample_of(len(images), _SAMPLED):
+        with contextlib.suppress(UserError):  # The first pass reports a file that cannot be read.
+            sizes.append(images.image(index).size)
+    return np.array(sizes or [(1, 1)], float)
+
+
+def typical_size(images: Images) -> tuple[int, int]:
+    """The height and the width of an image with a median number of pixels."""
+    sizes = _sampled_sizes(images)
+    width, height = sizes[sizes.prod(1).argsort()[len(sizes) // 2]]
+    return int(height), int(width)
+
+
 class Shapes(NamedTuple):
     ratio: float  # of width to height, for the model's input
     side: float  # of a square with the pixels of a typical image
@@ -26,11 +42,7 @@ class Shapes(NamedTuple):
 
     @classmethod
     def of(cls, images: Images) -> "Shapes":
-        sizes = []
-        for index in sample_of(len(images), _SAMPLED):
-            with contextlib.suppress(UserError):  # The first pass reports a file that cannot be read.
-                sizes.append(images.image(index).size)
-        widths, heights = np.array(sizes or [(1, 1)], float).T
+        widths, heights = _sampled_sizes(images).T
         lowest, low, middle, high, highest = np.quantile(widths / heights, [0.1, 0.25, 0.5, 0.75, 0.9])
         are_long = low >= _LONG or high <= 1 / _LONG
         ratio = float(np.clip(middle, 1 / _LONGEST, _LONGEST)) if are_long else 1.0

@@ -59,6 +59,14 @@ class Trial:
         parts: dict[str, Any] = {"candidate": Candidate(*saved["candidate"]), "cost": Cost(**saved["cost"])}
         return cls(**saved | parts)
 
+    def described(self, config: TrainConfig) -> str:
+        fit = ", in a letterbox" if self.candidate.letterbox else ""
+        return (
+            f"{self.model} at {self.image_size[0]}x{self.image_size[1]}{fit}: loss {self.loss:.3f}, "
+            f"{'map' if config.multilabel else 'top1'} {self.score:.3f} by cross-validation on {self.images} "
+            f"training images ({self.seconds:.0f} s)"
+        )
+
     def in_a_summary(self) -> dict[str, Any]:
         plain = {key: getattr(self, key) for key in ("model", "score", "loss", "images", "seconds")}
         return plain | {"image_size": list(self.image_size), "letterbox": self.candidate.letterbox}
@@ -72,7 +80,7 @@ class Tester:
     data: Dataset
     device: torch.device
     world: World
-    store: Path
+    store: Path | None
 
     def __post_init__(self) -> None:
         self.shapes, self._order = (

@@ -27,6 +27,7 @@ HOLDER_FILE = ".lock-holder"  # It is a file of its own, because Windows lets no
 # Until a run of experiment=auto is finished, this folder in it holds its config, trials and features.
 SEARCH_FOLDER = ".search"
 SEARCH_CONFIG = "config.yaml"
+TEACHER_FOLDER = ".teacher"  # the scores of `distill.once`, so that a resume need not compute them again
 
 # What a run needs from its earlier folder, besides checkpoints, when it continues in a new one.
 _HISTORY = (

@@ -25,7 +25,7 @@ _HARMLESS = """
 # These say what is learnt, so weights from before a change of theirs are the result of another experiment.
 _RECIPE = """
     seed optimizer. schedule. loss. distill.weight distill.temperature model.freeze train.ema_
-    data.train_transforms data.mix. data.sampler data.multi_scale
+    distill.once data.train_transforms data.mix. data.sampler data.multi_scale
 """.split()
 # These adapt a run to its machine or its data. Its best weights stay, but a finished run has no use for them.
 _CIRCUMSTANCES = """

@@ -36,6 +36,7 @@ class Start(NamedTuple):
     parent: Checkpoint | None = None  # the run that they come from
     choose_reading: Callable[[Images, Reading], Reading] = reading.decided  # for the training images
     trains: bool = True  # False if the run only scores them
+    parent_key: str = "model.pretrained"  # the key that names the parent
 
 
 _FROM_SCRATCH = Start()
@@ -51,7 +52,7 @@ def for_training(config: DataConfig, run: Checkpoint | None, start: Start = _FRO
     if isinstance(data.train, FileImages):
         record = _keep_sides(data, config, run, start)
     elif start.parent:
-        _require_unseen_fold(config, start.parent, "model.pretrained")
+        _require_unseen_fold(config, start.parent, start.parent_key)
     config = _with_reading(data, config, run, start)
     if isinstance(data.train, FileImages) and isinstance(config, FileData) and start.trains and not run:
         require_an_image_of_each(data.train, data.classes, config)
@@ -83,9 +84,8 @@ def _keep_sides(data: Dataset, config: DataConfig, run: Checkpoint | None, start
     known = _record_of(run or start.parent, config, data.pool.images if data.pool else data.train)
     inherits = run or not (config.folds or config.leaks == "keep")
     if data.pool and inherits and (sides := known.sides(data.pool.images)).any():
-        data.train, data.val = divided(
-            data.pool.images, _held_out(data.pool, sides, config, resumed=bool(run))
-        )
+        held_out = _held_out(data.pool, sides, config, bool(run), start.parent_key)
+        data.train, data.val = divided(data.pool.images, held_out)
     assert isinstance(data.train, FileImages) and isinstance(data.val, FileImages)
     if data.pool and not config.folds:
         log.info(f"There is no validation set, so {len(data.val)} images are held out.")
@@ -95,13 +95,13 @@ def _keep_sides(data: Dataset, config: DataConfig, run: Checkpoint | None, start
     return record
 
 
-def _held_out(pool: Pool, sides: np.ndarray, config: DataConfig, resumed: bool) -> torch.Tensor:
+def _held_out(pool: Pool, sides: np.ndarray, config: DataConfig, resumed: bool, key: str) -> torch.Tensor:
     """Whether each image is for validation, where some have a side already."""
     held_out, new = sides == HELD_OUT, sides == NEW
     if not resumed:
         held_out |= new & splits.held_out(pool.images.labels, pool.images.groups, config).numpy()
         log.info(
-            f"{(~new).sum()} images keep the sides that they had in the run of model.pretrained. "
+            f"{(~new).sum()} images keep the sides that they had in the run of {key}. "
             f"data.val_fraction and data.split_seed divide only the {new.sum()} new ones."
         )
     elif new.any():

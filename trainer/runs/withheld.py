@@ -39,7 +39,9 @@ _ABSOLUTE = re.compile(
 _OPEN_ENDED_KEY = re.compile(r"(distill\.)?model\.|.*\.args\.")
 
 # What reading the data or the teacher again depends on. The model's own weights are in the checkpoint.
-_NEEDED_KEY = re.compile(rf"{DATA_PATH_KEY.pattern}|data\.args\..*|distill\.(checkpoint|model\.pretrained)")
+_NEEDED_KEY = re.compile(
+    rf"{DATA_PATH_KEY.pattern}|data\.args\..*|distill\.(checkpoint|unlabelled|model\.pretrained)"
+)
 
 
 class Hider:

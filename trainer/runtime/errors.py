@@ -64,7 +64,11 @@ def command_line(command: str, arguments: Iterable[str]) -> str:
 def typed_command() -> str | None:
     """The command line that started this run, or that would do what a call from Python did."""
     arguments = os.environ.get("AMPCLAS_ARGUMENTS") or os.environ.get("AMPCLAS_OVERRIDES")
-    return None if arguments is None else command_line("train", json.loads(arguments))
+    return None if arguments is None else command_line(running_command(), json.loads(arguments))
+
+
+def running_command() -> str:
+    return os.environ.get("AMPCLAS_COMMAND", "train")
 
 
 def is_out_of_memory(error: BaseException) -> bool:

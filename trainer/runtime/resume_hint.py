@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 
 from trainer.runtime import shell, slurm
-from trainer.runtime.errors import command_line
+from trainer.runtime.errors import command_line, running_command
 from trainer.runtime.literals import for_override
 
 
@@ -29,4 +29,4 @@ def resume_command(folder: Path) -> str | None:
     place = for_override(str(folder))
     # Hydra takes its overrides only as one unbroken run of arguments.
     end = 1 + max((index for index, each in enumerate(kept) if re.match(r"[^-].*=", each)), default=-1)
-    return command_line("train", [*kept[:end], f"output_dir={place}", "resume=auto", *kept[end:]])
+    return command_line(running_command(), [*kept[:end], f"output_dir={place}", "resume=auto", *kept[end:]])

@@ -44,7 +44,8 @@ def without_unreadable(batch: Batch) -> Batch:
         return batch._replace(request=batch.request._replace(weight=0.0))
     if len(kept) == 1:
         kept *= 2  # Batch norm needs two images, and a repeat changes no mean.
-    return batch._replace(pixels=batch.pixels[kept], labels=batch.labels[kept])
+    request = batch.request._replace(indices=[batch.request.indices[row] for row in kept])
+    return batch._replace(pixels=batch.pixels[kept], labels=batch.labels[kept], request=request)
 
 
 @dataclass

@@ -22,6 +22,10 @@ from trainer.runtime.errors import UserError, first_few, listing, suggest
 log = logging.getLogger(__name__)
 
 
+class NoClassFoldersError(UserError):
+    """A split's folder has no labelled images."""
+
+
 def load(config: FolderData) -> Dataset:
     exclusion, label_map = Exclusion(config.globs), LabelMap(config.label_map)
     places = places_of_splits(config, exclusion)
@@ -106,7 +110,7 @@ def _labelled(index: FolderIndex, classes: list[str]) -> FileImages:
     """Labels go by name, so a split that lacks a class keeps the others' indices."""
     config = index.config
     if not index.names:
-        raise UserError(f"data.root: {index.where} has no class folders with images in them.")
+        raise NoClassFoldersError(f"data.root: {index.where} has no class folders with images in them.")
     if config.reader_version > 1:
         refuse_masks(index)
     # macOS and other systems encode accents differently.
