@@ -14,6 +14,7 @@ from typing import Any
 import ampclas
 from benchmarks.auto import write_folders
 from benchmarks.real_sets import SETS
+from trainer.config.yaml_files import read_yaml
 from trainer.reporting.tables import text_table
 from trainer.runs.folders import summary_in
 
@@ -55,6 +56,7 @@ def compared(work: Path, latency_ms: float, minutes: float) -> list[list[str]]:
             "model.name": result["model"],
             "model.pretrained": True,
             "data.image_size": result["image_size"],
+            "optimizer.lr": read_yaml(student / "config.yaml")["optimizer"]["lr"],
         }
         ampclas.train(
             "experiment=finetune", "model=timm", data, model, {"train.minutes": minutes, "output_dir": alone}
@@ -86,7 +88,7 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("work", type=Path)
     parser.add_argument("--sets", nargs="+", choices=("flowers", "tiles"), default=["flowers", "tiles"])
-    parser.add_argument("--latency-ms", type=float, default=5)
+    parser.add_argument("--latency-ms", type=float, default=12)
     parser.add_argument("--minutes", type=float, default=5)
     options, rows = parser.parse_args(), []
     for name in options.sets:

@@ -10,6 +10,8 @@ targets: []               # your own code that the checkpoint may call, such as 
 input: ???                # an image, a folder, or a list of them
 format: jsonl             # jsonl: the best labels | csv: a score for every class
 embeddings: false         # also write embeddings.npy, with a row of features for each image
+heatmaps: false           # also write heatmaps/, which shows for each image what spoke for its answer
+unknown: false            # also say whether each image is unlike the training images
 page: null                # which page to read of files with several, from 0; null: the run's data.page
 device: auto
 batch_size: 64

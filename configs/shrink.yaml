@@ -10,9 +10,8 @@ output_dir: null          # null: a new folder under outputs/
 resume: null              # auto: continue output_dir
 frame_size: null          # [height, width] of the pixels that the file will be given; null: a typical image's
 max_drop: 0.01            # how far int8 may worsen the run's eval.monitor
-students:                 # timm's names
+students:                 # timm's names, from small to large
   - mobilenetv3_small_100.lamb_in1k
-  - mobilenetv4_conv_small.e2400_r224_in1k
   - mobilenetv3_large_100.ra_in1k
   - efficientnet_b0.ra_in1k
   - resnet18.a1_in1k
@@ -27,11 +26,13 @@ data: {}                  # if the images have moved: data.root=...
 eval: {}
 amp: {}
 distributed: {}
+distill:
+  features: 10
 train:
   batch_size: 32
 optimizer:
   name: adamw
-  lr: 0.001
+  lr: null                # null: 0.001, or less for a student that is known to need less
 schedule:
   name: cosine
   warmup_steps: 20

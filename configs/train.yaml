@@ -49,7 +49,8 @@ eval:
   batch_size: null        # null: train.batch_size, or train.micro_batch if that is less
   metrics: []             # f1, precision, recall, auc; topK, mean_per_class; for multi-label data map
   monitor: null           # the metric that picks the best checkpoint; null: top1, or map for multi-label data
-  target_recall: null     # the recall that thresholds must reach (two classes or multi-label); null: best F1
+  normal_class: null      # the class that means "no defect"; one threshold decides between it and all others
+  target_recall: null     # the share of defects, or of each tag, that thresholds must catch; null: best F1
   positive_class: null    # with two classes, the class whose threshold applies; null: the rarer
   thumbnails: true        # false keeps your images out of report.html
 
@@ -68,6 +69,7 @@ distill:
   weight: 0.5             # the teacher's share of the loss
   temperature: 1.0
   once: false             # true, or a number of images: score each before training, and not in each step
+  features: 0.0           # such as 10: the weight of a loss for predicting the teacher's features, stored once
   unlabelled: null        # a folder of further images, which the teacher labels once
   mean: null              # normalisation for distill.model; null: that of its published weights
   std: null

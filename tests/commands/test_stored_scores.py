@@ -1,5 +1,6 @@
 """`distill.once` and `distill.unlabelled`: a teacher's scores as soft labels."""
 
+import math
 import os
 import shutil
 from pathlib import Path
@@ -9,6 +10,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from PIL import Image
+from torch import nn
 
 import ampclas as api
 from tests import processes, second_device
@@ -151,8 +153,9 @@ def test_an_unreadable_image_shifts_no_other_images_label(tmp_path, shared, keys
     assert all(CLASSES[target.argmax()] in path for path, target in seen.items())
 
 
-def test_a_resume_keeps_its_bits_and_scores_nothing_again(tmp_path, shared, keys, monkeypatch):
-    keys = [*keys, f"distill.unlabelled={shared / 'more'}", "train.epochs=2", "data.mix.mixup_alpha=0.5"]
+@pytest.mark.parametrize("further", ["data.mix.mixup_alpha=0.5", "distill.features=10"])
+def test_a_resume_keeps_its_bits_and_scores_nothing_again(tmp_path, shared, keys, monkeypatch, further):
+    keys = [*keys, f"distill.unlabelled={shared / 'more'}", "train.epochs=2", further]
     straight = ampclas("train", tmp_path / "straight", *keys)
     (tmp_path / "run").mkdir()
     with pytest.raises(SystemExit):
@@ -198,18 +201,43 @@ def test_refusals(tmp_path, keys, given, said):
 
 @second_device.present
 def test_on_a_second_device(tmp_path, shared, keys):
-    run = ampclas("train", tmp_path, *keys, f"distill.unlabelled={shared / 'more'}")
+    run = ampclas("train", tmp_path, *keys, f"distill.unlabelled={shared / 'more'}", "distill.features=1")
     assert (run.summary["steps"], "on second" in run.log) == (5, True)
 
 
 @posix_only("on Windows a run is one process")
-def test_ranks_share_the_scoring_and_take_the_steps_of_one_process(tmp_path, shared, keys):
-    keys = [*keys, f"distill.unlabelled={shared / 'more'}", "train.max_steps=1", "model.dropout=0"]
-    keys += ["model.freeze=[norm*]"]
+@pytest.mark.parametrize("strategy", ["ddp", "stage3"])
+def test_ranks_share_the_scoring_and_take_the_steps_of_one_process(tmp_path, shared, keys, strategy):
+    keys = [*keys, f"distill.unlabelled={shared / 'more'}", "train.max_steps=2", "model.dropout=0"]
+    keys += ["model.freeze=[norm*]", "distill.features=1", f"distributed.strategy={strategy}"]
     two = ["distributed.nproc=2", "train.batch_size=4", f"output_dir={tmp_path / 'two'}"]
     done = processes.run(processes.TRAIN_SCRIPT, *keys, *two)
     assert done.returncode == 0, done.stderr
     one = ampclas("train", tmp_path / "one", *keys)
-    assert Output(tmp_path / "two").metrics("train")[0]["loss"] == pytest.approx(
-        one.metrics("train")[0]["loss"], rel=1e-5
+    assert Output(tmp_path / "two").metrics("train")[1]["loss"] == pytest.approx(
+        one.metrics("train")[1]["loss"], rel=1e-5
     )
+
+
+@pytest.mark.parametrize("further", [[], ["amp.level=O2"], ["amp.level=O2", "train.compile=true"]], ids=str)
+def test_the_loss_for_features_is_the_error_on_the_teachers_standardised_ones(
+    tmp_path, shared, keys, monkeypatch, further
+):
+    monkeypatch.setattr(
+        nn.Linear, "reset_parameters", lambda layer: [p.data.zero_() for p in layer.parameters()]
+    )
+    keys = [
+        *keys,
+        *further,
+        "train.batch_size=24",
+        "train.epochs=3",
+        "optimizer.lr=1e-9",
+        "train.log_every=1",
+    ]
+    with torch.compiler.set_stance(force_backend="aot_eager"):
+        run = ampclas("train", tmp_path / "run", *keys, "distill.features=7")
+    features = api.load(shared / "teacher").embed(shared / "data/train")
+    spread = features.std(0, correction=0)
+    expected = math.log(3) + 7 * float((spread / (spread + 1e-3)).square().mean())
+    assert [each["loss"] for each in run.metrics("train")] == pytest.approx([expected] * 3, rel=0.03)
+    assert ampclas("eval", tmp_path / "eval", f"checkpoint={run}").summary["val"] == run.summary["val"]

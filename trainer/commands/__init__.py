@@ -32,6 +32,7 @@ class Command:
     batch_size_key: str = "train.batch_size"  # what to lower when memory runs out
     run_key: str = "checkpoint"  # If this key names a run, overrides may name any key of that run's config.
     path_lists: tuple[str, ...] = ()  # keys that hold a list of paths, which may be typed without quotes
+    added_keys: tuple[str, ...] = ()  # those that it has beside the keys of `train`
     with_origin: Callable[[dict[str, Any], Origin], dict[str, Any]] | None = None  # amends the values
     uses_hydra: bool = True  # Otherwise it has no YAML file, and `main` takes the arguments as typed.
 

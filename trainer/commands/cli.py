@@ -139,7 +139,12 @@ def _for_hydra(command: str, argument: str, from_checkpoint: bool, sweeping: boo
     if key.lstrip("+") == "data" and not hydra_errors.builds_on_train(command):
         key = "data.name"  # Only a training config has `data` as a group to choose from.
     of_checkpoint = from_checkpoint and re.match(r"(?!hydra\.)\w+\.", key)
-    if of_checkpoint or re.match(r"(data|model|loss|optimizer|schedule)\.args\.", key):
+    # A config file of the user's builds on train's, so it lacks the keys that another command adds.
+    if (
+        of_checkpoint
+        or key in _about(command).added_keys
+        or re.match(r"(data|model|loss|optimizer|schedule)\.args\.", key)
+    ):
         key = f"++{key}"  # Hydra cannot know which keys a checkpoint or a target has. They are checked later.
     return f"{key}={value}"
 

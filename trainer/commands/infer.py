@@ -40,8 +40,9 @@ def main(values: dict[str, Any]) -> dict[str, Any]:
         output = Results("infer", request.output_dir, files, run.saved.identity)
         output.require_room()
         config = for_inference(run.config, request.amp)
-        if request.embeddings and config.amp.level != "O0":
-            raise UserError("embeddings: they are computed in fp32. Leave out the amp keys.")
+        for key in ("embeddings", "heatmaps", "unknown"):
+            if getattr(request, key) and config.amp.level != "O0":
+                raise UserError(f"{key}: that is computed in fp32. Leave out the amp keys.")
         for idle in idle_after_training(config, amp=request.amp):
             log.info(idle)
         top_k = request.top_k
@@ -51,18 +52,30 @@ def main(values: dict[str, Any]) -> dict[str, Any]:
             top_k = 1
         build.tune_device(config, device)
         thresholds = request.thresholds if request.threshold is None else False
-        predictor = Predictor.of(run, device, request.batch_size, request.workers, thresholds, request.page)
-        amp.decorate(predictor.module, build.make_policy(config.amp, device))
+        predictor = Predictor.of(
+            run, device, request.batch_size, request.workers, thresholds, request.page, request.unknown
+        )
+        if config.amp.level != "O0":
+            amp.decorate(predictor.module, build.make_policy(config.amp, device))
 
         problems: list[str] = []
         write = prediction_files.write_csv if request.format == "csv" else prediction_files.write_jsonl
-        with output.writing() as folder:
+        with output.writing() as folder, contextlib.ExitStack() as held:
             answers = predictor.answers(paths, top_k, request.threshold, request.embeddings)
             if request.embeddings:
                 answers = prediction_files.saving_embeddings(folder / files[1], answers, len(paths))
+            if request.heatmaps:
+                names = prediction_files.overlay_names(paths)
+                overlays = Results("infer", str(folder / "heatmaps"), names, run.saved.identity)
+                place = held.enter_context(overlays.writing())
+                answers = prediction_files.saving_overlays(
+                    [place / name for name in names], answers, predictor
+                )
             with contextlib.closing(_shown(answers, run.classes, problems)) as shown:
                 write(folder / files[0], shown, run.classes)
-        written = " and ".join([str(folder / files[0]), *files[1:]])
+        written = " and ".join(
+            [str(folder / files[0]), *files[1:], *(["heatmaps"] if request.heatmaps else [])]
+        )
         log.info(f"Classified {len(paths) - len(problems)} of {len(paths)} images. Results are in {written}")
         if problems:
             raise UserError(
@@ -80,5 +93,6 @@ def _shown(
             problems.append(answer.error)
         elif index < _PRINTED:
             best = (f"{classes[label]} {answer.scores[label]:.3f}" for label in answer.labels[:3])
-            log.info(f"{answer.path}: {', '.join(best) or 'none'}")
+            mark = " (unknown)" if answer.novelty and answer.novelty[1] else ""
+            log.info(f"{answer.path}: {', '.join(best) or 'none'}{mark}")
         yield answer

@@ -49,6 +49,8 @@ class InferConfig(FromCheckpoint):
     amp: dict[str, Any] = field(default_factory=dict)
     format: Literal["jsonl", "csv"] = "jsonl"
     embeddings: bool = False
+    heatmaps: bool = False
+    unknown: bool = False
     page: Natural | None = None
     thresholds: bool | str | None = None
 
@@ -65,6 +67,7 @@ class ExportConfig(FromCheckpoint):
     amp: dict[str, Any] = field(default_factory=dict)
     quantize: Literal["int8"] | None = None
     max_drop: NonNegative = 0.01
+    unknown: bool = False
     calibration_images: Count = 256
     data: dict[str, Any] = field(default_factory=dict)
     thresholds: bool | str | None = None
@@ -79,12 +82,16 @@ class ExportConfig(FromCheckpoint):
         if self.amp not in ({}, {"level": "O0"}) and (self.quantize or self.format == "timm"):
             other = "quantize=int8 starts from" if self.quantize else "format=timm holds"
             raise UserError(f"amp: {other} the fp32 weights. Leave out the amp keys.")
+        if self.unknown and (self.format != "onnx" or self.amp not in ({}, {"level": "O0"})):
+            raise UserError(
+                "unknown: it is for an ONNX file in fp32 or int8. Leave out format and the amp keys."
+            )
         if fixed := [key for key in self.data if key in _PREPROCESSING and key != "workers"]:
             raise UserError(f"data.{fixed[0]}: an exported model keeps the preprocessing of its run.")
 
     @property
     def reads_images(self) -> bool:
-        return bool(self.quantize) or self.input == "image"
+        return bool(self.quantize) or self.input == "image" or self.unknown
 
     def idle_keys(self) -> Iterator[IdleKey]:
         if not self.quantize:

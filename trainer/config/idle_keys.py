@@ -74,12 +74,16 @@ def idle_keys(config: TrainConfig, low: str, ranks: int, on_cpu: bool) -> Iterat
     if train.ema_decay is None:
         yield from _changed(train, "train", "ema_warmup", "train.ema_decay is not set")
     if not config.distill.enabled:
-        yield from _changed(config.distill, "distill", "weight temperature once", "there is no teacher")
+        yield from _changed(
+            config.distill, "distill", "weight temperature once features", "there is no teacher"
+        )
         yield from _changed(config.amp, "amp", "teacher_fp32_modules", "there is no teacher")
     elif config.distill.scores_once:
         reason = "the teacher's scores are stored, and serve as labels"
         yield from _changed(config.distill, "distill", "temperature", reason)
         yield from _changed(config.amp, "amp", "teacher_fp32_modules", reason)
+        if not config.matches_features:
+            yield from _changed(config.distill, "distill", "features", "a mixed image has no stored features")
     if not config.distill.checkpoint:
         yield from _changed(config.distill, "distill", "target", "distill.checkpoint is not set")
     if not (mix.mixup_alpha or mix.cutmix_alpha):

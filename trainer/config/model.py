@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal, cast
 
 from trainer.config.registry import Part, Target
-from trainer.config.schema import BelowOne, Count, Fraction, Positive
+from trainer.config.schema import BelowOne, Count, Fraction, NonNegative, Positive
 from trainer.runtime.errors import UserError
 from trainer.runtime.user_code import UserCode
 
@@ -156,6 +156,7 @@ class Distill:
     target: str | None = None
     weight: Fraction = 0.5
     temperature: Positive = 1.0
+    features: NonNegative = 0.0
     once: bool | Count = False
     unlabelled: str | None = None
     mean: tuple[float, ...] | None = None
@@ -178,4 +179,4 @@ class Distill:
     @property
     def scores_once(self) -> bool:
         """Whether there is a teacher that scores the images before training, and not in each step."""
-        return self.enabled and (bool(self.once) or self.unlabelled is not None)
+        return self.enabled and bool(self.once or self.features or self.unlabelled is not None)

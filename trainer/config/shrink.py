@@ -8,6 +8,11 @@ from trainer.config.schema import Count, Natural, NonNegative, Positive, to_plai
 from trainer.config.train import TrainConfig, parse_train_config
 from trainer.runtime.errors import UserError
 
+_RATE = 1e-3
+# At the usual rate, these models forget what they were pretrained on.
+_EASILY_UPSET = ("mobilenetv3_small", "mobilenetv4", "vit", "deit", "convnext")
+_GENTLE_RATE = 3e-4
+
 
 @dataclass(frozen=True, kw_only=True)
 class ShrinkConfig(FromCheckpoint):
@@ -23,6 +28,7 @@ class ShrinkConfig(FromCheckpoint):
     data: dict[str, Any] = field(default_factory=dict)
     eval: dict[str, Any] = field(default_factory=dict)
     amp: dict[str, Any] = field(default_factory=dict)
+    distill: dict[str, Any] = field(default_factory=dict)
     distributed: dict[str, Any] = field(default_factory=dict)
     train: dict[str, Any] = field(default_factory=dict)
     optimizer: dict[str, Any] = field(default_factory=dict)
@@ -33,21 +39,28 @@ class ShrinkConfig(FromCheckpoint):
             raise UserError("students: give at least one of timm's names.")
         if "minutes" in self.train:
             raise UserError("train.minutes: for shrink, that key is minutes.")
+        if own := sorted(self.distill.keys() & {"checkpoint", "model", "target", "once", "unlabelled"}):
+            raise UserError(f"distill.{own[0]}: shrink sets that from checkpoint, unlabelled and minutes.")
+
+    def rate_for(self, student: str) -> float:
+        usual = _GENTLE_RATE if student.startswith(_EASILY_UPSET) else _RATE
+        return usual if self.optimizer.get("lr") is None else self.optimizer["lr"]
 
     def training(self, teacher: TrainConfig, checkpoint: str, unlabelled: str | None) -> TrainConfig:
         """The student's run, but for its model and its image size. `checkpoint` is the teacher's file."""
         kept = overridden(teacher, data=self.data, eval=self.eval)
-        data: dict[str, Any] = {"image_size": None, "multi_scale": [], "mean": None, "std": None}
+        data: dict[str, Any] = {"image_size": None, "multi_scale": [], "mix": {}, "mean": None, "std": None}
         length = {"minutes": self.minutes, "fill_minutes": not {"epochs", "max_steps"} & self.train.keys()}
         return parse_train_config(
             {
                 **{key: getattr(self, key) for key in ("seed", "device", "output_dir", "resume")},
-                **{key: getattr(self, key) for key in ("amp", "distributed", "optimizer", "schedule")},
+                **{key: getattr(self, key) for key in ("amp", "distributed", "schedule")},
+                "optimizer": self.optimizer | {"lr": self.rate_for(self.students[0])},
                 "data": to_plain(kept.data) | {key: data[key] for key in data.keys() - self.data.keys()},
                 "eval": to_plain(kept.eval) | {"batch_size": None, "every": 1} | self.eval,
                 "train": length | self.train,
                 "model": {"source": "timm", "name": self.students[0], "pretrained": True},
                 "loss": {"name": "bce" if teacher.scores_are_independent else "cross_entropy"},
-                "distill": {"checkpoint": checkpoint, "once": True, "unlabelled": unlabelled},
+                "distill": self.distill | {"checkpoint": checkpoint, "once": True, "unlabelled": unlabelled},
             }
         )

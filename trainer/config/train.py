@@ -68,6 +68,7 @@ class Evaluation:
     monitor: str | None = None
     target_recall: _Recall | None = None
     positive_class: str | None = None
+    normal_class: str | None = None
     thumbnails: bool = True
 
 
@@ -163,6 +164,15 @@ class TrainConfig:
     @property
     def multilabel(self) -> bool:
         return self.data.is_multilabel
+
+    @property
+    def matches_features(self) -> bool:
+        mixes = self.data.mix.mixup_alpha or self.data.mix.cutmix_alpha
+        return bool(self.distill.enabled and self.distill.features and not mixes)
+
+    @property
+    def normal_class(self) -> str | None:
+        return None if self.multilabel else self.eval.normal_class
 
     @property
     def monitor(self) -> str:

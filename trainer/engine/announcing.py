@@ -16,7 +16,7 @@ from trainer.data.readers.custom import CustomImages
 from trainer.data.sources import FileImages
 from trainer.engine import micro_batches
 from trainer.engine.training import Training
-from trainer.evaluation import assessment
+from trainer.evaluation import assessment, screening
 from trainer.evaluation.tally import describe_metrics
 from trainer.reporting import class_counts, provenance
 from trainer.reporting.metrics_file import thinned_records
@@ -131,3 +131,5 @@ def end(training: Training, summary: dict[str, Any]) -> None:
             f"Results are in {training.folder}"
         )
         assessment.announce(summary["assessment"], records=thinned_records(training.folder))
+    if point := summary.get("operating_point"):
+        log.info(screening.describe(point, "validation"))

@@ -12,7 +12,7 @@ from trainer.amp.mode import active_mode, enter_scope
 from trainer.compat import dynamo_private
 from trainer.compat.torch_private import modes_set_aside
 
-Forward = Callable[[Tensor, Tensor], Tensor]
+Forward = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 
 _MOST_GRAPHS = 256  # Blocks of many shapes, at several image sizes, share one function.
 

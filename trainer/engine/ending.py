@@ -28,6 +28,7 @@ def summary(training: Training, status: str) -> dict[str, Any]:
     if progress.promote_decided == 0:
         idle.add("amp.use_promote")
     best = progress.best
+    point = live.best and live.best.thresholds and live.best.thresholds.operating_point
     return {
         "status": status,
         "output_dir": str(training.folder),
@@ -39,6 +40,7 @@ def summary(training: Training, status: str) -> dict[str, Any]:
         "monitor": training.config.monitor,
         **results.in_a_summary("val", best and best["val"], training.data.val, training.val_images),
         "assessment": best and best["assessment"],
+        **({"operating_point": point} if point else {}),
         "best": best and {key: best[key] for key in ("step", "epoch", "weights")},
         "last": progress.last,
         "train_images_per_s": progress.images_per_s,

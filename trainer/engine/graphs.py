@@ -35,14 +35,20 @@ class Inputs(NamedTuple):
 
     images: Tensor
     labels: Tensor
+    features: Tensor | None  # the teacher's
     weight: float  # its share of the step's images
     ends_step: bool
     is_usual: bool  # whether it has a shape that is worth compiling
 
     @property
+    def tensors(self) -> dict[str, Any]:
+        return {name: value for name, value in self._asdict().items() if isinstance(value, Tensor)}
+
+    @property
     def shape(self) -> Hashable:
         """All but the values in its tensors. Mixed labels have another shape than plain ones."""
-        return *((each.shape, each.stride(), each.dtype) for each in (self.images, self.labels)), *self[2:]
+        forms = ((each.shape, each.stride(), each.dtype) for each in self.tensors.values())
+        return *forms, self.weight, self.ends_step, self.is_usual
 
 
 Compute = Callable[[Iterable[Inputs]], Tensor]
@@ -145,7 +151,9 @@ class StepGraphs:
     def _capture(self, compute: Compute, inputs: list[Inputs]) -> _Graph:
         assert self._recorder
         self.hold_memory = True
-        fixed = [each._replace(images=each.images.clone(), labels=each.labels.clone()) for each in inputs]
+        fixed = [
+            each._replace(**{name: value.clone() for name, value in each.tensors.items()}) for each in inputs
+        ]
         settings = self.optimizer.settings_on(inputs[0].images.device)
         try:
             with self.optimizer.capturing(settings) as kept:
@@ -161,8 +169,8 @@ class StepGraphs:
 
     def _replay(self, graph: _Graph, inputs: list[Inputs]) -> Tensor:
         for fixed, given in zip(graph.inputs, inputs, strict=True):
-            fixed.images.copy_(given.images)
-            fixed.labels.copy_(given.labels)
+            for name, value in given.tensors.items():
+                fixed.tensors[name].copy_(value)
         graph.settings.copy_(self.optimizer.settings_on(graph.settings.device))
         graph.replay()
         # The log reads these some steps later, when another replay has overwritten the graph's own.

@@ -10,6 +10,7 @@ from trainer.data.loading.batches import Batch
 from trainer.data.loading.order import TrainingOrder
 from trainer.data.sources import Images
 from trainer.data.transforms.device_stage import Augment
+from trainer.engine.feature_match import LAYER, FeatureMatch
 from trainer.engine.teacher import Teacher
 from trainer.optim.rollback import BufferRollback
 from trainer.runs.checkpoint import Checkpoint
@@ -29,7 +30,9 @@ class Objective:
         order: TrainingOrder,
         training_images: Images,
         soft_labels: Tensor | None = None,
+        match: FeatureMatch | None = None,
     ) -> None:
+        self.match = match
         self.loss, self.augment, self.teacher, self.policy = loss, augment, teacher, policy
         self._order, self._images, self._soft_labels = order, training_images, soft_labels
         self._buffers = BufferRollback(loss) if loss.state_dict() else None
@@ -57,9 +60,17 @@ class Objective:
         labels = batch.labels if self._soft_labels is None else self._soft_labels[batch.request.indices]
         return self.augment(images, hardware.upload(labels, images.device), batch.request.seed)
 
-    def __call__(self, logits: Tensor, images: Tensor, labels: Tensor) -> Tensor:
+    def features_for(self, batch: Batch, device: torch.device) -> Tensor | None:
+        """The teacher's, if the student learns from them."""
+        return hardware.upload(self.match.table[batch.request.indices], device) if self.match else None
+
+    def __call__(
+        self, logits: Tensor, images: Tensor, labels: Tensor, features: Tensor | None = None
+    ) -> Tensor:
         with amp.auto_cast(self.policy):
             loss = self.loss(logits, labels)
+        if self.match and features is not None:
+            loss = loss + self.match(features)
         return self.teacher.blend(loss, logits, images) if self.teacher else loss
 
     @torch.no_grad()
@@ -77,7 +88,9 @@ def build_loss(config: LossConfig, classes: int, labels: Tensor | None = None) -
 def loss_for(config: LossConfig, classes: int, images: Images | None, saved: Checkpoint | None) -> nn.Module:
     """The loss for a split, with what it had learnt in a `saved` run of the same loss."""
     loss = build_loss(config, classes, images.labels if images and config.needs_labels else None)
-    if saved and (learnt := saved.tensors.get("loss")) and _kinds(config) == _kinds(saved.config.loss):
+    stored = saved.tensors.get("loss", {}) if saved else {}
+    learnt = {name: value for name, value in stored.items() if not name.startswith(f"{LAYER}.")}
+    if saved and learnt and _kinds(config) == _kinds(saved.config.loss):
         try:
             loss.load_state_dict(learnt)
         except RuntimeError as error:

@@ -96,10 +96,11 @@ class TrainingStep:
                 if (batch := next(batches, None)) is None:
                     return
                 images, labels = self.inputs(batch)
+                features = self.objective.features_for(batch, images.device)
             self._images += len(batch.labels)
             request = batch.request
             is_usual = (len(batch.labels), request.size) in self._usual_shapes
-            yield Inputs(images, labels, request.weight, request.ends_step, is_usual)
+            yield Inputs(images, labels, features, request.weight, request.ends_step, is_usual)
             if request.ends_step:
                 return
 
@@ -179,17 +180,18 @@ class TrainingStep:
 
     def _backward(self, inputs: Inputs) -> Tensor:
         way = self._compiler.batch(inputs.is_usual) if self._compiler else nullcontext(self._compute_loss)
+        match = self.objective.match
         with self.replica.batch(inputs.ends_step), way as forward:
-            with self.phase("forward"):
-                loss = forward(inputs.images, inputs.labels)
+            with self.phase("forward"), match.watching(self.replica.model) if match else nullcontext():
+                loss = forward(inputs.images, inputs.labels, inputs.features)
             with _outside_statistics():
                 loss = loss if inputs.weight == 1 else loss * inputs.weight
             with self.phase("backward"):
                 self.scaler.scale(loss).backward()
         return loss.detach()
 
-    def _compute_loss(self, images: Tensor, labels: Tensor) -> Tensor:
-        return self.objective(logits_of(self.replica.forward(images)), images, labels)
+    def _compute_loss(self, images: Tensor, labels: Tensor, features: Tensor | None) -> Tensor:
+        return self.objective(logits_of(self.replica.forward(images)), images, labels, features)
 
 
 def of_one_step(batches: Iterator[Batch]) -> list[Batch]:

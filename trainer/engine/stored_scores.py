@@ -19,12 +19,11 @@ from trainer.data import unlabelled
 from trainer.data.readers.folder import NoClassFoldersError
 from trainer.data.sources import Dataset, FileImages, Images
 from trainer.distributed.world import World
-from trainer.engine import teacher
+from trainer.engine import feature_match, teacher
 from trainer.evaluation.tally import THRESHOLD, probabilities
 from trainer.features.frozen import FrozenNetwork, sampling_order
 from trainer.runs import folders
 from trainer.runtime.errors import UserError
-from trainer.runtime.progress import progress_bar
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +31,7 @@ log = logging.getLogger(__name__)
 class Taught(NamedTuple):
     images: Images  # the training images, and then the unlabelled ones with the teacher's answers as labels
     targets: Tensor  # [image, class]
+    features: Tensor | None  # for `distill.features`
 
 
 def taught(
@@ -43,22 +43,21 @@ def taught(
     source = teacher.opened(config, data, device)
     folder = folders.existing(config.output_dir) if world.leads else None
     store = world.gather(folder / folders.TEACHER_FOLDER if folder else None)[0]
-    network = FrozenNetwork(source.classifier, config, policy, world, store, with_head=True)
+    network = FrozenNetwork(
+        source.classifier, config, policy, world, store, "both" if config.matches_features else "outputs"
+    )
+    count, with_features, features = len(source.classifier.classes), list[Tensor](), list[Tensor]()
 
     def scores_of(images: Images, rows: np.ndarray) -> tuple[Tensor, Tensor]:
         """The rows that could be read, and the teacher's scores for them."""
         if source.ranges and isinstance(images, FileImages):
             images = copy.copy(images)
             images.reading = images.reading._replace(intensity_range=source.ranges[1])
-        chunks = []
-        with progress_bar(None, "The teacher scores", len(rows), shown=world.leads, unit="img") as bar:
-            for chunk in network.chunks(images, rows):
-                chunks.append(chunk)
-                bar.update(len(chunk.rows))
-        outputs = torch.cat([chunk.features for chunk in chunks])
-        outputs = outputs if source.columns is None else outputs[:, source.columns]
+        rows, outputs = network.features(images, rows, "The teacher scores")
+        features.append(outputs[:, count:])
+        outputs = outputs[:, :count] if source.columns is None else outputs[:, source.columns]
         scores = outputs if source.outputs_probabilities else probabilities(outputs, config).float()
-        return torch.from_numpy(np.concatenate([chunk.rows for chunk in chunks])), scores
+        return torch.from_numpy(rows), scores
 
     labels = train.labels
     targets = (labels if labels.dim() > 1 else F.one_hot(labels, len(data.classes))).to(
@@ -66,18 +65,26 @@ def taught(
     )
     further = _unlabelled(config, data, most)
     added = len(further) if further else 0
-    labelled = sampling_order(train, config.seed)[: most - added if settings.weight else 0]
+    labelled = sampling_order(train, config.seed)[
+        : most - added if settings.weight or config.matches_features else 0
+    ]
     if len(labelled):
         rows, scores = scores_of(train, labelled)
         targets[rows] = targets[rows].lerp(scores, settings.weight)
-    log.info(f"The teacher scores {len(labelled)} of {len(train)} labelled images, and {added} unlabelled.")
-    if not further:
-        return Taught(train, targets)
-    assert isinstance(train, FileImages)
-    rows, scores = scores_of(further, np.arange(added))
-    answers = scores >= THRESHOLD if labels.dim() > 1 else scores.argmax(1)
-    images = unlabelled.joined(train, further.subset(rows), answers.to(labels.dtype))
-    return Taught(images, torch.cat([targets, scores]))
+        with_features.append(rows)
+    if further:
+        assert isinstance(train, FileImages)
+        rows, scores = scores_of(further, np.arange(added))
+        with_features.append(len(train) + torch.arange(len(rows)))
+        answers = scores >= THRESHOLD if labels.dim() > 1 else scores.argmax(1)
+        train = unlabelled.joined(train, further.subset(rows), answers.to(labels.dtype))
+        targets = torch.cat([targets, scores])
+    log.info(f"The teacher scored {len(labelled)} of {len(labels)} labelled images, and {added} unlabelled.")
+    if not config.matches_features:
+        return Taught(train, targets, None)
+    return Taught(
+        train, targets, feature_match.standardised(torch.cat(with_features), torch.cat(features), len(train))
+    )
 
 
 def _unlabelled(config: TrainConfig, data: Dataset, most: int) -> FileImages | None:

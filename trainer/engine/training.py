@@ -41,6 +41,7 @@ from trainer.distributed.replica import DataParallel
 from trainer.distributed.strategies import distribute
 from trainer.distributed.world import ALONE, World
 from trainer.engine import build, fitted_head, graphs, inheriting, length, objective, stored_scores
+from trainer.engine.feature_match import FeatureMatch
 from trainer.engine.norm_statistics import NormStatistics
 from trainer.engine.state import LiveState, Progress
 from trainer.engine.step import TrainingStep
@@ -93,10 +94,14 @@ class Training:
             *idle_thresholds,
         ]
 
-        self._soft_labels = None
+        self._soft_labels = self._match = None
         if config.distill.scores_once:
             taught = stored_scores.taught(self.config, self.data, parts.policy, device, world)
-            self.data.train, self._soft_labels = taught
+            self.data.train, self._soft_labels = taught.images, taught.targets
+            if taught.features is not None:
+                self._match = FeatureMatch(
+                    taught.features, config.distill.features, parts.student, parts.loss, saved
+                )
             if record and isinstance(taught.images, FileImages):
                 record = record.having_seen(taught.images)
         self._split = record.state_dict() if record else {}
@@ -236,7 +241,14 @@ class Training:
             replica=replica,
             frozen_norms=kept_norms,
             objective=objective.Objective(
-                parts.loss, parts.augment, teacher, policy, self.order, self.data.train, self._soft_labels
+                parts.loss,
+                parts.augment,
+                teacher,
+                policy,
+                self.order,
+                self.data.train,
+                self._soft_labels,
+                self._match,
             ),
             optimizer=optimizer,
             schedule=dataclasses.replace(schedule, stretch=self.length.stretch),

@@ -14,6 +14,7 @@ class Curve(NamedTuple):
     precision: np.ndarray
     recall: np.ndarray
     thresholds: np.ndarray  # halfway to the next lower score, so that rounding moves no image across
+    false_alarms: np.ndarray  # the share of the images without the class that reach the score
 
 
 @dataclass
@@ -34,6 +35,8 @@ class Answers:
     # For each row of `truths`, if the scores were ranked. Among the images without that class: how many score
     # at least as high, how many score higher, and the next lower score.
     rivals: np.ndarray
+    # For each image, if there is an `eval.normal_class`: its score for that class.
+    normal_scores: np.ndarray = dataclasses.field(default_factory=lambda: np.empty(0))
 
     def state_dict(self) -> dict[str, np.ndarray]:
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
@@ -56,7 +59,8 @@ class Answers:
         found = np.searchsorted(-scores, -scores, side="right")
         lower = np.maximum(lower, np.append(scores, 0.0)[found])
         halfway = np.maximum((scores + lower) / 2, np.nextafter(lower, 1)).clip(max=scores)
-        return Curve(found / (found + false), found / max(1, len(own)), halfway)
+        others = max(1, len(self.score) - len(own))
+        return Curve(found / (found + false), found / max(1, len(own)), halfway, false / others)
 
     def average_precision(self) -> np.ndarray:
         """It is NaN for a class with no image."""

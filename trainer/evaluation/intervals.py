@@ -22,7 +22,17 @@ def of_score(
 
     `pulls` has each image's influence on the score, and `groups` numbers each image's group from 0.
     """
-    sizes = _groups_behind(metric, answers, groups, multilabel)
+    return _around(score, pulls, groups, _groups_behind(metric, answers, groups, multilabel))
+
+
+def of_share(hits: np.ndarray, groups: np.ndarray) -> list[float]:
+    """For the share of `hits` that are true. `groups` has any number for each one's group."""
+    groups = np.unique(groups, return_inverse=True)[1]
+    sizes = np.array([_even_count(np.bincount(groups).astype(float))])
+    return _around(float(hits.mean()), influence.on_mean(hits), groups, sizes)
+
+
+def _around(score: float, pulls: np.ndarray, groups: np.ndarray, sizes: np.ndarray) -> list[float]:
     # The score is at its least certain if all the images of a group stand or fall together.
     fewest_flips = len(sizes) ** 2 / (1 / sizes).sum()
     if not 0 < score < 1:

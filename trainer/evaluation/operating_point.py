@@ -31,8 +31,8 @@ class OperatingPoint:
     world: World = ALONE
 
     def chosen_on(self, images: Images) -> Thresholds | None:
-        answers = self._scores(None, images).answers
-        return thresholds.chosen_on(answers, self.config, self.classifier.classes)
+        scores = self._scores(None, images)
+        return thresholds.chosen_on(scores.answers, self.config, self.classifier.classes, scores.groups)
 
     def chosen_for_a_fold(self, train: Images) -> Thresholds | None:
         """A fold may not be scored on what was chosen on it, so the training images choose."""
@@ -48,9 +48,11 @@ class OperatingPoint:
             return evaluate(self.classifier, images, None, self.config, self.world, thresholds=chosen)
 
     def measured_on(self, chosen: Thresholds, images: Images) -> Thresholds:
-        """The same thresholds, with the precision, recall and F1 that they give on these images."""
+        """The same thresholds, with the figures that they give on these images."""
         scores = self._scores(chosen, images)
         assert scores.at_thresholds
+        if point := scores.at_thresholds.get("operating_point"):
+            return dataclasses.replace(chosen, operating_point=point)
         columns = scores.at_thresholds["per_class"] | {"samples": scores.per_class["samples"]}
         rows = [
             row | {name: values[place] for name, values in columns.items()}

@@ -5,25 +5,32 @@ import collections
 import contextlib
 import io
 import os
-from collections.abc import Sequence
-from pathlib import Path
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
 import numpy as np
 from PIL import Image
 
 from trainer.data.sources import FileImages, Images
-from trainer.evaluation import assessment
+from trainer.evaluation import assessment, screening
 from trainer.evaluation.answers import Answers, ratio
+from trainer.evaluation.heat_maps import HeatMaps, overlay
 from trainer.evaluation.results import Evaluated, names_by_image, path_of
 from trainer.evaluation.tally import Scores
 from trainer.reporting import charts
 from trainer.reporting.charts import Line
-from trainer.reporting.pages import below, embedded, write_page
-from trainer.runtime.errors import UserError
+from trainer.reporting.pages import ENLARGED, below, embedded, write_page
+from trainer.runtime import environment
+from trainer.runtime.errors import UserError, first_few, first_line, log_once
 
 FILE = "report.html"
 MISTAKES = 48  # images in the gallery
+_WORST = 12  # mistakes that get a larger picture and a heat map
+_SECONDS_FOR_HEAT_MAPS = 3  # A slow model gets fewer, so that a timed run still ends on time.
+_RECALLS = (0.5, 0.8, 0.9, 0.95, 0.98, 1.0)  # in the table of the trade-off
+_SPLITS = {"val": "validation", "test": "test"}
 _SIDE = 160  # of a thumbnail, in pixels
 _SHORT_PATH = 16  # characters. A longer start that all paths share is shown only once.
 _LONGEST_NAME = 300  # characters of a class's name
@@ -49,26 +56,34 @@ def write(
     # The classes that are present, from the lowest recall up, and then the others.
     order = np.lexsort((scores.per_class["recall"], answers.samples == 0)) if answers else np.arange(0)
     columns = {name: values for name, values in scores.per_class.items() if name != "accuracy"}
-    mistakes = (
-        _mistakes(answers, images, names, split, config.eval.thumbnails) if answers and images else None
-    )
+    mistakes = _mistakes(answers, evaluated, names) if answers and images else None
     shared = os.path.commonprefix([mistake["path"] for mistake in mistakes or ()])  # noqa: RUF071
+    checkpoint = Path(summary.get("checkpoint", ""))
+    run_folder = (
+        folder if not checkpoint.name else checkpoint.parents[checkpoint.parent.name == "checkpoints"]
+    )
+    point = summary.get("operating_point")
     write_page(
         folder / FILE,
         FILE,
         config=config,
         split=split,
         summary=summary,
-        checkpoint=Path(summary.get("checkpoint", "")).name,
+        checkpoint=checkpoint.name,
+        run_name=environment.scrubbed(run_folder.resolve().name),
+        model_name=environment.scrubbed(config.model.factory or PureWindowsPath(config.model.title).name),
+        data_name=environment.scrubbed(Path(config.data.origin).name),
         metrics=scores.metrics,
         verdict=verdict,
-        warning=verdict and assessment.warning(verdict),
+        warnings=list(_warnings(summary, records)),
+        point=point
+        and {"text": screening.describe(point, _SPLITS[split]), **_trade_off_of(point, evaluated)},
         classes=names,
         columns=columns,
         listed=order[:_LISTED_CLASSES].tolist(),
         training=_training_charts(records, config.monitor, [heal["step"] for heal in summary["heals"]]),
         quality=_quality_charts(answers, order, names, config.multilabel) if answers else [],
-        shrink=_trade_off(summary["shrink"], config.monitor) if "shrink" in summary else None,
+        shrink=_against_latency(summary["shrink"], config.monitor) if "shrink" in summary else None,
         thresholds=evaluated.thresholds,
         at_thresholds=scores.at_thresholds,
         confusion=_confusion(scores) if answers and not config.multilabel else None,
@@ -79,7 +94,47 @@ def write(
     )
 
 
-def _trade_off(shrink: dict[str, Any], monitor: str) -> dict[str, Any]:
+def shows_mistakes(evaluated: Evaluated) -> bool:
+    """Whether the page has pictures of mistakes, whose heat maps need `evaluated.classifier`."""
+    answers = evaluated.scores.answers
+    return bool(evaluated.config.eval.thumbnails and answers and (answers.error_score >= 0).any())
+
+
+def _warnings(summary: dict[str, Any], records: Sequence[dict[str, Any]]) -> Iterator[str]:
+    verdict = summary["assessment"] or {}
+    if summary["status"] != "completed":
+        yield f"The run is {summary['status']}, so these are the best weights so far."
+    if verdict and (text := assessment.warning(verdict, records)):
+        yield text.replace("report.html shows its mistakes. ", "")
+    if leaked := summary.get("leaked"):
+        yield f"{leaked:,} image(s) here were also trained on. They are left out, unless data.leaks=keep."
+    if unscored := verdict.get("unscored"):
+        yield f"{len(unscored):,} class(es) have no image here, and are not scored: {first_few(unscored)}."
+    if skipped := summary.get("skipped_images"):
+        yield f"{skipped:,} training image(s) could not be read, and were skipped."
+
+
+def _trade_off_of(point: dict[str, Any], evaluated: Evaluated) -> dict[str, Any]:
+    """A chart and a table of the good images that are rejected, for each share of the defects caught."""
+    answers = evaluated.scores.answers
+    if not (answers and answers.normal_scores.size and point["good"] and point["defects"]):
+        return {"chart": None, "rows": []}
+    groups = evaluated.images.groups if isinstance(evaluated.images, FileImages) else None
+    screened = screening.Screening(answers, evaluated.classes, point["normal_class"], groups)
+    _, caught, rejected = screened.trade_off()
+    lines = [
+        Line("every threshold", 100 * rejected / screened.good, 100 * caught / screened.defects),
+        Line("the one in use", [100 * point["good_rejected"]], [100 * point["defects_caught"]]),
+    ]
+    return {
+        "chart": charts.chart(
+            "Defects caught, in %", "good images rejected, in %", lines, (0, 100), (0, 100)
+        ),
+        "rows": [screened.at(each) for each in dict.fromkeys(map(screened.threshold_for, _RECALLS))],
+    }
+
+
+def _against_latency(shrink: dict[str, Any], monitor: str) -> dict[str, Any]:
     """The score against the latency, for a student and its teacher."""
     points = [
         Line(f"{who}: {shrink[name]}", [shrink[f"{key}latency_ms"]], [shrink[f"{key}score"]])
@@ -172,10 +227,10 @@ def _confusion(scores: Scores) -> dict[str, Any]:
     return view
 
 
-def _mistakes(
-    answers: Answers, images: Images, names: list[str], split: str, thumbnails: bool
-) -> list[dict[str, Any]]:
-    mistakes = []
+def _mistakes(answers: Answers, evaluated: Evaluated, names: list[str]) -> list[dict[str, Any]]:
+    images, split, mistakes = evaluated.images, evaluated.split, list[dict[str, Any]]()
+    maps = evaluated.classifier and HeatMaps(evaluated.classifier, evaluated.config)
+    deadline = time.perf_counter() + _SECONDS_FOR_HEAT_MAPS
     for index in np.lexsort((-answers.loss, -answers.error_score))[:MISTAKES].tolist():
         if answers.error_score[index] < 0:
             continue
@@ -183,18 +238,49 @@ def _mistakes(
             names_by_image(pairs[pairs[:, 0] == index] - [index, 0], 1, names)[0][:_LONGEST_NAME]
             for pairs in (answers.truths, answers.calls)
         )
-        picture = None
+        picture = heat = None
         with contextlib.suppress(UserError):  # The file may have gone since it was scored.
-            picture = _thumbnail(images, index) if thumbnails else None
+            if evaluated.config.eval.thumbnails:
+                picture = _thumbnail(images, index, ENLARGED if len(mistakes) < _WORST else _SIDE)
+            if (
+                picture
+                and maps
+                and len(mistakes) < _WORST
+                and (not mistakes or time.perf_counter() < deadline)
+            ):
+                heat = _heat_map(maps, images.image(index), _class_at_fault(answers, index))
         score = float(answers.error_score[index])
         path = below(path_of(images, index, split), images.root if isinstance(images, FileImages) else "")
         mistakes.append(
-            {"path": path, "label": label, "predicted": predicted, "score": score, "picture": picture}
+            {
+                "path": path,
+                "label": label,
+                "predicted": predicted,
+                "score": score,
+                "picture": picture,
+                "heat": heat,
+            }
         )
     return mistakes
 
 
-def _thumbnail(images: Images, index: int) -> str:
+def _class_at_fault(answers: Answers, index: int) -> int | None:
+    """A class that the image was given wrongly, or else a tag that it was denied."""
+    true, called = ({*pairs[pairs[:, 0] == index, 1].tolist()} for pairs in (answers.truths, answers.calls))
+    return min(called - true or true - called, default=None)
+
+
+def _heat_map(maps: HeatMaps, image: Image.Image, label: int | None) -> str | None:
+    try:
+        return None if label is None else embedded(overlay(image, maps(image, label)), ENLARGED)
+    except RuntimeError as error:  # A finished run is worth more than its heat maps.
+        log_once(
+            f"The report has no heat maps, since the model's backward pass failed ({first_line(error)})."
+        )
+        return None
+
+
+def _thumbnail(images: Images, index: int, side: int) -> str:
     if isinstance(images, FileImages):  # A large JPEG decodes much faster at a fraction of its size.
-        return embedded(images.image(index, lambda width, height: max(width, height) / _SIDE), _SIDE)
-    return embedded(images.image(index), _SIDE)
+        return embedded(images.image(index, lambda width, height: max(width, height) / side), side)
+    return embedded(images.image(index), side)

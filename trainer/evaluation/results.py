@@ -11,6 +11,7 @@ from trainer.config.train import TrainConfig
 from trainer.data.sources import FileImages, Images
 from trainer.evaluation import thresholds
 from trainer.evaluation.tally import Scores
+from trainer.models.classifier import Classifier
 from trainer.reporting import plots
 from trainer.reporting.spreadsheets import as_text, write_csv
 from trainer.runtime.files import write_json
@@ -30,6 +31,7 @@ class Evaluated:
     images: Images
     scores: Scores
     thresholds: thresholds.Thresholds | None
+    classifier: Classifier | None = None  # under no policy, for heat maps
 
     def write_per_class(self, folder: Path) -> None:
         columns = self.scores.per_class

@@ -69,7 +69,7 @@ def evaluate(
     )
     exchange = _Exchange(batches, classifier, world, stop or StopRequest())
     with contextlib.closing(batches), tempfile.SpooledTemporaryFile(_SPOOLED_IN_MEMORY) as spool:
-        tally = Tally(config, loss, classifier.device, len(images), spool, thresholds)
+        tally = Tally(config, loss, classifier.device, len(images), spool, thresholds, classifier.classes)
         for outputs, labels in exchange.blocks(len(images), config.eval_batch_size):
             tally.add(outputs, labels)
         return tally.scores(images.groups if isinstance(images, FileImages) else None)

@@ -14,6 +14,7 @@ from trainer import losses
 from trainer.config.train import TrainConfig
 from trainer.evaluation import influence
 from trainer.evaluation.answers import Answers, macro, macro_averages, rates, ratio
+from trainer.evaluation.screening import Screening
 from trainer.evaluation.thresholds import Thresholds
 from trainer.reporting.metrics_file import COUNTS
 from trainer.runtime import device as hardware
@@ -79,7 +80,9 @@ class Tally:
         images: int,
         spool: IO[bytes],
         thresholds: Thresholds | None,
+        names: Sequence[str] = (),
     ) -> None:
+        self._class_names = list(names)
         self.config, self.device, self.images, self.spool = config, device, images, spool
         self._place = device if hardware.has_float64(device) else torch.device("cpu")
         self.thresholds, self._terms = thresholds, [] if loss is None else [(1.0, loss.eval())]
@@ -114,6 +117,8 @@ class Tally:
         }
         for name, pairs in (("truths", truths), ("calls", called.nonzero())):
             parts[name] = (pairs.cpu() + torch.tensor([first, 0])).int()
+        if (normal := self.config.normal_class) is not None:
+            parts["normal_scores"] = scores[:, self._class_names.index(normal)]
         if self.thresholds:
             decided = torch.from_numpy(self.thresholds.decide(scores.cpu().numpy())).to(self._place)
             decided &= ~parts["overflowed"][:, None]
@@ -197,7 +202,7 @@ class Tally:
             None if multilabel else _confusion(answers),
             np.flatnonzero(overflowed).tolist(),
             answers,
-            self._at_thresholds(decided.sum(0)) if self.thresholds else None,
+            self._at_thresholds(decided.sum(0), answers, groups) if self.thresholds else None,
             {name: self._influence(name, answers, depth) for name in reported if name != "loss"},
             groups,
         )
@@ -212,11 +217,20 @@ class Tally:
             answers, ((first, each.cpu().numpy()) for first, each in self._rival_scores(answers))
         )
 
-    def _at_thresholds(self, counts: np.ndarray) -> dict[str, Any]:
-        multilabel = self.config.multilabel
-        accuracy = {} if multilabel else {"top1": int(counts[0].sum()) / self.images}
-        by_class = {name: values.tolist() for name, values in rates(counts).items()}
-        return accuracy | macro_averages(counts, multilabel) | {"per_class": by_class}
+    def _at_thresholds(
+        self, counts: np.ndarray, answers: Answers, groups: np.ndarray | None
+    ) -> dict[str, Any]:
+        assert self.thresholds
+        multilabel, (hits, samples, calls) = self.config.multilabel, counts
+        figures: dict[str, Any] = {} if multilabel else {"top1": int(hits.sum()) / self.images}
+        false_alarms = ratio(calls - hits, self.images - samples, np.nan)
+        by_class = rates(counts) | {"false_alarms": false_alarms}
+        figures |= macro_averages(counts, multilabel) | {"false_alarms": macro(false_alarms)}
+        figures["per_class"] = {name: values.tolist() for name, values in by_class.items()}
+        if (normal := self.config.normal_class) is not None and normal == self.thresholds.positive:
+            threshold = self.thresholds.values[self._class_names.index(normal)]
+            figures["operating_point"] = Screening(answers, self._class_names, normal, groups).at(threshold)
+        return figures
 
     def _rival_scores(self, answers: Answers) -> Iterator[tuple[int, Tensor]]:
         """Another pass over the outputs, which gives `influence.RivalScores` as tensors."""

@@ -9,19 +9,25 @@ import numpy as np
 
 from trainer.config.idle_keys import IdleKey
 from trainer.config.train import Evaluation, TrainConfig
+from trainer.evaluation import screening
 from trainer.evaluation.answers import Answers, Curve
 from trainer.runtime.errors import UserError, first_few, first_line, suggest
 
 FILE = "thresholds.json"
+_ABOVE_ALL = np.nextafter(1, 2)  # the threshold that catches a defect whose score for the normal class is 1
 
 
 @dataclass(frozen=True)
 class Thresholds:
-    """With two classes, the threshold of the `positive` one decides, and the other class is what is left."""
+    """For single-label data, only the threshold of the `positive` class decides.
+
+    An image below it gets the best of the other classes. With `eval.normal_class`, that is the positive one.
+    """
 
     classes: list[dict[str, Any]]  # each one's name and threshold, and its validation figures there
     positive: str | None
     target_recall: float | None  # None: the best F1
+    operating_point: dict[str, Any] | None = None  # with `eval.normal_class`: the validation figures
 
     @property
     def values(self) -> list[float]:
@@ -35,32 +41,45 @@ class Thresholds:
         """Which classes each row of scores has."""
         decided = scores >= np.array(self.values)
         if (positive := self.positive_index) is not None:
-            decided[:, 1 - positive] = ~decided[:, positive]
+            columns = np.arange(scores.shape[1])
+            best_other = np.where(columns == positive, -np.inf, scores).argmax(1)
+            decided = columns == np.where(decided[:, positive], positive, best_other)[:, None]
         return decided
 
 
-def applies(classes: list[str], multilabel: bool) -> bool:
-    return multilabel or len(classes) == 2
+def applies(classes: list[str], config: TrainConfig) -> bool:
+    return config.multilabel or len(classes) == 2 or config.eval.normal_class is not None
 
 
 def idle_keys(settings: Evaluation, classes: list[str], multilabel: bool) -> list[IdleKey]:
-    """The threshold keys that do not apply. An unknown `positive_class` is refused."""
-    if not applies(classes, multilabel):
-        given = [key for key in ("target_recall", "positive_class") if getattr(settings, key) is not None]
-        return [IdleKey(f"eval.{key}", "thresholds are for two classes or multi-label data") for key in given]
-    if (name := settings.positive_class) is not None and multilabel:
-        return [IdleKey("eval.positive_class", "in multi-label data, each class is positive")]
-    if name is not None and name not in classes:
-        way_out = suggest(name, classes) or f" The classes are {classes[0]!r} and {classes[1]!r}."
-        raise UserError(f"eval.positive_class: there is no class {name!r}.{way_out}")
-    return []
+    """The threshold keys that do not apply. An unknown class is refused."""
+    given = [key for key in ("normal_class", "positive_class") if getattr(settings, key) is not None]
+    if multilabel:
+        return [IdleKey(f"eval.{key}", "in multi-label data, each class is positive") for key in given]
+    if settings.normal_class is None and len(classes) != 2:
+        given += [] if settings.target_recall is None else ["target_recall"]
+        reason = "thresholds are for two classes or multi-label data, unless eval.normal_class is set"
+        return [IdleKey(f"eval.{key}", reason) for key in given]
+    if given and (name := getattr(settings, given[0])) not in classes:
+        way_out = suggest(name, classes) or f" The classes are {first_few(list(map(repr, classes)))}."
+        raise UserError(f"eval.{given[0]}: there is no class {name!r}.{way_out}")
+    return [IdleKey(f"eval.{key}", "eval.normal_class says what the threshold is for") for key in given[1:]]
 
 
-def chosen_on(answers: Answers | None, config: TrainConfig, classes: list[str]) -> Thresholds | None:
+def chosen_on(
+    answers: Answers | None, config: TrainConfig, classes: list[str], groups: np.ndarray | None = None
+) -> Thresholds | None:
     """From the answers for the validation set, if this kind of data has thresholds."""
-    if answers and applies(classes, config.multilabel):
+    if not (answers and applies(classes, config)):
+        return None
+    if (normal := config.normal_class) is None:
         return choose(answers, config.eval, classes, config.multilabel)
-    return None
+    if not answers.normal_scores.size:
+        return None
+    screened = screening.Screening(answers, classes, normal, groups)
+    threshold = screened.threshold_for(config.eval.target_recall)
+    rows = [{"name": name, "threshold": threshold if name == normal else 0} for name in classes]
+    return Thresholds(rows, normal, config.eval.target_recall, screened.at(threshold))
 
 
 def choose(answers: Answers, settings: Evaluation, classes: list[str], multilabel: bool) -> Thresholds:
@@ -75,17 +94,20 @@ def choose(answers: Answers, settings: Evaluation, classes: list[str], multilabe
 
 def _point(curve: Curve, target_recall: float | None) -> dict[str, float | None]:
     if not curve.recall.size:
-        return {"threshold": 0.5, "precision": None, "recall": None, "f1": None}
+        return {"threshold": 0.5, "precision": None, "recall": None, "f1": None, "false_alarms": None}
     f1 = 2 * curve.precision * curve.recall / (curve.precision + curve.recall)
     # Of the thresholds that reach a recall, a lower one may be the more precise.
     merit = f1 if target_recall is None else np.where(curve.recall >= target_recall, curve.precision, -1)
     figures = {"threshold": curve.thresholds, "precision": curve.precision, "recall": curve.recall, "f1": f1}
+    figures["false_alarms"] = curve.false_alarms
     return {name: float(values[merit.argmax()]) for name, values in figures.items()}
 
 
 def describe(chosen: Thresholds, scored: dict[str, Any]) -> str:
     """`scored` is what another split gave at these thresholds."""
-    names, place = ("precision", "recall", "f1"), chosen.positive_index
+    if point := scored.get("operating_point"):
+        return screening.describe(point, "test")
+    names, place = ("precision", "recall", "f1", "false_alarms"), chosen.positive_index
     if place is None:
         return "At the validation set's thresholds: " + "  ".join(f"{n} {scored[n]:.4f}" for n in names)
     figures = "  ".join(f"{name} {scored['per_class'][name][place]:.4f}" for name in names)
@@ -110,6 +132,6 @@ def read(given: Path, classes: list[str]) -> Thresholds:
             f"{first_few(list(map(repr, names)))}, with {found.positive!r} as the positive one, and the "
             f"checkpoint has {first_few(list(map(repr, classes)))}."
         )
-    if not all(type(value) in (int, float) and 0 <= value <= 1 for value in values):
+    if not all(type(value) in (int, float) and 0 <= value <= _ABOVE_ALL for value in values):
         raise UserError(f"thresholds: each one in {path} must be from 0 to 1, as a number without quotes.")
     return found

@@ -7,7 +7,7 @@ import hashlib
 import time
 from collections.abc import Generator, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 import safetensors.torch
@@ -27,6 +27,7 @@ from trainer.models.classifier import Classifier
 from trainer.runtime import device as hardware
 from trainer.runtime.errors import is_out_of_memory
 from trainer.runtime.files import replacing
+from trainer.runtime.progress import progress_bar
 
 CHUNK = 64  # images whose features are stored together
 _CPU_BATCH = 8  # A small batch stays in the processor's cache.
@@ -55,7 +56,7 @@ def sampling_order(images: Images, seed: int) -> np.ndarray:
 class FrozenNetwork:
     """Ranks share the work, so all must make the same calls. The `classifier` itself is not changed.
 
-    `with_head` gives the network's outputs in place of its features.
+    What it `gives` may also be the network's outputs, or both side by side, with the outputs first.
     """
 
     def __init__(
@@ -65,9 +66,9 @@ class FrozenNetwork:
         policy: amp.Policy,
         world: World,
         store: Path | None,
-        with_head: bool = False,
+        gives: Literal["features", "outputs", "both"] = "features",
     ) -> None:
-        self.config, self.world, self.store, self.with_head = config, world, store, with_head
+        self.config, self.world, self.store, self.gives = config, world, store, gives
         self._exact = classifier
         self._pipeline = Pipeline(config.data.eval_transforms, classifier.preprocessing)
         on_cpu = classifier.device.type == "cpu"
@@ -78,6 +79,15 @@ class FrozenNetwork:
         self._quick = dataclasses.replace(classifier, model=copy.deepcopy(classifier.model).eval())
         amp.decorate(self._quick.model, policy)
         self._name = self._what_decides_the_features() if store else b""
+
+    def features(self, images: Images, rows: np.ndarray, title: str) -> tuple[np.ndarray, Tensor]:
+        """Those of the `rows` that could be read, and their features. `title` is that of a progress bar."""
+        chunks = []
+        with progress_bar(None, title, len(rows), shown=self.world.leads, unit="img") as bar:
+            for chunk in self.chunks(images, rows):
+                chunks.append(chunk)
+                bar.update(len(chunk.rows))
+        return np.concatenate([each.rows for each in chunks]), torch.cat([each.features for each in chunks])
 
     def chunks(self, images: Images, rows: np.ndarray) -> Generator[Chunk, None, None]:
         """The features of these images, a few at a time. The caller may stop early."""
@@ -137,13 +147,16 @@ class FrozenNetwork:
         return torch.cat([self._features(half) for half in pixels.chunk(2)])
 
     def _through(self, classifier: Classifier, pixels: Tensor) -> Tensor:
-        return classifier(pixels) if self.with_head else classifier.features(pixels)[1]
+        if self.gives == "outputs":
+            return classifier(pixels)
+        outputs, features = classifier.features(pixels)
+        return features if self.gives == "features" else torch.cat([outputs.float(), features.float()], 1)
 
     def _what_decides_the_features(self) -> bytes:
         classifier, data = self._exact, self.config.data
         settings = self.config.model.title, classifier.preprocessing, data.eval_transforms
-        digest = hashlib.sha256(repr((settings, self._policy.level)).encode())
-        head = {} if self.with_head else classifier.head()
+        digest = hashlib.sha256(repr((settings, self._policy.level, self.gives)).encode())
+        head = classifier.head() if self.gives == "features" else {}
         for name, value in classifier.model.state_dict().items():
             if name in head:
                 digest.update(repr(value.shape).encode())

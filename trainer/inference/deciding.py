@@ -4,6 +4,7 @@ import dataclasses
 import logging
 import os
 from pathlib import Path
+from typing import Any
 
 from trainer.evaluation import thresholds
 from trainer.evaluation.operating_point import OperatingPoint
@@ -24,13 +25,14 @@ Given = bool | str | os.PathLike[str] | None
 
 def thresholds_for(run: SavedRun, classifier: Classifier, given: Given) -> Thresholds | None:
     """`classifier` is the run's, in fp32."""
-    applies = thresholds.applies(run.classes, run.config.multilabel)
+    applies = thresholds.applies(run.classes, run.config)
     if given is False or (given is None and not applies):
         return None
-    if not applies:
-        raise UserError("thresholds: they are for two classes or multi-label data.")
-    if given is not None and given is not True:
-        return thresholds.read(Path(given).expanduser(), run.classes)
+    found = None if given is None or given is True else thresholds.read(Path(given).expanduser(), run.classes)
+    if not (applies or (found and found.positive is not None)):
+        raise UserError("thresholds: they are for two classes or multi-label data, or for eval.normal_class.")
+    if found:
+        return found
     recorded = run_thresholds.recorded(run.saved)
     target = recorded.target_recall if recorded else run.config.eval.target_recall
     if given is None and target is None:
@@ -57,7 +59,6 @@ def for_int8(chosen: Thresholds, run: SavedRun, scores: Scores, given: Given) ->
     if not is_the_runs or run_thresholds.edited(run.saved) or scores.answers is None:
         log.info("Your thresholds are kept as they are, though the int8 model's scores differ a little.")
         return chosen
-    settings = dataclasses.replace(
-        run.config.eval, target_recall=chosen.target_recall, positive_class=chosen.positive
-    )
-    return thresholds.choose(scores.answers, settings, run.classes, run.config.multilabel)
+    aim: dict[str, Any] = {"target_recall": chosen.target_recall, "positive_class": chosen.positive}
+    config = dataclasses.replace(run.config, eval=dataclasses.replace(run.config.eval, **aim))
+    return thresholds.chosen_on(scores.answers, config, run.classes, scores.groups) or chosen

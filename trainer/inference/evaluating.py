@@ -18,7 +18,7 @@ from trainer.data.decoding.pixels import Reading
 from trainer.data.sources import Images
 from trainer.engine import build
 from trainer.engine.objective import loss_for
-from trainer.evaluation import assessment, report_page, results, thresholds
+from trainer.evaluation import assessment, report_page, results, screening, thresholds
 from trainer.evaluation.operating_point import OperatingPoint
 from trainer.evaluation.scoring import evaluate
 from trainer.evaluation.tally import describe_metrics
@@ -52,6 +52,9 @@ def evaluate_run(request: EvalConfig, trusted: trust.Trust) -> dict[str, Any]:
     build.tune_device(config, device)
     images, model = run.images(split), run.classifier(device)
     chosen, at_thresholds = _operating_point(run, OperatingPoint(model, config), images, split)
+    point = (
+        (at_thresholds or {}).get("operating_point") if split == "test" else chosen and chosen.operating_point
+    )
     policy = build.make_policy(config.amp, device)
     amp.decorate(model.model, policy)
     scores = evaluate(model, images, _loss(run, images, device), config)
@@ -64,6 +67,7 @@ def evaluate_run(request: EvalConfig, trusted: trust.Trust) -> dict[str, Any]:
         "monitor": config.monitor,
         **results.in_a_summary(split, scores.metrics, images, identity.fingerprint(images, run.classes)),
         **({"test_at_thresholds": scores.at_thresholds} if scores.at_thresholds else {}),
+        **({"operating_point": point} if point else {}),
         "assessment": assessment.assess(scores, config.monitor, run.classes, config.multilabel),
         "peak_memory_bytes": hardware.peak_memory_bytes(device),
         "amp": to_plain(policy),
@@ -73,6 +77,9 @@ def evaluate_run(request: EvalConfig, trusted: trust.Trust) -> dict[str, Any]:
         model(model.blank_pixels())
     records = thinned_records(run.saved.folder) if run.path.parent.name == "checkpoints" else []
     evaluated = results.Evaluated(config, run.classes, split, images, scores, chosen)
+    if report_page.shows_mistakes(evaluated):
+        del model  # The heat maps need one under no policy.
+        evaluated.classifier = run.classifier(device)
     with output.writing() as folder:
         summary["output_dir"] = str(folder)
         write_json(folder / "summary.json", summary)
@@ -87,6 +94,8 @@ def evaluate_run(request: EvalConfig, trusted: trust.Trust) -> dict[str, Any]:
     assessment.announce(summary["assessment"], logging.INFO, records)
     if chosen and scores.at_thresholds:
         log.info(thresholds.describe(chosen, scores.at_thresholds))
+    elif point:
+        log.info(screening.describe(point, "validation"))
     if scores.overflowed:
         log.warning(f"The output is not finite for {len(scores.overflowed)} image(s). Try amp.level=O0.")
     return summary
@@ -123,7 +132,7 @@ def _operating_point(
     run: SavedRun, point: OperatingPoint, images: Images, split: str
 ) -> tuple[thresholds.Thresholds | None, dict[str, Any] | None]:
     """The thresholds, and for the test split its scores at them."""
-    if not thresholds.applies(run.classes, run.config.multilabel):
+    if not thresholds.applies(run.classes, run.config):
         return None, None
     if split == "val" and not run.config.data.folds:
         return point.chosen_on(images), None
@@ -138,16 +147,17 @@ def _operating_point(
 
 def _thresholds_from_elsewhere(run: SavedRun, point: OperatingPoint) -> thresholds.Thresholds | None:
     """The run's own, unless overrides have changed the scores or the aim for which they were chosen."""
-    if edited := run_thresholds.edited(run.saved):
+    config, trained = run.config, run.saved.config
+    if config.normal_class == trained.normal_class and (edited := run_thresholds.edited(run.saved)):
         log.info(f"The run's {thresholds.FILE} has been edited, and is used as it is.")
         return edited
-    config, trained = run.config, run.saved.config
     same_scores = run.preprocessing == run.saved.preprocessing and all(
         getattr(config.data, key) == getattr(trained.data, key)
         for key in ("eval_transforms", *Reading._fields)
     )
     same_aim = all(
-        getattr(config.eval, key) == getattr(trained.eval, key) for key in ("target_recall", "positive_class")
+        getattr(config.eval, key) == getattr(trained.eval, key)
+        for key in ("target_recall", "positive_class", "normal_class")
     )
     if same_scores and same_aim and (recorded := run_thresholds.recorded(run.saved)):
         return recorded
@@ -156,6 +166,7 @@ def _thresholds_from_elsewhere(run: SavedRun, point: OperatingPoint) -> threshol
             return point.chosen_for_a_fold(run.dataset().train)
         return point.chosen_on(run.images("val"))
     except UserError as error:
+        same_scores &= config.normal_class in (None, trained.normal_class)
         if same_scores and not config.data.folds and (saved := run.validation_scores({})):
             return thresholds.chosen_on(saved.answers, config, run.classes)
         log.warning(f"No thresholds are used, since the images that choose them cannot be scored: {error}")

@@ -16,6 +16,8 @@ from trainer.models.factory import logits_of, place
 from trainer.runtime.errors import UserError, first_line
 from trainer.runtime.files import replacing_in
 
+Features = Callable[[nn.Module, Tensor], tuple[Tensor, Tensor]]  # gives the logits too
+
 ONNX_DATA_FILE = "model.onnx.data"  # ONNX puts the weights of a model over 2 GB in a second file.
 
 # Relative to the largest output. Another order of fp32 sums stays far below, and a wrong graph far above.
@@ -38,11 +40,29 @@ class LogitsOnly(nn.Module):
         return logits_of(self.model(images)).float()
 
 
+class _WithFeatures(LogitsOnly):
+    def __init__(self, model: nn.Module, find: Features) -> None:
+        super().__init__(model)
+        self.find = find
+
+    def forward(self, images: Tensor) -> Any:
+        return self.find(self.model, images)
+
+
 def export(
-    model: nn.Module, policy: amp.Policy, image_shape: tuple[int, ...], path: Path, opset: int | None = None
+    model: nn.Module,
+    policy: amp.Policy,
+    image_shape: tuple[int, ...],
+    path: Path,
+    opset: int | None = None,
+    features: Features | None = None,
 ) -> tuple[float, amp.OperatorStats]:
-    """Write the format of `path`'s suffix. Returns the largest error of the file, and its operator counts."""
+    """Write the format of `path`'s suffix. Returns the largest error of the file, and its operator counts.
+
+    With a function that finds them, an ONNX file in fp32 also gives the `features`.
+    """
     amp.decorate(place(model, torch.device("cpu"), channels_last=False), policy)
+    traced = (_WithFeatures(model, features) if features else LogitsOnly(model)).eval()
     model = LogitsOnly(model).eval()
     generator = torch.Generator().manual_seed(0)
     example, *checks = (
@@ -61,7 +81,7 @@ def export(
         try:
             with quiet_exporters():
                 batch = torch.export.Dim.DYNAMIC
-                program = torch.export.export(model, (example,), dynamic_shapes=({0: batch},))
+                program = torch.export.export(traced, (example,), dynamic_shapes=({0: batch},))
                 stats = amp.graph_operator_stats(program)
                 _forget_the_source(program)
                 run = write(program, scratch / path.name)
@@ -102,7 +122,7 @@ def _write_onnx(
     converted: Any = torch.onnx.export(
         program,
         input_names=["images"],
-        output_names=["logits"],
+        output_names=["logits", "features"][: len(program.graph_signature.user_outputs)],
         dynamic_shapes=({0: "batch"},),
         opset_version=opset and max(opset, _OLDEST_OPSET),
         verbose=False,

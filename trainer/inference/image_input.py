@@ -41,14 +41,13 @@ def require_standard(steps: Sequence[Step], opset: int | None) -> None:
             )
 
 
-class _Builder:
+class Builder:
     """Collects nodes. An argument is the name of a value, or numbers that become a constant."""
 
-    def __init__(self, channels: int) -> None:
-        self.channels = channels
+    def __init__(self, prefix: str) -> None:
         self.nodes: list[onnx.NodeProto] = []
         self.constants: list[TensorProto] = []
-        self._names = (f"pixels_{number}" for number in itertools.count())
+        self._names = (f"{prefix}_{number}" for number in itertools.count())
 
     def __call__(self, op: str, *arguments: Any, output: str = "", **attributes: Any) -> str:
         output = output or next(self._names)
@@ -60,6 +59,12 @@ class _Builder:
         array = numbers if isinstance(numbers, np.ndarray) else np.array(numbers, np.int64)
         self.constants.append(numpy_helper.from_array(array, name := next(self._names)))
         return name
+
+
+class _Preprocessing(Builder):
+    def __init__(self, channels: int) -> None:
+        super().__init__("pixels")
+        self.channels = channels
 
     def apply(self, step: Step, image: str) -> str:
         """`image` is uint8 as [1, channel, row, column]. Each size here is a pair of rows and columns."""
@@ -120,10 +125,34 @@ class _Builder:
         )
 
 
+def _pool_in_place_of_means(model: onnx.ModelProto) -> None:
+    """onnxruntime changes a map's layout twice for a mean over its places, and not for the equal pooling."""
+    graph = model.graph
+    tensors = {each.name: each for each in graph.initializer}
+    tensors |= {each.output[0]: each.attribute[0].t for each in graph.node if each.op_type == "Constant"}
+    types = {
+        each.name: each.type.tensor_type for each in onnx.shape_inference.infer_shapes(model).graph.value_info
+    }
+    for node in graph.node:
+        if node.op_type != "ReduceMean" or node.input[0] not in types or node.input[-1] not in tensors:
+            continue
+        kind, axes = types[node.input[0]], numpy_helper.to_array(tensors[node.input[-1]])
+        keeps_dimensions = all(each.i for each in node.attribute if each.name == "keepdims")
+        is_a_map = len(kind.shape.dim) == 4 and kind.elem_type == TensorProto.FLOAT
+        if is_a_map and keeps_dimensions and sorted(axes % 4) == [2, 3]:
+            node.CopyFrom(helper.make_node("GlobalAveragePool", node.input[:1], node.output, node.name))
+    # onnxruntime would warn of axes that nothing reads.
+    read = {name for node in graph.node for name in node.input}
+    has_subgraphs = any(each.HasField("g") for node in graph.node for each in node.attribute)
+    for unread in [each for each in graph.initializer if each.name not in read and not has_subgraphs]:
+        graph.initializer.remove(unread)
+
+
 def wrap(model: onnx.ModelProto, about: dict[str, Any]) -> None:
     """Changes a model from `images` to `logits` into one from `image` to `scores`. `about` is model.json."""
+    _pool_in_place_of_means(model)
     wanted, graph = about["preprocessing"], model.graph
-    node = _Builder(wanted["channels"])
+    node = _Preprocessing(wanted["channels"])
     image = node("Unsqueeze", node("Transpose", "image", perm=[2, 0, 1]), [0])
     for step in wanted["steps"]:
         image = node.apply(step, image)
@@ -135,6 +164,13 @@ def wrap(model: onnx.ModelProto, about: dict[str, Any]) -> None:
     first = len(node.nodes)
     activation = {"softmax": "Softmax", "sigmoid": "Sigmoid", None: "Identity"}[about["activation"]]
     node(activation, node("Reshape", "logits", [-1]), output="scores")
+    # Further outputs have a number for each image of a batch, and here there is just the one image.
+    further = {each.name: each.type.tensor_type.elem_type for each in graph.output[1:]}
+    for each in graph.node:
+        for names in (each.input, each.output):
+            names[:] = [f"{name}_of_the_batch" if name in further else name for name in names]
+    for name in further:
+        node("Squeeze", f"{name}_of_the_batch", [0], output=name)
 
     network = list(graph.node)
     for field in ("node", "input", "output", "value_info"):
@@ -144,5 +180,6 @@ def wrap(model: onnx.ModelProto, about: dict[str, Any]) -> None:
     shape = ["height", "width", wanted["channels"]]
     graph.input.append(helper.make_tensor_value_info("image", TensorProto.UINT8, shape))
     graph.output.append(helper.make_tensor_value_info("scores", TensorProto.FLOAT, [len(about["classes"])]))
+    graph.output.extend(helper.make_tensor_value_info(name, kind, []) for name, kind in further.items())
     described = {key: about[key] for key in _IN_THE_METADATA} | {key: wanted[key] for key in _OF_THE_PIXELS}
     helper.set_model_props(model, {key: json.dumps(value) for key, value in described.items()})

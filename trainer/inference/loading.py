@@ -22,12 +22,14 @@ def load(
     batch_size: int = 64,
     thresholds: bool | str | os.PathLike[str] | None = None,
     page: int | None = None,
+    unknown: bool = False,
 ) -> Predictor:
     """A predictor in fp32, from a run folder's best weights or from one checkpoint file.
 
     `targets` names the run's own code that may be called, such as its model's factory. `thresholds` is
     True for the run's own, False for none, or a thresholds.json. By default they are used if the run has
-    `eval.target_recall`. `page` takes the place of the run's `data.page`. A mistake raises `UserError`.
+    `eval.target_recall`. `page` takes the place of the run's `data.page`. With `unknown`, each answer says
+    whether the picture is unlike the training images. A mistake raises `UserError`.
     """
     batch_size = convert(Count, batch_size, "batch_size")
     opened = open_run(run, "run", Trust.of({"targets": targets}), deciding.SECTIONS)
@@ -35,7 +37,9 @@ def load(
     found = hardware.find(str(device))
     # Building a model draws weights, from the caller's generator.
     with global_ones_restored(), hardware.current(found):
-        predictor = Predictor.of(opened, found, batch_size, 0, thresholds, page)
+        predictor = Predictor.of(
+            opened, found, batch_size, 0, thresholds, page, convert(bool, unknown, "unknown")
+        )
     forking.prepare_for_forks()
     forking.end_idle_threads()  # A server that is written in C may fork without telling Python.
     return predictor

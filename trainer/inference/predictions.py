@@ -19,16 +19,18 @@ from trainer.data.images import reading_of
 from trainer.data.reading import warn_of_pages
 from trainer.data.transforms.generators import global_ones_restored
 from trainer.data.transforms.pipeline import Pipeline
+from trainer.evaluation.heat_maps import HeatMaps
 from trainer.evaluation.scoring import batches_for
 from trainer.evaluation.tally import THRESHOLD, probabilities
 from trainer.evaluation.thresholds import Thresholds
-from trainer.inference import deciding
+from trainer.features.novelty import Reference
+from trainer.inference import deciding, unknown
 from trainer.inference.inputs import GivenImages, Inputs, one_by_one
 from trainer.models.classifier import Classifier
 from trainer.runs.opening import SavedRun
 from trainer.runtime import device as hardware
 from trainer.runtime import tf32
-from trainer.runtime.errors import UserError, listing
+from trainer.runtime.errors import UserError, first_few, listing, suggest
 
 log = logging.getLogger(__name__)
 
@@ -66,12 +68,14 @@ class Answer(NamedTuple):
     scores: Tensor  # in class order
     embedding: Tensor | None
     error: str | None
+    novelty: tuple[float, bool] | None = None  # and whether that makes the image unknown
 
     def record(self, classes: Sequence[str]) -> dict[str, Any]:
         """A line of predictions.jsonl."""
         names, scores = [classes[label] for label in self.labels], self.scores[self.labels].tolist()
         error = {"error": self.error} if self.error else {}
-        return {"path": self.path, "labels": names, "scores": scores, **error}
+        novelty = dict(zip(("novelty", "unknown"), self.novelty or (), strict=False))
+        return {"path": self.path, "labels": names, "scores": scores, **novelty, **error}
 
 
 class _Prepared(NamedTuple):
@@ -95,6 +99,7 @@ class Predictor:
     batch_size: int = 64
     workers: int | None = 0
     thresholds: Thresholds | None = None
+    reference: Reference | None = None  # for telling unknown pictures
 
     @classmethod
     def of(
@@ -105,15 +110,16 @@ class Predictor:
         workers: int | None,
         thresholds: deciding.Given,
         page: int | None = None,
+        tells_unknown: bool = False,
     ) -> "Predictor":
         run.require_trusted(run.config.data.eval_transforms)
         config = for_inference(run.config, {})
         if page is not None:
             config = overridden(config, data={"page": page})
         classifier = run.classifier(device)
-        return cls(
-            classifier, config, batch_size, workers, deciding.thresholds_for(run, classifier, thresholds)
-        )
+        chosen = deciding.thresholds_for(run, classifier, thresholds)
+        reference = unknown.reference_of(run, classifier) if tells_unknown else None
+        return cls(classifier, config, batch_size, workers, chosen, reference)
 
     @property
     def classes(self) -> list[str]:
@@ -155,6 +161,31 @@ class Predictor:
         rows: list[Any] = [answer.embedding for answer in _complete(self.answers(images, embed=True))]
         return torch.stack(rows) if rows else self.embed(Image.new("L", (1, 1)))[:0]
 
+    def heatmaps(self, images: Inputs, label: str | int | None = None) -> list[Tensor]:
+        """For each image, [height, width] from 0 to 1: the places that speak for a class.
+
+        `label` is the class's name or index. By default it is each image's own answer.
+        """
+        index, reading = self._index_of(label), reading_of(self.config.data)
+        given = one_by_one(images, self.classifier.preprocessing.channels, reading)
+        return [self._heatmap(each.image(0), index) for each in given]
+
+    def _heatmap(self, image: Image.Image, index: int | None) -> Tensor:
+        """For an image that has been read as the run reads its own."""
+        maps = HeatMaps(self.classifier, self.config)
+        if index is None:
+            outputs = self._outputs(maps.view(image)[0], embed=False)[0]
+            index = [*labels_of(outputs, self.config, 1, self.thresholds)[0], int(outputs.argmax())][0]
+        return maps(image, index)
+
+    def _index_of(self, label: str | int | None) -> int | None:
+        if isinstance(label, str) and label in self.classes:
+            return self.classes.index(label)
+        if label is None or (not isinstance(label, str) and label in range(len(self.classes))):
+            return None if label is None else int(label)
+        way_out = suggest(str(label), self.classes) or f" The classes are {first_few(self.classes)}."
+        raise UserError(f"label: there is no class {label!r}.{way_out}")
+
     def answers(
         self, images: Inputs, top_k: int | None = None, threshold: float | None = None, embed: bool = False
     ) -> Iterator[Answer]:
@@ -168,7 +199,10 @@ class Predictor:
         batches = self._batches(images, self.batch_size) if self.workers == 0 else self._from_workers(images)
         with contextlib.closing(batches):
             for batch in batches:
-                outputs, embeddings = self._outputs(batch.pixels, embed)
+                outputs, embeddings = self._outputs(batch.pixels, embed or self.reference is not None)
+                novelties = None
+                if self.reference and embeddings is not None:
+                    novelties = unknown.verdicts(self.reference, embeddings)
                 labels = labels_of(outputs, self.config, top_k, limit)
                 scores = probabilities(outputs, self.config)
                 for row, (path, error) in enumerate(zip(batch.paths, batch.errors, strict=True)):
@@ -177,9 +211,23 @@ class Predictor:
                     embedding = None if embeddings is None else embeddings[row]
                     if error:
                         blank = None if embedding is None else embedding * torch.nan
-                        yield Answer(path, [], scores[row] * torch.nan, blank, error)
+                        yield Answer(
+                            path,
+                            [],
+                            scores[row] * torch.nan,
+                            blank,
+                            error,
+                            (torch.nan, True) if novelties else None,
+                        )
                     else:
-                        yield Answer(path, labels[row], scores[row], embedding, None)
+                        yield Answer(
+                            path,
+                            labels[row],
+                            scores[row],
+                            embedding,
+                            None,
+                            novelties[row] if novelties else None,
+                        )
                 count += len(batch.paths)
 
     def _batches(self, images: Inputs, size: int) -> Generator[_Prepared, None, None]:

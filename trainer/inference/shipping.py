@@ -14,7 +14,7 @@ from trainer.config.schema import to_plain
 from trainer.config.trust import Trust
 from trainer.data.sources import Dataset
 from trainer.engine.build import make_policy
-from trainer.inference import deciding, description, exporting
+from trainer.inference import deciding, description, exporting, unknown
 from trainer.runs.opening import SavedRun, open_run
 from trainer.runs.results import Results, is_the_users
 from trainer.runtime.errors import UserError
@@ -77,6 +77,8 @@ def export_run(request: ExportConfig, trust: Trust) -> dict[str, Any]:
             "Any absolute path among its arguments is left out there."
         )
 
+    reference = unknown.reference_of(run, classifier) if request.unknown else None
+    features = classifier.find_features if reference else None
     shape = (run.preprocessing.channels, *run.preprocessing.size)
     about: dict[str, Any] = {"amp": to_plain(policy)}
     # Exporting casts the model, so what the predictor answers is noted first.
@@ -88,7 +90,9 @@ def export_run(request: ExportConfig, trust: Trust) -> dict[str, Any]:
 
                 with tempfile.TemporaryDirectory(dir=folder, ignore_cleanup_errors=True) as trials:
                     fp32 = Path(trials) / name
-                    about["op_stats"] = exporting.export(model, policy, shape, fp32, request.opset)[1].counts
+                    about["op_stats"] = exporting.export(model, policy, shape, fp32, request.opset, features)[
+                        1
+                    ].counts
                     about["quantization"], scores = quantize(fp32, scratch / name, run, data, request)
                 chosen = chosen and deciding.for_int8(chosen, run, scores, request.thresholds)
             elif request.format == "timm":
@@ -96,11 +100,19 @@ def export_run(request: ExportConfig, trust: Trust) -> dict[str, Any]:
 
                 timm_folder.export(model, run, scratch)
             else:
-                difference, stats = exporting.export(model, policy, shape, scratch / name, request.opset)
+                difference, stats = exporting.export(
+                    model, policy, shape, scratch / name, request.opset, features
+                )
                 about["op_stats"] = stats.counts
                 log.info(f"Calls in the exported graph:\n{stats.table()}")
                 log.info(f"The file's output is within {difference:.1e} of the model's.")
             about = description.describe(run, chosen) | about
+            if reference:
+                from trainer.inference import novelty_outputs
+
+                if request.quantize:
+                    reference = novelty_outputs.for_int8(reference, scratch / name, run)
+                about["unknown"] = novelty_outputs.add(scratch / name, reference, shape)
             if request.opset or examples:
                 about |= onnx_options.apply(scratch / name, request, run.config, about, examples)
             has_second_file = (scratch / exporting.ONNX_DATA_FILE).exists()

@@ -45,31 +45,41 @@ class Model:
 
     def scores(self, path: str | Path) -> np.ndarray:
         """The image's score for each class, in class order."""
+        return self._run(path)[0]
+
+    def _run(self, path: str | Path) -> tuple[np.ndarray, dict[str, Any]]:
+        """The scores, and from `export unknown=true` the `novelty` and whether the image is `unknown`."""
         # A file from `export input=image` holds the preprocessing and the activation.
-        if self.session.get_inputs()[0].name == "image":
-            pixels = np.atleast_3d(np.asarray(read(path, self.wanted)))
-            return self.session.run(["scores"], {"image": pixels})[0].astype(np.float64)
-        output = self.session.run(None, {"images": self.preprocess(path)[None]})[0][0].astype(np.float64)
-        if self.about["activation"] == "softmax":
-            return np.exp(output - np.logaddexp.reduce(output))
-        return np.exp(-np.logaddexp(0, -output)) if self.about["activation"] == "sigmoid" else output
+        takes_pixels = self.session.get_inputs()[0].name == "image"
+        if takes_pixels:
+            given = {"image": np.atleast_3d(np.asarray(read(path, self.wanted)))}
+        else:
+            given = {"images": self.preprocess(path)[None]}
+        output, *others = self.session.run(None, given)
+        scores = output.reshape(-1).astype(np.float64)
+        if not takes_pixels and self.about["activation"] == "softmax":
+            scores = np.exp(scores - np.logaddexp.reduce(scores))
+        elif not takes_pixels and self.about["activation"] == "sigmoid":
+            scores = np.exp(-np.logaddexp(0, -scores))
+        return scores, {name: each.item() for name, each in zip(("novelty", "unknown"), others, strict=False)}
 
     def labels_of(self, scores: np.ndarray) -> list[int]:
         """The predicted classes, best first."""
         kept = scores >= (self.about["thresholds"] or self.about["threshold"])
-        if (positive := self.about["positive_class"]) is not None:  # Of two classes, this one decides.
-            kept[1 - positive] = not kept[positive]
         best = np.argsort(-scores, kind="stable")
+        if (positive := self.about["positive_class"]) is not None:  # This class's threshold alone decides.
+            return [positive] if kept[positive] else best[best != positive][:1].tolist()
         return best[kept[best]][: self.about["top_k"]].tolist()
 
     def predict(self, paths: Iterable[str | Path]) -> list[dict[str, Any]]:
         records = []
         for path in paths:
-            if np.isnan(scores := self.scores(path)).any():
+            scores, novelty = self._run(path)
+            if np.isnan(scores).any():
                 raise ValueError("the model's output overflowed")
             labels = self.labels_of(scores)
             names = [self.about["classes"][label] for label in labels]
-            records.append({"path": str(path), "labels": names, "scores": scores[labels].tolist()})
+            records.append({"path": str(path), "labels": names, "scores": scores[labels].tolist(), **novelty})
         return records
 
 

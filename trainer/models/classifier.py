@@ -141,8 +141,10 @@ class Classifier:
 
     def features(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
         """The logits, and the [image, feature] values from which the last layer computed them."""
-        find = features.of_timm_model if self.from_timm else features.of_any_model
-        return find(self.model, self.normalize(pixels))
+        return self.find_features(self.model, self.normalize(pixels))
+
+    def find_features(self, model: nn.Module, images: Tensor) -> tuple[Tensor, Tensor]:
+        return (features.of_timm_model if self.from_timm else features.of_any_model)(model, images)
 
     def blank_pixels(self, size: tuple[int, int] | None = None) -> Tensor:
         """Two black images, on which to try the model. Batch norm needs more than one."""

@@ -11,7 +11,7 @@ from trainer.features.frozen import CHUNK
 from trainer.models.pretrained import NotFetchedError
 from trainer.plans import shapes
 from trainer.plans.candidates import Candidate, leaves_the_fit_open, outline
-from trainer.plans.trials import Cost, Tester, Trial
+from trainer.plans.trials import Cost, Tester, Trial, clearly_above
 from trainer.runtime.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -33,9 +33,6 @@ _WORTH_A_RESTART = 0.3  # the share of the time that must go to the network, for
 # Less fine-tuning than this did not beat the frozen network, and few validation images cannot show a loss.
 _FEWEST_EPOCHS = 1.5
 _FEWEST_TO_FINE_TUNE = 1000  # images
-# Two losses are alike if they differ by less than this share, plus this amount.
-_NOISE_SHARE = 0.1
-_NOISE = 0.02
 
 
 @dataclass
@@ -58,7 +55,7 @@ class Search:
         self._fewest = min(self._images, max(_FEWEST, _FEWEST_PER_CLASS * classes))
         sample = -(-max(_SAMPLE, _SAMPLE_PER_CLASS * classes) // CHUNK) * CHUNK
         self._largest_sample = self._images if self._images < 1.5 * sample else sample
-        has_thresholds = thresholds.applies(data.classes, config.multilabel)
+        has_thresholds = thresholds.applies(data.classes, config)
         self._scored = len(data.val) * (1 + (_FP32_PASS if has_thresholds else 0))
         self._missing: dict[str | None, UserError] = {}
 
@@ -69,7 +66,7 @@ class Search:
     def _better(self, earlier: Trial, later: Trial) -> Trial:
         """A step that nearly always helps is taken unless it is clearly worse. Any other must be better."""
         is_usual = later.candidate in self._usual_steps(earlier.candidate)
-        bar = earlier.loss * (1 + _NOISE_SHARE) + _NOISE if is_usual else earlier.loss
+        bar = clearly_above(earlier.loss) if is_usual else earlier.loss
         return later if later.loss < bar else earlier
 
     def run(self) -> None:

@@ -22,6 +22,14 @@ from trainer.runtime import clock
 from trainer.runtime.progress import progress_bar
 
 _LONGEST_WARM_UP = 10  # seconds. A first chunk that takes longer shows a slow machine.
+# Two losses are alike if they differ by less than this share, plus this amount.
+_NOISE_SHARE = 0.1
+_NOISE = 0.02
+
+
+def clearly_above(loss: float) -> float:
+    """The least loss of a trial that is worse than this one by more than chance."""
+    return loss * (1 + _NOISE_SHARE) + _NOISE
 
 
 @dataclass(frozen=True)

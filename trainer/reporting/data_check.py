@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from trainer.config.train import TrainConfig
 from trainer.data.checking import previews
@@ -16,11 +17,14 @@ from trainer.data.loading.order import TrainingOrder
 from trainer.data.sources import Dataset, FileImages, Images
 from trainer.data.transforms.pipeline import Preprocessing
 from trainer.reporting import class_counts
-from trainer.reporting.pages import below, embedded, write_page
+from trainer.reporting.label_doubts import LabelDoubts
+from trainer.reporting.pages import ENLARGED, below, embedded, write_page
+from trainer.reporting.spreadsheets import as_text, write_csv
 
 _SETS = 24  # of each kind of duplicate that the page shows
 _MEMBERS = 6  # of a set that the page shows
 _CROPS = 9
+_SUSPECTS = 96
 # The kinds of duplicate, from the most harmful, with what each is called and what it does.
 _KINDS = {
     "leaks": ("The same picture in two splits", "are in two splits, which makes the score too high"),
@@ -31,7 +35,12 @@ _KINDS = {
 
 class DataCheck:
     def __init__(
-        self, config: TrainConfig, data: Dataset, splits: Mapping[str, Images], seen: Inspection
+        self,
+        config: TrainConfig,
+        data: Dataset,
+        splits: Mapping[str, Images],
+        seen: Inspection,
+        doubts: LabelDoubts | None = None,
     ) -> None:
         self.config, self.data, self.splits, self.seen = config, data, splits, seen
         self.groups = {
@@ -53,6 +62,45 @@ class DataCheck:
             "several_pages": list(map(self._path, seen.paged)),
             **{kind: [list(map(self._path, each)) for each in some] for kind, some in self.groups.items()},
         }
+        self.doubts, self._suspects = (
+            doubts,
+            [row for row in doubts.ranked() if doubts.is_suspect[row]] if doubts else [],
+        )
+        if doubts:
+            self.found |= {"label_model": doubts.model, "suspects": list(map(self._doubted, self._suspects))}
+
+    def _doubted(self, row: int) -> dict[str, Any]:
+        """For a row of the doubts. Tags are joined by |, as in predictions.csv."""
+        assert self.doubts
+        place = self.doubts.places[row]
+        return {
+            "path": self._path(place),
+            "label": self._names(self.splits[place.split].labels[place.row]),
+            "suggested": self._names(self.doubts.suggested[row]),
+            "doubt": round(float(self.doubts.doubt[row]), 4),
+            "split": place.split,
+        }
+
+    def _names(self, label: Tensor) -> str:
+        indices = (label >= 0.5).nonzero()[:, 0].tolist() if label.dim() else [int(label)]
+        return "|".join(self.data.classes[index] for index in indices)
+
+    def write_labels(self, path: Path) -> None:
+        """A table of all the images, with the suspects first. `data=list` reads it."""
+        assert self.doubts
+        rows = []
+        for row in self.doubts.ranked():
+            found, group = self._doubted(row), self.doubts.groups[row]
+            suggested = found["suggested"] if self.doubts.is_suspect[row] else ""
+            name = Path(found["path"])
+            name = (
+                name.relative_to(self.config.data.origin)
+                if name.is_relative_to(self.config.data.origin)
+                else name
+            )
+            labels = map(as_text, (found["label"], suggested))
+            rows.append([name.as_posix(), *labels, found["doubt"], found["split"], int(group)])
+        write_csv(path, ["path", "label", "suggested", "doubt", "split", "group"], rows)
 
     def _shorter_side(self) -> dict[str, int] | None:
         sides = [min(size) for size in self.seen.sizes.elements()]
@@ -76,6 +124,8 @@ class DataCheck:
         found = self.found
         harms = [(len(found[kind]), harm) for kind, (_, harm) in _KINDS.items()]
         lines = [f"{count:,} picture(s) {harm}." for count, harm in harms if count]
+        if self._suspects:
+            lines.append(f"{len(self._suspects):,} label(s) are in doubt. They head labels_to_correct.csv.")
         if found["unreadable"]:
             lines.append(f"{len(found['unreadable']):,} file(s) cannot be read.")
         if paged := self.seen.paged:
@@ -114,10 +164,17 @@ class DataCheck:
             size=wanted.size,
             found=self.found,
             findings=self.findings(),
+            suspects=[self._pictured(row) for row in self._suspects[:_SUSPECTS]],
             galleries=self._galleries(),
             batches=[[(embedded(image), label) for image, label in batch] for batch in batches],
             crops=self._crops(wanted),
         )
+
+    def _pictured(self, row: int) -> dict[str, Any]:
+        assert self.doubts
+        place = self.doubts.places[row]
+        picture = embedded(self.splits[place.split].image(place.row), ENLARGED)
+        return self._doubted(row) | {"path": self._shown_path(place), "picture": picture}
 
     def _galleries(self) -> list[tuple[str, int, list[Any]]]:
         harmful = {group[0] for group in itertools.chain(self.groups["leaks"], self.groups["conflicts"])}

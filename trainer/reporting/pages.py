@@ -10,6 +10,7 @@ from PIL import Image
 
 from trainer.runtime.files import replacing
 
+ENLARGED = 384  # the side of a picture that a reader will want to enlarge, in pixels
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
     autoescape=True,

@@ -25,7 +25,7 @@ _HARMLESS = """
 # These say what is learnt, so weights from before a change of theirs are the result of another experiment.
 _RECIPE = """
     seed optimizer. schedule. loss. distill.weight distill.temperature model.freeze train.ema_
-    distill.once data.train_transforms data.mix. data.sampler data.multi_scale
+    distill.once distill.features data.train_transforms data.mix. data.sampler data.multi_scale
 """.split()
 # These adapt a run to its machine or its data. Its best weights stay, but a finished run has no use for them.
 _CIRCUMSTANCES = """
@@ -33,7 +33,7 @@ _CIRCUMSTANCES = """
     train.batch_size train.accumulate train.drop_last train.compile train.activation_checkpointing
     train.micro_batch
 """.split()
-_SCORING = "amp. loss. eval.metrics data.eval_transforms data.cache train.tf32".split()
+_SCORING = "amp. loss. eval.metrics eval.normal_class data.eval_transforms data.cache train.tf32".split()
 _MODEL_KEYS_THAT_MAY_DIFFER = ("pretrained", "freeze", "definition", "trial")
 
 

@@ -1,6 +1,8 @@
 """The places outside a run's folder where things are kept."""
 
+import contextlib
 import functools
+import os
 import tempfile
 from pathlib import Path
 
@@ -13,6 +15,14 @@ def cache_folder() -> Path:
         return platformdirs.user_cache_path("ampclas", appauthor=False)
     except RuntimeError:  # A container's user may have no home.
         return _stand_in()
+
+
+def private_cache(name: str) -> Path | None:
+    """A folder of the cache that only this user can read, or None if it cannot be written to."""
+    with contextlib.suppress(OSError):
+        (folder := cache_folder() / name).mkdir(0o700, parents=True, exist_ok=True)
+        return folder if os.access(folder, os.W_OK) else None
+    return None
 
 
 @functools.cache

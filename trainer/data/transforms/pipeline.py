@@ -19,6 +19,8 @@ from trainer.data.transforms.image_steps import Steps
 from trainer.runtime.errors import UserError
 from trainer.runtime.user_code import TargetError
 
+Box = tuple[float, float, float, float]  # left, top, right and bottom
+
 
 @dataclass(frozen=True)
 class Preprocessing:
@@ -94,6 +96,25 @@ class Pipeline:
         for step in self._per_image:
             image = step(image)
         return image
+
+    def view_of(self, image: Image.Image) -> tuple[Image.Image, Box]:
+        """What evaluation makes of the image, and the box that the whole image would take up in that."""
+        corners = np.array([[0, 0], image.size], float)
+        for step, transform in zip(ending_at_size(self.steps), self._per_image, strict=True):
+            before, image = np.array(image.size), transform(image)
+            size = after = np.array(image.size)
+            if isinstance(step, steps.Letterbox):
+                size = before * (after / before).min()
+            elif isinstance(step, steps.CenterCrop):
+                size = before * (after / before).max() / step.fraction
+            elif isinstance(step, steps.CustomTransform) and (before != after).any():
+                raise UserError(
+                    f"{step._target_} changes an image's size, so there is no telling where its pixels came "
+                    "from. Heat maps need that."
+                )
+            corners = corners * size / before + (after - size) / 2
+        (left, top), (right, bottom) = corners.tolist()
+        return image, (left, top, right, bottom)
 
     @property
     def _mode(self) -> str:

@@ -13,7 +13,7 @@ from trainer.engine import validation
 from trainer.engine.callbacks.best_files import BestFiles
 from trainer.engine.callbacks.hook import Hook
 from trainer.engine.training import Training
-from trainer.evaluation import thresholds
+from trainer.evaluation import report_page, thresholds
 from trainer.evaluation.assessment import assess
 from trainer.evaluation.operating_point import OperatingPoint
 from trainer.evaluation.tally import Scores, describe_metrics
@@ -112,7 +112,9 @@ class BestWeights(Hook):
             "assessment": assess(scores, config.monitor, classes, config.multilabel),
             "images": training.val_images,
         }
-        chosen = None if self._is_a_fold else thresholds.chosen_on(scores.answers, config, classes)
+        chosen = (
+            None if self._is_a_fold else thresholds.chosen_on(scores.answers, config, classes, scores.groups)
+        )
         if self.leads:
             self.files.remove_outdated()
         training.save(training.best_checkpoint(weights, scores, chosen), "best")
@@ -120,15 +122,25 @@ class BestWeights(Hook):
             self.files.write(scores, chosen)
 
     def on_finish(self) -> None:
-        """Chooses the thresholds for good."""
-        training, config, data = self.training, self.training.config, self.training.data
+        training, config = self.training, self.training.config
         if self.progress.best is None:
             raise UserError(
                 "No evaluation gave finite outputs, so there are no best weights. Lower optimizer.lr."
             )
-        if not thresholds.applies(data.classes, config.multilabel):
+        has_thresholds = thresholds.applies(training.data.classes, config)
+        has_mistakes = self._from_leader(
+            training.live.best and report_page.shows_mistakes(training.live.best)
+        )
+        if not (has_thresholds or has_mistakes):
             return
-        point = OperatingPoint(validation.in_fp32(training, self._weights()), config, training.world)
+        classifier = validation.in_fp32(training, self._weights())
+        if has_thresholds:
+            self._choose_thresholds_for_good(OperatingPoint(classifier, config, training.world))
+        if has_mistakes and training.live.best:
+            training.live.best.classifier = classifier
+
+    def _choose_thresholds_for_good(self, point: OperatingPoint) -> None:
+        training, config, data = self.training, self.training.config, self.training.data
         chosen = point.chosen_for_a_fold(data.train) if self._is_a_fold else point.chosen_on(data.val)
         assert chosen
         chosen = shown = point.measured_on(chosen, data.val) if self._is_a_fold else chosen

@@ -12,14 +12,14 @@ from trainer.models.classifier import Classifier, preprocessing_of
 from trainer.models.pretrained import NotFetchedError
 from trainer.plans.candidates import Candidate
 from trainer.plans.shrink.timing import Stopwatch
-from trainer.plans.trials import Cost, Tester, Trial
+from trainer.plans.trials import Cost, Tester, Trial, clearly_above
 from trainer.runtime.errors import UserError
 
 log = logging.getLogger(__name__)
 
 _STEP = 32  # between the sides that are tried, since most networks halve an image five times
 _USEFUL_SIDE = 96  # A larger model on smaller images than this loses to a smaller model.
-_MARGIN = 0.92  # of the latency that was asked for. Two timings of one file differ by about the rest.
+_MARGIN = 0.9  # of the latency that was asked for. Two timings of one file differ by about the rest.
 _SAMPLE = 512  # images that students are compared on
 _SHARE_FOR_A_TRIAL = 0.02  # of the time
 _FEWEST_FOR_A_TRIAL = 128
@@ -49,9 +49,14 @@ class Choice:
     largest_side: int
     tried: list[Student] = field(default_factory=list)
 
+    def __post_init__(self) -> None:
+        self._top_side = max(1, round(self.largest_side / _STEP)) * _STEP
+        self._has_one_size = bool(self.tester.config.data.image_size)
+        self._timings: dict[Candidate, tuple[bytes, float]] = {}
+
     def best(self, names: tuple[str, ...], training_seconds: float) -> Student | None:
         """By a head on each one's frozen features. If none meets the latency, `fastest` says what would."""
-        timed = dict(map(self._largest_that_fits, names))
+        timed = dict(map(self._grown, list(map(self._one_that_fits, names))))
         self.fastest = min(timed.items(), key=lambda each: each[1])
         fitting = {candidate: ms for candidate, ms in timed.items() if ms <= self.latency_ms}
         for candidate in sorted(fitting, key=lambda each: -each.side):
@@ -64,10 +69,13 @@ class Choice:
                 f"On a machine with a network, run these, and copy the cache of Hugging Face here:{downloads}"
             )
 
-        def shortfall(student: Student) -> float:
-            return max(0, _FEWEST_SEEN * student.training_seconds - training_seconds)
-
-        return min(self.tried, key=lambda each: (shortfall(each), each.trial.loss), default=None)
+        quickest = min((each.training_seconds for each in self.tried), default=0)
+        slowest = max(quickest, training_seconds / _FEWEST_SEEN)
+        trainable = [each for each in self.tried if each.training_seconds <= slowest]
+        # A larger model gains more from training, so it wins unless its frozen features are clearly worse.
+        least = min((each.trial.loss for each in trainable), default=0)
+        alike = [each for each in trainable if each.trial.loss < clearly_above(least)]
+        return max(alike, key=lambda each: names.index(str(each.candidate.model)), default=None)
 
     def untrained(self, candidate: Candidate) -> tuple[Classifier, TrainConfig]:
         data, config = self.tester.data, candidate.config(self.tester.config, self.tester.shapes)
@@ -75,16 +83,34 @@ class Choice:
         model = dataclasses.replace(config.model, pretrained=False)
         return Classifier.build(model, data.classes, preprocessing_of(config.data, data)), config
 
-    def _largest_that_fits(self, name: str) -> tuple[Candidate, float]:
-        """With its latency. A model that fits at no size is returned at the smallest."""
-        candidate, wanted = Candidate(name, max(1, round(self.largest_side / _STEP)) * _STEP), self.latency_ms
+    def _one_that_fits(self, name: str) -> Candidate:
+        """From the largest size down. A model that fits at no size is returned at the smallest."""
+        candidate = Candidate(name, self._top_side)
         while True:
-            ms = self.stopwatch.of_model(*self.untrained(candidate))
-            if ms <= _MARGIN * wanted or candidate.side == _STEP or self.tester.config.data.image_size:
-                return candidate, ms
+            ms = self._timed(candidate)
+            if ms <= _MARGIN * self.latency_ms or candidate.side == _STEP or self._has_one_size:
+                return candidate
             # At most all of the time goes with the pixels, so no size between these two can fit.
-            side = candidate.side * math.sqrt(wanted / ms) // _STEP * _STEP
+            side = candidate.side * math.sqrt(self.latency_ms / ms) // _STEP * _STEP
             candidate = candidate._replace(side=max(_STEP, min(int(side), candidate.side - _STEP)))
+
+    def _grown(self, candidate: Candidate) -> tuple[Candidate, float]:
+        """With its latency. Other work may have slowed the first timings, so they get a second look."""
+        ms, allowed = self._timed(candidate), _MARGIN * self.latency_ms
+        while candidate.side < self._top_side and not self._has_one_size:
+            larger = candidate._replace(side=candidate.side + _STEP)
+            if ms * larger.side / candidate.side > allowed or (slower := self._timed(larger)) > allowed:
+                break
+            candidate, ms = larger, slower
+        return candidate, ms
+
+    def _timed(self, candidate: Candidate) -> float:
+        """The least of its timings so far."""
+        if candidate not in self._timings:
+            self._timings[candidate] = self.stopwatch.file_of(*self.untrained(candidate)), math.inf
+        file, least = self._timings[candidate]
+        self._timings[candidate] = file, min(least, self.stopwatch.quickly(file))
+        return self._timings[candidate][1]
 
     def _try(self, candidate: Candidate, ms: float) -> None:
         seconds = _SHARE_FOR_A_TRIAL * 60 * (self.tester.config.train.minutes or 0)

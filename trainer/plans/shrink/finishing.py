@@ -5,6 +5,8 @@ import logging
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from trainer.config.after_training import ExportConfig
 from trainer.config.shrink import ShrinkConfig
 from trainer.config.trust import Trust
@@ -28,7 +30,7 @@ _LEAST_SPEED_UP = 1.05  # Less is within the noise of a timing.
 def finished(request: ShrinkConfig, trust: Trust, summary: dict[str, Any], plan: Plan) -> dict[str, Any]:
     """The run's summary with its `shrink` section."""
     folder, monitor = Path(summary["output_dir"]), summary["monitor"]
-    run = open_run(folder, "output_dir", trust, ("split", "scores"))
+    run = open_run(folder, "output_dir", trust, ("model", "split", "scores"))
     about = _exported(request, trust, folder, plan.tries_int8)
     int8, file = about.get("quantization"), folder / EXPORT_FOLDER / "model.onnx"
     stopwatch = Stopwatch(tuple(plan.record["frame_size"]), run.preprocessing.channels)
@@ -45,6 +47,7 @@ def finished(request: ShrinkConfig, trust: Trust, summary: dict[str, Any], plan:
     if scores := run.validation_scores(summary["val"]):
         chosen, counted = run_thresholds.recorded(run.saved), folder / "op_stats.json"
         evaluated = Evaluated(run.config, run.classes, "val", run.images("val"), scores, chosen)
+        evaluated.classifier = run.classifier(torch.device("cpu"))
         operators = json.loads(counted.read_bytes()) if counted.exists() else {}
         report_page.write(folder, evaluated, summary, thinned_records(folder), operators)
     _announce(result, monitor, file)

@@ -23,6 +23,7 @@ from trainer.engine.objective import loss_for
 from trainer.evaluation.scoring import evaluate
 from trainer.features.frozen import FrozenNetwork, sampling_order
 from trainer.inference import description, image_input
+from trainer.models.classifier import Classifier
 from trainer.plans.candidates import licence_of, pooled
 from trainer.plans.shapes import typical_size
 from trainer.plans.shrink import timing
@@ -41,10 +42,13 @@ _TEACHERS_SHARE = 0.4  # of the time that is left after the choice
 _TIMED_BATCHES = 3  # that the teacher scores to show its speed
 _SHARE_TO_TRAIN = 0.5  # of the whole time, as far as it can be known before the choice
 _WORTH_INT8 = 1.15  # the least speed-up
-_EXPORTING = 20  # the time of writing and checking the final file, over that of tracing a model to time it
+_EXPORTING = 40  # the time of writing and checking the final file, over that of tracing a model to time it
 _SECONDS_TO_CLOSE = 3
 _INT8_PASSES = 3000  # about as many images go through the model while it is calibrated, searched and scored
 _EVALUATIONS = 8  # in a run, if it has that many epochs
+# Fewer validation images would pick a lucky early epoch over the annealed end, so only that is scored.
+_FEWEST_TO_CHOOSE_BY = 300
+_NEVER = 1_000_000
 
 
 @dataclass
@@ -58,12 +62,14 @@ class Plan:
     tries_int8: bool = False
     closing_seconds: float = 0.0  # that the export will take
     scored_images: bool | int = True  # by the teacher
+    teacher_has_features: bool = True
     epochs_between_evaluations: int = 1
 
     def run(self, request: ShrinkConfig, teacher: SavedRun, config: TrainConfig) -> TrainConfig:
         """`config` with these choices."""
         if not (self.student and self.image_size):
             return _unchanged(teacher, config)
+        features = config.distill.features if self.teacher_has_features else 0.0
         config = dataclasses.replace(
             config,
             model=pooled(config.model, self.student),
@@ -71,7 +77,8 @@ class Plan:
             eval=dataclasses.replace(
                 config.eval, every=request.eval.get("every", self.epochs_between_evaluations)
             ),
-            distill=dataclasses.replace(config.distill, once=self.scored_images),
+            optimizer=dataclasses.replace(config.optimizer, lr=float(request.rate_for(self.student))),
+            distill=dataclasses.replace(config.distill, once=self.scored_images, features=features),
         )
         return config.with_train(minutes=round(max(60 * request.minutes - self.closing_seconds, 1) / 60, 4))
 
@@ -135,12 +142,20 @@ def planned(request: ShrinkConfig, teacher: SavedRun, config: TrainConfig, devic
         quantizing = _INT8_PASSES * student.latency_ms / 1e3 / torch.get_num_threads()
         plan.closing_seconds = 2 * plan.closing_seconds + quantizing
 
-    each = _seconds_for_an_image(teacher, config, data, device)
+    classifier = teacher.classifier(device)
+    try:
+        classifier.features(classifier.blank_pixels())
+    except UserError as error:
+        log.info(f"distill.features has no effect, and only the teacher's scores are learnt. {error}")
+        plan.teacher_has_features = False
+    each = _seconds_for_an_image(classifier, config, data, device)
     left = 60 * request.minutes - plan.closing_seconds - clock.seconds()
     scored = min(len(data.train) + len(paths), max(1, int(_TEACHERS_SHARE * left / each)))
     plan.scored_images = scored == len(data.train) + len(paths) or scored
     epoch = (len(data.train) + min(scored, len(paths))) * student.training_seconds
     plan.epochs_between_evaluations = max(1, int((left - scored * each) / epoch / _EVALUATIONS))
+    if len(data.val) < _FEWEST_TO_CHOOSE_BY:
+        plan.epochs_between_evaluations = _NEVER
     return plan
 
 
@@ -160,7 +175,7 @@ def _latency_of(teacher: SavedRun, stopwatch: timing.Stopwatch) -> tuple[float, 
     """The milliseconds, and the runtime that took them."""
     classifier = teacher.classifier(_CPU)
     try:
-        return stopwatch.of_model(classifier, teacher.config), "onnxruntime"
+        return stopwatch.quickly(stopwatch.file_of(classifier, teacher.config)), "onnxruntime"
     except UserError as error:
         log.info(f"The teacher is timed in torch. {error}")
         return timing.in_torch(classifier), "torch"
@@ -216,11 +231,11 @@ def _unchanged(teacher: SavedRun, config: TrainConfig) -> TrainConfig:
 
 
 def _seconds_for_an_image(
-    teacher: SavedRun, config: TrainConfig, data: Dataset, device: torch.device
+    teacher: Classifier, config: TrainConfig, data: Dataset, device: torch.device
 ) -> float:
     """That the teacher takes to score one."""
     policy, rows = build.make_policy(config.amp, device), sampling_order(data.train, config.seed)
-    network = FrozenNetwork(teacher.classifier(device), config, policy, ALONE, None, with_head=True)
+    network = FrozenNetwork(teacher, config, policy, ALONE, None, "outputs")
     rows = np.resize(rows, network.batch_size)
     list(network.chunks(data.train, rows))  # The first batch warms up.
     chunks = list(network.chunks(data.train, np.tile(rows, _TIMED_BATCHES)))

@@ -17,7 +17,7 @@ from trainer.data.transforms.pipeline import Preprocessing
 from trainer.inference import description, exporting, image_input
 from trainer.inference.int8.calibration import Statistics
 from trainer.inference.int8.graph import Graph
-from trainer.inference.sessions import latencies
+from trainer.inference.sessions import latencies, open_session
 from trainer.models.classifier import Classifier
 from trainer.runtime.errors import UserError, first_line
 
@@ -39,10 +39,14 @@ class Stopwatch:
         )
         return [1e3 * seconds for seconds in latencies(files, pixels, threads=1, **settings)]
 
-    def of_model(self, classifier: Classifier, config: TrainConfig) -> float:
+    def quickly(self, file: bytes) -> float:
+        return self.of_files(file, rounds=_QUICK_ROUNDS)[0]
+
+    def file_of(self, classifier: Classifier, config: TrainConfig) -> bytes:
         try:
             file = _with_image_input(self._network(classifier), classifier, config)
-            return self.of_files(file, rounds=_QUICK_ROUNDS)[0]
+            open_session(file)
+            return file
         except Exception as error:  # The exporter and the runtime each have errors of their own.
             raise UserError(
                 f"{config.model.title} cannot be traced for onnxruntime ({first_line(error)})."
@@ -61,7 +65,7 @@ class Stopwatch:
         return slow / fast
 
     def _network(self, classifier: Classifier) -> onnx.ModelProto:
-        """torch's tracing exporter takes a twentieth of the time of the one that writes the final file."""
+        """torch's tracing exporter takes a small part of the time of the one that writes the final file."""
         started, file = time.perf_counter(), io.BytesIO()
         with exporting.quiet_exporters(), torch.no_grad():
             torch.onnx.export(
