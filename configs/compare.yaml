@@ -2,5 +2,5 @@ defaults:
   - _hydra
   - _self_
 
-runs: ???                 # run folders, as in 'runs=[A,B]'
+runs: ???                 # folders that train or eval wrote, as in 'runs=[A,B]'
 output_dir: null          # null: a new folder under outputs/

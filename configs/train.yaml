@@ -47,11 +47,15 @@ train:
 eval:
   every: 1                # epochs between evaluations; the run also evaluates at its end
   batch_size: null        # null: train.batch_size, or train.micro_batch if that is less
-  metrics: []             # f1, precision, recall, auc; topK, mean_per_class; for multi-label data map
+  metrics: []             # f1, precision, recall, sensitivity, specificity, auc, brier; topK, mean_per_class; map
   monitor: null           # the metric that picks the best checkpoint; null: top1, or map for multi-label data
   normal_class: null      # the class that means "no defect"; one threshold decides between it and all others
   target_recall: null     # the share of defects, or of each tag, that thresholds must catch; null: best F1
+  target_specificity: null  # in place of target_recall: the share of the other images that must pass
   positive_class: null    # with two classes, the class whose threshold applies; null: the rarer
+  calibrate: false        # fit a temperature on the validation images, which predictions and exports then use
+  unit: image             # group: score each value of data.columns.group once, by its images' mean score
+  by: []                  # columns of the table, such as [sex,view]: also score each of their values
   thumbnails: true        # false keeps your images out of report.html
 
 distributed:

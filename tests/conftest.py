@@ -40,7 +40,7 @@ commands/test_sweep commands/test_systems
 commands/test_resume commands/test_train. commands/test_recipes commands/test_diagnose
 commands/test_after_training commands/test_own_parts commands/test_run_records commands/test_devices
 commands/test_own_trainer commands/test_owners commands/test_auto. commands/test_shrink commands/test_stored
-commands/test_wrong_labels
+commands/test_wrong_labels commands/test_folds commands/test_study
 commands/test_honest_scores data/test_identity commands/test_sequences commands/test_verdicts
 evaluation/test_intervals data/test_layouts data/test_published_tables
 commands/test_second_device commands/test_callers_settings

@@ -10,7 +10,7 @@ bands: null               # the 1 or 3 bands that make the picture, from 0; null
 background: null          # the grey behind transparent pixels, 0 to 255; null: one on which the marks show
 decoding: null            # declared: follow each file's tags; pillow: as earlier releases; null: declared
 folds: null               # k: validate on one of k parts of the training images
-fold: 0                   # which part, from 0
+fold: 0                   # which part, from 0; all: train each, and pool their scores
 leaks: exclude            # keep: score images that the model trained on too, as a benchmark publishes them
 sampler: uniform          # balanced: each epoch draws every class equally often
 train_transforms: []

@@ -5,7 +5,7 @@ defaults:
 name: list
 root: ???
 channels: 3               # 1 reads the images as grey
-val_fraction: 0.1         # held out when there is no validation set
+val_fraction: 0.1         # held out when there is no validation set; 0: train on everything
 split_seed: 0
 max_unreadable: 0.01      # the share of training images that may be skipped; 0 allows none
 fast_decode: true         # in training, decode large JPEG files at a reduced size

@@ -8,7 +8,7 @@ from omegaconf import OmegaConf
 
 from trainer.commands import CONFIG_DIR, cli, open_keys
 from trainer.config.after_training import on_top
-from trainer.config.train import parse_train_config
+from trainer.config.train import TrainConfig, parse_train_config
 from trainer.config.trust import Trust
 from trainer.config.yaml_files import read_yaml
 from trainer.paddleclas.draft import group_option
@@ -71,7 +71,12 @@ def _with_the_stopped_search(values: Values) -> Values:
     keys: Sequence[str] | None = values.get("overridden")
     if keys is None or any(key.partition(".")[0] in _GROUPS for key in keys):
         return values | place
-    file = search / folders.SEARCH_CONFIG
+    return on_top(stored_request(search, values), values, keys) | place
+
+
+def stored_request(store: Path, values: Values) -> TrainConfig:
+    """The config that a plan was started with. `values` must name any code of the user's own in it."""
+    file = store / folders.REQUEST_FILE
     asked = parse_train_config(cli.plain_values(OmegaConf.create(dict(read_yaml(file)))))
     Trust.of(values).require(asked, file)
-    return on_top(asked, values, keys) | place
+    return asked

@@ -54,7 +54,7 @@ def main(values: dict[str, Any]) -> dict[str, Any]:
         data, data_config = run_data.for_inspection(config.data)
         config = dataclasses.replace(config, data=data_config)
         wanted = preprocessing_of(data_config, data)
-        splits = {"train": data.train, "val": data.val}
+        splits = {"train": data.train} | ({"val": data.val} if len(data.val) else {})
         try:
             test = (
                 None if isinstance(data_config, CustomData) else data_config.build_split(data.classes, "test")

@@ -39,6 +39,7 @@ def main(values: dict[str, Any]) -> dict[str, Any]:
     with logging_to_console():
         if request.checkpoint is not None:
             run = open_run(request.checkpoint, "checkpoint", trust, ("model", "loss", "batch", "split"))
+            run.require_one_model("checkpoint")
             config = diagnose.on_top_of(run.config, values, request.overridden)
             run = run.under(config)
             # A checkpoint that holds its batches needs no data, and so none of the data's code.

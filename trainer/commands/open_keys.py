@@ -68,13 +68,23 @@ def training_config(values: dict[str, Any], stated: Sequence[str] | None) -> Tra
     return _with_former_defaults(config, resumed.config, open_names) if resumed else config
 
 
-def on_top_of(run: SavedRun, values: dict[str, Any], keys: Sequence[str]) -> dict[str, Any]:
-    """The config of a run that is resumed, with the `values` of the `keys` that are given again."""
-    merged = on_top(run.config, values, keys)
+def names_data_or_a_model(keys: Sequence[str]) -> bool:
+    return any(key.partition(".")[0] in ("data", "model") for key in keys)
+
+
+def with_keys_given_again(config: TrainConfig, values: dict[str, Any], keys: Sequence[str]) -> dict[str, Any]:
+    """A length that is given again takes the place of the run's own, however that was set."""
+    merged = on_top(config, values, keys)
     if "train.epochs" in keys and "train.max_steps" not in keys:
         merged["train"]["max_steps"] = None
     if {"train.epochs", "train.max_steps"} & {*keys} and "train.minutes" not in keys:
         merged["train"] |= {"minutes": None, "fill_minutes": None}
+    return merged
+
+
+def on_top_of(run: SavedRun, values: dict[str, Any], keys: Sequence[str]) -> dict[str, Any]:
+    """The config of a run that is resumed, with the `values` of the `keys` that are given again."""
+    merged = with_keys_given_again(run.config, values, keys)
     config = parse_train_config(merged)
     run.require_trusted(config, teacher_of(config.distill, values["distill"]))
     run.require_paths(config)

@@ -15,6 +15,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.experimental.callback import Callback
 from omegaconf import DictConfig, OmegaConf, read_write
 
+from trainer.config.train import PENALTIES
 from trainer.reporting import ranking, sweep_table
 from trainer.runs import folders
 from trainer.runs.results import Results
@@ -109,7 +110,7 @@ def _direct_the_sweeper(config: DictConfig, swept: list[str]) -> str:
 
 
 def _direction_of(monitor: str | None) -> str:
-    return "minimize" if monitor == "loss" else "maximize"
+    return "minimize" if monitor in PENALTIES else "maximize"
 
 
 @warnings_passed_on()

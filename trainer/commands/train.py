@@ -1,13 +1,17 @@
 """`ampclas train`."""
 
+import dataclasses
 from typing import Any
 
-from trainer.commands import Command, Origin, auto_values, open_keys
+from trainer.commands import Command, Origin, auto_values, fold_values, open_keys
+from trainer.config.train import TrainConfig
 from trainer.config.trust import Trust
 from trainer.distributed import restarts
 from trainer.engine.fit import Planned, fit
 from trainer.runs import folders
-from trainer.runtime import clock
+from trainer.runtime import clock, slurm
+from trainer.runtime.errors import UserError
+from trainer.runtime.processes import launched_ranks
 
 
 def with_origin(values: dict[str, Any], origin: Origin) -> dict[str, Any]:
@@ -28,10 +32,32 @@ COMMAND = Command("train a classifier; with -m, a sweep", run_key="resume", with
 
 @clock.running()
 def main(values: dict[str, Any]) -> dict[str, Any]:
+    values = fold_values.completed(values)
     values = auto_values.completed(_after_a_restart(values) if values.get("auto") else values)
     merged = _after_a_restart(_on_top_of_the_resumed_run(dict(values)))
     config = open_keys.training_config(merged, values.get("stated"))
+    if config.data.fold == "all":
+        return _cross_validated(config)
+    if (folder := folders.existing(config.output_dir)) and folders.holds_folds(folder):
+        raise UserError(
+            f"output_dir: {folder} holds a cross-validation. Set data.fold=all, or choose a new folder."
+        )
     return fit(config, _searched if config.auto else None)
+
+
+def _cross_validated(config: TrainConfig) -> dict[str, Any]:
+    if slurm.tasks() > 1 or (launched_ranks() or 1) > 1:
+        raise UserError(
+            "data.fold=all starts a run for each fold, so start it as one process. Use distributed.nproc for "
+            "ranks. Or train each data.fold=N with output_dir=FOLDER/fold_N, and pool them afterwards."
+        )
+    folder, source = folders.for_training(config.output_dir, config.resume)
+    if source:
+        raise UserError(f"resume: {source} holds a single run, which data.fold=all cannot continue.")
+
+    from trainer.plans.folds import cross_validate
+
+    return cross_validate(dataclasses.replace(config, output_dir=folder, resume=None))
 
 
 def _searched(*arguments: Any) -> Planned:
@@ -59,7 +85,7 @@ def _on_top_of_the_resumed_run(values: dict[str, Any]) -> dict[str, Any]:
     if source == "auto":
         # Such a command must also be able to start the run, so it is complete if it names data or a model.
         source = folders.resumable(values.get("output_dir"))
-        if not source or any(key.partition(".")[0] in ("data", "model") for key in keys):
+        if not source or open_keys.names_data_or_a_model(keys):
             return values
 
     from trainer.runs.checkpoint import DamagedCheckpointError

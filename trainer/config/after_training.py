@@ -110,6 +110,7 @@ _TRAINING_ONLY = """
     data.train_transforms data.mix data.multi_scale data.max_unreadable data.fast_decode
     data.cache data.sampler
 """.split()
+_TARGETS = ("target_recall", "target_specificity")
 _CASTING = ("dtype", "use_promote", "custom_white_list", "custom_black_list", "fp32_modules")
 
 
@@ -165,6 +166,8 @@ def overridden(trained: TrainConfig, **sections: dict[str, Any]) -> TrainConfig:
         values["data"]["columns"]["split"] = None
     if data.get("name") in ("list", "custom"):
         values["data"]["multilabel"] = trained.multilabel
+    if any(sections.get("eval", {}).get(key) for key in _TARGETS):  # One takes the place of the other.
+        values["eval"] |= dict.fromkeys(_TARGETS)
     for name, changes in sections.items():
         for key, value in changes.items():
             values[name].get("args", {}).pop(key, None)  # An argument may be written beside its target.

@@ -14,7 +14,6 @@ from trainer.config import mappings
 from trainer.config.registry import Part, Target, subclasses
 from trainer.config.schema import (
     BelowOne,
-    Between,
     Bound,
     Count,
     Fraction,
@@ -107,7 +106,7 @@ class DataConfig(Part):
     background: Annotated[int, Bound("from 0 to 255", lambda level: 0 <= level <= 255)] | None = None
     decoding: Literal["declared", "pillow"] | None = None
     folds: Annotated[int, Bound("at least 2", lambda value: value >= 2)] | None = None
-    fold: Natural = 0
+    fold: Natural | Literal["all"] = 0
     leaks: Literal["exclude", "keep"] = "exclude"
     sampler: Literal["uniform", "balanced"] = "uniform"
 
@@ -117,7 +116,7 @@ class DataConfig(Part):
                 raise UserError(
                     f"data.train_transforms: {step.name} acts on the normalised image. Put it last."
                 )
-        if self.fold >= (self.folds or 1):
+        if not self.folds if self.fold == "all" else self.fold >= (self.folds or 1):
             limit = f"there are {self.folds} folds, counted from 0" if self.folds else "data.folds is not set"
             raise UserError(f"data.fold is {self.fold}, but {limit}.")
         if self.stated_channels not in (None, 1, 3):
@@ -144,6 +143,11 @@ class DataConfig(Part):
     @property
     def hold_out(self) -> HoldOut:
         return HoldOut()
+
+    @property
+    def holds_nothing_out(self) -> bool:
+        """Whether a run has no validation images, unless the data has a split of them."""
+        return False
 
     @property
     def origin(self) -> str:
@@ -225,7 +229,7 @@ class FileData(DataConfig):
 
     root: str
     channels: int = 3
-    val_fraction: Between = 0.1
+    val_fraction: BelowOne = 0.1
     split_seed: Natural = 0
     max_unreadable: BelowOne = 0.01
     fast_decode: bool = True
@@ -259,6 +263,10 @@ class FileData(DataConfig):
     @property
     def hold_out(self) -> HoldOut:
         return HoldOut(self.val_fraction, self.split_seed)
+
+    @property
+    def holds_nothing_out(self) -> bool:
+        return not (self.val_fraction or self.folds)
 
     @property
     def origin(self) -> str:

@@ -41,6 +41,12 @@ def _idle_amp_keys(amp: AmpConfig, low: str) -> Iterator[IdleKey]:
         yield from _changed(amp.loss_scale, "amp.loss_scale", adaptive, "the scale is static")
 
 
+def idle_without_validation(config: TrainConfig) -> Iterator[IdleKey]:
+    yield from _changed(config.train, "train", "early_stopping", "there are no validation images")
+    keys = "metrics monitor positive_class normal_class unit by thumbnails"
+    yield from _changed(config.eval, "eval", keys, "there are no validation images; eval will use it")
+
+
 def idle_keys(config: TrainConfig, low: str, ranks: int, on_cpu: bool) -> Iterator[IdleKey]:
     spread = config.distributed
     if ranks == 1:
@@ -71,6 +77,7 @@ def idle_keys(config: TrainConfig, low: str, ranks: int, on_cpu: bool) -> Iterat
         yield IdleKey("train.epochs", "train.max_steps sets the length of the run")
     if config.data.folds:
         yield from _changed(train, "train", "early_stopping", "a fold is scored at its last epoch")
+        yield from _changed(config.eval, "eval", "calibrate", "a fold may not fit its own; use data.fold=all")
     if train.ema_decay is None:
         yield from _changed(train, "train", "ema_warmup", "train.ema_decay is not set")
     if not config.distill.enabled:

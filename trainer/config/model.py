@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
+from pathlib import PureWindowsPath
 from typing import TYPE_CHECKING, Any, Literal, cast
 
 from trainer.config.registry import Part, Target
@@ -35,6 +36,13 @@ class ModelConfig(Part):
     def title(self) -> str:
         """What the log calls the model."""
         return self.source
+
+    @property
+    def shown_name(self) -> str:
+        """For files that users hand on, so without the folders of a path."""
+        return self.factory or (
+            self.title if self.title.startswith("hf-hub:") else PureWindowsPath(self.title).name
+        )
 
     def build(self, classes: int, channels: int, size: tuple[int, int]) -> nn.Module:
         """A model with fresh weights."""

@@ -17,7 +17,8 @@ from trainer.config.schema import Between, Bound, Count, Natural, NonNegative, P
 from trainer.runtime.errors import UserError
 
 _METRICS = {False: ("single-label", r"top[1-9]\d*|mean_per_class"), True: ("multi-label", "map")}
-_SHARED_METRICS = ("f1", "precision", "recall", "auc", "loss")
+_SHARED_METRICS = ("f1", "precision", "recall", "sensitivity", "specificity", "auc", "brier", "loss")
+PENALTIES = ("brier", "loss")  # the metrics that are better when lower
 _Recall = Annotated[float, Bound("above 0 and at most 1", lambda value: 0 < value <= 1)]
 
 
@@ -67,9 +68,29 @@ class Evaluation:
     metrics: tuple[str, ...] = ()
     monitor: str | None = None
     target_recall: _Recall | None = None
+    target_specificity: _Recall | None = None
     positive_class: str | None = None
     normal_class: str | None = None
+    calibrate: bool = False
+    unit: Literal["image", "group"] = "image"
+    by: str | tuple[str, ...] = ()
     thumbnails: bool = True
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "by", self.columns)
+        if self.target_recall and self.target_specificity:
+            raise UserError(
+                "eval.target_recall and eval.target_specificity each fix the threshold. Keep one."
+            )
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        """`eval.by`, which may be given as a single name."""
+        return (self.by,) if isinstance(self.by, str) else self.by
+
+    @property
+    def has_a_target(self) -> bool:
+        return bool(self.target_recall or self.target_specificity)
 
 
 @dataclass(frozen=True)
@@ -178,6 +199,11 @@ class TrainConfig:
     def monitor(self) -> str:
         """The metric that picks the best checkpoint, stops early and is returned to a sweeper."""
         return self.eval.monitor or ("map" if self.multilabel else "top1")
+
+    @property
+    def assessed_metric(self) -> str:
+        """The one that is set against a baseline. A loss has no scale for that."""
+        return self.metrics(0)[0] if self.monitor in PENALTIES else self.monitor
 
     def metrics(self, classes: int) -> tuple[str, ...]:
         """What an evaluation reports. The headline metric always comes first."""

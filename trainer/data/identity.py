@@ -137,8 +137,10 @@ def listing(images: Images) -> int:
 def fingerprint(images: Images, classes: Sequence[str]) -> str | None:
     """Equal for the same images with the same labels, in any order and at any place.
 
-    It is None for a user's own data set, whose images are known only by reading them all.
+    It is None for no images, and for a user's own data set, whose images are known only by reading them all.
     """
+    if not len(images):
+        return None
     if isinstance(images, FileImages):
         contents = marks_of(images)[:, BYTES]
     elif isinstance(images, ArrayImages):

@@ -85,7 +85,7 @@ def decided(images: Images, given: Reading) -> Reading:
 
 def require_readable(images: Images, reading: Reading) -> None:
     """For images that are scored, and had no say in the `reading`."""
-    if isinstance(images, FileImages) and reading.follows_tags:
+    if isinstance(images, FileImages) and reading.follows_tags and len(images):
         survey = Survey(images, reading, _IMAGES_READ)
         survey.require_pages(animations_too=False)
         if (images.labels != images.labels[:1]).any():  # One class may well be all dark.

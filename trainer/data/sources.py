@@ -3,8 +3,9 @@
 import itertools
 import os
 from array import array
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
@@ -12,6 +13,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from trainer.config.data import ListData
 from trainer.data.images import UNDECIDED, Spare, from_pixels, read_image
 from trainer.runtime.errors import UserError
 
@@ -84,12 +86,22 @@ class CachedCopy(NamedTuple):
     final: bool  # whether the pixels are the model's input, with no transform left to apply
 
 
+class TableLines(NamedTuple):
+    """Where each image stands in the table of a split."""
+
+    config: ListData
+    split: str
+    numbers: np.ndarray
+
+
 class FileImages:
     reading = UNDECIDED
     # A number for each image. Images that are no independent samples, such as a patient's, share one.
     groups: np.ndarray | None = None
     marks: np.ndarray | None = None  # what each image is known by; see identity.py
     leaked: int = 0  # how many images of this split the model trained on, whether they are left out or not
+    lines: TableLines | None = None
+    columns: Mapping[str, PathBlock] = MappingProxyType({})  # the table's further cells; see table_columns.py
 
     def __init__(self, root: str, paths: Iterable[str] | PathBlock, labels: Tensor, channels: int) -> None:
         self.root, self.labels, self.channels = root, labels, channels
@@ -122,6 +134,10 @@ class FileImages:
         part.reading = self.reading
         part.groups = None if self.groups is None else self.groups[indices.numpy()]
         part.marks = None if self.marks is None else self.marks[indices.numpy()]
+        part.lines = self.lines and self.lines._replace(numbers=self.lines.numbers[indices.numpy()])
+        part.columns = {
+            name: PathBlock(cells[index] for index in indices.numpy()) for name, cells in self.columns.items()
+        }
         return part
 
 

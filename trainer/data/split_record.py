@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -46,6 +47,14 @@ class SplitRecord:
     @classmethod
     def load(cls, tensors: dict[str, Tensor]) -> "SplitRecord":
         return cls(**{name: marks.numpy().view(np.uint64) for name, marks in tensors.items()})
+
+    @classmethod
+    def of_all(cls, folds: Sequence["SplitRecord"]) -> "SplitRecord":
+        """For the ensemble of these folds, which has trained on what any of them has."""
+        trained, paths = (
+            distinct(*(vars(each)[key] for each in folds)) for key in ("trained", "trained_paths")
+        )
+        return cls(trained, place=folds[0].place, trained_paths=paths, looks=folds[0].looks)
 
     @property
     def has_a_hold_out(self) -> bool:

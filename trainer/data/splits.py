@@ -23,7 +23,7 @@ _MOST_ADDED = 1000  # classes for which a group is sought, since each search is 
 
 
 def held_out(labels: Tensor, groups: np.ndarray | None, config: DataConfig) -> Tensor:
-    """Whether each image is for validation."""
+    """Whether each image is for validation. A command that only looks at all the folds gets the first."""
     fraction, seed, by_group = config.hold_out
     groups = np.arange(len(labels)) if groups is None else groups
     _, firsts, members = np.unique(groups, return_index=True, return_inverse=True)
@@ -33,7 +33,7 @@ def held_out(labels: Tensor, groups: np.ndarray | None, config: DataConfig) -> T
                 f"data.folds is {config.folds}, but there are only {len(firsts)} images or groups."
             )
         sides = _dealt(strata_of(labels.numpy()), members, np.full(config.folds, 1 / config.folds), seed)
-        return torch.from_numpy(sides == config.fold)
+        return torch.from_numpy(sides == (0 if config.fold == "all" else config.fold))
     if by_group:
         sides = _dealt(strata_of(labels.numpy()), members, np.array([1 - fraction, fraction]), seed)
         return torch.from_numpy(_with_every_class(sides == 1, labels.numpy(), members, fraction))
@@ -139,6 +139,8 @@ def of_files(train: FileImages, val: FileImages | None, config: DataConfig, clas
     identity.identify([train, val] if val else [train], classes, config.leaks == "exclude")
     if val:
         return Dataset(train, val, classes, train.channels)
+    if config.holds_nothing_out:
+        return Dataset(train, train.subset(torch.zeros(0, dtype=torch.long)), classes, train.channels)
     if config.folds:
         log.info(f"Validating on fold {config.fold} of {config.folds} of the training images.")
     parts = divided(train, held_out(train.labels, train.groups, config))

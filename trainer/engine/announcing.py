@@ -16,7 +16,7 @@ from trainer.data.readers.custom import CustomImages
 from trainer.data.sources import FileImages
 from trainer.engine import micro_batches
 from trainer.engine.training import Training
-from trainer.evaluation import assessment, screening
+from trainer.evaluation import assessment, results
 from trainer.evaluation.tally import describe_metrics
 from trainer.reporting import class_counts, provenance
 from trainer.reporting.metrics_file import thinned_records
@@ -40,7 +40,7 @@ def start(training: Training, given: TrainConfig) -> None:
     write_settings(training)
     stored_table.copy_to(folder, to_plain(config.data))
     log.info(f"Run folder: {folder}")
-    started = provenance.record(folder, training.device, ranks)
+    started = provenance.record(folder, training.device, ranks, training.pretrained_weights)
     versions = ", ".join(f"{name} {version}" for name, version in started["versions"].items())
     log.info(f"Command: {started['command']}\nVersions: {versions}", extra={"console": False})
     shape = "x".join(map(str, (student.preprocessing.channels, *student.preprocessing.size)))
@@ -125,11 +125,13 @@ def end(training: Training, summary: dict[str, Any]) -> None:
         log.warning(
             f"{summary['skipped_images']} unreadable training image(s) were skipped. train.log names them."
         )
-    if best := training.progress.best:
+    best = training.progress.best
+    if best and not best["val"]:
+        log.info(f"There is no validation score. Results are in {training.folder}")
+    elif best:
         log.info(
             f"Best: {describe_metrics(best['val'])} (epoch {best['epoch']}, {best['weights']} weights). "
             f"Results are in {training.folder}"
         )
         assessment.announce(summary["assessment"], records=thinned_records(training.folder))
-    if point := summary.get("operating_point"):
-        log.info(screening.describe(point, "validation"))
+    results.announce_further(summary, training.config, "validation")

@@ -28,7 +28,7 @@ def summary(training: Training, status: str) -> dict[str, Any]:
     if progress.promote_decided == 0:
         idle.add("amp.use_promote")
     best = progress.best
-    point = live.best and live.best.thresholds and live.best.thresholds.operating_point
+    chosen = live.best and live.best.thresholds
     return {
         "status": status,
         "output_dir": str(training.folder),
@@ -40,7 +40,9 @@ def summary(training: Training, status: str) -> dict[str, Any]:
         "monitor": training.config.monitor,
         **results.in_a_summary("val", best and best["val"], training.data.val, training.val_images),
         "assessment": best and best["assessment"],
-        **({"operating_point": point} if point else {}),
+        **(chosen.in_a_summary() if chosen else {}),
+        **({"calibration": best["calibration"]} if best and "calibration" in best else {}),
+        **(live.best.subgroups() if live.best and status == "completed" else {}),
         "best": best and {key: best[key] for key in ("step", "epoch", "weights")},
         "last": progress.last,
         "train_images_per_s": progress.images_per_s,

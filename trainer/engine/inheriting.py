@@ -54,7 +54,9 @@ def card_of(model: ModelConfig, key: str) -> Card:
     """The card of the weights that the model in the section `key` starts from."""
     pretrained.require_source(model, f"{key}.pretrained")
     if run := run_named_by(model):
-        return card_of_run(open_run(run, f"{key}.pretrained", sections=()))
+        opened = open_run(run, f"{key}.pretrained", sections=())
+        opened.require_one_model(f"{key}.pretrained")
+        return card_of_run(opened)
     if isinstance(model, LibraryModel):
         require_known(model, key)
     if not isinstance(model.pretrained, str):

@@ -18,6 +18,7 @@ from trainer.engine.callbacks.best import BestWeights, EarlyStopping
 from trainer.engine.callbacks.best_files import ReportPage
 from trainer.engine.callbacks.checkpoints import Checkpoints
 from trainer.engine.callbacks.hook import Hook
+from trainer.engine.callbacks.latest import LatestWeights
 from trainer.engine.callbacks.pacing import Pacer
 from trainer.engine.callbacks.profiling import Profiler
 from trainer.engine.callbacks.progress_log import ProgressLog
@@ -114,7 +115,8 @@ def train_as(
 def _hooks(training: Training, users: UserCallbacks) -> list[Hook]:
     """In the order in which they are called."""
     log_lines, page = ([ProgressLog(training)], [ReportPage(training)]) if training.world.leads else ([], [])
-    before_users = [BestWeights(training), *log_lines, EarlyStopping(training)]
+    kept = BestWeights(training) if len(training.data.val) else LatestWeights(training)
+    before_users = [kept, *log_lines, EarlyStopping(training)]
     pacer = [Pacer(training)] if training.config.train.minutes else []
     return [*before_users, users, Checkpoints(training, users), *pacer, Profiler(training), *page]
 

@@ -19,7 +19,7 @@ from trainer import amp, optim
 from trainer.amp import fp32_convolution
 from trainer.config import references
 from trainer.config.amp import AmpConfig
-from trainer.config.idle_keys import IdleKey, idle_keys
+from trainer.config.idle_keys import IdleKey, idle_keys, idle_without_validation
 from trainer.config.schema import parse, to_plain
 from trainer.config.train import TrainConfig
 from trainer.data import identity
@@ -49,6 +49,7 @@ from trainer.engine.symptoms import Symptoms
 from trainer.engine.teacher import Teacher
 from trainer.evaluation import thresholds
 from trainer.evaluation.tally import Scores
+from trainer.models import sources
 from trainer.models.factory import frozen_norms, norms_with_statistics
 from trainer.models.recompute import recompute_activations
 from trainer.optim.building import build_optimizer, require_steppable
@@ -89,9 +90,15 @@ class Training:
             config = resuming.with_choices(saved, config)
         parts = self._parts = build.build_parts(config, self.data, device, resumed)
         self.config, self.pipeline = parts.config, parts.pipeline()
+        self.pretrained_weights = None
+        if config.model.pretrained and not saved and world.leads:
+            self.pretrained_weights = sources.of_weights(
+                config.model, inheriting.card_of(config.model, "model")
+            )
         self.idle_keys = [
             *idle_keys(config, parts.policy.dtype, world.size, device.type == "cpu"),
             *idle_thresholds,
+            *(() if len(self.data.val) else idle_without_validation(config)),
         ]
 
         self._soft_labels = self._match = None
@@ -351,6 +358,7 @@ class Training:
             "best": best,
         }
         state["paths"] = identity.listing(self.data.val)
+        state["calibration"] = best.get("calibration")
         state["thresholds"] = chosen and dataclasses.asdict(chosen)
         return self._checkpoint(state, {"model": weights, "scores": scores.state_dict()})
 

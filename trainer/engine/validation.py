@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator
 
 import numpy as np
@@ -11,6 +12,7 @@ from trainer.config.train import TrainConfig
 from trainer.data.loading.batches import KeptWorkers
 from trainer.data.sources import Dataset
 from trainer.engine.training import Training
+from trainer.evaluation import results, two_classes, units
 from trainer.evaluation.scoring import batches_for, evaluate
 from trainer.evaluation.tally import Scores
 from trainer.models.classifier import Classifier
@@ -29,8 +31,9 @@ def workers_kept(training: Training) -> Iterator[None]:
     """
     config, kept = training.config, KeptWorkers()
     with contextlib.closing(kept):
-        size, workers = config.eval_batch_size, config.data.workers
-        batches_for(training.step.classifier, training.data.val, config, size, workers, training.world, kept)
+        images, size, workers = training.data.val, config.eval_batch_size, config.data.workers
+        if len(images):
+            batches_for(training.step.classifier, images, config, size, workers, training.world, kept)
         training.validation_workers = kept
         try:
             yield
@@ -39,17 +42,15 @@ def workers_kept(training: Training) -> Iterator[None]:
 
 
 def scores(training: Training, stop: StopRequest) -> dict[str, Scores]:
-    """Those of the `raw` weights, and of the `ema` if there is one."""
-    return {
-        which: _score(training, which, stop) for which in (("raw", "ema") if training.step.ema else ("raw",))
-    }
-
-
-def _score(training: Training, which: str, stop: StopRequest) -> Scores:
-    with _holding(training, lambda: training.weights(which), current=which == "raw") as classifier:
-        if training.has_learnt:
-            training.norm_statistics.renew(classifier, training.step, which, training.progress.steps)
-        return _evaluate(training, classifier, stop)
+    """Those of the `raw` weights, and of the `ema` if there is one. A run may have no images to score."""
+    found = {}
+    for which in ("raw", "ema") if training.step.ema else ("raw",):
+        with _holding(training, functools.partial(training.weights, which), which == "raw") as classifier:
+            if training.has_learnt:
+                training.norm_statistics.renew(classifier, training.step, which, training.progress.steps)
+            if len(training.data.val):
+                found[which] = _evaluate(training, classifier, stop)
+    return found
 
 
 def scores_of(training: Training, saved: Weights) -> Scores:
@@ -82,8 +83,19 @@ def _holding(training: Training, weights: Callable[[], Weights], current: bool) 
 
 
 def require_a_score(config: TrainConfig, data: Dataset) -> None:
-    """A monitor that is NaN at every evaluation could not choose the best weights."""
-    if config.monitor not in ("auc", "map") or config.data.folds:
+    """Refuses `eval` keys that the validation images cannot serve, such as a monitor that is always NaN."""
+    if not len(data.val):
+        for key in ("target_recall", "target_specificity", "calibrate"):
+            if getattr(config.eval, key):
+                raise UserError(
+                    f"eval.{key}: it is fitted to held-out images, and data.val_fraction=0 leaves none. "
+                    "Leave the key out, or use data.folds=5 data.fold=all, which also trains on every image."
+                )
+        return
+    results.require_scorable(data.val, config)
+    if config.data.folds:
+        units.require_possible(data.train, config)  # They choose a fold's thresholds.
+    if config.monitor not in ("auc", "map", *two_classes.METRICS) or config.data.folds:
         return
     counts = np.array(list(class_counts.counted(data.val.labels, data.classes).values()))
     if not ((counts > 0) & ((counts < len(data.val)) | (config.monitor == "map"))).any():

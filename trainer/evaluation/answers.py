@@ -37,6 +37,8 @@ class Answers:
     rivals: np.ndarray
     # For each image, if there is an `eval.normal_class`: its score for that class.
     normal_scores: np.ndarray = dataclasses.field(default_factory=lambda: np.empty(0))
+    # For each image, if there are two classes: the score of each.
+    both_scores: np.ndarray = dataclasses.field(default_factory=lambda: np.empty((0, 2)))
 
     def state_dict(self) -> dict[str, np.ndarray]:
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}

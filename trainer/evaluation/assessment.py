@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from trainer.evaluation import divergence, intervals
+from trainer.config.train import PENALTIES
+from trainer.evaluation import divergence, intervals, two_classes
 from trainer.evaluation.answers import Answers, macro_averages
 from trainer.evaluation.tally import Scores
 from trainer.runtime.errors import first_few
@@ -23,17 +24,16 @@ def assess(scores: Scores, monitor: str, classes: list[str], multilabel: bool) -
     A loss has no scale to be judged on, so the headline metric stands in for it. `scores` must come from an
     evaluation, since those of a checkpoint lack what intervals are made from.
     """
-    metric = next(iter(scores.metrics)) if monitor == "loss" else monitor
+    metric = next(iter(scores.metrics)) if monitor in PENALTIES else monitor
     answers, score = scores.answers, scores.metrics[metric]
     if answers is None or math.isnan(score):
         return None
-    numbers = np.arange(len(answers.score)) if scores.groups is None else scores.groups
-    groups = np.unique(numbers, return_inverse=True)[1]
-    ranges = {
-        name: intervals.of_score(name, scores.metrics[name], pulls, answers, groups, multilabel)
-        for name, pulls in scores.influences.items()
-        if not math.isnan(scores.metrics[name])
-    }
+    groups, ranges = scores.numbered_groups, {}
+    for name, pulls in scores.influences.items():
+        if not math.isnan(scores.metrics[name]):
+            sizes = intervals.groups_behind(name, answers, groups, multilabel, scores.sides.get(name))
+            ranges[name] = intervals.of_score(scores.metrics[name], pulls, groups, sizes)
+    penalties = scores.penalties | {"log_loss": answers.loss}
     present, recall = np.flatnonzero(answers.samples), np.array(scores.per_class["recall"])
     worst = present[np.argsort(recall[present], kind="stable")][:_WORST]
     groups_by_class = np.bincount(intervals.shares_of_groups(answers.truths, groups)[0])
@@ -42,8 +42,9 @@ def assess(scores: Scores, monitor: str, classes: list[str], multilabel: bool) -
         "metric": metric,
         "score": score,
         "interval": ranges[metric],
-        "intervals": ranges | {"log_loss": intervals.of_loss(answers.loss, groups)},
+        "intervals": ranges | {name: intervals.of_loss(each, groups) for name, each in penalties.items()},
         "samples": len(groups),
+        **({"unit": "group", "images": len(scores.of_images.score)} if scores.of_images else {}),
         "groups": int(groups.max()) + 1,
         "baseline": baseline,
         "commonest": classes[answers.samples.argmax()],
@@ -73,6 +74,8 @@ def _baseline(answers: Answers, metric: str, multilabel: bool) -> float:
         return int(np.sort(samples)[::-1][: int(metric.removeprefix("top"))].sum()) / images
     if metric in ("auc", "map"):
         return 0.5 if metric == "auc" else float(samples[samples > 0].mean() / images)
+    if metric in two_classes.METRICS:  # One answer for all gives 0 or 1, and a coin gives this.
+        return 0.5 if metric == "specificity" or multilabel else 1 / len(samples)
     commonest = np.arange(len(samples)) == samples.argmax()
     return macro_averages(np.stack([samples * commonest, samples, images * commonest]), multilabel)[metric]
 
@@ -84,15 +87,21 @@ def describe(assessment: dict[str, Any]) -> str:
         f"({round(row['recall'] * row['samples'])} of {row['samples']}{in_groups(row)})"
         for row in assessment["worst"]
     )
-    basis = f", from {assessment['samples']} images{in_groups(assessment)}" if in_groups(assessment) else ""
     text = (
         f"{assessment['metric']} is {assessment['score']:.4f}, with a 95% interval of {low:.4f} to "
-        f"{high:.4f}{basis}. Always answering {assessment['commonest']!r}, the commonest class, scores a "
-        f"baseline of {assessment['baseline']:.4f}.\nLowest recall: {worst}."
+        f"{high:.4f}{basis(assessment)}. Always answering {assessment['commonest']!r}, the commonest "
+        f"class, scores a baseline of {assessment['baseline']:.4f}.\nLowest recall: {worst}."
     )
     if unscored := assessment.get("unscored"):
         text += f"\nMeans over the classes leave out those with no image: {first_few(unscored)}."
     return text
+
+
+def basis(assessment: dict[str, Any]) -> str:
+    """Words to follow an interval, which say what it rests on. Empty if each image stands alone."""
+    if "unit" in assessment:
+        return f", from {assessment['samples']} groups, each scored once, of {assessment['images']} images"
+    return f", from {assessment['samples']} images{in_groups(assessment)}" if in_groups(assessment) else ""
 
 
 def in_groups(counted: dict[str, Any]) -> str:

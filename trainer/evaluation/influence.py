@@ -29,8 +29,8 @@ def on_rate(answers: Answers, metric: str) -> np.ndarray:
     rate = np.nan_to_num(rates(counts)["recall" if metric == "mean_per_class" else metric])
     weight = ratio(present, (of_images * counts[1] + of_calls * counts[2]) * present.sum())
     true, called = answers.truths[:, 1], answers.calls[:, 1]
-    as_labelled = _by_image(answers, answers.truths, weight[true] * (answers.hits - of_images * rate[true]))
-    return as_labelled - _by_image(answers, answers.calls, weight[called] * of_calls * rate[called])
+    as_labelled = by_image(answers, answers.truths, weight[true] * (answers.hits - of_images * rate[true]))
+    return as_labelled - by_image(answers, answers.calls, weight[called] * of_calls * rate[called])
 
 
 def on_auc(answers: Answers, blocks: RivalScores) -> np.ndarray:
@@ -38,7 +38,7 @@ def on_auc(answers: Answers, blocks: RivalScores) -> np.ndarray:
     areas, others = answers.auc(), len(answers.score) - answers.samples
     true, scored = answers.truths[:, 1], ~np.isnan(areas)
     correct = 1 - ratio(answers.rivals[:, :2].mean(1), others[true])
-    total = _by_image(answers, answers.truths, np.nan_to_num(correct - areas[true]) / answers.samples[true])
+    total = by_image(answers, answers.truths, np.nan_to_num(correct - areas[true]) / answers.samples[true])
     ladders = {c: np.sort(answers.true_scores[own]) for c, own in enumerate(answers.by_class()) if scored[c]}
     for first, scores in blocks:
         for c, ladder in ladders.items():
@@ -61,13 +61,13 @@ def on_map(answers: Answers, blocks: RivalScores) -> np.ndarray:
             gains = np.cumsum((1 - precision) / called)[ladder.searchsorted(ladder, "right") - 1]
             own_pulls[own] = (precision - precision.mean() + gains) / len(own)
             ladders[c] = ladder, np.append(0, np.cumsum(precision / called)) / len(own)
-    total = _by_image(answers, answers.truths, own_pulls)
+    total = by_image(answers, answers.truths, own_pulls)
     for first, scores in blocks:
         for c, (ladder, harm) in ladders.items():
             total[first : first + scores.shape[1]] -= harm[ladder.searchsorted(scores[c], "right")]
     return total / max(1, len(ladders))
 
 
-def _by_image(answers: Answers, pairs: np.ndarray, values: np.ndarray) -> np.ndarray:
+def by_image(answers: Answers, pairs: np.ndarray, values: np.ndarray) -> np.ndarray:
     """Adds up a value for each [image, class] pair."""
     return np.bincount(pairs[:, 0], values, len(answers.score)).astype(float)

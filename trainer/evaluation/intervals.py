@@ -15,24 +15,12 @@ _UNSEEN_VARIANCE = 0.5
 _UNSEEN_LOSS = 2  # times the mean loss, by which one more group might have stood out
 
 
-def of_score(
-    metric: str, score: float, pulls: np.ndarray, answers: Answers, groups: np.ndarray, multilabel: bool
-) -> list[float]:
+def of_score(score: float, pulls: np.ndarray, groups: np.ndarray, sizes: np.ndarray) -> list[float]:
     """Wilson's interval, for as many coin flips as would vary as this score does.
 
-    `pulls` has each image's influence on the score, and `groups` numbers each image's group from 0.
+    `pulls` has each image's influence on the score, `groups` numbers each image's group from 0, and `sizes`
+    is what `groups_behind` gives.
     """
-    return _around(score, pulls, groups, _groups_behind(metric, answers, groups, multilabel))
-
-
-def of_share(hits: np.ndarray, groups: np.ndarray) -> list[float]:
-    """For the share of `hits` that are true. `groups` has any number for each one's group."""
-    groups = np.unique(groups, return_inverse=True)[1]
-    sizes = np.array([_even_count(np.bincount(groups).astype(float))])
-    return _around(float(hits.mean()), influence.on_mean(hits), groups, sizes)
-
-
-def _around(score: float, pulls: np.ndarray, groups: np.ndarray, sizes: np.ndarray) -> list[float]:
     # The score is at its least certain if all the images of a group stand or fall together.
     fewest_flips = len(sizes) ** 2 / (1 / sizes).sum()
     if not 0 < score < 1:
@@ -42,12 +30,19 @@ def _around(score: float, pulls: np.ndarray, groups: np.ndarray, sizes: np.ndarr
     return _wilson(score, one_flip / max(seen, min(seen + unseen, one_flip / fewest_flips)))
 
 
+def of_share(hits: np.ndarray, groups: np.ndarray) -> list[float]:
+    """For the share of `hits` that are true. `groups` has any number for each one's group."""
+    groups = np.unique(groups, return_inverse=True)[1]
+    sizes = np.array([even_count(np.bincount(groups).astype(float))])
+    return of_score(float(hits.mean()), influence.on_mean(hits), groups, sizes)
+
+
 def of_loss(losses: np.ndarray, groups: np.ndarray) -> list[float] | None:
     """Student's interval for the mean, on a log scale. None for one group, or if a loss is not finite."""
     sizes = np.bincount(groups)
     if len(sizes) < 2 or not np.isfinite(losses).all() or not losses.any():
         return None
-    mean, count = float(losses.mean()), max(2.0, _even_count(sizes))
+    mean, count = float(losses.mean()), max(2.0, even_count(sizes))
     seen = math.sqrt(_variance(influence.on_mean(losses), groups) * count / (count - 1)) / mean
     factor = math.exp(special.stdtrit(count - 1, 0.975) * math.hypot(seen, _UNSEEN_LOSS / count))
     return [mean / factor, mean * factor]
@@ -64,16 +59,21 @@ def _variance(pulls: np.ndarray, groups: np.ndarray) -> float:
     return float((np.bincount(groups, pulls) ** 2).sum())
 
 
-def _even_count(sizes: np.ndarray) -> float:
+def even_count(sizes: np.ndarray) -> float:
     """How many groups of one size tell as much as groups of these sizes (Kish's effective sample size)."""
     return float(sizes.sum() ** 2 / (sizes**2).sum())
 
 
-def _groups_behind(metric: str, answers: Answers, groups: np.ndarray, multilabel: bool) -> np.ndarray:
-    """For each term that the metric averages, the `_even_count` of the groups on which that term rests."""
-    sizes, classes = np.bincount(groups).astype(float), len(answers.samples)
-    if metric.startswith("top"):
-        return np.array([_even_count(sizes)])
+def groups_behind(
+    metric: str, answers: Answers, groups: np.ndarray, multilabel: bool, side: np.ndarray | None = None
+) -> np.ndarray:
+    """For each term that the metric averages, the `even_count` of the groups on which that term rests.
+
+    `side` marks the images that count, for a sensitivity or a specificity.
+    """
+    sizes, classes = np.bincount(groups, side).astype(float), len(answers.samples)
+    if metric.startswith("top") or metric == "specificity" or (side is not None and not side.all()):
+        return np.array([even_count(sizes)])
     label, group, images = shares_of_groups(
         answers.calls if metric == "precision" else answers.truths, groups
     )

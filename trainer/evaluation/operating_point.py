@@ -58,4 +58,6 @@ class OperatingPoint:
             row | {name: values[place] for name, values in columns.items()}
             for place, row in enumerate(chosen.classes)
         ]
-        return dataclasses.replace(chosen, classes=rows)
+        return dataclasses.replace(
+            chosen, classes=rows, at_threshold=scores.at_thresholds.get("at_threshold")
+        )

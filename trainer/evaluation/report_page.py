@@ -7,14 +7,14 @@ import io
 import os
 import time
 from collections.abc import Iterator, Sequence
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from PIL import Image
 
 from trainer.data.sources import FileImages, Images
-from trainer.evaluation import assessment, screening
+from trainer.evaluation import assessment, calibration, screening, thresholds
 from trainer.evaluation.answers import Answers, ratio
 from trainer.evaluation.heat_maps import HeatMaps, overlay
 from trainer.evaluation.results import Evaluated, names_by_image, path_of
@@ -56,13 +56,15 @@ def write(
     # The classes that are present, from the lowest recall up, and then the others.
     order = np.lexsort((scores.per_class["recall"], answers.samples == 0)) if answers else np.arange(0)
     columns = {name: values for name, values in scores.per_class.items() if name != "accuracy"}
-    mistakes = _mistakes(answers, evaluated, names) if answers and images else None
+    of_images = scores.image_answers
+    mistakes = _mistakes(of_images, evaluated, names) if of_images and images else None
     shared = os.path.commonprefix([mistake["path"] for mistake in mistakes or ()])  # noqa: RUF071
     checkpoint = Path(summary.get("checkpoint", ""))
     run_folder = (
         folder if not checkpoint.name else checkpoint.parents[checkpoint.parent.name == "checkpoints"]
     )
-    point = summary.get("operating_point")
+    point, scored = summary.get("operating_point"), "held-out" if "folds" in summary else _SPLITS[split]
+    models = dict.fromkeys(row["model"] for row in summary.get("folds", ())) or [config.model.shown_name]
     write_page(
         folder / FILE,
         FILE,
@@ -71,23 +73,27 @@ def write(
         summary=summary,
         checkpoint=checkpoint.name,
         run_name=environment.scrubbed(run_folder.resolve().name),
-        model_name=environment.scrubbed(config.model.factory or PureWindowsPath(config.model.title).name),
+        model_name=environment.scrubbed(" or ".join(models)),
         data_name=environment.scrubbed(Path(config.data.origin).name),
         metrics=scores.metrics,
         verdict=verdict,
         warnings=list(_warnings(summary, records)),
-        point=point
-        and {"text": screening.describe(point, _SPLITS[split]), **_trade_off_of(point, evaluated)},
+        scored=scored,
+        basis=verdict and assessment.basis(verdict),
+        decision=thresholds.sentence(summary, scored) if point or config.eval.has_a_target else None,
+        calibrated=calibration.describe(summary["calibration"]) if "calibration" in summary else None,
+        point=point and _trade_off_of(point, evaluated),
         classes=names,
         columns=columns,
         listed=order[:_LISTED_CLASSES].tolist(),
         training=_training_charts(records, config.monitor, [heal["step"] for heal in summary["heals"]]),
         quality=_quality_charts(answers, order, names, config.multilabel) if answers else [],
+        roc=_roc_chart(answers, order, names, summary) if answers and answers.rivals.size else None,
         shrink=_against_latency(summary["shrink"], config.monitor) if "shrink" in summary else None,
         thresholds=evaluated.thresholds,
         at_thresholds=scores.at_thresholds,
         confusion=_confusion(scores) if answers and not config.multilabel else None,
-        wrong=int((answers.error_score >= 0).sum()) if answers else None,
+        wrong=int((of_images.error_score >= 0).sum()) if of_images else None,
         mistakes=mistakes,
         folder=shared[: shared.rfind(os.sep) + 1] if len(shared) > _SHORT_PATH else "",
         operators=operators,
@@ -96,7 +102,7 @@ def write(
 
 def shows_mistakes(evaluated: Evaluated) -> bool:
     """Whether the page has pictures of mistakes, whose heat maps need `evaluated.classifier`."""
-    answers = evaluated.scores.answers
+    answers = evaluated.scores.image_answers
     return bool(evaluated.config.eval.thumbnails and answers and (answers.error_score >= 0).any())
 
 
@@ -119,8 +125,7 @@ def _trade_off_of(point: dict[str, Any], evaluated: Evaluated) -> dict[str, Any]
     answers = evaluated.scores.answers
     if not (answers and answers.normal_scores.size and point["good"] and point["defects"]):
         return {"chart": None, "rows": []}
-    groups = evaluated.images.groups if isinstance(evaluated.images, FileImages) else None
-    screened = screening.Screening(answers, evaluated.classes, point["normal_class"], groups)
+    screened = screening.Screening(answers, evaluated.classes, point["normal_class"], evaluated.scores.groups)
     _, caught, rejected = screened.trade_off()
     lines = [
         Line("every threshold", 100 * rejected / screened.good, 100 * caught / screened.defects),
@@ -202,6 +207,32 @@ def _quality_charts(
             f"Calibration: the share that {what} (mean gap {error:.1%})", "score", lines, unit, unit
         ),
     ]
+
+
+def _roc_chart(
+    answers: Answers, order: np.ndarray, names: list[str], summary: dict[str, Any]
+) -> dict[str, Any] | None:
+    """Of the positive class with its chosen point, or else of the classes with the lowest recall."""
+    areas, curves, point = answers.auc(), answers.curves(), summary.get("at_threshold")
+    shown = [summary["classes"].index(point["positive_class"])] if point else order.tolist()
+    lines = []
+    for label in [each for each in shown if not np.isnan(areas[each])][:_CURVES]:
+        curve = curves[label]
+        # Each image of the class is a step up, which slopes where other images have the same score.
+        before = np.sort(answers.rivals[answers.truths[:, 1] == label, 1]) / (
+            len(answers.score) - len(curve.recall)
+        )
+        recall, firsts = np.unique(curve.recall, return_index=True)
+        across = np.stack([before[firsts], curve.false_alarms[firsts]], 1).ravel()
+        up = np.stack([np.append(0, recall[:-1]), recall], 1).ravel()
+        lines.append(Line(f"{names[label]} (AUC {areas[label]:.3f})", [0, *across, 1], [0, *up, 1]))
+    if not lines:
+        return None
+    if point:
+        lines.append(Line("the chosen threshold", [1 - point["specificity"]], [point["sensitivity"]]))
+    unit = (0.0, 1.0)
+    chance = Line("chance", unit, unit, dashed=True)
+    return charts.chart("ROC: sensitivity", "1 - specificity", [*lines, chance], unit, unit)
 
 
 def _confusion(scores: Scores) -> dict[str, Any]:

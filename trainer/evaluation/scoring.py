@@ -3,8 +3,10 @@
 import contextlib
 import functools
 import tempfile
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterable, Iterator
+from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -15,6 +17,7 @@ from trainer.data.loading.prefetch import on_device
 from trainer.data.sources import FileImages, Images
 from trainer.data.transforms.pipeline import Pipeline
 from trainer.distributed.world import ALONE, World
+from trainer.evaluation import units
 from trainer.evaluation.tally import Scores, Tally
 from trainer.evaluation.thresholds import Thresholds
 from trainer.models.classifier import Classifier
@@ -24,6 +27,8 @@ from trainer.runtime.user_code import TargetError
 
 _BLOCK = 2**20  # outputs that are held at once
 _SPOOLED_IN_MEMORY = 2**25  # bytes
+
+_Blocks = Iterable[tuple[Tensor, Tensor]]  # of outputs and labels
 
 
 def batches_for(
@@ -68,11 +73,62 @@ def evaluate(
         classifier, images, config, config.eval_batch_size, config.data.workers, world, kept
     )
     exchange = _Exchange(batches, classifier, world, stop or StopRequest())
-    with contextlib.closing(batches), tempfile.SpooledTemporaryFile(_SPOOLED_IN_MEMORY) as spool:
-        tally = Tally(config, loss, classifier.device, len(images), spool, thresholds, classifier.classes)
-        for outputs, labels in exchange.blocks(len(images), config.eval_batch_size):
-            tally.add(outputs, labels)
-        return tally.scores(images.groups if isinstance(images, FileImages) else None)
+    with contextlib.closing(batches):
+        blocks = exchange.blocks(len(images), config.eval_batch_size)
+        return _Scorer(config, classifier.classes, loss, classifier.device, thresholds)(blocks, images)
+
+
+def of_outputs(
+    outputs: Tensor,
+    images: Images,
+    loss: nn.Module | None,
+    config: TrainConfig,
+    classes: list[str],
+    device: torch.device | None = None,
+) -> Scores:
+    """As `evaluate`, from the outputs that one kept. `device` is that of the loss."""
+    blocks = _in_blocks(outputs, images.labels, config)
+    return _Scorer(config, classes, loss, device or outputs.device, None)(blocks, images)
+
+
+def _block_rows(batch_size: int, classes: int) -> int:
+    return batch_size * max(1, _BLOCK // (batch_size * classes))
+
+
+def _in_blocks(outputs: Tensor, labels: Tensor, config: TrainConfig) -> _Blocks:
+    rows = _block_rows(config.eval_batch_size, outputs.shape[1])
+    return zip(outputs.split(rows), labels.split(rows), strict=True)
+
+
+@dataclass
+class _Scorer:
+    config: TrainConfig
+    classes: list[str]
+    loss: nn.Module | None
+    device: torch.device
+    thresholds: Thresholds | None
+
+    def __call__(self, blocks: _Blocks, images: Images) -> Scores:
+        config, groups = self.config, images.groups if isinstance(images, FileImages) else None
+        merged, is_needed_later = units.of(images, config), config.data.folds or config.eval.by
+        if not (merged or is_needed_later or config.eval.calibrate):
+            return self._tallied(blocks, len(images), groups)
+        held = list(blocks)
+        outputs, labels = (torch.cat([part.cpu() for part in parts]) for parts in zip(*held, strict=True))
+        scores = self._tallied(held, len(images), groups)
+        if merged:
+            groups = None if groups is None else groups[merged.firsts]
+            of_units = _in_blocks(merged.merged(outputs, config), labels[merged.firsts], config)
+            whole = self._tallied(of_units, len(merged.keys), groups)
+            scores = replace(whole, of_images=scores.answers, overflowed=scores.overflowed)
+        return replace(scores, outputs=outputs)
+
+    def _tallied(self, blocks: _Blocks, count: int, groups: np.ndarray | None) -> Scores:
+        with tempfile.SpooledTemporaryFile(_SPOOLED_IN_MEMORY) as spool:
+            tally = Tally(self.config, self.loss, self.device, count, spool, self.thresholds, self.classes)
+            for outputs, labels in blocks:
+                tally.add(outputs, labels)
+            return tally.scores(groups)
 
 
 class _Exchange:
@@ -101,7 +157,7 @@ class _Exchange:
     def blocks(self, images: int, batch_size: int) -> Iterator[tuple[Tensor, Tensor]]:
         coming = self._next()
         classes = max(self.world.gather(coming[1].shape[1] if coming else 1))
-        rows = batch_size * max(1, _BLOCK // (batch_size * classes))
+        rows = _block_rows(batch_size, classes)
         for first in range(0, images, rows):
             own, block = [], []
             while coming and coming[0] < first + rows:

@@ -41,11 +41,14 @@ class Screening:
         sides = (np.sort(self._scores[side]) for side in (~self._is_good, self._is_good))
         return TradeOff(thresholds, *(side.searchsorted(thresholds) for side in sides))
 
-    def threshold_for(self, target_recall: float | None) -> float:
-        """The one that rejects the fewest good images at that recall, or else has the best F1 for defects."""
+    def threshold_for(self, target_recall: float | None, target_specificity: float | None = None) -> float:
+        """The best one that meets the target, or without a target the one with the best F1 for defects."""
         if not (self.good and self.defects):
             return 0.5
         thresholds, caught, rejected = self.trade_off()
+        if target_specificity:
+            allowed = (self.good - rejected) / self.good >= target_specificity
+            return float(thresholds[np.where(allowed, caught, -1).argmax()])
         if target_recall is None:
             return float(thresholds[(caught / (caught + rejected + self.defects)).argmax()])
         fewest = rejected[(caught / self.defects >= target_recall).argmax()]

@@ -11,8 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from trainer import losses
-from trainer.config.train import TrainConfig
-from trainer.evaluation import influence
+from trainer.config.train import PENALTIES, TrainConfig
+from trainer.evaluation import influence, two_classes
 from trainer.evaluation.answers import Answers, macro, macro_averages, rates, ratio
 from trainer.evaluation.screening import Screening
 from trainer.evaluation.thresholds import Thresholds
@@ -35,23 +35,63 @@ class Scores:
     overflowed: Sequence[int] = ()  # the images whose output is not finite
     answers: Answers | None = None
     at_thresholds: dict[str, Any] | None = None
-    # Intervals are made from these two, which no checkpoint holds.
-    influences: dict[str, np.ndarray] = field(default_factory=dict)  # of each image, on each metric
     groups: np.ndarray | None = None  # Images that are no independent samples share a number.
+    # With `eval.unit=group`, the fields above are of the groups, and these are the images' own answers.
+    of_images: Answers | None = None
+    outputs: Tensor | None = None  # [image, class], if the settings have a use for them
+    pairing: dict[str, np.ndarray] = field(default_factory=dict)  # see pairing.py
+    # Intervals are made from these, which no checkpoint holds. Each has a value for each image.
+    influences: dict[str, np.ndarray] = field(default_factory=dict)  # on each metric
+    sides: dict[str, np.ndarray] = field(default_factory=dict)  # whether such a metric rests on the image
+    penalties: dict[str, np.ndarray] = field(default_factory=dict)  # whose mean is the metric
+
+    @property
+    def image_answers(self) -> Answers | None:
+        return self.of_images or self.answers
+
+    @property
+    def numbered_groups(self) -> np.ndarray:
+        """Each sample's group, counted from 0."""
+        if self.groups is None:
+            return np.arange(self.metrics["samples"])
+        return np.unique(self.groups, return_inverse=True)[1]
 
     def state_dict(self) -> dict[str, Tensor]:
-        """The answers and the per-class columns. The columns are numbered, since a file sorts its tensors."""
+        """The per-class columns are numbered, since a file sorts its tensors."""
         columns = {f"{place}/{name}": each for place, (name, each) in enumerate(self.per_class.items())}
-        arrays = columns | (self.answers.state_dict() if self.answers else {})
-        return {name: torch.from_numpy(np.array(values)) for name, values in arrays.items()}
+        further = {"groups": self.groups, "outputs": None if self.outputs is None else self.outputs.numpy()}
+        parts: dict[str, dict[str, Any]] = {
+            "": columns | (self.answers.state_dict() if self.answers else {}),
+            "images:": self.of_images.state_dict() if self.of_images else {},
+            "pairing:": self.pairing,
+            "further:": {name: values for name, values in further.items() if values is not None},
+        }
+        return {
+            prefix + name: torch.from_numpy(np.array(values))
+            for prefix, arrays in parts.items()
+            for name, values in arrays.items()
+        }
 
     @classmethod
     def load(cls, metrics: dict[str, Any], state: dict[str, Tensor], multilabel: bool) -> "Scores | None":
         if "truths" not in state:
             return None
         columns = {key.partition("/")[2]: state[key].tolist() for key in sorted(state) if "/" in key}
-        answers = Answers(**{key: value.numpy() for key, value in state.items() if "/" not in key})
-        return cls(metrics, columns, None if multilabel else _confusion(answers), answers=answers)
+        parts: dict[str, dict[str, np.ndarray]] = collections.defaultdict(dict)
+        for key in (key for key in state if "/" not in key):
+            part, _, name = key.rpartition(":")
+            parts[part][name] = state[key].numpy()
+        answers = Answers(**parts[""])
+        return cls(
+            metrics,
+            columns,
+            None if multilabel else _confusion(answers),
+            answers=answers,
+            groups=parts["further"].get("groups"),
+            of_images=Answers(**parts["images"]) if parts["images"] else None,
+            outputs=state.get("further:outputs"),
+            pairing=parts["pairing"],
+        )
 
 
 def describe_metrics(metrics: dict[str, Any]) -> str:
@@ -64,6 +104,16 @@ def probabilities(outputs: Tensor, config: TrainConfig) -> Tensor:
     if config.outputs_probabilities:
         return outputs
     return outputs.sigmoid() if config.scores_are_independent else outputs.softmax(1)
+
+
+def log_losses(outputs: Tensor, true: Tensor, config: TrainConfig) -> Tensor:
+    """Each image's plain log loss. `true` says which classes it has."""
+    outputs = outputs.double()
+    if not config.scores_are_independent:
+        return -outputs.log_softmax(1)[true]
+    if config.outputs_probabilities:
+        return -torch.where(true, outputs, 1 - outputs).log().clamp(min=-100).mean(1)
+    return -F.logsigmoid(torch.where(true, outputs, -outputs)).mean(1)
 
 
 class Tally:
@@ -112,13 +162,19 @@ class Tally:
         parts |= {
             "hits": called[truths.unbind(1)],
             "true_scores": scores[truths.unbind(1)],
-            "loss": self._log_loss(outputs, labels, true),
+            "loss": log_losses(outputs, true, self.config),
             "overflowed": _overflowed(outputs),
         }
         for name, pairs in (("truths", truths), ("calls", called.nonzero())):
             parts[name] = (pairs.cpu() + torch.tensor([first, 0])).int()
         if (normal := self.config.normal_class) is not None:
             parts["normal_scores"] = scores[:, self._class_names.index(normal)]
+        is_a_pair = self.classes == 2 and not self.config.multilabel
+        if is_a_pair:
+            parts["both_scores"] = scores
+        if "brier" in self._names:  # As in scikit-learn, it is halved for two classes.
+            squares = (scores - true.double()).square()
+            parts["brier"] = squares.mean(1) if is_a_pair or self.config.multilabel else squares.sum(1)
         if self.thresholds:
             decided = torch.from_numpy(self.thresholds.decide(scores.cpu().numpy())).to(self._place)
             decided &= ~parts["overflowed"][:, None]
@@ -151,14 +207,6 @@ class Tally:
             if share:
                 sums += float(term(outputs.to(self.device), labels.to(self.device))) * share, share
 
-    def _log_loss(self, outputs: Tensor, labels: Tensor, true: Tensor) -> Tensor:
-        outputs = outputs.double()
-        if not self.config.scores_are_independent:
-            return F.cross_entropy(outputs, labels, reduction="none")
-        if self.config.outputs_probabilities:
-            return -torch.where(true, outputs, 1 - outputs).log().clamp(min=-100).mean(1)
-        return -F.logsigmoid(torch.where(true, outputs, -outputs)).mean(1)
-
     def _multi_label(self, scores: Tensor, true: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
         called = scores >= THRESHOLD
         certainty = torch.maximum(scores, 1 - scores)
@@ -170,8 +218,8 @@ class Tally:
 
     def scores(self, groups: np.ndarray | None = None) -> Scores:
         parts = {name: np.frombuffer(held, self._kinds[name]) for name, held in self._parts.items()}
-        depth, overflowed, decided = (
-            parts.pop(key, np.empty(0)) for key in ("depth", "overflowed", "decided")
+        depth, overflowed, decided, brier = (
+            parts.pop(key, np.empty(0)) for key in ("depth", "overflowed", "decided", "brier")
         )
         parts["calibration"], multilabel = parts["calibration"].sum(0), self.config.multilabel
         answers = Answers(
@@ -191,6 +239,14 @@ class Tally:
         if "auc" in self._names:
             by_class["auc"] = answers.auc()
             metrics["auc"] = macro(by_class["auc"])
+        penalties = {"brier": brier} if brier.size else {}
+        sided = {
+            name: two_classes.rate(name, answers, self.config, self._class_names)
+            for name in two_classes.METRICS
+            if name in self._names
+        }
+        metrics |= {name: float(each.mean()) for name, each in penalties.items()}
+        metrics |= {name: each.value for name, each in sided.items()}
         if self._terms:
             means = ratio(self._losses[:, 0], self._losses[:, 1], np.nan)
             metrics["loss"] = float(np.dot([weight for weight, _ in self._terms], means))
@@ -203,8 +259,14 @@ class Tally:
             np.flatnonzero(overflowed).tolist(),
             answers,
             self._at_thresholds(decided.sum(0), answers, groups) if self.thresholds else None,
-            {name: self._influence(name, answers, depth) for name in reported if name != "loss"},
             groups,
+            influences={
+                name: sided[name].pulls if name in sided else self._influence(name, answers, depth)
+                for name in reported
+                if name not in PENALTIES
+            },
+            sides={name: each.side for name, each in sided.items()},
+            penalties=penalties,
         )
 
     def _influence(self, metric: str, answers: Answers, depth: np.ndarray) -> np.ndarray:
@@ -230,6 +292,11 @@ class Tally:
         if (normal := self.config.normal_class) is not None and normal == self.thresholds.positive:
             threshold = self.thresholds.values[self._class_names.index(normal)]
             figures["operating_point"] = Screening(answers, self._class_names, normal, groups).at(threshold)
+        elif (label := self.thresholds.positive_index) is not None and self._class_names:
+            names, threshold = self._class_names, self.thresholds.values[label]
+            figures["at_threshold"] = two_classes.at_threshold(
+                answers, names, names[label], threshold, groups
+            )
         return figures
 
     def _rival_scores(self, answers: Answers) -> Iterator[tuple[int, Tensor]]:

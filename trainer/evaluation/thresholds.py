@@ -9,12 +9,13 @@ import numpy as np
 
 from trainer.config.idle_keys import IdleKey
 from trainer.config.train import Evaluation, TrainConfig
-from trainer.evaluation import screening
+from trainer.evaluation import screening, two_classes
 from trainer.evaluation.answers import Answers, Curve
 from trainer.runtime.errors import UserError, first_few, first_line, suggest
 
 FILE = "thresholds.json"
 _ABOVE_ALL = np.nextafter(1, 2)  # the threshold that catches a defect whose score for the normal class is 1
+_ROUNDING = 1e-12  # 1 - 0.9 is below 0.1 in floats.
 
 
 @dataclass(frozen=True)
@@ -26,8 +27,25 @@ class Thresholds:
 
     classes: list[dict[str, Any]]  # each one's name and threshold, and its validation figures there
     positive: str | None
-    target_recall: float | None  # None: the best F1
+    target_recall: float | None  # Without either target, they give the best F1.
     operating_point: dict[str, Any] | None = None  # with `eval.normal_class`: the validation figures
+    target_specificity: float | None = None
+    at_threshold: dict[str, Any] | None = None  # otherwise, for two classes: the validation figures
+
+    @property
+    def has_a_target(self) -> bool:
+        return bool(self.target_recall or self.target_specificity)
+
+    @property
+    def aim(self) -> str:
+        if self.target_specificity:
+            return f"a specificity of {self.target_specificity:g}"
+        return f"a recall of {self.target_recall:g}" if self.target_recall else "the best F1"
+
+    def in_a_summary(self, scored: dict[str, Any] | None = None) -> dict[str, Any]:
+        """The figures on the validation images, or those that another split has `scored`."""
+        figures = vars(self) if scored is None else scored
+        return {key: figures[key] for key in ("operating_point", "at_threshold") if figures.get(key)}
 
     @property
     def values(self) -> list[float]:
@@ -57,7 +75,7 @@ def idle_keys(settings: Evaluation, classes: list[str], multilabel: bool) -> lis
     if multilabel:
         return [IdleKey(f"eval.{key}", "in multi-label data, each class is positive") for key in given]
     if settings.normal_class is None and len(classes) != 2:
-        given += [] if settings.target_recall is None else ["target_recall"]
+        given += [key for key in ("target_recall", "target_specificity") if getattr(settings, key)]
         reason = "thresholds are for two classes or multi-label data, unless eval.normal_class is set"
         return [IdleKey(f"eval.{key}", reason) for key in given]
     if given and (name := getattr(settings, given[0])) not in classes:
@@ -72,41 +90,64 @@ def chosen_on(
     """From the answers for the validation set, if this kind of data has thresholds."""
     if not (answers and applies(classes, config)):
         return None
+    settings = config.eval
     if (normal := config.normal_class) is None:
-        return choose(answers, config.eval, classes, config.multilabel)
+        return choose(answers, settings, classes, config.multilabel, groups)
     if not answers.normal_scores.size:
         return None
     screened = screening.Screening(answers, classes, normal, groups)
-    threshold = screened.threshold_for(config.eval.target_recall)
+    threshold = screened.threshold_for(settings.target_recall, settings.target_specificity)
     rows = [{"name": name, "threshold": threshold if name == normal else 0} for name in classes]
-    return Thresholds(rows, normal, config.eval.target_recall, screened.at(threshold))
+    return Thresholds(
+        rows, normal, settings.target_recall, screened.at(threshold), settings.target_specificity
+    )
 
 
-def choose(answers: Answers, settings: Evaluation, classes: list[str], multilabel: bool) -> Thresholds:
-    rows = [
-        {"name": name, **_point(curve, settings.target_recall), "samples": len(curve.recall)}
+def choose(
+    answers: Answers,
+    settings: Evaluation,
+    classes: list[str],
+    multilabel: bool,
+    groups: np.ndarray | None = None,
+) -> Thresholds:
+    rows: list[dict[str, Any]] = [
+        {"name": name, **_point(curve, settings), "samples": len(curve.recall)}
         for name, curve in zip(classes, answers.curves(), strict=True)
     ]
-    rarer = classes[int(answers.samples[1] <= answers.samples[0])] if not multilabel else None
-    positive = rarer if multilabel or settings.positive_class is None else settings.positive_class
-    return Thresholds(rows, positive, settings.target_recall)
+    positive = figures = None
+    if not multilabel:
+        positive = two_classes.positive_of(settings.positive_class, classes, answers.samples)
+        threshold = rows[classes.index(positive)]["threshold"]
+        figures = two_classes.at_threshold(answers, classes, positive, threshold, groups)
+    return Thresholds(rows, positive, settings.target_recall, None, settings.target_specificity, figures)
 
 
-def _point(curve: Curve, target_recall: float | None) -> dict[str, float | None]:
+def _point(curve: Curve, settings: Evaluation) -> dict[str, float | None]:
+    names = ("threshold", "precision", "recall", "f1", "false_alarms")
     if not curve.recall.size:
-        return {"threshold": 0.5, "precision": None, "recall": None, "f1": None, "false_alarms": None}
-    f1 = 2 * curve.precision * curve.recall / (curve.precision + curve.recall)
-    # Of the thresholds that reach a recall, a lower one may be the more precise.
-    merit = f1 if target_recall is None else np.where(curve.recall >= target_recall, curve.precision, -1)
-    figures = {"threshold": curve.thresholds, "precision": curve.precision, "recall": curve.recall, "f1": f1}
-    figures["false_alarms"] = curve.false_alarms
-    return {name: float(values[merit.argmax()]) for name, values in figures.items()}
+        return dict.fromkeys(names) | {"threshold": 0.5}
+    merit = f1 = 2 * curve.precision * curve.recall / (curve.precision + curve.recall)
+    if settings.target_recall:  # Of the thresholds that reach a recall, a lower one may be the more precise.
+        merit = np.where(curve.recall >= settings.target_recall, curve.precision, -1)
+    elif settings.target_specificity:
+        merit = np.where(curve.false_alarms <= 1 - settings.target_specificity + _ROUNDING, curve.recall, -1)
+    if merit.max() < 0:  # Too many other images score above the best of this class, so none may have it.
+        return dict.fromkeys(names, 0.0) | {"threshold": float(_ABOVE_ALL)}
+    figures = (curve.thresholds, curve.precision, curve.recall, f1, curve.false_alarms)
+    return {name: float(values[merit.argmax()]) for name, values in zip(names, figures, strict=True)}
+
+
+def sentence(summary: dict[str, Any], split: str) -> str | None:
+    """What the one threshold of single-label data does on the images that the `summary` is of."""
+    if point := summary.get("operating_point"):
+        return screening.describe(point, split)
+    return two_classes.describe(point, split) if (point := summary.get("at_threshold")) else None
 
 
 def describe(chosen: Thresholds, scored: dict[str, Any]) -> str:
     """`scored` is what another split gave at these thresholds."""
-    if point := scored.get("operating_point"):
-        return screening.describe(point, "test")
+    if (scored.get("operating_point") or chosen.target_specificity) and (text := sentence(scored, "test")):
+        return text
     names, place = ("precision", "recall", "f1", "false_alarms"), chosen.positive_index
     if place is None:
         return "At the validation set's thresholds: " + "  ".join(f"{n} {scored[n]:.4f}" for n in names)

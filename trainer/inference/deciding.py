@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 SECTIONS = ("model", "scores", "split")  # what must be read of a checkpoint
 
-# A file, True for the run's own, False for none, or None for the run's own if it asked for a recall.
+# A file, True for the run's own, False for none, or None for the run's own if it has a target.
 Given = bool | str | os.PathLike[str] | None
 
 
@@ -34,8 +34,7 @@ def thresholds_for(run: SavedRun, classifier: Classifier, given: Given) -> Thres
     if found:
         return found
     recorded = run_thresholds.recorded(run.saved)
-    target = recorded.target_recall if recorded else run.config.eval.target_recall
-    if given is None and target is None:
+    if given is None and not (recorded or run.config.eval).has_a_target:
         return None
     return run_thresholds.of_run(run.saved) or _chosen_now(run, classifier)
 
@@ -60,5 +59,6 @@ def for_int8(chosen: Thresholds, run: SavedRun, scores: Scores, given: Given) ->
         log.info("Your thresholds are kept as they are, though the int8 model's scores differ a little.")
         return chosen
     aim: dict[str, Any] = {"target_recall": chosen.target_recall, "positive_class": chosen.positive}
+    aim["target_specificity"] = chosen.target_specificity
     config = dataclasses.replace(run.config, eval=dataclasses.replace(run.config.eval, **aim))
     return thresholds.chosen_on(scores.answers, config, run.classes, scores.groups) or chosen

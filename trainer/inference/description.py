@@ -29,7 +29,9 @@ _LETTERBOXED = (
 
 
 def describe(run: SavedRun, thresholds: Thresholds | None = None) -> dict[str, Any]:
-    return of_model(withheld.as_shipped(run.config), run.preprocessing, run.classes, thresholds)
+    about = of_model(withheld.as_shipped(run.config), run.preprocessing, run.classes, thresholds)
+    about |= {"temperature": run.calibration["temperature"]} if run.calibration else {}
+    return about | ({"ensemble_of": len(run.saved.members)} if run.saved.members else {})
 
 
 def of_model(

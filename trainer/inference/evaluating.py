@@ -18,7 +18,7 @@ from trainer.data.decoding.pixels import Reading
 from trainer.data.sources import Images
 from trainer.engine import build
 from trainer.engine.objective import loss_for
-from trainer.evaluation import assessment, report_page, results, screening, thresholds
+from trainer.evaluation import assessment, calibration, pairing, report_page, results, thresholds, two_classes
 from trainer.evaluation.operating_point import OperatingPoint
 from trainer.evaluation.scoring import evaluate
 from trainer.evaluation.tally import describe_metrics
@@ -38,6 +38,7 @@ _FILES = (
     results.PER_CLASS_FILE,
     results.PREDICTIONS_FILE,
     results.CONFUSION_FILE,
+    pairing.FILE,
     thresholds.FILE,
     report_page.FILE,
 )
@@ -50,15 +51,19 @@ def evaluate_run(request: EvalConfig, trusted: trust.Trust) -> dict[str, Any]:
     output = Results("eval", request.output_dir, _FILES, run.saved.identity)
     output.require_room()
     build.tune_device(config, device)
-    images, model = run.images(split), run.classifier(device)
+    images = run.images(split)
+    results.require_scorable(images, config)
+    if config.eval.calibrate and not run.calibration:
+        _calibrate(run, device)
+    model = run.classifier(device)
     chosen, at_thresholds = _operating_point(run, OperatingPoint(model, config), images, split)
-    point = (
-        (at_thresholds or {}).get("operating_point") if split == "test" else chosen and chosen.operating_point
-    )
+    if (own := run.validation_scores({})) and own.answers:
+        config = two_classes.with_a_positive_class(config, run.classes, own.answers.samples)
     policy = build.make_policy(config.amp, device)
     amp.decorate(model.model, policy)
     scores = evaluate(model, images, _loss(run, images, device), config)
-    scores.at_thresholds = at_thresholds
+    scores.at_thresholds, scores.pairing = at_thresholds, pairing.record_of(scores, images, config)
+    evaluated = results.Evaluated(config, run.classes, split, images, scores, chosen)
     summary = {
         "status": "completed",
         "checkpoint": str(run.path),
@@ -67,7 +72,9 @@ def evaluate_run(request: EvalConfig, trusted: trust.Trust) -> dict[str, Any]:
         "monitor": config.monitor,
         **results.in_a_summary(split, scores.metrics, images, identity.fingerprint(images, run.classes)),
         **({"test_at_thresholds": scores.at_thresholds} if scores.at_thresholds else {}),
-        **({"operating_point": point} if point else {}),
+        **(chosen.in_a_summary(at_thresholds) if chosen else {}),
+        **({"calibration": run.calibration} if run.calibration else {}),
+        **evaluated.subgroups(),
         "assessment": assessment.assess(scores, config.monitor, run.classes, config.multilabel),
         "peak_memory_bytes": hardware.peak_memory_bytes(device),
         "amp": to_plain(policy),
@@ -76,7 +83,6 @@ def evaluate_run(request: EvalConfig, trusted: trust.Trust) -> dict[str, Any]:
     with torch.no_grad(), amp.collect_operator_stats() as stats:
         model(model.blank_pixels())
     records = thinned_records(run.saved.folder) if run.path.parent.name == "checkpoints" else []
-    evaluated = results.Evaluated(config, run.classes, split, images, scores, chosen)
     if report_page.shows_mistakes(evaluated):
         del model  # The heat maps need one under no policy.
         evaluated.classifier = run.classifier(device)
@@ -94,8 +100,7 @@ def evaluate_run(request: EvalConfig, trusted: trust.Trust) -> dict[str, Any]:
     assessment.announce(summary["assessment"], logging.INFO, records)
     if chosen and scores.at_thresholds:
         log.info(thresholds.describe(chosen, scores.at_thresholds))
-    elif point:
-        log.info(screening.describe(point, "validation"))
+    results.announce_further(summary, config, None if scores.at_thresholds else "validation")
     if scores.overflowed:
         log.warning(f"The output is not finite for {len(scores.overflowed)} image(s). Try amp.level=O0.")
     return summary
@@ -116,6 +121,20 @@ def _open(request: EvalConfig, trusted: trust.Trust) -> SavedRun:
     if names and isinstance(data, ListData) and not Path(str(data.class_names)).is_file():
         raise UserError(f"data.class_names: there is no file {names}.")
     return run.under(dataclasses.replace(config, data=data))
+
+
+def _calibrate(run: SavedRun, device: torch.device) -> None:
+    """For weights that have no temperature of their own. It is fitted in fp32, and is not saved."""
+    if run.config.data.folds:
+        log.info("eval.calibrate has no effect: a fold may not fit its own. Train with data.fold=all.")
+        return
+    images = run.images("val")
+    outputs = evaluate(run.classifier(device), images, None, run.config).outputs
+    assert outputs is not None
+    run.saved.state["calibration"] = calibration.fitted(outputs, images.labels, run.config)
+    log.info(
+        "The temperature serves this evaluation alone. To keep one, resume the run with eval.calibrate=true."
+    )
 
 
 def _loss(run: SavedRun, images: Images, device: torch.device) -> nn.Module | None:
@@ -155,9 +174,12 @@ def _thresholds_from_elsewhere(run: SavedRun, point: OperatingPoint) -> threshol
         getattr(config.data, key) == getattr(trained.data, key)
         for key in ("eval_transforms", *Reading._fields)
     )
+    same_scores &= all(
+        getattr(config.eval, key) == getattr(trained.eval, key) for key in ("unit", "calibrate")
+    )
     same_aim = all(
         getattr(config.eval, key) == getattr(trained.eval, key)
-        for key in ("target_recall", "positive_class", "normal_class")
+        for key in ("target_recall", "target_specificity", "positive_class", "normal_class")
     )
     if same_scores and same_aim and (recorded := run_thresholds.recorded(run.saved)):
         return recorded
@@ -168,6 +190,9 @@ def _thresholds_from_elsewhere(run: SavedRun, point: OperatingPoint) -> threshol
     except UserError as error:
         same_scores &= config.normal_class in (None, trained.normal_class)
         if same_scores and not config.data.folds and (saved := run.validation_scores({})):
-            return thresholds.chosen_on(saved.answers, config, run.classes)
-        log.warning(f"No thresholds are used, since the images that choose them cannot be scored: {error}")
+            return thresholds.chosen_on(saved.answers, config, run.classes, saved.groups)
+        if config.eval.has_a_target or not config.data.holds_nothing_out:
+            log.warning(
+                f"No thresholds are used, since the images that choose them cannot be scored: {error}"
+            )
         return None

@@ -28,8 +28,8 @@ def load(
 
     `targets` names the run's own code that may be called, such as its model's factory. `thresholds` is
     True for the run's own, False for none, or a thresholds.json. By default they are used if the run has
-    `eval.target_recall`. `page` takes the place of the run's `data.page`. With `unknown`, each answer says
-    whether the picture is unlike the training images. A mistake raises `UserError`.
+    a target recall or specificity. `page` takes the place of the run's `data.page`. With `unknown`, each
+    answer says whether the picture is unlike the training images. A mistake raises `UserError`.
     """
     batch_size = convert(Count, batch_size, "batch_size")
     opened = open_run(run, "run", Trust.of({"targets": targets}), deciding.SECTIONS)

@@ -116,6 +116,8 @@ class Predictor:
         config = for_inference(run.config, {})
         if page is not None:
             config = overridden(config, data={"page": page})
+        if run.config.eval.calibrate and not run.calibration:
+            log.warning(f"{run.path} has no temperature. Only a finished run's best weights are calibrated.")
         classifier = run.classifier(device)
         chosen = deciding.thresholds_for(run, classifier, thresholds)
         reference = unknown.reference_of(run, classifier) if tells_unknown else None

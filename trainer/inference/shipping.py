@@ -46,6 +46,8 @@ def export_run(request: ExportConfig, trust: Trust) -> dict[str, Any]:
         log.info(idle)
     if request.format == "timm" and run.config.model.source != "timm":
         raise UserError(f"format=timm: this run's model is {run.config.model.source}. Use onnx or pt2.")
+    if request.format == "timm":
+        run.require_one_model("format=timm")
     name, *beside = _FILES[request.format]
     if (
         _SCRIPT in beside
@@ -98,7 +100,7 @@ def export_run(request: ExportConfig, trust: Trust) -> dict[str, Any]:
             elif request.format == "timm":
                 from trainer.inference import timm_folder
 
-                timm_folder.export(model, run, scratch)
+                timm_folder.export(classifier, run, scratch)
             else:
                 difference, stats = exporting.export(
                     model, policy, shape, scratch / name, request.opset, features

@@ -18,6 +18,7 @@ from trainer.data.images import from_pixels
 from trainer.data.transforms.image_steps import size_before_crop
 from trainer.data.transforms.pipeline import Pipeline, ending_at_size
 from trainer.inference.exporting import compare
+from trainer.models.classifier import Classifier
 from trainer.models.factory import logits_of
 from trainer.models.libraries import args_to_save
 from trainer.runs import withheld
@@ -34,9 +35,12 @@ _CROP_MODES = {"resize": "squash", "letterbox": "border", "center_crop": "center
 
 
 @torch.no_grad()
-def export(model: Any, run: SavedRun, folder: Path) -> None:
+def export(classifier: Classifier, run: SavedRun, folder: Path) -> None:
     """Writes config.json and model.safetensors."""
-    wanted, card = run.preprocessing, model.pretrained_cfg
+    model: Any = classifier.model
+    wanted, card, weights = run.preprocessing, model.pretrained_cfg, model.state_dict()
+    if run.calibration:  # timm has no temperature, so it goes into the head.
+        weights |= {name: value / run.calibration["temperature"] for name, value in classifier.head().items()}
     shipped = withheld.as_shipped(run.config).model
     assert isinstance(shipped, LibraryModel)
     if shipped.args.get("pooled_blocks"):
@@ -53,7 +57,7 @@ def export(model: Any, run: SavedRun, folder: Path) -> None:
     images = torch.randn(2, wanted.channels, *wanted.size, generator=torch.Generator().manual_seed(0))
     with replacing_in(folder) as scratch:
         write_json(scratch / "config.json", config)
-        save_tensors(model.state_dict(), scratch / "model.safetensors")
+        save_tensors(weights, scratch / "model.safetensors")
         try:
             loaded = timm.create_model(f"local-dir:{scratch}", pretrained=True).eval()
             output = logits_of(loaded(images))

@@ -18,6 +18,7 @@ from trainer.data.sources import Dataset
 from trainer.data.transforms.device_stage import Normalize
 from trainer.data.transforms.pipeline import Preprocessing
 from trainer.models import features, fitting, hugging_face
+from trainer.models.ensemble import Ensemble
 from trainer.models.factory import logits_of, place
 from trainer.runtime.errors import UserError, first_line, is_out_of_memory
 from trainer.runtime.user_code import UserCode, own_traceback
@@ -144,6 +145,11 @@ class Classifier:
         return self.find_features(self.model, self.normalize(pixels))
 
     def find_features(self, model: nn.Module, images: Tensor) -> tuple[Tensor, Tensor]:
+        if isinstance(model, Ensemble):
+            logits, found = zip(
+                *(self.find_features(*each) for each in model.with_inputs(images)), strict=True
+            )
+            return model.joined(logits), torch.cat(found, 1)
         return (features.of_timm_model if self.from_timm else features.of_any_model)(model, images)
 
     def blank_pixels(self, size: tuple[int, int] | None = None) -> Tensor:

@@ -16,6 +16,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from trainer.models.ensemble import Ensemble
 from trainer.models.factory import logits_of
 
 Size = tuple[int, int]
@@ -35,6 +36,8 @@ class _Grid(NamedTuple):
 
 def evidence(model: nn.Module, image: Tensor, score: Score) -> Tensor:
     """A map of the input's size, with no value below 0. `image` is a batch of one."""
+    if isinstance(model, Ensemble):
+        return torch.stack([evidence(*each, score) for each in model.with_inputs(image)]).sum(0)
     size, plain = image.shape[2:], image.mean((2, 3), keepdim=True)
     by_size: dict[Size, list[Tensor]] = {}
     for contrast in _CONTRASTS:

@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from trainer.models.factory import logits_of
+from trainer.models.temperature import temperature_of
 from trainer.runtime.errors import UserError
 
 
@@ -13,7 +14,8 @@ def of_timm_model(model: Any, images: Tensor) -> tuple[Tensor, Tensor]:
     """The logits and the features, from one pass."""
     maps = model.forward_features(images)
     features = model.forward_head(maps, pre_logits=True).flatten(1)
-    return logits_of(model.forward_head(maps)), features
+    logits, temperature = logits_of(model.forward_head(maps)), temperature_of(model)
+    return temperature(logits) if temperature else logits, features
 
 
 def of_any_model(model: nn.Module, images: Tensor) -> tuple[Tensor, Tensor]:

@@ -5,13 +5,10 @@ import dataclasses
 import hashlib
 import json
 import logging
-from pathlib import Path
 from typing import Any
 
 import torch
-from omegaconf import OmegaConf
 
-from trainer.config import references
 from trainer.config.data import FileData
 from trainer.config.losses import CrossEntropyLoss
 from trainer.config.schema import to_plain
@@ -28,8 +25,8 @@ from trainer.plans.trials import Tester, Trial
 from trainer.reporting.logs import logging_to_console, silenced
 from trainer.runs import folders
 from trainer.runs.results import Results
-from trainer.runtime import clock, literals
-from trainer.runtime.files import replacing, write_json
+from trainer.runtime import clock
+from trainer.runtime.files import write_json
 from trainer.runtime.forking import prepare_for_forks
 from trainer.runtime.resume_hint import how_to_go_on
 
@@ -59,7 +56,8 @@ def planned(config: TrainConfig, world: World, device: torch.device) -> Planned:
             folders.for_training(str(folder), config.resume)  # Another run may have come meanwhile.
             held.enter_context(results.claimed(folder))
             logs.write_to(folder / "train.log")
-            _write_request(config, store)
+            # With it, `resume=FOLDER` alone can go on, though there is no checkpoint yet.
+            folders.write_config(store / folders.REQUEST_FILE, config)
         try:
             search = _searched(Tester(config, data, device, world, store), opening)
         except KeyboardInterrupt:
@@ -81,13 +79,6 @@ def _opened(config: TrainConfig, world: World) -> tuple[TrainConfig, Dataset, fl
         return _opened(dataclasses.replace(config, data=dataclasses.replace(given, **smaller)), world)
     validation.require_a_score(config, data)
     return config, data, world.gather(clock.seconds() - started)[0]
-
-
-def _write_request(config: TrainConfig, store: Path) -> None:
-    """So that `resume=FOLDER` alone can go on, though there is no checkpoint yet."""
-    values = references.as_written(to_plain(config), config)
-    with replacing(store / folders.SEARCH_CONFIG) as scratch:
-        scratch.write_text(OmegaConf.to_yaml(literals.escaped(values)), encoding="utf-8")
 
 
 def _searched(tester: Tester, opening: float) -> Search:

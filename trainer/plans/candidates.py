@@ -33,7 +33,9 @@ class Candidate(NamedTuple):
 
 
 def leaves_the_fit_open(config: TrainConfig) -> bool:
-    return (config.data.train_transforms, config.data.eval_transforms) == ((RandomZoom(),), (Resize(),))
+    """A fold's is not, since the models of all folds must take the same input."""
+    steps = config.data.train_transforms, config.data.eval_transforms
+    return steps == ((RandomZoom(),), (Resize(),)) and not config.data.folds
 
 
 class Outline(NamedTuple):

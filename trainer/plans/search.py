@@ -1,5 +1,6 @@
 """Decides which candidates there is time to try, and how the best of them uses the time that is left."""
 
+import contextlib
 import functools
 import logging
 from collections.abc import Callable
@@ -12,6 +13,7 @@ from trainer.models.pretrained import NotFetchedError
 from trainer.plans import shapes
 from trainer.plans.candidates import Candidate, leaves_the_fit_open, outline
 from trainer.plans.trials import Cost, Tester, Trial, clearly_above
+from trainer.runs import folders
 from trainer.runtime.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -19,6 +21,7 @@ log = logging.getLogger(__name__)
 _SAMPLE = 512  # images that candidates are compared on, or more if there are many classes
 _SAMPLE_PER_CLASS = 8
 _SHARE_FOR_A_FIRST_TRIAL = 0.3  # of the time
+_SHARE_FOR_FEATURES = 0.8  # of a fold's time
 # Images are made smaller than usual only so that this many fit in the time.
 _FEWEST = 1000
 _FEWEST_PER_CLASS = 10
@@ -33,6 +36,32 @@ _WORTH_A_RESTART = 0.3  # the share of the time that must go to the network, for
 # Less fine-tuning than this did not beat the frozen network, and few validation images cannot show a loss.
 _FEWEST_EPOCHS = 1.5
 _FEWEST_TO_FINE_TUNE = 1000  # images
+
+
+def size_for_folds(tester: Tester) -> tuple[int, int] | None:
+    """One size for the models of all folds. Only the time decides it, since any label is some fold's own.
+
+    It is the largest, up to the usual one, at which a fold can try each family and fit its head.
+    """
+    config, data, auto = tester.config, tester.data, tester.config.auto
+    assert auto and config.train.minutes
+    firsts, first_side = [family[0] for family in auto.models] or [None], tester.shapes.first_side
+    for name in (*firsts, *(auto.fallbacks if auto.models else ())):
+        with contextlib.suppress(NotFetchedError):
+            outcome = tester.trial(Candidate(name, first_side), CHUNK, lambda cost: 0)
+            break
+    else:
+        return None  # The first fold's search says which weights to get.
+    cost = outcome.cost if isinstance(outcome, Trial) else outcome
+    images = min(len(data.train), _FEWEST) + (len(firsts) - 1) * min(len(data.train), _SAMPLE) + len(data.val)
+    spare = 60 * config.train.minutes - _SECONDS_TO_CLOSE - (len(firsts) + _BUILDS_IN_A_RUN) * cost.building
+    each = _SHARE_FOR_FEATURES * spare / images - cost.loading
+    sides = (side for side in shapes.SIDES if side <= shapes.USUAL_SIDE)
+    fitting = [side for side in sides if cost.computing * (side / first_side) ** 2 <= each]
+    models = [Candidate(name, first_side).config(config, tester.shapes).model for name in firsts]
+    # A vision transformer needs whole patches, and other networks take any size.
+    multiple = min(outline(model).patch for model in models)
+    return tester.shapes.size(max(fitting, default=shapes.SIDES[0]), multiple)
 
 
 @dataclass
@@ -55,8 +84,9 @@ class Search:
         self._fewest = min(self._images, max(_FEWEST, _FEWEST_PER_CLASS * classes))
         sample = -(-max(_SAMPLE, _SAMPLE_PER_CLASS * classes) // CHUNK) * CHUNK
         self._largest_sample = self._images if self._images < 1.5 * sample else sample
-        has_thresholds = thresholds.applies(data.classes, config)
-        self._scored = len(data.val) * (1 + (_FP32_PASS if has_thresholds else 0))
+        again = len(data.val) + (len(data.train) if config.data.folds else 0)  # to choose the thresholds
+        has_thresholds = thresholds.applies(data.classes, config) and not folders.is_pooled(config.output_dir)
+        self._scored = len(data.val) + (_FP32_PASS * again if has_thresholds else 0)
         self._missing: dict[str | None, UserError] = {}
 
     @property

@@ -40,6 +40,11 @@ def render(template: str, **values: Any) -> str:
     return _TEMPLATES.get_template(template).render(values)
 
 
+def render_text(template: str, **values: Any) -> str:
+    """For Markdown, whose template must see to users' text itself."""
+    return _TEMPLATES.overlay(autoescape=False).get_template(template).render(values)
+
+
 def write_page(path: Path, template: str, **values: Any) -> None:
     with replacing(path) as scratch:
         scratch.write_text(render(template, **values), "utf-8", errors="replace")

@@ -30,13 +30,17 @@ def versions() -> dict[str, str]:
     )
 
 
-def record(folder: Path, device: torch.device, ranks: int) -> dict[str, Any]:
-    """Write environment.json. The starts before a resume are kept under `earlier`."""
+def record(folder: Path, device: torch.device, ranks: int, weights: dict[str, Any] | None) -> dict[str, Any]:
+    """Write environment.json. The starts before a resume are kept under `earlier`.
+
+    `weights` names the pretrained ones, if this start has loaded any.
+    """
     start = {
         "started": time.strftime("%Y-%m-%dT%H:%M:%S%z"),
         "command": typed_command(),
         "working_folder": str(Path.cwd()),
         "versions": versions(),
+        **({"weights": weights} if weights else {}),
         "hardware": {
             "device": hardware.describe(device),
             "cpu": hardware.describe(torch.device("cpu")),

@@ -4,6 +4,7 @@ import collections
 from collections.abc import Hashable, Iterator
 from typing import Any
 
+from trainer.config.train import PENALTIES
 from trainer.reporting import leads
 
 Job = dict[str, Any]  # as `sweep_table.job_of` makes it
@@ -29,7 +30,7 @@ def describe_settings(job: Job, keys: list[str]) -> str:
 def chooses_images(key: str) -> bool:
     """Whether another value of this setting may give other validation images, or other labels."""
     section, _, rest = key.partition(".")
-    return section == "data" and rest.partition(".")[0] not in _KEEP_THE_IMAGES
+    return key == "eval.unit" or (section == "data" and rest.partition(".")[0] not in _KEEP_THE_IMAGES)
 
 
 def verdicts(jobs: list[Job], swept: list[str], metric: str, noun: str) -> Iterator[str]:
@@ -87,11 +88,14 @@ def _score(job: Job, metric: str, images: Hashable) -> leads.Score:
     samples, assessment = job["val"].get("samples"), job.get("assessment") or {}
     grain = 1 / assessment.get("groups", samples) if samples else 0.0
     intervals = assessment.get("intervals") or {assessment.get("metric"): assessment.get("interval")}
-    if metric != "loss":
+    if "unit" in assessment:
+        images = (images, assessment["unit"], samples)
+    if metric not in PENALTIES:
         return leads.Score(job["val"][metric], images, intervals.get(metric), grain)
-    interval = intervals.get("log_loss")
-    negated = (-interval[1], -interval[0]) if interval else None
-    return leads.Score(-job["val"]["loss"], (images, job.get("loss_settings")), negated, grain)
+    if metric == "loss":
+        images = (images, job.get("loss_settings"))
+    interval = intervals.get("log_loss" if metric == "loss" else metric)
+    return leads.Score(-job["val"][metric], images, interval and (-interval[1], -interval[0]), grain)
 
 
 class _Recipe:
@@ -100,12 +104,18 @@ class _Recipe:
     def __init__(self, runs: list[tuple[Job, leads.Score]], keys: list[str], noun: str) -> None:
         settings = describe_settings(runs[0][0], keys)
         self.scores = [score for _, score in runs]
+        self.only_job = runs[0][0] if len(runs) == 1 else {}
         self.numbers = "+".join(str(job["number"]) for job, _ in runs)
         self.name = settings if len(runs) > 1 else f"{noun} {self.numbers}"
         self.settings = "" if len(runs) > 1 or not settings else f": {settings}"
 
+    def is_clearly_above(self, rival: "_Recipe", metric: str) -> bool:
+        """`compare` gives each run its paired differences, which say more than two intervals do."""
+        paired = self.only_job.get("paired", {}).get(rival.only_job.get("number"), {}).get(metric)
+        return paired["is_clear"] if paired else leads.is_clear(self.scores, rival.scores)
+
     def result(self, metric: str) -> str:
-        mean = leads.mean(self.scores) * (-1 if metric == "loss" else 1)
+        mean = leads.mean(self.scores) * (-1 if metric in PENALTIES else 1)
         if len(self.scores) == 1:
             return f"{metric} {mean:.4f}"
         return f"a mean {metric} of {mean:.4f} over {len(self.scores)} runs"
@@ -113,7 +123,7 @@ class _Recipe:
 
 def _verdict(family: list[_Recipe], metric: str) -> str:
     leader, *rivals = sorted(family, key=lambda each: leads.mean(each.scores), reverse=True)
-    close = [each.name for each in rivals if not leads.is_clear(leader.scores, each.scores)]
+    close = [each.name for each in rivals if not leader.is_clearly_above(each, metric)]
     if not close:
         return f"The winner is {leader.name}, with {leader.result(metric)}{leader.settings}"
     return (

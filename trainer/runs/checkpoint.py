@@ -50,6 +50,8 @@ class Checkpoint:
     state: dict[str, Any]
     tensors: dict[str, dict[str, Tensor]]
     path: Path = dataclasses.field(default_factory=Path)
+    # For an ensemble, the config of each of its models. Its own is the first one's, but for the data and amp.
+    members: list[TrainConfig] = dataclasses.field(default_factory=list)
 
     @property
     def folder(self) -> Path:
@@ -97,6 +99,7 @@ class Checkpoint:
         state = state | {part: hider.state(state[part]) for part in _STATE_OF_OWN_PARTS if part in state}
         header = {"format_version": FORMAT_VERSION, "classes": self.classes, "state": state}
         header |= {"config": hider.config(self.config), "preprocessing": to_plain(self.preprocessing)}
+        header |= {"members": list(map(hider.config, self.members))} if self.members else {}
         hider.remember(_folder_of(path))
         text = json.dumps(header)
         return {_HEADER_KEY: text, _CHECKSUMS_KEY: json.dumps(_checksums(text, sections))}
@@ -214,12 +217,15 @@ def _read(path: Path, key: str, sections: tuple[str, ...]) -> Checkpoint:
         for part, checksum in _checksums(metadata[_HEADER_KEY], tensors).items():
             if checksum != stored.get(part, 0):
                 raise DamagedCheckpointError(key, path, f"the checksum of its {part} is wrong")
-    config = withheld.restored_config(migrations.current_config(header["config"]), _folder_of(path))
+    config, *members = (
+        withheld.restored_config(migrations.current_config(each), _folder_of(path))
+        for each in (header["config"], *header.get("members", ()))
+    )
     preprocessing = parse(Preprocessing, header["preprocessing"])
     state = migrations.current_state(header["state"])
     for part in state.keys() & _STATE_OF_OWN_PARTS:
         state[part] = withheld.restored_state(state[part], _folder_of(path))
-    return Checkpoint(config, header["classes"], preprocessing, state, tensors, path)
+    return Checkpoint(config, header["classes"], preprocessing, state, tensors, path, members)
 
 
 def _unpack(metadata: dict[str, str], tensors: dict[str, dict[str, Tensor]], path: Path, key: str) -> None:

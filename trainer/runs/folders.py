@@ -15,7 +15,12 @@ from pathlib import Path
 from typing import Any
 
 import filelock
+from omegaconf import OmegaConf
 
+from trainer.config import references
+from trainer.config.schema import to_plain
+from trainer.config.train import TrainConfig
+from trainer.runtime import literals
 from trainer.runtime.errors import UserError, first_line
 from trainer.runtime.files import SCRATCH_PREFIX, replacing, set_aside
 
@@ -26,7 +31,8 @@ LOCK_FILE = ".lock"
 HOLDER_FILE = ".lock-holder"  # It is a file of its own, because Windows lets no one read a locked file.
 # Until a run of experiment=auto is finished, this folder in it holds its config, trials and features.
 SEARCH_FOLDER = ".search"
-SEARCH_CONFIG = "config.yaml"
+FOLDS_FOLDER = ".folds"  # in the folder of `data.fold=all`, with what a resume needs
+REQUEST_FILE = "config.yaml"  # in either of those two: the config that the command was given
 TEACHER_FOLDER = ".teacher"  # the scores of `distill.once`, so that a resume need not compute them again
 
 # What a run needs from its earlier folder, besides checkpoints, when it continues in a new one.
@@ -38,10 +44,11 @@ _HISTORY = (
     "confusion_matrix.png",
     "environment.json",
     "thresholds.json",
+    ".pairing.safetensors",
 )
 RUN_FILES = (
     *("summary.json", "config.yaml", "train.log", "report.html", "curves.png"),
-    *("held_out.csv", "profile.json", "trace.json", WEIGHTS_FILE, *_HISTORY),
+    *("held_out.csv", "profile.json", "trace.json", "methods.md", "oof.csv", WEIGHTS_FILE, *_HISTORY),
 )
 
 # What a save leaves when its process is killed: our scratch files, and those of safetensors.
@@ -54,6 +61,30 @@ def checkpoint_in(folder: Path, which: str) -> Path:
     return folder / "checkpoints" / f"{which}.safetensors"
 
 
+def of_fold(folder: Path, number: int) -> Path:
+    return folder / f"fold_{number}"
+
+
+def holds_folds(folder: Path) -> bool:
+    """Whether this is the folder of a cross-validation that has begun."""
+    return (folder / FOLDS_FOLDER / REQUEST_FILE).is_file() and (
+        checkpoint_in(folder, "best").exists()
+        or any(holds_a_run(each) or search_in(str(each)) for each in folder.glob("fold_*"))
+    )
+
+
+def is_pooled(output_dir: str | None) -> bool:
+    """Whether this is the folder of a fold of `data.fold=all`."""
+    folder = Path(output_dir or "")
+    return folder.name.startswith("fold_") and (folder.parent / FOLDS_FOLDER / REQUEST_FILE).is_file()
+
+
+def write_config(path: Path, config: TrainConfig) -> None:
+    with replacing(path) as scratch:
+        values = literals.escaped(references.as_written(to_plain(config), config))
+        scratch.write_text(OmegaConf.to_yaml(values), encoding="utf-8")
+
+
 def holds_a_run(folder: Path) -> bool:
     """A run that failed before its first step does not count, since it left nothing to lose."""
     metrics = folder / "metrics.jsonl"
@@ -61,6 +92,7 @@ def holds_a_run(folder: Path) -> bool:
         any(folder.glob("checkpoints/[!.]*.safetensors"))
         or (folder / WEIGHTS_FILE).exists()
         or (metrics.is_file() and metrics.stat().st_size > 0)
+        or holds_folds(folder)
     )
 
 
@@ -71,12 +103,12 @@ def existing(output_dir: str | None) -> Path | None:
 
 def search_in(output_dir: str | None) -> Path | None:
     folder = existing(output_dir)
-    return folder / SEARCH_FOLDER if folder and (folder / SEARCH_FOLDER / SEARCH_CONFIG).is_file() else None
+    return folder / SEARCH_FOLDER if folder and (folder / SEARCH_FOLDER / REQUEST_FILE).is_file() else None
 
 
 def resumable(output_dir: str | None) -> str | None:
     """`output_dir` if it has a checkpoint from which `resume=auto` can go on, and otherwise None."""
-    if (folder := existing(output_dir)) is None:
+    if (folder := existing(output_dir)) is None or holds_folds(folder):
         return None
     if any(checkpoint_in(folder, which).exists() for which in ("last", "previous")):
         return output_dir
@@ -111,7 +143,7 @@ def for_training(output_dir: str | None, resume: str | None) -> tuple[str | None
 def _run_folder_of(given: str) -> Path | None:
     """From the folder itself, its checkpoints/, or a file in that."""
     path = Path(given).expanduser()
-    if (path / "checkpoints").is_dir():
+    if (path / "checkpoints").is_dir() or holds_folds(path):
         return path
     return next((each.parent for each in (path, path.parent) if each.name == "checkpoints"), None)
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from trainer.config.train import TrainConfig
 from trainer.config.trust import Trust
@@ -17,6 +18,8 @@ from trainer.data.sources import Dataset, Images
 from trainer.data.transforms.pipeline import Preprocessing
 from trainer.evaluation.tally import Scores
 from trainer.models.classifier import Classifier, preprocessing_for
+from trainer.models.ensemble import Ensemble, prefix_of
+from trainer.models.temperature import Temperature
 from trainer.runs import checkpoint, run_data, withheld
 from trainer.runs.checkpoint import Checkpoint, DamagedCheckpointError
 from trainer.runtime import shell
@@ -61,20 +64,43 @@ class SavedRun:
         if advice := withheld.missing(config, "", self.path):
             raise UserError(f"resume: {advice}")
 
+    @property
+    def calibration(self) -> dict[str, Any] | None:
+        """Only the best weights have one."""
+        return self.saved.state.get("calibration") if self.config.eval.calibrate else None
+
     def classifier(self, device: torch.device) -> Classifier:
-        """The model with its saved weights, in fp32 and in evaluation mode."""
-        trained = self.saved.config
+        """The model with its saved weights and its temperature, in fp32 and in evaluation mode."""
+        saved, weights = self.saved, self.saved.tensors["model"]
+        if not saved.members:
+            return self._restored(saved.config, weights).to(device, saved.config.train.channels_last)
+        members, normalisations = [], []
+        for number, config in enumerate(saved.members):
+            prefix = prefix_of(number)
+            own = {
+                name.removeprefix(prefix): value for name, value in weights.items() if name.startswith(prefix)
+            }
+            members.append(self._restored(config, own))
+            normalisations.append(preprocessing_for(config.data, saved.preprocessing))
+        model = Ensemble([each.model for each in members], normalisations, saved.config.activation).eval()
+        channels_last = all(config.train.channels_last for config in saved.members)
+        return dataclasses.replace(members[0], model=model).to(device, channels_last)
+
+    def _restored(self, trained: TrainConfig, weights: dict[str, Tensor]) -> Classifier:
         model = self.trust.model_config(trained.model, self.path)
         withheld.check_arguments(trained.model, self.path)
-        restored = Classifier.restore(
-            model,
-            self.classes,
-            self.preprocessing,
-            self.saved.tensors["model"],
-            self.saved.preprocessing.size,
-            self.path,
-        )
-        return restored.to(device, trained.train.channels_last)
+        size = self.saved.preprocessing.size
+        restored = Classifier.restore(model, self.classes, self.preprocessing, weights, size, self.path)
+        if self.calibration:
+            Temperature(self.calibration["temperature"], trained.activation).attach_to(restored.model)
+        return restored
+
+    def require_one_model(self, key: str) -> None:
+        if self.saved.members:
+            raise UserError(
+                f"{key}: {self.saved.folder} is an ensemble, and this needs one model. Name the folder of a "
+                "fold in it, or train one model on everything with data.val_fraction=0."
+            )
 
     def images(self, split: str) -> Images:
         """The run's `val` or `test` images, labelled with its classes."""
@@ -84,7 +110,13 @@ class SavedRun:
     def dataset(self) -> Dataset:
         """The run's training and validation images, each on the side that it had."""
         with self._reading_data():
-            return run_data.for_training(self.config.data, self.saved)[0]
+            data = run_data.for_training(self.config.data, self.saved)[0]
+        if not len(data.val):
+            raise UserError(
+                f"{self.saved.folder} has trained on all of its images, and has none for validation. Use a "
+                "run that held some out, such as one fold, or give others, as with data.val_list."
+            )
+        return data
 
     @contextlib.contextmanager
     def _reading_data(self) -> Iterator[None]:
@@ -114,6 +146,7 @@ def open_run(
     """
     saved = checkpoint.load(os.fspath(given), key, preferred, sections)
     saved.config = withheld.with_environment(saved.config, trust.allowed(saved.config))
+    saved.members = [withheld.with_environment(each, trust.allowed(each)) for each in saved.members]
     return SavedRun(saved, saved.config, trust)
 
 

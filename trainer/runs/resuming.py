@@ -8,6 +8,7 @@ from trainer.config.amp import AmpConfig
 from trainer.config.schema import flattened, to_plain
 from trainer.config.train import TrainConfig
 from trainer.data.images import reading_of
+from trainer.evaluation import two_classes
 from trainer.runs import migrations
 from trainer.runs.checkpoint import Checkpoint
 from trainer.runtime.errors import UserError, first_few
@@ -18,8 +19,8 @@ log = logging.getLogger(__name__)
 # These change where and how fast a run goes, or how it began.
 _HARMLESS = """
     output_dir resume profile device model.pretrained distributed.timeout distributed.find_unused_parameters
-    eval.thumbnails eval.target_recall eval.positive_class data.workers data.max_unreadable
-    train.log_every train.checkpoint_every train.tensorboard train.keep_freed_memory
+    eval.thumbnails eval.target_recall eval.target_specificity eval.positive_class data.workers
+    data.max_unreadable train.log_every train.checkpoint_every train.tensorboard train.keep_freed_memory
     train.on_out_of_memory train.cuda_graphs model.trial model.definition
 """.split()
 # These say what is learnt, so weights from before a change of theirs are the result of another experiment.
@@ -33,7 +34,10 @@ _CIRCUMSTANCES = """
     train.batch_size train.accumulate train.drop_last train.compile train.activation_checkpointing
     train.micro_batch
 """.split()
-_SCORING = "amp. loss. eval.metrics eval.normal_class data.eval_transforms data.cache train.tf32".split()
+_SCORING = """
+    amp. loss. eval.metrics eval.normal_class eval.unit eval.by eval.calibrate data.eval_transforms data.cache
+    train.tf32
+""".split()
 _MODEL_KEYS_THAT_MAY_DIFFER = ("pretrained", "freeze", "definition", "trial")
 
 
@@ -132,7 +136,9 @@ def has_another_recipe(checkpoint: Checkpoint, config: TrainConfig) -> bool:
 
 def scores_otherwise(checkpoint: Checkpoint, config: TrainConfig) -> bool:
     """Whether the same weights could get another score on the same images."""
-    return bool(_changes(*_settings(checkpoint, config, _SCORING)))
+    is_sided = not {config.monitor, *config.eval.metrics}.isdisjoint(two_classes.METRICS)
+    has_other_sides = is_sided and config.eval.positive_class != checkpoint.config.eval.positive_class
+    return has_other_sides or bool(_changes(*_settings(checkpoint, config, _SCORING)))
 
 
 def warn_of_changes(checkpoint: Checkpoint, config: TrainConfig) -> None:

@@ -12,6 +12,7 @@ import torch
 from trainer.config.data import DataConfig, FileData
 from trainer.data import identity, reading, splits
 from trainer.data.images import Reading, reading_of
+from trainer.data.readers import table_columns
 from trainer.data.readers.unread_classes import require_an_image_of_each
 from trainer.data.sources import Dataset, FileImages, Images, Pool, divided
 from trainer.data.split_record import HELD_OUT, NEW, TRAINED, SplitRecord
@@ -54,6 +55,7 @@ def for_training(config: DataConfig, run: Checkpoint | None, start: Start = _FRO
     elif start.parent:
         _require_unseen_fold(config, start.parent, start.parent_key)
     config = _with_reading(data, config, run, start)
+    table_columns.attach(data.val)
     if isinstance(data.train, FileImages) and isinstance(config, FileData) and start.trains and not run:
         require_an_image_of_each(data.train, data.classes, config)
     return RunData(data, config, record)
@@ -89,8 +91,10 @@ def _keep_sides(data: Dataset, config: DataConfig, run: Checkpoint | None, start
     assert isinstance(data.train, FileImages) and isinstance(data.val, FileImages)
     if data.pool and not config.folds:
         log.info(f"There is no validation set, so {len(data.val)} images are held out.")
+    if not len(data.val):
+        log.info("data.val_fraction is 0, so every image is trained on, and there is no validation score.")
     seen = data.train if start.trains or data.pool else data.train.subset(torch.zeros(0, dtype=torch.long))
-    record = known.extended(seen, data.val, drawn=data.pool is not None)
+    record = known.extended(seen, data.val, drawn=data.pool is not None or not len(data.val))
     data.val = _unseen(data.val, record, config, "validation")
     return record
 
@@ -131,6 +135,11 @@ def for_evaluation(config: DataConfig, run: Checkpoint, which: str) -> Images:
             if config.folds and not _redrawn(config, run) and not _is_the_runs(sides):
                 # The run's folds say nothing of other data.
                 return for_evaluation(dataclasses.replace(config, folds=None, fold=0), run, which)
+            if config.holds_nothing_out and (sides == TRAINED).all() and config.leaks == "exclude":
+                raise UserError(
+                    "data: the model has trained on all of these images. Score others, with split=test or "
+                    "data.root. The pooled score of a cross-validation is in its own summary.json."
+                )
             record, images = record.with_kin_among(images), _part_to_score(found, sides, config, run)
         elif config.hold_out.by_group:
             with contextlib.suppress(UserError):  # An evaluation does not need the training list.
@@ -142,6 +151,7 @@ def for_evaluation(config: DataConfig, run: Checkpoint, which: str) -> Images:
         _require_unseen_fold(config, run, "checkpoint")
     reading.apply(reading_of(config), images)
     reading.require_readable(images, reading_of(config))
+    table_columns.attach(images)
     return images
 
 
@@ -158,7 +168,7 @@ def _part_to_score(pool: Pool, sides: np.ndarray, config: DataConfig, run: Check
             log.info(f"{new.sum()} image(s) are new, and are not in the hold-out: {_some_names(images, new)}")
         return images.subset(torch.from_numpy(np.flatnonzero(sides == HELD_OUT)))
     draws = config.folds or _is_the_runs(sides) or not (pool.flat or sides.any())
-    if draws:
+    if draws and not config.holds_nothing_out:
         return images.subset(splits.held_out(images.labels, images.groups, config).nonzero()[:, 0])
     log.info(f"These are not the images that the run divided, so none of the {len(images)} is held back.")
     return images

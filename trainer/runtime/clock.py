@@ -21,6 +21,17 @@ def running() -> Iterator[None]:
         del os.environ[_STARTED]
 
 
+@contextlib.contextmanager
+def apart() -> Iterator[None]:
+    """The block has a clock of its own, which starts now."""
+    outer = os.environ.pop(_STARTED)
+    try:
+        with running():
+            yield
+    finally:
+        os.environ[_STARTED] = outer
+
+
 def seconds() -> float:
     return time.time() - float(os.environ[_STARTED])
 

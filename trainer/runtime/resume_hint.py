@@ -1,16 +1,31 @@
 """The command that a stopped run prints. It is apart from errors.py, which must not import Hydra."""
 
+import contextlib
 import json
 import os
 import re
+from collections.abc import Iterator
 from pathlib import Path
 
 from trainer.runtime import shell, slurm
 from trainer.runtime.errors import command_line, running_command
 from trainer.runtime.literals import for_override
 
+_WHOLE = "AMPCLAS_CONTINUED_DIR"  # It is in the environment, so that ranks see it.
+
+
+@contextlib.contextmanager
+def leading_to(folder: Path) -> Iterator[None]:
+    """The runs in the block are parts of the one in `folder`, which is the one to continue."""
+    os.environ[_WHOLE] = str(folder)
+    try:
+        yield
+    finally:
+        del os.environ[_WHOLE]
+
 
 def how_to_go_on(folder: Path) -> str:
+    folder = Path(os.environ.get(_WHOLE, folder))
     if command := resume_command(folder):
         return f"To go on, run:\n  {command}"
     place = shell.quote(f"output_dir={for_override(str(folder))}")

@@ -61,6 +61,7 @@ class CachedImages(FileImages):
         super().__init__(images.root, images.names, images.labels, images.channels)
         self.reduction, self.reading = reduction, images.reading
         self.groups, self.marks, self.leaked = images.groups, images.marks, images.leaked
+        self.lines, self.columns = images.lines, dict(images.columns)
         self.folder = folder / _digest(f"{_VERSION} {PIL.__version__} {reduction!r}")[:16]
 
     def _place(self, index: int) -> Path:

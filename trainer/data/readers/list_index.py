@@ -26,7 +26,7 @@ from trainer.data.readers.list_text import SAMPLED_LINES, DoubtError, ListFile, 
 from trainer.data.readers.plain_list import PlainList
 from trainer.data.readers.table import Table
 from trainer.data.readers.table_advice import keys_to_add
-from trainer.data.sources import FileImages, PathBlock
+from trainer.data.sources import FileImages, PathBlock, TableLines
 from trainer.runtime.errors import LISTED_PROBLEMS, UserError, listing
 
 log = logging.getLogger(__name__)
@@ -50,7 +50,7 @@ class ListIndex:
 
         `classes` are those that are known already, from the training list or from a run.
         """
-        self.config, self.declared = config, config.is_table
+        self.config, self.split, self.declared = config, split, config.is_table
         self.file = ListFile(Path(config.lists[split]), f"{split}_list", config.encoding)
         self._root, self._exclusion = ListRoot(config, split), exclusion or Exclusion(config.globs)
         self.groups: dict[str | None, int] = {}  # the id of each distinct cell of the column of groups
@@ -266,6 +266,8 @@ class ListIndex:
         """The images with their labels. A label that is no class is added to `problems`."""
         labels = torch.from_numpy(self.labels.as_numbers(classes, numbers_are_indices))
         images = FileImages(self._root.folder, self._paths, labels, self.config.channels)
+        if self.declared:
+            images.lines = TableLines(self.config, self.split, np.array(self._line_numbers))
         if self.config.columns.group is not None and len(self._group_ids) == len(images):
             marks = np.array([groups.mark_of(cell, self.config) for cell in self.groups], np.uint64)
             identity.declare_groups(images, marks[np.asarray(self._group_ids)])

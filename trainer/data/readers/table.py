@@ -192,6 +192,12 @@ class Table:
             )
         return found[0] if found else None
 
+    def further_columns(self, width: int) -> dict[int, str]:
+        """The name of each column but the path and the labels. Its number stands in for an unclear one."""
+        names = {at: name for at, name in enumerate(self.header) if name and self.header.count(name) == 1}
+        own = (self._path, *self._labels)
+        return {at: names.get(at, str(at)) for at in range(self._width or width) if at not in own}
+
     def record(self, row: list[str]) -> Record | None:
         """The record in a row of `rows`, or None if `data.where` leaves it out.
 

@@ -8,17 +8,20 @@ from typing import Any
 
 from torch import Tensor
 
+from trainer.config.train import PENALTIES
 from trainer.data import identity
 from trainer.engine import validation
 from trainer.engine.callbacks.best_files import BestFiles
 from trainer.engine.callbacks.hook import Hook
 from trainer.engine.training import Training
-from trainer.evaluation import report_page, thresholds
+from trainer.evaluation import calibration, pairing, report_page, thresholds
 from trainer.evaluation.assessment import assess
 from trainer.evaluation.operating_point import OperatingPoint
+from trainer.evaluation.scoring import of_outputs
 from trainer.evaluation.tally import Scores, describe_metrics
+from trainer.models.temperature import Temperature
 from trainer.reporting import metrics_file
-from trainer.runs import resuming
+from trainer.runs import folders, resuming
 from trainer.runs.checkpoint import SECTIONS, Checkpoint
 from trainer.runs.folders import checkpoint_in
 from trainer.runs.opening import open_run
@@ -41,8 +44,8 @@ class BestWeights(Hook):
         """Sees to it that the best file, its score and its tables belong together, whatever came before."""
         training, progress, saved = self.training, self.progress, self._saved()
         best, was_due = progress.best, progress.evaluation_due
-        found = (saved.state["steps"], self._is_current(saved)) if saved else (None, False)
-        step, is_current = self._from_leader(found)
+        found = saved and (saved.state["steps"], self._is_current(saved), saved.state.get("calibration"))
+        step, is_current, calibrated = self._from_leader(found or (None, False, None))
         if self.leads:
             self.files.take_over(saved)
         if best and step is None:
@@ -57,8 +60,8 @@ class BestWeights(Hook):
             # A run that was killed between saving its best and its last checkpoint comes here too.
             self._stray_step = step
             progress.evaluation_due |= training.is_over
-        elif not is_current:
-            self._score_again(best)
+        elif calibrated or not is_current:  # Later epochs are compared with it before any temperature.
+            self._score_again(best, expects_a_change=bool(calibrated) and is_current)
         else:
             progress.best = record = self._from_leader(saved and saved.state["best"])
             if saved:
@@ -74,19 +77,17 @@ class BestWeights(Hook):
         same_paths = saved.state.get("paths") == identity.listing(self.training.data.val)
         return same_images and same_paths and not resuming.scores_otherwise(saved, self.training.config)
 
-    def _score_again(self, best: dict[str, Any]) -> None:
+    def _score_again(self, best: dict[str, Any], expects_a_change: bool) -> None:
         weights = self._weights()
         scores = validation.scores_of(self.training, weights)
-        if scores.metrics != best["val"]:
+        if scores.metrics != best["val"] and not expects_a_change:
             log.info(f"On today's images and settings, the best has {describe_metrics(scores.metrics)}")
             self.progress.evaluation_due |= self.training.is_over  # The last weights may now be better.
         self._keep({key: best[key] for key in ("step", "epoch", "weights")}, weights, scores)
 
     def on_evaluation(self, scores: dict[str, Scores]) -> None:
         training, progress, monitor = self.training, self.progress, self.training.config.monitor
-        usable = [
-            name for name, each in scores.items() if len(each.overflowed) <= each.metrics["samples"] / 2
-        ]
+        usable = [name for name, each in scores.items() if len(each.overflowed) <= len(training.data.val) / 2]
         if not usable:
             progress.evaluations_since_best += 1
             return
@@ -112,6 +113,7 @@ class BestWeights(Hook):
             "assessment": assess(scores, config.monitor, classes, config.multilabel),
             "images": training.val_images,
         }
+        scores.pairing = pairing.record_of(scores, training.data.val, config)
         chosen = (
             None if self._is_a_fold else thresholds.chosen_on(scores.answers, config, classes, scores.groups)
         )
@@ -127,17 +129,38 @@ class BestWeights(Hook):
             raise UserError(
                 "No evaluation gave finite outputs, so there are no best weights. Lower optimizer.lr."
             )
-        has_thresholds = thresholds.applies(training.data.classes, config)
+        temperature = self._calibrate() if config.eval.calibrate and not self._is_a_fold else None
+        # The folds of `data.fold=all` share the threshold of their pool.
+        has_thresholds = thresholds.applies(training.data.classes, config) and not self._from_leader(
+            folders.is_pooled(config.output_dir)
+        )
         has_mistakes = self._from_leader(
             training.live.best and report_page.shows_mistakes(training.live.best)
         )
         if not (has_thresholds or has_mistakes):
             return
         classifier = validation.in_fp32(training, self._weights())
+        if temperature:
+            temperature.attach_to(classifier.model)
         if has_thresholds:
             self._choose_thresholds_for_good(OperatingPoint(classifier, config, training.world))
         if has_mistakes and training.live.best:
             training.live.best.classifier = classifier
+
+    def _calibrate(self) -> Temperature:
+        """Fits a temperature to the best weights' outputs, and keeps the scores that they have under it."""
+        training, config, best = self.training, self.training.config, self.progress.best
+        images, evaluated = training.data.val, training.live.best
+        assert best
+        outputs = self._from_leader(evaluated and evaluated.scores.outputs)
+        fitted = self._from_leader(calibration.fitted(outputs, images.labels, config) if self.leads else None)
+        temperature, loss = calibration.temperature(fitted["temperature"], config), training.validation_loss
+        scores = of_outputs(
+            temperature(outputs), images, loss, config, training.data.classes, training.device
+        )
+        position = {key: best[key] for key in ("step", "epoch", "weights")}
+        self._keep(position | {"calibration": fitted}, self._weights(), scores)
+        return temperature
 
     def _choose_thresholds_for_good(self, point: OperatingPoint) -> None:
         training, config, data = self.training, self.training.config, self.training.data
@@ -196,5 +219,5 @@ class EarlyStopping(Hook):
 
 def _merit(metrics: dict[str, Any], monitor: str) -> tuple[float, ...]:
     """Higher is better. The loss breaks ties, and NaN is worst."""
-    score = -metrics["loss"] if monitor == "loss" else metrics[monitor]
+    score = -metrics[monitor] if monitor in PENALTIES else metrics[monitor]
     return tuple(-math.inf if math.isnan(value) else value for value in (score, -metrics["loss"]))

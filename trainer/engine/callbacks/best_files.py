@@ -8,11 +8,11 @@ from typing import Any
 
 from trainer.engine.callbacks.hook import Hook
 from trainer.engine.training import Training
-from trainer.evaluation import report_page, results, thresholds
+from trainer.evaluation import pairing, report_page, results, thresholds
 from trainer.evaluation.tally import Scores
 from trainer.evaluation.thresholds import Thresholds
 from trainer.reporting.metrics_file import thinned_records
-from trainer.runs import run_thresholds
+from trainer.runs import methods, run_thresholds
 from trainer.runs.checkpoint import Checkpoint
 from trainer.runtime.errors import UserError
 from trainer.runtime.files import FileInUseError, remove
@@ -41,6 +41,7 @@ class BestFiles:
     def remove_outdated(self) -> None:
         """Before a new best is saved. A kill may then leave files missing, but none of other weights."""
         with _unless_in_use():
+            remove(self.folder / pairing.FILE)
             remove(self.folder / results.PREDICTIONS_FILE)
         self.remove_thresholds()
 
@@ -71,13 +72,14 @@ class BestFiles:
 
 
 class ReportPage(Hook):
-    """For the leading rank alone."""
+    """Writes the report and methods.md. For the leading rank alone."""
 
     def __init__(self, training: Training) -> None:
         self.training, self.folder = training, training.folder
 
     def on_start(self) -> None:
-        remove(self.folder / report_page.FILE)  # A resumed run's old page would describe fewer steps.
+        for name in (report_page.FILE, methods.FILE):  # A resumed run's old ones would describe fewer steps.
+            remove(self.folder / name)
 
     def on_end(self, summary: dict[str, Any]) -> None:
         if summary["best"] and (best := self.training.live.best):
@@ -85,6 +87,11 @@ class ReportPage(Hook):
             operators = json.loads(counted.read_bytes()) if counted.exists() else {}
             best.config = self.training.config  # A heal may have changed it since.
             report_page.write(self.folder, best, summary, thinned_records(self.folder), operators)
+        if summary["status"] == "completed":
+            config, data, best = self.training.config, self.training.data, self.training.live.best
+            splits = {"training": data.train, "validation, held out" if data.pool else "validation": data.val}
+            trained = [methods.Trained(config, summary, self.folder)]
+            methods.write(self.folder, config, summary, splits, trained, best.thresholds if best else None)
 
 
 @contextlib.contextmanager

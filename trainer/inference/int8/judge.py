@@ -8,8 +8,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from trainer.config.train import PENALTIES
 from trainer.data.sources import Images
 from trainer.engine.objective import loss_for
+from trainer.evaluation import units
 from trainer.evaluation.scoring import evaluate
 from trainer.evaluation.tally import Scores
 from trainer.inference.predictions import labels_of
@@ -54,13 +56,14 @@ class Judge:
 
     def __call__(self, model: Path | bytes) -> Verdict:
         score, answers, scores = self._score(model)
-        drop = score - self.score_fp32 if self._config.monitor == "loss" else self.score_fp32 - score
+        drop = score - self.score_fp32 if self._config.monitor in PENALTIES else self.score_fp32 - score
         same = sum(ours == theirs for ours, theirs in zip(answers, self._answers, strict=True))
         return Verdict(score, drop, same / len(answers), scores)
 
     def margin(self, agreement: float) -> float:
         """Roughly how far off a measured drop may be, at 95%: each changed answer could go either way."""
-        count = float(len(self.images))
+        merged = units.of(self.images, self._config)
+        count = float(len(merged.keys if merged else self.images))
         if not self._config.monitor.startswith(("top", "loss")):
             # An average over classes is as uncertain as its rarest ones make it.
             labels = self.images.labels

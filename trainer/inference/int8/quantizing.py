@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from trainer.config.after_training import ExportConfig
-from trainer.config.train import TrainConfig
+from trainer.config.train import PENALTIES, TrainConfig
 from trainer.data.loading.batches import load_batches
 from trainer.data.loading.order import Request
 from trainer.data.sources import ArrayImages, Dataset, Images
@@ -105,7 +105,7 @@ def quantize(
         "score_fp32": validation.score_fp32,
         "score": verdict.score,
         "agreement": verdict.agreement,
-        "margin": None if config.monitor == "loss" else validation.margin(verdict.agreement),
+        "margin": None if config.monitor in PENALTIES else validation.margin(verdict.agreement),
         "validation_images": len(data.val),
         "validation_tries": len(tried),
         "calibration_images": statistics.images,
@@ -177,7 +177,7 @@ def _report(result: dict[str, Any], scores: str) -> None:
 
 def _warn_if_too_few(config: TrainConfig, judge: Judge, verdict: Verdict, max_drop: float) -> None:
     if (margin := judge.margin(verdict.agreement)) > max_drop:
-        by = "" if config.monitor == "loss" else f" The measured drop may be off by about {margin:.3g}."
+        by = "" if config.monitor in PENALTIES else f" The measured drop may be off by about {margin:.3g}."
         log.warning(
             f"The validation set is too small to show a drop of {max_drop:g}: it has {len(judge.images)} "
             f"images.{by}"

@@ -94,6 +94,11 @@ def planned(request: ShrinkConfig, teacher: SavedRun, config: TrainConfig, devic
     paths = unlabelled.paths_in(config.distill.unlabelled, "unlabelled") if config.distill.unlabelled else []
     with silenced():  # The run says these things.
         data = training.data_for(config, None).data
+    if not len(data.val):
+        raise UserError(
+            "checkpoint: shrink compares models on validation images, and this run has trained on all of its "
+            "own. Use a run that held some out, such as one fold, or give others, as with data.val_list."
+        )
     validation.require_a_score(config, data)
     stopwatch = timing.Stopwatch(request.frame_size or typical_size(data.train), data.channels)
     tester = Tester(config, data, device, ALONE, None)
