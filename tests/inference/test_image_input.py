@@ -56,6 +56,24 @@ def test_the_graph_prepares_the_pixels_of_evaluation(colour_run, kind, interpola
         )
 
 
+@pytest.mark.parametrize("shape", [(281, 117), (117, 281), (261, 208), (271, 216), (100, 61)], ids=str)
+def test_the_axes_are_resized_in_pillows_order_so_that_nearly_every_pixel_is_the_same(shape):
+    node, pixels = (
+        image_input._Preprocessing(1),
+        np.random.default_rng(0).integers(256, size=shape, dtype="B"),
+    )
+    node(
+        "Identity", node.apply({"op": "resize", "size": [160, 160], "filter": "bilinear"}, "in"), output="out"
+    )
+    ends = [[helper.make_tensor_value_info(name, TensorProto.UINT8, None)] for name in ("in", "out")]
+    graph = helper.make_graph(node.nodes, "resize", *ends, node.constants)
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 18)], ir_version=8)
+    found = onnxruntime.InferenceSession(model.SerializeToString()).run(None, {"in": pixels[None, None]})[0]
+    assert (
+        found[0, 0] != Image.fromarray(pixels).resize((160, 160), Image.Resampling.BILINEAR)
+    ).mean() < 0.02
+
+
 @pytest.mark.parametrize("keys", [[], ["quantize=int8", "max_drop=1"], ["amp.level=O2", "opset=18"]], ids=str)
 def test_the_file_gives_the_predictors_scores_for_any_size(tmp_path, colour_run, colours, keys):
     ampclas("export", tmp_path, f"checkpoint={colour_run}", "input=image", *keys)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
+from PIL import Image
 
 from trainer.runtime.errors import UserError
 
@@ -61,6 +62,12 @@ class Builder:
         return name
 
 
+def _pillow_may_begin_with_the_rows() -> bool:
+    """Recent releases do, where an image loses more than twice as many rows as columns."""
+    tall = Image.fromarray(np.random.default_rng(0).integers(256, size=(40, 11), dtype=np.uint8))
+    return tall.resize((8, 8)) != tall.resize((8, tall.height)).resize((8, 8))
+
+
 class _Preprocessing(Builder):
     def __init__(self, channels: int) -> None:
         super().__init__("pixels")
@@ -85,9 +92,17 @@ class _Preprocessing(Builder):
     def _resized(self, image: str, size: str, wanted: str, name: str) -> str:
         if name == "nearest":
             return self._nearest(image, size, wanted)
-        return self(
-            "Resize", image, "", "", self("Concat", [1, self.channels], wanted, axis=0), **_FILTERS[name]
-        )
+        # Pillow resizes one axis, rounds, and resizes the other. The order decides a fifth of the pixels.
+        rows_first: Any = np.array(False)
+        if _pillow_may_begin_with_the_rows():
+            lost = self("Sub", size, wanted)
+            least = self("Max", self("Mul", self("Gather", lost, [1]), [2]), [0])
+            rows_first = self("Greater", self("Gather", lost, [0]), least)
+        between = self("Where", self("Xor", rows_first, np.array([False, True])), wanted, size)
+        for each in (between, wanted):
+            sizes = self("Concat", [1, self.channels], each, axis=0)
+            image = self("Resize", image, "", "", sizes, **_FILTERS[name])
+        return image
 
     def _nearest(self, image: str, size: str, wanted: str) -> str:
         """Between two pixels, Resize and Pillow choose differently. This adds up places as Pillow does."""
