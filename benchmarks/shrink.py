@@ -14,7 +14,6 @@ from typing import Any
 import ampclas
 from benchmarks.auto import write_folders
 from benchmarks.real_sets import SETS
-from trainer.config.yaml_files import read_yaml
 from trainer.reporting.tables import text_table
 from trainer.runs.folders import summary_in
 
@@ -56,7 +55,6 @@ def compared(work: Path, latency_ms: float, minutes: float) -> list[list[str]]:
             "model.name": result["model"],
             "model.pretrained": True,
             "data.image_size": result["image_size"],
-            "optimizer.lr": read_yaml(student / "config.yaml")["optimizer"]["lr"],
         }
         ampclas.train(
             "experiment=finetune", "model=timm", data, model, {"train.minutes": minutes, "output_dir": alone}

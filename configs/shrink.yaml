@@ -30,9 +30,10 @@ distill:
   features: 10
 train:
   batch_size: 32
+  fit_head: true
 optimizer:
   name: adamw
-  lr: null                # null: 0.001, or less for a student that is known to need less
+  lr: 0.0003
 schedule:
   name: cosine
   warmup_steps: 20

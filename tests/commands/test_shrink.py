@@ -40,6 +40,7 @@ def shared(tmp_path_factory):
 @pytest.fixture
 def machine(monkeypatch):
     machine = types.SimpleNamespace(offline=set(), int8_speed_up=0.5, ms=dict(MS_AT_32))
+    machine.slowdowns = iter(())  # of the first timings
 
     def latency(stopwatch, classifier, config):
         return machine.ms[config.model.title] * math.prod(classifier.preprocessing.size) / 32**2
@@ -51,7 +52,8 @@ def machine(monkeypatch):
             torch.manual_seed(0)
             return timm_model(config, size).state_dict()
 
-    monkeypatch.setattr(Stopwatch, "of_model", latency)
+    monkeypatch.setattr(Stopwatch, "file_of", latency)
+    monkeypatch.setattr(Stopwatch, "quickly", lambda stopwatch, ms: ms * next(machine.slowdowns, 1))
     monkeypatch.setattr(Stopwatch, "int8_speed_up", lambda *_: machine.int8_speed_up)
     monkeypatch.setattr(pretrained, "_from_library", published)
     return machine
@@ -66,6 +68,12 @@ def answers(folder, paths):
     session = onnxruntime.InferenceSession(folder / "export/model.onnx")
     assert json.loads(session.get_modelmeta().custom_metadata_map["classes"])
     return np.stack([session.run(["scores"], {"image": np.asarray(Image.open(path))})[0] for path in paths])
+
+
+def test_a_machine_that_is_busy_for_a_moment_does_not_cost_the_student_its_size(tmp_path, keys, machine):
+    machine.slowdowns = iter([1, 3, 3])
+    run = ampclas("shrink", tmp_path, *keys, "train.epochs=1")
+    assert run.summary["shrink"]["image_size"] == [96, 96]
 
 
 def test_the_result_is_an_ordinary_run_with_its_export_and_a_comparison(tmp_path, shared, keys):
@@ -113,7 +121,7 @@ def test_a_latency_that_nothing_meets_is_refused_with_the_best_that_can_be_had(t
     ],
 )
 def test_bad_input_is_refused_before_any_work(tmp_path, keys, monkeypatch, given, said):
-    monkeypatch.setattr(Stopwatch, "of_model", None)
+    monkeypatch.setattr(Stopwatch, "file_of", None)
     assert said in refusal("shrink", tmp_path / "run", *keys, *given)
     assert not (tmp_path / "run").exists()
 

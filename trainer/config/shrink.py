@@ -8,11 +8,6 @@ from trainer.config.schema import Count, Natural, NonNegative, Positive, to_plai
 from trainer.config.train import TrainConfig, parse_train_config
 from trainer.runtime.errors import UserError
 
-_RATE = 1e-3
-# At the usual rate, these models forget what they were pretrained on.
-_EASILY_UPSET = ("mobilenetv3_small", "mobilenetv4", "vit", "deit", "convnext")
-_GENTLE_RATE = 3e-4
-
 
 @dataclass(frozen=True, kw_only=True)
 class ShrinkConfig(FromCheckpoint):
@@ -42,10 +37,6 @@ class ShrinkConfig(FromCheckpoint):
         if own := sorted(self.distill.keys() & {"checkpoint", "model", "target", "once", "unlabelled"}):
             raise UserError(f"distill.{own[0]}: shrink sets that from checkpoint, unlabelled and minutes.")
 
-    def rate_for(self, student: str) -> float:
-        usual = _GENTLE_RATE if student.startswith(_EASILY_UPSET) else _RATE
-        return usual if self.optimizer.get("lr") is None else self.optimizer["lr"]
-
     def training(self, teacher: TrainConfig, checkpoint: str, unlabelled: str | None) -> TrainConfig:
         """The student's run, but for its model and its image size. `checkpoint` is the teacher's file."""
         kept = overridden(teacher, data=self.data, eval=self.eval)
@@ -54,8 +45,7 @@ class ShrinkConfig(FromCheckpoint):
         return parse_train_config(
             {
                 **{key: getattr(self, key) for key in ("seed", "device", "output_dir", "resume")},
-                **{key: getattr(self, key) for key in ("amp", "distributed", "schedule")},
-                "optimizer": self.optimizer | {"lr": self.rate_for(self.students[0])},
+                **{key: getattr(self, key) for key in ("amp", "distributed", "optimizer", "schedule")},
                 "data": to_plain(kept.data) | {key: data[key] for key in data.keys() - self.data.keys()},
                 "eval": to_plain(kept.eval) | {"batch_size": None, "every": 1} | self.eval,
                 "train": length | self.train,

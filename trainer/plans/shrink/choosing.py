@@ -18,7 +18,8 @@ from trainer.runtime.errors import UserError
 log = logging.getLogger(__name__)
 
 _STEP = 32  # between the sides that are tried, since most networks halve an image five times
-_USEFUL_SIDE = 96  # A larger model on smaller images than this loses to a smaller model.
+# A larger model loses to a smaller one on images below this side, or below half of the smaller one's.
+_USEFUL_SIDE = 96
 _MARGIN = 0.9  # of the latency that was asked for. Two timings of one file differ by about the rest.
 _SAMPLE = 512  # images that students are compared on
 _SHARE_FOR_A_TRIAL = 0.02  # of the time
@@ -60,7 +61,7 @@ class Choice:
         self.fastest = min(timed.items(), key=lambda each: each[1])
         fitting = {candidate: ms for candidate, ms in timed.items() if ms <= self.latency_ms}
         for candidate in sorted(fitting, key=lambda each: -each.side):
-            if not self.tried or candidate.side >= min(_USEFUL_SIDE, self.largest_side):
+            if not self.tried or candidate.side >= self._least_side:
                 self._try(candidate, fitting[candidate])
         if fitting and not self.tried:
             downloads = "".join(f"\n  hf download timm/{candidate.model}" for candidate in fitting)
@@ -71,7 +72,7 @@ class Choice:
 
         quickest = min((each.training_seconds for each in self.tried), default=0)
         slowest = max(quickest, training_seconds / _FEWEST_SEEN)
-        trainable = [each for each in self.tried if each.training_seconds <= slowest]
+        trainable = list(filter(None, (self._trainable(each, slowest) for each in tuple(self.tried))))
         # A larger model gains more from training, so it wins unless its frozen features are clearly worse.
         least = min((each.trial.loss for each in trainable), default=0)
         alike = [each for each in trainable if each.trial.loss < clearly_above(least)]
@@ -82,6 +83,11 @@ class Choice:
         assert isinstance(config.model, LibraryModel)
         model = dataclasses.replace(config.model, pretrained=False)
         return Classifier.build(model, data.classes, preprocessing_of(config.data, data)), config
+
+    @property
+    def _least_side(self) -> float:
+        """Once the student with the largest images has been tried."""
+        return max(min(_USEFUL_SIDE, self.largest_side), self.tried[0].candidate.side / 2)
 
     def _one_that_fits(self, name: str) -> Candidate:
         """From the largest size down. A model that fits at no size is returned at the smallest."""
@@ -103,6 +109,19 @@ class Choice:
                 break
             candidate, ms = larger, slower
         return candidate, ms
+
+    def _trainable(self, student: Student, seconds: float) -> Student | None:
+        """The student, or its model on smaller images, if that trains on one in so many seconds."""
+        if student.training_seconds <= seconds:
+            return student
+        loading = student.trial.cost.loading
+        pixels = max(0, seconds - loading) / (student.training_seconds - loading)
+        side = int(student.candidate.side * math.sqrt(pixels)) // _STEP * _STEP
+        if side < self._least_side or self._has_one_size:
+            return None
+        smaller = student.candidate._replace(side=side)
+        self._try(smaller, self._timed(smaller))
+        return self.tried[-1]
 
     def _timed(self, candidate: Candidate) -> float:
         """The least of its timings so far."""

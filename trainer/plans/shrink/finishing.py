@@ -31,7 +31,12 @@ def finished(request: ShrinkConfig, trust: Trust, summary: dict[str, Any], plan:
     """The run's summary with its `shrink` section."""
     folder, monitor = Path(summary["output_dir"]), summary["monitor"]
     run = open_run(folder, "output_dir", trust, ("model", "split", "scores"))
-    about = _exported(request, trust, folder, plan.tries_int8)
+    try:
+        about = _exported(request, trust, folder, plan.tries_int8)
+    except UserError as error:
+        raise UserError(
+            f"The student is trained and saved in {folder}, but its export failed. {error}"
+        ) from None
     int8, file = about.get("quantization"), folder / EXPORT_FOLDER / "model.onnx"
     stopwatch = Stopwatch(tuple(plan.record["frame_size"]), run.preprocessing.channels)
     result = {

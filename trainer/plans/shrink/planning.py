@@ -39,6 +39,7 @@ log = logging.getLogger(__name__)
 
 _CPU = torch.device("cpu")
 _TEACHERS_SHARE = 0.4  # of the time that is left after the choice
+_HEADS_SHARE = 0.1
 _TIMED_BATCHES = 3  # that the teacher scores to show its speed
 _SHARE_TO_TRAIN = 0.5  # of the whole time, as far as it can be known before the choice
 _WORTH_INT8 = 1.15  # the least speed-up
@@ -62,6 +63,7 @@ class Plan:
     tries_int8: bool = False
     closing_seconds: float = 0.0  # that the export will take
     scored_images: bool | int = True  # by the teacher
+    head_images: bool | int = True  # that the student's head is fitted to
     teacher_has_features: bool = True
     epochs_between_evaluations: int = 1
 
@@ -77,9 +79,10 @@ class Plan:
             eval=dataclasses.replace(
                 config.eval, every=request.eval.get("every", self.epochs_between_evaluations)
             ),
-            optimizer=dataclasses.replace(config.optimizer, lr=float(request.rate_for(self.student))),
             distill=dataclasses.replace(config.distill, once=self.scored_images, features=features),
         )
+        if config.train.fit_head is True:
+            config = config.with_train(fit_head=self.head_images)
         return config.with_train(minutes=round(max(60 * request.minutes - self.closing_seconds, 1) / 60, 4))
 
 
@@ -157,7 +160,12 @@ def planned(request: ShrinkConfig, teacher: SavedRun, config: TrainConfig, devic
     left = 60 * request.minutes - plan.closing_seconds - clock.seconds()
     scored = min(len(data.train) + len(paths), max(1, int(_TEACHERS_SHARE * left / each)))
     plan.scored_images = scored == len(data.train) + len(paths) or scored
-    epoch = (len(data.train) + min(scored, len(paths))) * student.training_seconds
+    images, affordable = (
+        len(data.train) + min(scored, len(paths)),
+        _HEADS_SHARE * left / student.trial.cost.image,
+    )
+    plan.head_images = images <= affordable or max(student.trial.images, int(affordable))
+    epoch = images * student.training_seconds
     plan.epochs_between_evaluations = max(1, int((left - scored * each) / epoch / _EVALUATIONS))
     if len(data.val) < _FEWEST_TO_CHOOSE_BY:
         plan.epochs_between_evaluations = _NEVER
@@ -232,7 +240,7 @@ def _unchanged(teacher: SavedRun, config: TrainConfig) -> TrainConfig:
     loss = config.loss if any(within(own.loss, Target)) and not own.outputs_probabilities else own.loss
     teacher.require_trusted(loss)
     config = dataclasses.replace(config, model=model, data=data, loss=loss, distill=type(config.distill)())
-    return config.with_train(epochs=0, max_steps=None, minutes=None, fill_minutes=None)
+    return config.with_train(epochs=0, max_steps=None, minutes=None, fill_minutes=None, fit_head=False)
 
 
 def _seconds_for_an_image(
