@@ -1,11 +1,11 @@
 """Measures heat maps, unknown pictures and the search for wrong labels on real images.
 
-    python -m benchmarks.field masks RUN IMAGES MASKS    how often a heat map's peak lies within the true mask
+    python -m benchmarks.field masks RUN TILES           how often a heat map's peak lies within the true mask
     python -m benchmarks.field unknown RUN FOLDER ...    the share of each folder that is called unknown
     python -m benchmarks.field labels IMAGES             how many swapped labels are found, beside cleanlab
 
-IMAGES has a folder for each class. A mask is the PNG file of the same name, anywhere below MASKS. `labels`
-needs `pip install cleanlab`.
+TILES is the clone that real_sets.py names, and IMAGES has a folder for each class. `labels` needs
+`pip install cleanlab`.
 """
 
 import importlib
@@ -26,6 +26,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 import ampclas
+from benchmarks.real_sets import tiles
 from trainer.data.images import find_images
 from trainer.data.sources import sample_of
 from trainer.features.frozen import FrozenNetwork
@@ -35,12 +36,11 @@ _MOST_IMAGES = 300  # of a folder, for `unknown`
 _SWAPPED = 0.05
 
 
-def masks(run: str, images: str, folder: str) -> None:
-    model, files = ampclas.load(run), {path.stem: path for path in Path(folder).rglob("*.png")}
-    distances, shares = [], []
-    for path in map(Path, find_images(Path(images))):
-        if (mask := np.asarray(Image.open(files[path.stem]).convert("L")) > 127).any():
-            heat = model.heatmaps(path, path.parent.name)[0]
+def masks(run: str, folder: str) -> None:
+    model, distances, shares = ampclas.load(run), [], []
+    for path, label in tiles(Path(folder)).test:
+        if (mask := np.asarray(Image.open(path.with_suffix(".png")).convert("L")) > 127).any():
+            heat = model.heatmaps(path, label)[0]
             distances.append(distance_transform_edt(~mask).flat[int(heat.argmax())])
             shares.append(mask.mean())
     within, near = (np.mean(np.array(distances) <= limit) for limit in (0, _NEAR))

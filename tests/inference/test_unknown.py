@@ -54,16 +54,15 @@ def share_unknown(model, folder):
     return np.mean([record["unknown"] for record in model.predict(sorted(folder.rglob("*.png")))])
 
 
-def test_novelty_is_the_cosine_distance_to_the_three_nearest():
-    training, held_out = torch.randn(50, 8) + 3, torch.randn(99, 8) + 3
-    reference = Reference.of(training, held_out)
-    centre = reference.centre
-    expected = (
-        NearestNeighbors(n_neighbors=3, metric="cosine")
-        .fit(training - centre)
-        .kneighbors(held_out - centre)[0]
+def test_novelty_is_the_cosine_distance_to_the_three_nearest_and_more_near_a_blank():
+    training, blanks, held_out = (torch.randn(count, 8) + 3 for count in (50, 9, 99))
+    reference = Reference.of(training, blanks, held_out)
+    own, blank = (
+        NearestNeighbors(n_neighbors=count, metric="cosine").fit(each).kneighbors(held_out)[0].mean(1)
+        for each, count in ((training, 3), (blanks, 1))
     )
-    np.testing.assert_allclose(reference.novelty(held_out), expected.mean(1), atol=1e-5)
+    assert 0 < (blank < own).mean() < 1
+    np.testing.assert_allclose(reference.novelty(held_out), own + (own - blank).clip(min=0), atol=1e-5)
     assert (reference.novelty(held_out) > reference.threshold).sum() == 4
 
 

@@ -14,15 +14,14 @@ FALSE_ALARMS = 0.05  # the share of the user's own images that may be called unk
 class Reference(NamedTuple):
     """An image is unknown if its novelty is above the `threshold`."""
 
-    centre: Tensor  # the mean of the training images' features
-    known: Tensor  # [image, feature]: their directions from the centre
+    known: Tensor  # [image, feature]: the directions of the training images' features
+    blanks: Tensor  # the same for pictures of one colour, which may lie near a plain surface
     threshold: Tensor
 
     @classmethod
-    def of(cls, training: Tensor, held_out: Tensor) -> "Reference":
-        """From the features of training images, and of other images of the same kind."""
-        centre = training.mean(0)
-        reference = cls(centre, F.normalize(training - centre), torch.zeros(()))
+    def of(cls, training: Tensor, blanks: Tensor, held_out: Tensor) -> "Reference":
+        """From the features of training images, of blank ones, and of other images of the user's."""
+        reference = cls(F.normalize(training), F.normalize(blanks.nan_to_num(0, 0, 0)), torch.zeros(()))
         return reference.for_novelties(reference.novelty(held_out))
 
     @property
@@ -30,8 +29,10 @@ class Reference(NamedTuple):
         return min(NEIGHBOURS, len(self.known))
 
     def novelty(self, features: Tensor) -> Tensor:
-        """For each image, 1 minus its mean cosine to the nearest training images."""
-        return 1 - (F.normalize(features - self.centre) @ self.known.T).topk(self.neighbours).values.mean(1)
+        """1 minus each image's mean cosine to the nearest training images, plus a blank's lead over that."""
+        directions = F.normalize(features)
+        nearest = (directions @ self.known.T).topk(self.neighbours).values.mean(1)
+        return 1 - nearest + ((directions @ self.blanks.T).amax(1) - nearest).relu()
 
     def for_novelties(self, held_out: Tensor) -> "Reference":
         """With the threshold that a new image like these passes no more often than FALSE_ALARMS allows."""

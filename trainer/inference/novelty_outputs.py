@@ -37,13 +37,18 @@ def add(path: Path, reference: Reference, shape: tuple[int, ...]) -> dict[str, A
     expected = reference.novelty(torch.from_numpy(open_session(path).run(["features"], given)[0]))
 
     # Products take the place of sums and means, whose operators differ between opsets.
-    node, count = Builder("novelty"), reference.neighbours
-    centred = node("Sub", "features", reference.centre.numpy())
-    squares = node("MatMul", node("Mul", centred, centred), np.ones((len(reference.centre), 1), "f"))
-    direction = node("Div", centred, node("Add", node("Sqrt", squares), np.array(1e-12, "f")))
-    nearest = node("TopK", node("MatMul", direction, reference.known.T.numpy()), [count])
-    node.nodes[-1].output.append("novelty_places")
-    node("Sub", np.array(1, "f"), node("MatMul", nearest, np.full(count, 1 / count, "f")), output="novelty")
+    node = Builder("novelty")
+    squares = node("MatMul", node("Mul", "features", "features"), np.ones((reference.known.shape[1], 1), "f"))
+    direction = node("Div", "features", node("Add", node("Sqrt", squares), np.array(1e-12, "f")))
+
+    def mean_cosine(others: torch.Tensor, count: int) -> str:
+        largest = node("TopK", node("MatMul", direction, others.T.numpy()), [count])
+        node.nodes[-1].output.append(f"{largest}_places")
+        return node("MatMul", largest, np.full(count, 1 / count, "f"))
+
+    nearest = mean_cosine(reference.known, reference.neighbours)
+    lead = node("Relu", node("Sub", mean_cosine(reference.blanks, 1), nearest))
+    node("Add", node("Sub", np.array(1, "f"), nearest), lead, output="novelty")
     node("Greater", "novelty", reference.threshold.numpy(), output="unknown")
 
     model = onnx.load(path, load_external_data=False)

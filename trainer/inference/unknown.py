@@ -1,6 +1,7 @@
 """`unknown=true`: finds what a run's own images look like to its model, and keeps that beside the run."""
 
 import contextlib
+import itertools
 import logging
 
 import numpy as np
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor
 
 from trainer import amp
-from trainer.data.sources import Images, sample_of
+from trainer.data.sources import ArrayImages, Images, sample_of
 from trainer.distributed.world import ALONE
 from trainer.features.frozen import FrozenNetwork, sampling_order
 from trainer.features.novelty import FALSE_ALARMS, Reference
@@ -48,7 +49,8 @@ def reference_of(run: SavedRun, classifier: Classifier) -> Reference:
 
     rows = sampling_order(data.train, run.config.seed)[: max(_KNOWN, _KNOWN_PER_CLASS * len(run.classes))]
     held_out = features(data.val, np.array(sample_of(len(data.val), HELD_OUT)), "Setting the threshold")
-    reference = Reference.of(features(data.train, rows, "Learning what is known"), held_out)
+    known, blanks = features(data.train, rows, "Learning what is known"), _blank_pictures(classifier)
+    reference = Reference.of(known, features(blanks, np.arange(len(blanks)), "Learning blanks"), held_out)
     if (share := 1 / (len(held_out) + 1)) > FALSE_ALARMS:
         log.warning(
             f"unknown: {len(held_out)} validation images are too few for {FALSE_ALARMS:.0%} false alarms. "
@@ -57,6 +59,15 @@ def reference_of(run: SavedRun, classifier: Classifier) -> Reference:
     with contextlib.suppress(UserError), replacing(file, cached=True) as scratch:  # The run may be read-only.
         scratch.write_bytes(safetensors.torch.save(reference._asdict()))
     return reference
+
+
+def _blank_pictures(classifier: Classifier) -> ArrayImages:
+    """Many greys, and a few colours."""
+    wanted = classifier.preprocessing
+    fills: list[tuple[int, ...]] = [(level,) * 3 for level in range(0, 256, 17)]
+    fills += itertools.product((0, 128, 255), repeat=3) if wanted.channels == 3 else ()
+    pixels = torch.tensor(fills, dtype=torch.uint8)[:, : wanted.channels, None, None]
+    return ArrayImages(pixels.repeat(1, 1, *wanted.size), torch.zeros(len(fills), dtype=torch.long))
 
 
 def verdicts(reference: Reference, features: Tensor) -> list[tuple[float, bool]]:
