@@ -1,6 +1,7 @@
 """Turns plain values into typed dataclasses, or says which key is wrong and why."""
 
 import dataclasses
+import functools
 import math
 import types
 import typing
@@ -181,5 +182,10 @@ def _join(key: str, name: object) -> str:
 
 
 def _field_types(kind: Any) -> dict[str, Any]:
+    return _resolved_field_types(kind)
+
+
+@functools.cache  # Evaluating the hints would otherwise take most of the time of parsing.
+def _resolved_field_types(kind: Any) -> dict[str, Any]:
     hints = typing.get_type_hints(kind, include_extras=True)
     return {field.name: hints[field.name] for field in dataclasses.fields(kind) if field.init}
