@@ -20,6 +20,7 @@ _DRAWS = 10
 _RECIPE = """
     experiment=finetune data=list data.columns={path:path,label:label,group:patient} data.image_size=64
     data.cache=true train.epochs=4 data.folds=5 data.fold=all eval.monitor=auc eval.thumbnails=false
+    model.name=mobilenetv3_small_100.lamb_in1k model.trial=false amp.level=O0
 """.split()
 
 

@@ -76,7 +76,7 @@ def test_the_page_is_self_contained_and_names_stay_text(checked):
     page = (checked[1].folder / "check_data.html").read_text(encoding="utf-8")
     assert "&lt;img src=x onerror=&#34;alert(1)&#34;&gt;&amp;猫" in page
     assert "<img src=x" not in page
-    sources = re.findall(r'<img src="([^"]*)"', page)
+    sources = re.findall(r'<img [^>]*src="([^"]*)"', page)
     sizes = [
         Image.open(io.BytesIO(base64.b64decode(source.partition("base64,")[2]))).size for source in sources
     ]

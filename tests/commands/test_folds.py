@@ -113,6 +113,21 @@ def test_what_an_ensemble_cannot_do_is_refused_with_the_cause(run, tmp_path, com
     assert cause in support.refusal(command, tmp_path, f"checkpoint={run}", *further)
 
 
+def test_an_unreadable_image_is_named_before_any_fold_trains(keys, root, tmp_path):
+    data = shutil.copytree(root, tmp_path / "data")
+    (data / "58_1.png").write_bytes((data / "58_1.png").read_bytes()[:60])
+    assert "58_1.png" in support.refusal("train", tmp_path / "run", *keys, f"data.root={data}")
+    assert not (tmp_path / "run").exists()
+
+
+def test_folds_that_were_trained_apart_are_pooled_as_they_are(run, keys, tmp_path):
+    for fold in range(3):
+        support.ampclas("train", tmp_path / f"fold_{fold}", *keys, f"data.fold={fold}")
+    pooled = support.ampclas("train", tmp_path, *keys)
+    assert pooled.summary["val"] == run.summary["val"]
+    assert support.Output(tmp_path / "fold_2").log.count("step 8/8") == 1
+
+
 def test_a_stopped_one_resumes_to_the_same_bits_and_keeps_its_division(run, keys, tmp_path, monkeypatch):
     advance, keys = loop.Loop.advance, [*keys, "eval.target_specificity=0.8"]
 
@@ -178,6 +193,7 @@ def test_auto_chooses_in_each_fold_and_models_that_differ_make_one_ensemble(keys
         names.append([f"local-dir:{tmp_path / name}"])
     best = property(lambda search: search.trials[search.tester.config.data.fold % len(search.trials)])
     monkeypatch.setattr("trainer.plans.search.Search.best", best)
+    monkeypatch.setattr("trainer.plans.shapes.SIDES", (32, 48))
     own = [key for key in keys if not key.startswith(("model.", "train.", "optimizer.", "data.image_size"))]
     settings = ["experiment=auto", *own, {"auto.models": names, "output_dir": tmp_path / "run"}]
     summary = ampclas.train(*settings)
@@ -194,7 +210,7 @@ def test_auto_chooses_in_each_fold_and_models_that_differ_make_one_ensemble(keys
 @support.posix_only("a run is one process on Windows")
 def test_two_ranks_train_each_fold(keys, tmp_path):
     further = ["distributed.nproc=2", "data.folds=2", "eval.unit=group", f"output_dir={tmp_path}"]
-    ampclas.train(*keys, *further)
+    ampclas.train(*keys, *further, "train.epochs=1")
     means = out_of_fold(tmp_path).groupby("patient").agg({"ill": "mean", "label": "first"})
     assert support.Output(tmp_path / "fold_1").summary["ranks"] == 2
     auc = metrics.roc_auc_score(means.label == "ill", means.ill)

@@ -75,7 +75,10 @@ def page(output):
 
 def test_a_run_names_each_image_and_shows_the_wrong_label_first(balanced):
     rows, (tags, text) = table(balanced), page(balanced)
-    assert (list(rows[0]), len(rows)) == (["path", "label", "predicted", "score", "loss"], 32)
+    assert (list(rows[0]), len(rows)) == (
+        ["path", "label", "predicted", "score", "loss", RARE, "'" + COMMON],
+        32,
+    )
     assert {row["label"] for row in rows} == {RARE, "'" + COMMON}
     labels, predicted = ([row[key] for row in rows] for key in ("label", "predicted"))
     assert balanced.summary["val"]["f1"] == pytest.approx(oracle.f1_score(labels, predicted, average="macro"))
@@ -93,7 +96,7 @@ def test_a_run_names_each_image_and_shows_the_wrong_label_first(balanced):
     assert next(each["title"] for _, each in tags if "title" in each).endswith(f"val/{COMMON}/7.png")
     assert RARE in text
     sources = [attributes["src"] for _, attributes in tags if "src" in attributes]
-    assert len(sources) == sum(a != b for a, b in zip(labels, predicted, strict=True))
+    assert len(sources) == 1 + sum(a != b for a, b in zip(labels, predicted, strict=True))  # with a heat map
     assert all(source.startswith("data:image/") for source in sources)
     assert not {"script", "link"} & {tag for tag, _ in tags}
     assert "95% interval" in balanced.log
@@ -106,7 +109,7 @@ def test_eval_writes_the_same_and_can_leave_the_pictures_out(tmp_path, balanced)
     assert scored.json("thresholds.json") == balanced.json("thresholds.json")
     assert scored.summary["assessment"] == balanced.summary["assessment"]
     tags, text = page(scored)
-    assert [tag for tag, _ in tags if tag in ("img", "svg")] == ["svg"] * 4
+    assert [tag for tag, _ in tags if tag in ("img", "svg")] == ["svg"] * 5
     assert any(each.endswith("7.png") for each in text)
 
 
@@ -126,9 +129,10 @@ def test_the_test_split_is_scored_at_the_validation_thresholds(tmp_path, balance
     expected = oracle.precision_recall_fscore_support(
         [row["label"] == RARE for row in rows], called, average="binary"
     )
+    false_alarms = called[[row["label"] != RARE for row in rows]].mean()
     assert [
         values[0] for values in test.summary["test_at_thresholds"]["per_class"].values()
-    ] == pytest.approx(expected[:3])
+    ] == pytest.approx((*expected[:3], false_alarms))
 
 
 def test_infer_and_export_use_the_given_thresholds(tmp_path, inspection, balanced):
@@ -169,8 +173,9 @@ def test_balancing_finds_the_rare_class_and_resumes_to_the_same_bits(tmp_path, i
     assert_identical(resumed.tensors(LAST), straight.tensors(LAST))
 
 
-def test_a_resumed_run_writes_the_files_that_a_kill_left_out(tmp_path, balanced, figures):
-    copy = shutil.copytree(balanced.folder, tmp_path / "run")
+def test_a_resumed_run_writes_the_files_that_a_kill_left_out(tmp_path, balanced, figures, monkeypatch):
+    monkeypatch.setattr("trainer.evaluation.report_page._SECONDS_FOR_HEAT_MAPS", 0)  # as for `balanced`
+    copy = shutil.copytree(balanced.folder, tmp_path / balanced.folder.name)  # The report names its run.
     for name in ("predictions.csv", "thresholds.json", "report.html"):
         (copy / name).unlink()
     ampclas("train", copy, f"resume={copy}", TARGET)

@@ -103,8 +103,10 @@ def test_multi_label_metrics_and_thresholds_are_scikit_learns(blocks):
             reached = oracle.precision_recall_fscore_support(
                 labels[:, c], shares[:, c] >= row["threshold"], average="binary"
             )
-            assert [row[key] for key in again] == pytest.approx(reached[:3])
-            assert [values[c] for values in again.values()] == pytest.approx(reached[:3])
+            false_alarms = np.mean(np.asarray(shares[:, c] >= row["threshold"])[labels[:, c] == 0])
+            reached = (*reached[:3], false_alarms)
+            assert [row[key] for key in again] == pytest.approx(reached)
+            assert [values[c] for values in again.values()] == pytest.approx(reached)
             assert not (shares[:, c] == row["threshold"]).any()
             if target:
                 assert (row["recall"] >= target, row["precision"]) == (

@@ -85,7 +85,9 @@ def test_model_json_fixes_every_pixel(colour_run, awkward, monkeypatch, channels
     run = checkpoint.load(str(colour_run), "run")
     run.config = overridden(run.config, data={"eval_transforms": steps, "intensity_range": intensities})
     run.preprocessing = dataclasses.replace(run.preprocessing, channels=channels, size=size)
-    wanted = json.loads(json.dumps(description.describe(run)))["preprocessing"]
+    wanted = json.loads(json.dumps(description.of_model(run.config, run.preprocessing, run.classes)))[
+        "preprocessing"
+    ]
     pipeline = Pipeline(run.config.data.eval_transforms, run.preprocessing)
     for path in awkward.iterdir():
         image = standalone.read(path, wanted)

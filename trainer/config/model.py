@@ -15,6 +15,11 @@ if TYPE_CHECKING:
     from torch import nn
 
 
+def without_folders(name: str) -> str:
+    """A model's name, which may be a path."""
+    return name if name.startswith("hf-hub:") else PureWindowsPath(name).name
+
+
 @dataclass(frozen=True, kw_only=True)
 class ModelConfig(Part):
     source: str
@@ -40,9 +45,7 @@ class ModelConfig(Part):
     @property
     def shown_name(self) -> str:
         """For files that users hand on, so without the folders of a path."""
-        return self.factory or (
-            self.title if self.title.startswith("hf-hub:") else PureWindowsPath(self.title).name
-        )
+        return self.factory or without_folders(self.title)
 
     def build(self, classes: int, channels: int, size: tuple[int, int]) -> nn.Module:
         """A model with fresh weights."""

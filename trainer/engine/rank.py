@@ -101,7 +101,7 @@ def train_as(
             announcing.start(training, config)
         del resumed  # Its tensors have been copied into the model and the optimizer.
         splits = (training.data.train, training.data.val)
-        if cached := [each for each in splits if isinstance(each, CachedImages)]:
+        if cached := [each for each in splits if isinstance(each, CachedImages) and len(each)]:
             fill(cached, world.leads, world.any)
 
         summary = _run(training, _hooks(training, users))

@@ -43,6 +43,7 @@ class LiveState:
     warm_steps: int
     next_log_step: int = 0  # a step after which a timed run wants a log line, to look at the clock
     save_due: bool = False
+    has_unsaved_scoring: bool = False  # The `eval` keys are not those of the last checkpoint.
     stop_requested: bool = False  # by a callback on this rank
     stopped_early: bool = False  # by a callback on any rank
     callback_failure: TargetError | None = None

@@ -133,12 +133,16 @@ class Training:
 
         self.resumed_step = saved.state["steps"] if saved else 0  # as the checkpoint numbered it
         # A fitted head is scored too, so that it stays the best if training does harm.
-        scores_the_start = not self.total_steps or bool(loop.fit_head and not config.data.folds)
+        # With a teacher it is far behind the end, and could only win by luck.
+        competes = bool(loop.fit_head) and not (config.data.folds or config.distill.enabled)
+        scores_the_start = not self.total_steps or competes
         self.progress = self._restore(saved) if saved else Progress(evaluation_due=scores_the_start)
         steps = self.progress.steps
         self.live = LiveState(saved_step=steps, warm_steps=steps + (2 if loop.compile else 1))
         if saved:
             self.live.skipped_steps = self.step.scaler.skipped_steps
+            before, now = (each.spelled_out(len(classes)).eval for each in (saved.config, self.config))
+            self.live.has_unsaved_scoring = before != now
 
     @property
     def policy(self) -> amp.Policy:

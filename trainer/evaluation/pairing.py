@@ -20,7 +20,7 @@ from trainer.evaluation import influence, intervals, units
 from trainer.evaluation.tally import Scores
 from trainer.runtime.files import replacing
 
-FILE = ".pairing.safetensors"
+FILE = ".pairing"
 # A few groups may agree by chance. This adds the variance of one more group on which the models differ.
 _UNSEEN_VARIANCE = 1.0
 
@@ -77,7 +77,7 @@ def _difference(name: str, first: Record, second: Record, groups: np.ndarray) ->
     ours, theirs = first[f"{name}.score"], second[f"{name}.score"]
     difference, count = float(ours[0] - theirs[0]), intervals.even_count(np.bincount(groups))
     found = {"difference": difference, "interval": None, "groups": int(groups.max()) + 1, "is_clear": False}
-    if found["groups"] < 2:
+    if not groups.any():
         return found
     variance, count = float((np.bincount(groups, first[name] - second[name]) ** 2).sum()), max(2.0, count)
     variance *= count / (count - 1)

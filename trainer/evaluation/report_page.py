@@ -160,6 +160,9 @@ def _training_charts(
         name = {"raw": "validation", "ema": "validation, EMA"}.get(record.get("weights", ""), "training")
         series[name].append(record)
 
+    if "training" not in series:  # A frozen model has taken no step.
+        return []
+
     def lines(key: str) -> list[Line]:
         having = {name: rows for name, rows in series.items() if key in rows[0]}
         return [

@@ -125,7 +125,7 @@ def choose(
 def _point(curve: Curve, settings: Evaluation) -> dict[str, float | None]:
     names = ("threshold", "precision", "recall", "f1", "false_alarms")
     if not curve.recall.size:
-        return dict.fromkeys(names) | {"threshold": 0.5}
+        return {name: 0.5 if name == "threshold" else None for name in names}
     merit = f1 = 2 * curve.precision * curve.recall / (curve.precision + curve.recall)
     if settings.target_recall:  # Of the thresholds that reach a recall, a lower one may be the more precise.
         merit = np.where(curve.recall >= settings.target_recall, curve.precision, -1)

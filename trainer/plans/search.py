@@ -45,7 +45,7 @@ def size_for_folds(tester: Tester) -> tuple[int, int] | None:
     """
     config, data, auto = tester.config, tester.data, tester.config.auto
     assert auto and config.train.minutes
-    firsts, first_side = [family[0] for family in auto.models] or [None], tester.shapes.first_side
+    firsts, first_side = [family[0] for family in auto.models or [(None,)]], tester.shapes.first_side
     for name in (*firsts, *(auto.fallbacks if auto.models else ())):
         with contextlib.suppress(NotFetchedError):
             outcome = tester.trial(Candidate(name, first_side), CHUNK, lambda cost: 0)

@@ -17,6 +17,7 @@ _TEMPLATES = jinja2.Environment(
     undefined=jinja2.StrictUndefined,
     trim_blocks=True,
 )
+_PLAIN_TEMPLATES = _TEMPLATES.overlay(autoescape=False)
 
 
 def embedded(image: Image.Image, side: int = 160) -> str:
@@ -42,7 +43,7 @@ def render(template: str, **values: Any) -> str:
 
 def render_text(template: str, **values: Any) -> str:
     """For Markdown, whose template must see to users' text itself."""
-    return _TEMPLATES.overlay(autoescape=False).get_template(template).render(values)
+    return _PLAIN_TEMPLATES.get_template(template).render(values)
 
 
 def write_page(path: Path, template: str, **values: Any) -> None:

@@ -44,7 +44,7 @@ _HISTORY = (
     "confusion_matrix.png",
     "environment.json",
     "thresholds.json",
-    ".pairing.safetensors",
+    ".pairing",
 )
 RUN_FILES = (
     *("summary.json", "config.yaml", "train.log", "report.html", "curves.png"),

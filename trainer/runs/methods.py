@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from trainer.config.data import FileData
+from trainer.config.model import without_folders
 from trainer.config.schema import to_plain
 from trainer.config.train import TrainConfig
 from trainer.data import identity
@@ -54,7 +55,7 @@ def write(
         FILE,
         code=_as_code,
         settings=_settings,
-        config=withheld.as_shipped(config),
+        config=config,
         summary=summary,
         is_pooled=is_pooled,
         classes=classes if len(classes) <= _COUNTED_CLASSES else [],
@@ -64,6 +65,9 @@ def write(
             | {"summary": each.summary, "weights": own[0].get("weights") if own else None}
             for each, own in zip(models, starts, strict=True)
         ],
+        tried=dict.fromkeys(
+            without_folders(row["model"]) for own in models for row in own.summary.get("auto", ())
+        ),
         starts=[start for own in starts for start in own],
         basis=verdict and assessment.basis(verdict),
         chosen=chosen,

@@ -91,7 +91,11 @@ def _keep_sides(data: Dataset, config: DataConfig, run: Checkpoint | None, start
     assert isinstance(data.train, FileImages) and isinstance(data.val, FileImages)
     if data.pool and not config.folds:
         log.info(f"There is no validation set, so {len(data.val)} images are held out.")
-    if not len(data.val):
+    if config.holds_nothing_out and not run and len(data.val):
+        log.warning(
+            "data.val_fraction is 0, but the data's own validation set is scored, and not trained on."
+        )
+    elif config.holds_nothing_out and not run:
         log.info("data.val_fraction is 0, so every image is trained on, and there is no validation score.")
     seen = data.train if start.trains or data.pool else data.train.subset(torch.zeros(0, dtype=torch.long))
     record = known.extended(seen, data.val, drawn=data.pool is not None or not len(data.val))

@@ -1,4 +1,4 @@
-"""Settles what all folds share, without a look at any label, and gives each fold's config."""
+"""Settles what all folds share, without a look at any score, and gives each fold's config."""
 
 import dataclasses
 import json
@@ -12,6 +12,7 @@ import torch
 
 from trainer.config.train import TrainConfig
 from trainer.data import identity, splits
+from trainer.data.checking.inspection import inspect
 from trainer.data.readers import table_columns
 from trainer.data.sources import Dataset, FileImages, Images
 from trainer.distributed.world import ALONE
@@ -24,7 +25,7 @@ from trainer.runs import folders
 from trainer.runs.opening import open_run
 from trainer.runtime import clock
 from trainer.runtime import device as hardware
-from trainer.runtime.errors import UserError
+from trainer.runtime.errors import UserError, listing
 from trainer.runtime.files import write_json
 
 log = logging.getLogger(__name__)
@@ -78,8 +79,9 @@ def planned(config: TrainConfig, folder: Path | None) -> Plan:
         plan = Plan(_checked(config, images, data), data.classes, images, {})
         divided = [identity.fingerprint(part, data.classes) for part in (data.train, data.val)]
         plan.record = {"divided": [*divided, plan.count, config.data.hold_out.seed]}
-        if folder and (file := folder / folders.FOLDS_FOLDER / _FILE).is_file():
-            return _continued(plan, json.loads(file.read_bytes()), folder)
+        if folder and folders.holds_folds(folder):
+            return _continued(plan, folder)
+        _require_readable(images)
         plan.record["image_size"] = None
         if config.auto and not config.data.image_size:
             build.tune_device(config, device)
@@ -113,11 +115,18 @@ def _checked(config: TrainConfig, images: Images, data: Dataset) -> TrainConfig:
     return two_classes.with_a_positive_class(config, data.classes, np.bincount(labels, minlength=2))
 
 
-def _continued(plan: Plan, record: dict[str, Any], folder: Path) -> Plan:
-    if record["divided"] == plan.record["divided"] or not any(
-        map(folders.holds_a_run, folder.glob("fold_*"))
-    ):
-        return dataclasses.replace(plan, record=record | plan.record)
+def _require_readable(images: Images) -> None:
+    """Every image is scored. To drop one later would change the folds, and lose those that are done."""
+    if isinstance(images, FileImages) and (reasons := list(inspect({"all": images}).unreadable.values())):
+        raise UserError(
+            f"{listing(reasons)}\ndata.fold=all scores every image. Mend these, or add data.exclude."
+        )
+
+
+def _continued(plan: Plan, folder: Path) -> Plan:
+    record = json.loads((folder / folders.FOLDS_FOLDER / _FILE).read_bytes())
+    if record["divided"] == plan.record["divided"]:
+        return dataclasses.replace(plan, record=record)
     raise UserError(
         f"resume: the images, their labels or order, data.folds or data.split_seed are not those of "
         f"{folder}, so new folds would overlap its own. Choose a new output_dir."
