@@ -1,4 +1,4 @@
-# A pretrained ResNet-18 on the table that examples/elpv_table.py writes. See docs/quality.md.
+# A pretrained ResNet-18 on the table that examples/elpv_table.py writes. See docs/results.md.
 defaults:
   - train
   - override data: list

@@ -1,4 +1,4 @@
-"""Writes cells.csv, the table of ELPV's solar cells that docs/quality.md starts from."""
+"""Writes cells.csv, the table of ELPV's solar cells on which docs/results.md balances classes."""
 
 import csv
 import importlib.resources
