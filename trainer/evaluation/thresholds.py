@@ -132,7 +132,7 @@ def _point(curve: Curve, settings: Evaluation) -> dict[str, float | None]:
     elif settings.target_specificity:
         merit = np.where(curve.false_alarms <= 1 - settings.target_specificity + _ROUNDING, curve.recall, -1)
     if merit.max() < 0:  # Too many other images score above the best of this class, so none may have it.
-        return dict.fromkeys(names, 0.0) | {"threshold": float(_ABOVE_ALL)}
+        return {name: float(_ABOVE_ALL) if name == "threshold" else 0.0 for name in names}
     figures = (curve.thresholds, curve.precision, curve.recall, f1, curve.false_alarms)
     return {name: float(values[merit.argmax()]) for name, values in zip(names, figures, strict=True)}
 
