@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
-from trainer.evaluation import report_page
 from trainer.reporting import plots
 from trainer.runtime.files import replacing
 
 DRAWING_FUNCTIONS = {name: getattr(plots, name) for name in ("curves", "confusion_matrix", "bars")}
-SECONDS_FOR_HEAT_MAPS = report_page._SECONDS_FOR_HEAT_MAPS
+# By its name, since to import that module here would load Triton before conftest.py turns its interpreter on.
+SECONDS_FOR_HEAT_MAPS = "trainer.evaluation.report_page._SECONDS_FOR_HEAT_MAPS"
 
 
 def _leave_an_empty_file(*arguments, **named):
@@ -18,12 +18,11 @@ def _leave_an_empty_file(*arguments, **named):
 
 def turn_off(patch):
     """Until `patch` is undone, each plot is an empty file, and a report has only its first heat map."""
-    patch.setattr(report_page, "_SECONDS_FOR_HEAT_MAPS", 0)
+    patch.setattr(SECONDS_FOR_HEAT_MAPS, 0)
     for name in DRAWING_FUNCTIONS:
         patch.setattr(plots, name, _leave_an_empty_file)
 
 
 def turn_on(patch):
-    patch.setattr(report_page, "_SECONDS_FOR_HEAT_MAPS", SECONDS_FOR_HEAT_MAPS)
     for name, function in DRAWING_FUNCTIONS.items():
         patch.setattr(plots, name, function)

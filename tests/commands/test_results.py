@@ -173,8 +173,7 @@ def test_balancing_finds_the_rare_class_and_resumes_to_the_same_bits(tmp_path, i
     assert_identical(resumed.tensors(LAST), straight.tensors(LAST))
 
 
-def test_a_resumed_run_writes_the_files_that_a_kill_left_out(tmp_path, balanced, figures, monkeypatch):
-    monkeypatch.setattr("trainer.evaluation.report_page._SECONDS_FOR_HEAT_MAPS", 0)  # as for `balanced`
+def test_a_resumed_run_writes_the_files_that_a_kill_left_out(tmp_path, balanced, figures):
     copy = shutil.copytree(balanced.folder, tmp_path / balanced.folder.name)  # The report names its run.
     for name in ("predictions.csv", "thresholds.json", "report.html"):
         (copy / name).unlink()
