@@ -93,6 +93,7 @@ def with_text_quoted(text: str) -> str:
     for token in yaml.scan(text, yaml.SafeLoader):
         if isinstance(token, yaml.ScalarToken):
             if key in TEXT_KEYS and token.plain and re.fullmatch(r"[-+.\d][\w.:+-]*", token.value):
+                assert token.start_mark and token.end_mark  # The scanner gives every token its place.
                 spans.append((token.start_mark.index, token.end_mark.index))
             key = token.value
         elif not isinstance(token, yaml.ValueToken):
