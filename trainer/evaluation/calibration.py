@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from scipy import optimize
 from torch import Tensor
 
 from trainer.config.train import TrainConfig
@@ -17,6 +16,8 @@ _WIDEST = math.log(100)  # A temperature lies between 1/100 and 100.
 
 def fitted(outputs: Tensor, labels: Tensor, config: TrainConfig) -> dict[str, Any]:
     """What a summary holds as its `calibration`."""
+    from scipy import optimize  # Every run imports this module, and few of them calibrate.
+
     true = labels >= THRESHOLD if config.multilabel else F.one_hot(labels, outputs.shape[1]).bool()
 
     def loss(log_value: float) -> float:
