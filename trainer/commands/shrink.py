@@ -6,9 +6,9 @@ from trainer.commands import Command
 from trainer.config.schema import parse
 from trainer.config.shrink import ShrinkConfig
 from trainer.config.trust import Trust
-from trainer.runtime import clock, slurm
+from trainer.engine.fit import started_ranks
+from trainer.runtime import clock
 from trainer.runtime.errors import UserError, require_extra
-from trainer.runtime.processes import launched_ranks
 
 COMMAND = Command("distil a run into a small ONNX model that meets a latency")
 
@@ -17,7 +17,7 @@ COMMAND = Command("distil a run into a small ONNX model that meets a latency")
 def main(values: dict[str, Any]) -> dict[str, Any]:
     request = parse(ShrinkConfig, values)
     require_extra("export", "shrink", "onnx", "onnxscript", "onnxruntime")
-    if slurm.tasks() > 1 or (launched_ranks() or 1) > 1:
+    if (started_ranks() or 1) > 1:
         raise UserError(
             "shrink times this machine, so start it as one process. Use distributed.nproc for ranks."
         )

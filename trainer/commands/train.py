@@ -7,11 +7,10 @@ from trainer.commands import Command, Origin, auto_values, fold_values, open_key
 from trainer.config.train import TrainConfig
 from trainer.config.trust import Trust
 from trainer.distributed import restarts
-from trainer.engine.fit import Planned, fit
+from trainer.engine.fit import Planned, fit, started_ranks
 from trainer.runs import folders
-from trainer.runtime import clock, slurm
+from trainer.runtime import clock
 from trainer.runtime.errors import UserError
-from trainer.runtime.processes import launched_ranks
 
 
 def with_origin(values: dict[str, Any], origin: Origin) -> dict[str, Any]:
@@ -46,7 +45,7 @@ def main(values: dict[str, Any]) -> dict[str, Any]:
 
 
 def _cross_validated(config: TrainConfig) -> dict[str, Any]:
-    if slurm.tasks() > 1 or (launched_ranks() or 1) > 1:
+    if (started_ranks() or 1) > 1:
         raise UserError(
             "data.fold=all starts a run for each fold, so start it as one process. Use distributed.nproc for "
             "ranks. Or train each data.fold=N with output_dir=FOLDER/fold_N, and pool them afterwards."

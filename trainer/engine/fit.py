@@ -37,7 +37,7 @@ def fit(config: TrainConfig, plan: Plan | None = None) -> dict[str, Any]:
     config.check_for_training()
     if config.train.tensorboard:
         require_extra("tensorboard", "train.tensorboard", "tensorboard")
-    ranks = slurm.tasks() if slurm.tasks() > 1 else launched_ranks()
+    ranks = started_ranks()
     if sys.platform == "win32" and (ranks or config.distributed.nproc) > 1:
         raise UserError(
             "distributed.nproc: on Windows a run is one process. torch's Windows builds lack NCCL and libuv, "
@@ -58,6 +58,11 @@ def fit(config: TrainConfig, plan: Plan | None = None) -> dict[str, Any]:
             return train_as(world, config, device, output_dir, resume)
         chosen, tried = plan(config, world, device)
         return train_as(world, chosen, device, chosen.output_dir, None, tried)
+
+
+def started_ranks() -> int | None:
+    """How many ranks srun or a launcher has started, of which this process is one. None if neither has."""
+    return slurm.tasks() if slurm.tasks() > 1 else launched_ranks()
 
 
 def _in_new_ranks(config: TrainConfig) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """95% intervals for which the independent samples are groups of images, such as patients."""
 
 import math
+from typing import Any
 
 import numpy as np
 from scipy import special
@@ -25,7 +26,7 @@ def of_score(score: float, pulls: np.ndarray, groups: np.ndarray, sizes: np.ndar
     fewest_flips = len(sizes) ** 2 / (1 / sizes).sum()
     if not 0 < score < 1:
         return _wilson(score, fewest_flips)
-    one_flip, seen = score * (1 - score), _variance(pulls, groups)
+    one_flip, seen = score * (1 - score), variance(pulls, groups)
     unseen = _UNSEEN_VARIANCE * (1 / sizes**2).sum() / len(sizes) ** 2
     return _wilson(score, one_flip / max(seen, min(seen + unseen, one_flip / fewest_flips)))
 
@@ -37,13 +38,24 @@ def of_share(hits: np.ndarray, groups: np.ndarray) -> list[float]:
     return of_score(float(hits.mean()), influence.on_mean(hits), groups, sizes)
 
 
+def of_sides(hits: np.ndarray, sides: dict[str, np.ndarray], groups: np.ndarray | None) -> dict[str, Any]:
+    """The share of `hits` among each side's images, and their `intervals`. A share of no images is None."""
+    groups = np.arange(len(hits)) if groups is None else groups
+    return {
+        **{name: float(hits[side].mean()) if side.any() else None for name, side in sides.items()},
+        "intervals": {
+            name: of_share(hits[side], groups[side]) if side.any() else None for name, side in sides.items()
+        },
+    }
+
+
 def of_loss(losses: np.ndarray, groups: np.ndarray) -> list[float] | None:
     """Student's interval for the mean, on a log scale. None for one group, or if a loss is not finite."""
     sizes = np.bincount(groups)
     if len(sizes) < 2 or not np.isfinite(losses).all() or not losses.any():
         return None
     mean, count = float(losses.mean()), max(2.0, even_count(sizes))
-    seen = math.sqrt(_variance(influence.on_mean(losses), groups) * count / (count - 1)) / mean
+    seen = math.sqrt(variance(influence.on_mean(losses), groups) * count / (count - 1)) / mean
     factor = math.exp(special.stdtrit(count - 1, 0.975) * math.hypot(seen, _UNSEEN_LOSS / count))
     return [mean / factor, mean * factor]
 
@@ -55,7 +67,7 @@ def shares_of_groups(pairs: np.ndarray, groups: np.ndarray) -> tuple[np.ndarray,
     return cells // count, cells % count, images
 
 
-def _variance(pulls: np.ndarray, groups: np.ndarray) -> float:
+def variance(pulls: np.ndarray, groups: np.ndarray) -> float:
     return float((np.bincount(groups, pulls) ** 2).sum())
 
 

@@ -79,7 +79,7 @@ def _difference(name: str, first: Record, second: Record, groups: np.ndarray) ->
     found = {"difference": difference, "interval": None, "groups": int(groups.max()) + 1, "is_clear": False}
     if not groups.any():
         return found
-    variance, count = float((np.bincount(groups, first[name] - second[name]) ** 2).sum()), max(2.0, count)
+    variance, count = intervals.variance(first[name] - second[name], groups), max(2.0, count)
     variance *= count / (count - 1)
     if len(sizes := np.minimum(ours[1:], theirs[1:])):
         variance += _UNSEEN_VARIANCE * float((1 / sizes**2).sum()) / len(sizes) ** 2

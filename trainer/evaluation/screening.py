@@ -57,17 +57,12 @@ class Screening:
     def at(self, threshold: float) -> dict[str, Any]:
         """What a summary holds as its `operating_point`. A share of no images is None."""
         is_rejected = self._scores < threshold
-        groups = np.arange(len(is_rejected)) if self.groups is None else self.groups
         sides = {"defects_caught": ~self._is_good, "good_rejected": self._is_good}
         counts, caught = (np.bincount(self._labels, weights) for weights in (None, is_rejected))
         return {
             "normal_class": self.normal_class,
             "threshold": threshold,
-            **{name: float(is_rejected[side].mean()) if side.any() else None for name, side in sides.items()},
-            "intervals": {
-                name: intervals.of_share(is_rejected[side], groups[side]) if side.any() else None
-                for name, side in sides.items()
-            },
+            **intervals.of_sides(is_rejected, sides, self.groups),
             "defects": self.defects,
             "good": self.good,
             "caught_by_class": {

@@ -77,15 +77,8 @@ def at_threshold(
 
 def shares(is_positive: np.ndarray, is_called: np.ndarray, groups: np.ndarray | None) -> dict[str, Any]:
     """The sensitivity and the specificity, with their intervals. A share of no images is None."""
-    groups, is_right = np.arange(len(is_called)) if groups is None else groups, is_called == is_positive
     sides = dict(zip(METRICS, (is_positive, ~is_positive), strict=True))
-    return {
-        **{name: float(is_right[side].mean()) if side.any() else None for name, side in sides.items()},
-        "intervals": {
-            name: intervals.of_share(is_right[side], groups[side]) if side.any() else None
-            for name, side in sides.items()
-        },
-    }
+    return intervals.of_sides(is_called == is_positive, sides, groups)
 
 
 def describe_shares(found: dict[str, Any]) -> str:

@@ -7,8 +7,7 @@ from typing import Any
 from trainer.config.model import ModelConfig
 from trainer.models import pretrained
 from trainer.models.cards import WEIGHT_FILES, Card
-
-_BLOCK = 2**20
+from trainer.runtime.files import hashed
 
 
 def of_weights(config: ModelConfig, card: Card) -> dict[str, Any]:
@@ -43,8 +42,5 @@ def _in_the_hubs_cache(name: str) -> Path | None:
 
 
 def _sha256(path: Path) -> str:
-    digest = hashlib.sha256()
     with path.open("rb") as file:
-        while block := file.read(_BLOCK):
-            digest.update(block)
-    return digest.hexdigest()
+        return hashed(file, hashlib.sha256())

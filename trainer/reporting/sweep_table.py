@@ -14,7 +14,7 @@ from trainer.reporting import ranking
 from trainer.reporting.metrics_file import COUNTS, thinned_records
 from trainer.reporting.spreadsheets import as_text, write_csv
 from trainer.reporting.tables import text_table
-from trainer.runtime.files import remove
+from trainer.runtime.files import hashed, remove
 from trainer.runtime.literals import TEXT_KEYS
 
 JOB_FILE = "job.json"
@@ -121,14 +121,11 @@ def _ended_alike(first: dict[str, Any], second: dict[str, Any]) -> bool:
     return comparable and _digest_of_tensors(one) == _digest_of_tensors(other)
 
 
-def _digest_of_tensors(path: Path) -> bytes:
+def _digest_of_tensors(path: Path) -> str:
     """A safetensors file starts with the length of its header, which holds the run's settings."""
-    digest = hashlib.sha256()
     with path.open("rb") as file:
         file.seek(8 + int.from_bytes(file.read(8), "little"))
-        while block := file.read(2**20):
-            digest.update(block)
-    return digest.digest()
+        return hashed(file, hashlib.sha256())
 
 
 def _paths_as_text(row: dict[str, Any]) -> dict[str, Any]:

@@ -14,13 +14,12 @@ from typing import Any
 
 from trainer.runs import folders
 from trainer.runtime.errors import UserError
-from trainer.runtime.files import remove, set_aside, watched, write_json
+from trainer.runtime.files import hashed, remove, set_aside, watched, write_json
 
 log = logging.getLogger(__name__)
 
 OWNERS_FILE = ".ampclas.json"
 _APPENDED = ("train.log", "metrics.jsonl")  # These grow line by line, so they have no one content.
-_BLOCK = 2**20
 
 
 @dataclass(frozen=True)
@@ -126,11 +125,8 @@ def _is_an_edited_config(path: Path) -> bool:
 
 
 def _checksum(path: Path) -> str:
-    digest = hashlib.blake2b(digest_size=8)
     with path.open("rb") as file:
-        while block := file.read(_BLOCK):
-            digest.update(block)
-    return digest.hexdigest()
+        return hashed(file, hashlib.blake2b(digest_size=8))
 
 
 def _say_moved(path: Path, place: Path) -> None:

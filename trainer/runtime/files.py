@@ -10,7 +10,7 @@ import time
 import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from trainer.runtime.errors import UserError, first_line
 
@@ -84,6 +84,13 @@ def _put_in_place(scratch: Path, path: Path, previous: Path | None) -> None:
             _once_free(path, lambda: path.replace(previous))
     _once_free(path, lambda: scratch.replace(path))
     _sync_folder(path.parent)
+
+
+def hashed(file: IO[bytes], digest: Any) -> str:
+    """The hex digest of the rest of an open file, under one of hashlib's objects."""
+    while block := file.read(2**20):
+        digest.update(block)
+    return digest.hexdigest()
 
 
 def set_aside(path: Path) -> Path:
